@@ -1,0 +1,83 @@
+"""Fixtures that run test code in a process of its own.
+
+Peak counters, resident memory and signal handlers belong to a process, so most tests need a fresh one. Put the work
+in a module-level function, return plain data, and assert in the test:
+
+    def train(output_dir):
+        trainer = stack.Trainer(
+            model=models.Mlp(), args=stack.arguments(output_dir), train_dataset=models.mlp_rows(),
+            data_collator=models.collate,
+        )
+        return trainer.train().metrics
+
+    def test_training_has_a_loss(isolated, tmp_path):
+        assert isolated(train, tmp_path)["train_loss"] > 0
+
+| Fixture                        | What it does                                                                  |
+|--------------------------------|-------------------------------------------------------------------------------|
+| `isolated(fn, *a, **k)`        | Returns the result of `fn` from a fresh process, or raises its exception      |
+| `on_device(fn, *a, **k)`       | The same with the plug-in device current (see `support/device.py`)            |
+| `start_child(fn, *a, **k)`     | Returns the running `Child`, to signal it or read its exit status and output  |
+| `start_on_device(fn, *a, **k)` | The same with the plug-in device current                                      |
+| `device_environment`           | The variables that load the plug-in, for a process that a test starts itself  |
+
+A child has the test's environment variables (so `monkeypatch.setenv` reaches it, too late for what Paddle reads on
+import) and works in `tmp_path`. What it prints becomes the test's output, so `capsys` sees it.
+"""
+
+import os
+import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.
+
+import pytest
+
+from tests.support import device, stack
+from tests.support.isolation import ForkServer
+
+# One thread makes results repeatable, and leaves the other cores to the other test workers.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def device_environment(tmp_path_factory):
+    compiler = device.find_compiler()
+    if compiler is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("the plug-in device needs a C++ compiler: install g++ or set CXX")
+    return device.build(compiler, tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture(scope="session")
+def cpu_server(tmp_path_factory):
+    with ForkServer(tmp_path_factory.mktemp("cpu_server"), "cpu") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def device_server(tmp_path_factory, device_environment):
+    with ForkServer(tmp_path_factory.mktemp("device_server"), device.NAME, device_environment) as server:
+        yield server
+
+
+@pytest.fixture
+def start_child(cpu_server, tmp_path):
+    with cpu_server.children(tmp_path) as start:
+        yield start
+
+
+@pytest.fixture
+def start_on_device(request, tmp_path):
+    if stack.OLD_PADDLE:
+        pytest.skip("Paddle 2 does not count a plug-in device's memory")
+    with request.getfixturevalue("device_server").children(tmp_path) as start:
+        yield start
+
+
+@pytest.fixture
+def isolated(start_child):
+    return lambda function, /, *args, **kwargs: start_child(function, *args, **kwargs).result()
+
+
+@pytest.fixture
+def on_device(start_on_device):
+    return lambda function, /, *args, **kwargs: start_on_device(function, *args, **kwargs).result()

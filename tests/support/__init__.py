@@ -1,0 +1,1 @@
+"""The test rig. `tests/conftest.py` shows how to use it."""
