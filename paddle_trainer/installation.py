@@ -1,0 +1,173 @@
+"""Explains a missing or broken Paddle stack from package metadata, without importing any of it."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import warnings
+import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded before it.
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.machinery import PathFinder
+
+from packaging.requirements import Requirement
+
+from paddle_trainer import stacks
+
+PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
+TITLES = {"paddle": "Paddle", "paddlenlp": "PaddleNLP", "paddleformers": "PaddleFormers"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with the environment. `remedy` is a command wherever one can mend it."""
+
+    cause: str
+    remedy: str
+    breaks_import: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.cause}. To mend it:\n    {self.remedy}"
+
+
+class BrokenStackError(ImportError):
+    """An import failed, and the message says why."""
+
+
+@contextmanager
+def explained_imports(package: str) -> Iterator[None]:
+    """Surround the imports of "paddle", "paddlenlp" or "paddleformers", to get errors that say what to install."""
+    try:
+        yield
+    except BrokenStackError:
+        raise
+    except Exception as error:  # Mismatched packages raise all sorts while they load.
+        raise BrokenStackError(_explain(package, error), name=package) from error
+    for problem in _broken_pins(package, breaks_import=False):
+        warnings.warn(str(problem), RuntimeWarning, stacklevel=3)
+
+
+def known_problems(package: str) -> list[Problem]:
+    """What is known to keep `package` from training here."""
+    return (
+        _hidden(package)
+        or _missing(package)
+        or [
+            *_clashing_builds(),
+            *_broken_pins(package, breaks_import=True),
+            *_broken_pins(package, breaks_import=False),
+        ]
+    )
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def install_command(*requirements: str, options: tuple[str, ...] = ()) -> str:
+    """The command that installs into this very environment, with an installer that it has."""
+    arguments = ["install", *options, *_applicable(requirements)]
+    if installed_version("pip"):
+        return _shell(sys.executable, "-m", "pip", *arguments)
+    if shutil.which("uv"):
+        return _shell("uv", "pip", *arguments, "--python", sys.executable)
+    return f"{_shell(sys.executable, '-m', 'ensurepip')} && {_shell(sys.executable, '-m', 'pip', *arguments)}"
+
+
+def _explain(package: str, error: Exception) -> str:
+    problems = known_problems(package)
+    if not any(problem.breaks_import for problem in problems):
+        cause = "This is none of the known faults, but the tested versions work together"
+        problems = [Problem(cause, _whole_stack_command(package))]
+    return "\n".join([f"{TITLES[package]} cannot be imported ({type(error).__name__}: {error}).", *map(str, problems)])
+
+
+def _hidden(package: str) -> list[Problem]:
+    """A user's own paddle.py beside the script takes the place of the real package."""
+    specs = (PathFinder.find_spec(name) for name in dict.fromkeys(["paddle", package]))
+    return [
+        Problem(f"{spec.origin} hides {TITLES[spec.name]}", "rename that file")
+        for spec in specs
+        if spec and spec.submodule_search_locations is None
+    ]
+
+
+def _missing(package: str) -> list[Problem]:
+    absent = [name for name in dict.fromkeys(["paddle", package]) if not _is_present(name)]
+    if not absent:
+        return []
+    cause = f"{' and '.join(TITLES[name] for name in absent)} {'are' if len(absent) > 1 else 'is'} not installed"
+    if package == "paddlenlp" and absent == [package] and _is_present("paddleformers"):
+        cause += " (for PaddleFormers, which is, import from paddle_trainer.formers)"
+    if package != "paddle" and not (3, 10) <= sys.version_info[:2] <= (3, 12):
+        return [Problem(f"{cause}, and the stack has no wheels for this Python", "use Python 3.10, 3.11 or 3.12")]
+    return [Problem(cause, _whole_stack_command(package))]
+
+
+def _is_present(package: str) -> bool:
+    # Builds for other accelerators go by many names, so look for the code. A bare folder has no origin.
+    spec = PathFinder.find_spec(package)
+    return bool(spec and spec.origin) or (package != "paddle" and installed_version(package) is not None)
+
+
+def _clashing_builds() -> list[Problem]:
+    cpu, gpu = map(installed_version, PADDLE_BUILDS)
+    if not (cpu and gpu):
+        return []
+    uninstall = _shell(sys.executable, "-m", "pip", "uninstall", "-y", *PADDLE_BUILDS)
+    cause = f"paddlepaddle {cpu} and paddlepaddle-gpu {gpu} have overwritten each other's files"
+    return [Problem(cause, f"{uninstall} && {install_command(f'paddlepaddle-gpu=={gpu}')}")]
+
+
+def _broken_pins(package: str, *, breaks_import: bool) -> list[Problem]:
+    pins = () if package == "paddle" else _stack_for(package).pins
+    problems = (_check(pin) for pin in pins if pin.breaks_import == breaks_import)
+    return [problem for problem in problems if problem]
+
+
+def _check(pin: stacks.Pin) -> Problem | None:
+    if not _applicable((pin.requirement,)) or _is_met(pin.requirement):
+        return None
+    if pin.only_with and not _is_met(pin.only_with):
+        return None
+    name = Requirement(pin.requirement).name
+    version = installed_version(name)
+    found = f"{name} {version} is too new" if version else f"{name} is not installed"
+    return Problem(f"{found}: {pin.symptom}", install_command(pin.requirement), pin.breaks_import)
+
+
+def _stack_for(package: str) -> stacks.Stack:
+    if package == "paddleformers":
+        return stacks.FORMERS
+    deciding = ["paddlenlp"] if installed_version("paddlenlp") else PADDLE_BUILDS
+    return stacks.OLDER if any(_is_met(f"{name}<3.0.0a0") for name in deciding) else stacks.MAIN
+
+
+def _whole_stack_command(package: str) -> str:
+    paddle, trainer, *pins = _stack_for(package).requirements()
+    if package == "paddle":
+        return install_command(paddle, "setuptools")
+    # A Paddle that is there may be a build for the user's card, which the CPU build must not overwrite.
+    return install_command(*([] if _is_present("paddle") else [paddle]), trainer, *pins)
+
+
+def _is_met(text: str) -> bool:
+    requirement = Requirement(text)
+    version = installed_version(requirement.name)
+    return version is not None and requirement.specifier.contains(version, prereleases=True)
+
+
+def _applicable(texts: tuple[str, ...]) -> list[str]:
+    """The requirements that apply to this Python, without their markers."""
+    requirements = map(Requirement, texts)
+    return [f"{each.name}{each.specifier}" for each in requirements if not each.marker or each.marker.evaluate()]
+
+
+def _shell(*words: str) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
