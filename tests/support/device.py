@@ -4,7 +4,9 @@ Paddle runs its real caching allocator on it, with the "Allocated" and "Reserved
 real `MemoryError`. Kernels fall back to the CPU. It has no asynchronous work, no event timing and no
 `paddle.device.cuda`.
 
-It holds 1 GiB, or `TESTDEV_CAPACITY` bytes, until `set_device_capacity` changes that.
+It holds 1 GiB, or `TESTDEV_CAPACITY` bytes, until `set_device_capacity` changes that. Paddle reports the capacity as
+`paddle.base.core.get_device_properties("testdev", 0).total_memory`; the public `paddle.device.get_device_properties`
+refuses such a device, and no call gives the free memory.
 """
 
 import ctypes
