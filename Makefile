@@ -1,0 +1,54 @@
+# Every target sets up what it needs under .envs/. To choose the Python: make PYTHON=/path/to/python
+
+BIN := .envs/main/bin
+DEPENDENCIES := setup.py paddle_trainer/stacks.py requirements.txt requirements-dev.txt
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
+TRAINER_TESTS := $(wildcard tests/training tests/capture tests/microbatch tests/support) \
+	tests/commands/test_run.py tests/commands/test_doctor.py
+OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirements(), sep="\n")
+
+.PHONY: test test-slow test-older test-formers example lint format hooks clean
+
+test: .envs/main/ready
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .envs/main/ready
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-older test-formers: test-%: .envs/%/ready
+	.envs/$*/bin/python $(PYTEST) -m "not slow" $(or $(ARGS),$(TRAINER_TESTS))
+
+example: .envs/main/ready
+	$(BIN)/python examples/finetune_classifier.py --output_dir output/classifier \
+		--do_train --do_eval --do_predict --skip_memory_metrics false $(ARGS)
+
+lint: .envs/main/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .envs/main/ready
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+hooks: .envs/main/ready
+	$(BIN)/pre-commit install
+
+clean:
+	rm -rf .envs build dist *.egg-info
+
+.envs/main/ready: $(DEPENDENCIES)
+	@scripts/install $(@D) -r requirements.txt -r requirements-dev.txt
+	@touch $@
+
+.envs/formers/ready: $(DEPENDENCIES)
+	@scripts/install $(@D) -e '.[formers]' -r requirements-dev.txt
+	@touch $@
+
+# The stack of the [gpu] extra, with the CPU build of Paddle.
+.envs/older/ready: $(DEPENDENCIES)
+	@scripts/install $(@D) -e .
+	@$(@D)/bin/python -c '$(OLDER_STACK)' > $(@D)/stack.txt
+	@scripts/install $(@D) -r $(@D)/stack.txt -r requirements-dev.txt
+	@touch $@
