@@ -17,7 +17,16 @@ setup(
     package_data={"paddle_trainer": ["py.typed"], "paddle_trainer.report": ["templates/*", "*.html", "*.css", "*.js"]},
     entry_points={"console_scripts": ["paddle-trainer = paddle_trainer.cli:main"]},
     # Paddle is not here: its CPU and GPU builds install the same files, and a user's own stack must stay as it is.
-    install_requires=["jinja2>=3", "msgspec>=0.18", "numpy", "packaging>=22", "plotly>=5", "psutil>=5.9", "rich>=13"],
+    install_requires=[
+        "jinja2>=3",
+        "msgspec>=0.18",
+        "numpy",
+        "packaging>=22",
+        "plotly>=5",
+        "psutil>=5.9",
+        "rich>=13",
+        "wrapt",
+    ],
     extras_require={
         "cpu": STACKS["MAIN"].requirements(),
         "gpu": [*STACKS["OLDER"].requirements("paddlepaddle-gpu"), "nvidia-ml-py"],

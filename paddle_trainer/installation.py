@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 from paddle_trainer import stacks
 
 PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
+TRAINERS = ("paddlenlp", "paddleformers")
 TITLES = {"paddle": "Paddle", "paddlenlp": "PaddleNLP", "paddleformers": "PaddleFormers"}
 
 
@@ -46,21 +47,18 @@ def explained_imports(package: str) -> Iterator[None]:
         raise
     except Exception as error:  # Mismatched packages raise all sorts while they load.
         raise BrokenStackError(_explain(package, error), name=package) from error
-    for problem in _broken_pins(package, breaks_import=False):
-        warnings.warn(str(problem), RuntimeWarning, stacklevel=3)
+    for problem in _faults(package):
+        if not problem.breaks_import:
+            warnings.warn(str(problem), RuntimeWarning, stacklevel=3)
 
 
 def known_problems(package: str) -> list[Problem]:
     """What is known to keep `package` from training here."""
-    return (
-        _hidden(package)
-        or _missing(package)
-        or [
-            *_clashing_builds(),
-            *_broken_pins(package, breaks_import=True),
-            *_broken_pins(package, breaks_import=False),
-        ]
-    )
+    return _hidden(package) or _missing(package) or [*_clashing_builds(), *_undeclared(package), *_faults(package)]
+
+
+def installed_trainers() -> list[str]:
+    return [package for package in TRAINERS if _is_present(package)]
 
 
 def installed_version(distribution: str) -> str | None:
@@ -80,11 +78,13 @@ def install_command(*requirements: str, options: tuple[str, ...] = ()) -> str:
     return f"{_shell(sys.executable, '-m', 'ensurepip')} && {_shell(sys.executable, '-m', 'pip', *arguments)}"
 
 
-def _explain(package: str, error: Exception) -> str:
+def _explain(package: str, error: BaseException) -> str:
     problems = known_problems(package)
     if not any(problem.breaks_import for problem in problems):
         cause = "This is none of the known faults, but the tested versions work together"
         problems = [Problem(cause, _whole_stack_command(package))]
+    while error.__cause__:  # PaddleFormers hides the real error behind one of its own.
+        error = error.__cause__
     return "\n".join([f"{TITLES[package]} cannot be imported ({type(error).__name__}: {error}).", *map(str, problems)])
 
 
@@ -125,21 +125,26 @@ def _clashing_builds() -> list[Problem]:
     return [Problem(cause, f"{uninstall} && {install_command(f'paddlepaddle-gpu=={gpu}')}")]
 
 
-def _broken_pins(package: str, *, breaks_import: bool) -> list[Problem]:
-    pins = () if package == "paddle" else _stack_for(package).pins
-    problems = (_check(pin) for pin in pins if pin.breaks_import == breaks_import)
-    return [problem for problem in problems if problem]
+def _undeclared(package: str) -> list[Problem]:
+    needed = stacks.UNDECLARED[:1] if package == "paddle" else stacks.UNDECLARED
+    return [
+        Problem(f"{name} is not installed, and {TITLES[package]} imports it", install_command(name))
+        for name in needed
+        if not installed_version(name)
+    ]
 
 
-def _check(pin: stacks.Pin) -> Problem | None:
-    if not _applicable((pin.requirement,)) or _is_met(pin.requirement):
-        return None
-    if pin.only_with and not _is_met(pin.only_with):
-        return None
-    name = Requirement(pin.requirement).name
-    version = installed_version(name)
-    found = f"{name} {version} is too new" if version else f"{name} is not installed"
-    return Problem(f"{found}: {pin.symptom}", install_command(pin.requirement), pin.breaks_import)
+def _faults(package: str) -> list[Problem]:
+    if package == "paddle":
+        return []
+    pins = {Requirement(pin).name: pin for pin in _stack_for(package).pins}
+    problems = []
+    for fault in stacks.FAULTS:
+        name = Requirement(fault.releases[0]).name
+        if name in pins and all(map(_is_met, fault.releases)):
+            cause = f"{name} {installed_version(name)} is too new: {fault.symptom}"
+            problems.append(Problem(cause, install_command(pins[name]), fault.breaks_import))
+    return problems
 
 
 def _stack_for(package: str) -> stacks.Stack:

@@ -9,6 +9,7 @@
 
 Asking for a model that the stack lacks skips the test. Keywords go to the model's configuration, and dropout is off
 unless you pass `dropout`. Give the trainer `data_collator=collate`, which also works in loader workers.
+PaddleFormers 1.2 trains a LoRA model, but raises `NameError` when it evaluates one.
 """
 
 import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.

@@ -90,7 +90,7 @@ def losses_of_two_runs(name):
     for _ in range(2):
         arguments = stack.stock_arguments("output", max_steps=2)
         trainer = stack.StockTrainer(build(), args=arguments, train_dataset=rows, data_collator=models.collate)
-        losses.append((trainer.train().training_loss, trainer.evaluate(rows)["eval_loss"]))
+        losses.append(trainer.train().training_loss)
     return losses
 
 
@@ -98,5 +98,4 @@ def losses_of_two_runs(name):
 @pytest.mark.parametrize("place", ["isolated", "on_device"])
 def test_every_model_trains_repeatably(request, place, name):
     first, second = request.getfixturevalue(place)(losses_of_two_runs, name)
-    assert first == second
-    assert min(first) > 0
+    assert first == second > 0
