@@ -1,0 +1,47 @@
+"""A drop-in PaddleNLP Trainer that shows where every byte and second goes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paddle_trainer.capture.monitor import GPUMemoryMonitor as GPUMemoryMonitor
+    from paddle_trainer.capture.parameters import get_num_params as get_num_params
+    from paddle_trainer.nlp import Seq2SeqTrainer as Seq2SeqTrainer
+    from paddle_trainer.nlp import Seq2SeqTrainingArguments as Seq2SeqTrainingArguments
+    from paddle_trainer.nlp import Trainer as Trainer
+    from paddle_trainer.nlp import TrainerCallback as TrainerCallback
+    from paddle_trainer.nlp import TrainingArguments as TrainingArguments
+    from paddle_trainer.trace.reader import read_trace as read_trace
+    from paddle_trainer.training.arguments import TracingArguments as TracingArguments
+    from paddle_trainer.training.clock import StepClock as StepClock
+    from paddle_trainer.training.mixin import TracingMixin as TracingMixin
+    from paddle_trainer.training.tracker import TrainerMemoryTracker as TrainerMemoryTracker
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that a trace opens at once on a machine without Paddle.
+_HOMES = {
+    "GPUMemoryMonitor": "capture.monitor",
+    "Seq2SeqTrainer": "nlp",
+    "Seq2SeqTrainingArguments": "nlp",
+    "StepClock": "training.clock",
+    "TracingArguments": "training.arguments",
+    "TracingMixin": "training.mixin",
+    "Trainer": "nlp",
+    "TrainerCallback": "nlp",
+    "TrainerMemoryTracker": "training.tracker",
+    "TrainingArguments": "nlp",
+    "get_num_params": "capture.parameters",
+    "read_trace": "trace.reader",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,211 @@
+"""The one owner of the process's peak counters. Trackers, clocks and monitors are all views of it."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from paddle.base import core
+
+from paddle_trainer.capture.card import read_card
+from paddle_trainer.capture.device import Device, current_device
+from paddle_trainer.capture.gauges import open_gauges
+from paddle_trainer.capture.meter import Level, Meter
+from paddle_trainer.capture.oom import is_out_of_memory
+from paddle_trainer.host.limits import host_limits
+from paddle_trainer.host.resident import KernelResident, SampledResident, open_resident_gauge
+from paddle_trainer.log import harmless
+from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Limit
+
+_EMPTY_CACHE_CALLS = ("cuda_empty_cache", "xpu_empty_cache", "device_empty_cache")
+
+
+class ProcessMeter:
+    """Resident memory. Its gauge, which may be a thread, lives only while a level is open."""
+
+    def __init__(self) -> None:
+        self._gauge: KernelResident | SampledResident | None = None
+        self.meter = Meter(self)
+        self.quality = UNAVAILABLE
+
+    def take(self) -> tuple[int, int]:
+        return self._gauge.take() if self._gauge else (0, 0)
+
+    @harmless
+    def open(self, *, may_reset: bool) -> Level:
+        if self._gauge and self._gauge.resets and not may_reset:
+            self.meter.poll()
+            self._release_gauge()
+        if self._gauge is None:
+            self._gauge = open_resident_gauge(may_reset=may_reset)
+            self.quality = EXACT if self._gauge.resets else SAMPLED
+            self.meter.lifetime.peak = max(self.meter.lifetime.peak, self._gauge.earlier_peak)
+        return self.meter.open()
+
+    @harmless
+    def close(self, level: Level) -> Level:
+        try:
+            self.meter.close(level)
+        finally:
+            if self.meter.is_idle:
+                self._release_gauge()
+        return level
+
+    def _release_gauge(self) -> None:
+        gauge, self._gauge = self._gauge, None
+        if gauge:
+            gauge.close()
+
+
+class Span:
+    """A stretch of time on every counter. A counter that is unavailable, or was not asked for, is None."""
+
+    def __init__(self, recorder: "Recorder", process: Level | None) -> None:
+        self._recorder = recorder
+        self.process = process
+        self.tensors = recorder.tensors.open() if recorder.tensors else None
+        self.reserved = recorder.reserved.open() if recorder.reserved else None
+        self._earlier_peak = recorder.tensors.refresh(recorder.tensors.lifetime).peak if recorder.tensors else 0
+        self._earlier_retries = recorder.retries
+        self._started = time.perf_counter_ns()
+        self.wall = 0
+        self.retries = 0
+
+    @property
+    def tensor_peak_is_exact(self) -> bool:
+        """Without a reset it is, only if it is the highest yet. Otherwise it is a lower bound."""
+        return self._recorder.tensor_quality == EXACT or bool(self.tensors and self.tensors.peak > self._earlier_peak)
+
+    def refresh(self) -> "Span":
+        if self.process:
+            self._recorder.process.meter.refresh(self.process)
+        return self._update(Meter.refresh)
+
+    def close(self) -> "Span":
+        if self.process:
+            self.process = self._recorder.process.close(self.process)
+        return self._update(Meter.close)
+
+    def _update(self, update: Callable[[Meter, Level], object]) -> "Span":
+        for meter, level in ((self._recorder.tensors, self.tensors), (self._recorder.reserved, self.reserved)):
+            if meter and level:
+                update(meter, level)
+        self.wall = time.perf_counter_ns() - self._started
+        self.retries = self._recorder.retries - self._earlier_retries
+        return self
+
+
+class Recorder:
+    """The meters of one device. Get it from `get_recorder`: a second one would reset the first one's peaks."""
+
+    def __init__(self, device: Device, process: ProcessMeter) -> None:
+        self.device = device
+        self.process = process
+        self.out_of_memory_errors = 0
+        self._tensor_gauge, self._reserved_gauge = open_gauges(device)
+        self.tensors, self.reserved = (
+            Meter(gauge, gauge.earlier_peak) if gauge else None for gauge in (self._tensor_gauge, self._reserved_gauge)
+        )
+        self.tensor_quality, self.reserved_quality = (
+            UNAVAILABLE if gauge is None else EXACT if gauge.resets else SAMPLED
+            for gauge in (self._tensor_gauge, self._reserved_gauge)
+        )
+        if self.reserved:
+            for name in _EMPTY_CACHE_CALLS:
+                if hasattr(core, name):
+                    setattr(core, name, self._not_a_retry(getattr(core, name)))
+
+    def open(self, *, process: bool = False, may_reset_process_peak: bool = True) -> Span:
+        return Span(self, self.process.open(may_reset=may_reset_process_peak) if process else None)
+
+    def live_bytes(self) -> int | None:
+        """Tensor bytes now. Cheaper than a span, and leaves the peak alone."""
+        return max(self._tensor_gauge.current(), 0) if self._tensor_gauge else None
+
+    def reserved_bytes(self) -> int | None:
+        return self._reserved_gauge.current() if self._reserved_gauge else None
+
+    def look_for_retries(self) -> None:
+        """The more often the reserved bytes are read, the fewer retries go unseen."""
+        if self.reserved:
+            self.reserved.poll()
+
+    @property
+    def retries(self) -> int:
+        return self._reserved_gauge.retries if self._reserved_gauge else 0
+
+    @property
+    def sees_retries(self) -> bool:
+        return bool(self._reserved_gauge and self._reserved_gauge.falls_are_retries)
+
+    def lifetime_peaks(self) -> tuple[int | None, int | None]:
+        """Allocated and reserved, as Paddle's own maxima would read had we never reset them."""
+        allocated, reserved = (
+            meter.refresh(meter.lifetime).peak if meter else None for meter in (self.tensors, self.reserved)
+        )
+        return allocated, reserved
+
+    def count_error(self, error: BaseException) -> None:
+        """Count running out of memory once, however many handlers the exception passes."""
+        if is_out_of_memory(error) and not getattr(error, "_paddle_trainer_counted", False):
+            error._paddle_trainer_counted = True  # type: ignore[attr-defined]
+            self.out_of_memory_errors += 1
+
+    def limits(self) -> list[Limit]:
+        """The device's, if it has one that is known, then the host's with the tightest first."""
+        capacity = self.device.capacity()
+        if capacity is None:
+            return host_limits()
+        card = read_card(self.device)
+        # A capacity below the card's is Paddle's own limit, against which other processes do not count at first.
+        taken = card.used - (self.reserved_bytes() or 0) - (card.total - capacity) if card else 0
+        return [Limit(kind="device", bytes=capacity, taken=max(taken, 0)), *host_limits()]
+
+    def _not_a_retry(self, empty_cache: Callable[..., Any]) -> Callable[..., Any]:
+        """A release that someone asked for looks just like a retry, so we have to hear of it."""
+
+        @functools.wraps(empty_cache)
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            gauge, meter = self._reserved_gauge, self.reserved
+            assert gauge and meter
+            meter.poll()
+            retries = gauge.retries
+            try:
+                return empty_cache(*args, **kwargs)
+            finally:
+                meter.poll()
+                gauge.retries = retries
+
+        return noticed
+
+
+@functools.cache
+def _process_meter() -> ProcessMeter:
+    return ProcessMeter()
+
+
+_recorders: dict[Device, Recorder] = {}
+
+
+def get_recorder() -> Recorder:
+    """The recorder of the device that Paddle is set to."""
+    device = current_device()
+    if device not in _recorders:
+        _recorders[device] = Recorder(device, _process_meter())
+    return _recorders[device]
+
+
+def existing_recorder() -> Recorder | None:
+    """None as long as nothing has touched the device's counters."""
+    return _recorders.get(current_device()) if _recorders else None
+
+
+def _forget_in_child() -> None:
+    """The open files under /proc/self are the parent's, and a child must not reset the parent's peak."""
+    _recorders.clear()
+    _process_meter.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,170 @@
+"""Times the phases of a step. An accelerator works behind the host's back, so a host clock alone blames the wrong one."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import paddle
+
+from paddle_trainer.capture.device import Device
+from paddle_trainer.trace.records import EXACT, SAMPLED, Phases, Timing
+from paddle_trainer.units import MILLISECOND
+
+# The first five are the fields of Phases. The rest are timed apart from any step.
+SLOTS = {
+    "data": 0,
+    "forward": 1,
+    "forward_backward": 1,
+    "backward": 2,
+    "optimizer": 3,
+    "other": 4,
+    "log": 5,
+    "aside": 6,
+}
+IN_STEP = len(Phases.__struct_fields__)
+_SLOT_COUNT = max(SLOTS.values()) + 1
+_FIRST_STEPS = 3
+_OCCASIONAL_EVERY = 10
+
+
+class StepTime(NamedTuple):
+    wall: int
+    log: int
+    phases: Phases | None
+
+
+class HostTimer:
+    """For a CPU, where an operator is done when it returns."""
+
+    quality = EXACT
+
+    def __init__(self, now: Callable[[], int] = time.perf_counter_ns) -> None:
+        self._now = now
+        self._spent = [0] * _SLOT_COUNT
+        self._slot = SLOTS["other"]
+        self._since = now()
+        self.may_wait = True  # whether this step is one on which we may wait for the device
+
+    def mark(self, slot: int) -> None:
+        now = self._now()
+        self._spent[self._slot] += now - self._since
+        self._slot, self._since = slot, now
+
+    def restart(self, slot: int) -> None:
+        """Forget the step so far, except the time since the last mark, which turns out to belong to `slot`."""
+        self._spent = [0] * _SLOT_COUNT
+        self._slot = slot
+
+    def wait(self) -> None:
+        """Let the device finish, so that what follows is not charged for the step's work."""
+
+    def end_step(self, step: int) -> StepTime:
+        """The step ends at the last mark."""
+        spent, self._spent = self._spent, [0] * _SLOT_COUNT
+        return StepTime(sum(spent[:IN_STEP]), spent[SLOTS["log"]], Phases(*spent[:IN_STEP]))
+
+    def late_timings(self) -> list[Timing]:
+        return []
+
+
+class _DeviceTimer(HostTimer):
+    def __init__(self, synchronize: Callable[[], None], now: Callable[[], int] = time.perf_counter_ns) -> None:
+        super().__init__(now)
+        self._synchronize = synchronize
+        self._steps = 0
+
+    def wait(self) -> None:
+        self._synchronize()
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        self.may_wait = self._steps < _FIRST_STEPS or (self._steps + 1) % _OCCASIONAL_EVERY == 0
+
+
+class SyncTimer(_DeviceTimer):
+    """Waits for the device at each boundary, but only on the first steps and on every tenth."""
+
+    quality = SAMPLED
+
+    def mark(self, slot: int) -> None:
+        if self.may_wait:
+            self.wait()
+        super().mark(slot)
+
+    def end_step(self, step: int) -> StepTime:
+        timed = self.may_wait
+        self._count_step()
+        if self.may_wait and not timed:
+            self.mark(self._slot)  # so that the next step starts on an idle device
+        measured = super().end_step(step)
+        return measured if timed else measured._replace(phases=None)
+
+
+class EventTimer(_DeviceTimer):
+    """Queues an event at each boundary, and reads a step's events once the device has passed them all."""
+
+    def __init__(
+        self,
+        make_event: Callable[[], Any],
+        synchronize: Callable[[], None],
+        now: Callable[[], int] = time.perf_counter_ns,
+    ) -> None:
+        super().__init__(synchronize, now)
+        self._make_event = make_event
+        self._marks: list[tuple[int, Any]] = []
+        self._unread: deque[tuple[int, list[tuple[int, Any]]]] = deque()
+        self.mark(self._slot)
+
+    def mark(self, slot: int) -> None:
+        event = self._make_event()
+        event.record()
+        self._marks.append((slot, event))
+        super().mark(slot)
+
+    def restart(self, slot: int) -> None:
+        self._marks = [(slot, self._marks[-1][1])]
+        super().restart(slot)
+
+    def end_step(self, step: int) -> StepTime:
+        self._unread.append((step, self._marks))
+        self._marks = self._marks[-1:]
+        self._count_step()
+        return super().end_step(step)._replace(phases=None)
+
+    def late_timings(self) -> list[Timing]:
+        timings = []
+        while self._unread and self._unread[0][1][-1][1].query():
+            step, marks = self._unread.popleft()
+            spent = [0] * _SLOT_COUNT
+            for (slot, start), (_, end) in pairwise(marks):
+                spent[slot] += round(start.elapsed_time(end) * MILLISECOND)
+            timings.append(Timing(step=step, times=Phases(*spent[:IN_STEP])))
+        return timings
+
+
+def _timing_event() -> Any:
+    return paddle.device.Event(enable_timing=True)
+
+
+def events_work(make_event: Callable[[], Any]) -> bool:
+    """Paddle 2.6 has the calls, but answers 0."""
+    try:
+        start, end = make_event(), make_event()
+        start.record()
+        start.synchronize()
+        time.sleep(0.002)
+        end.record()
+        end.synchronize()
+        return bool(start.elapsed_time(end) > 1)
+    except Exception:  # each build fails in its own way
+        return False
+
+
+def open_timer(device: Device) -> HostTimer:
+    if device.is_cpu:
+        return HostTimer()
+    if device.is_cuda and events_work(_timing_event):
+        return EventTimer(_timing_event, device.synchronize)
+    return SyncTimer(device.synchronize)

@@ -1,0 +1,33 @@
+"""The `paddle-trainer` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from paddle_trainer import __version__
+
+_COMMANDS = {
+    "run": "Trace an unchanged training script.",
+    "doctor": "Check the installation, and prove the figures on this hardware.",
+}
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="paddle-trainer", description="See where training's memory and time go.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:  # the others' imports would slow this one's start
+            module = import_module(f"paddle_trainer.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser(next(iter(arguments), None)).parse_args(arguments)
+    status: int = options.main(options)
+    return status

@@ -1,0 +1,1 @@
+"""The trace file: its records, its writer and its reader. Nothing here imports Paddle."""
