@@ -148,7 +148,7 @@ class GPUMemoryMonitor:
             warn_of_retries(device, span.retries)
             self._retries_reported = span.retries
         allocated, reserved = (
-            level and (level.peak if at_peak else level.end) for level in (span.tensors, span.reserved)
+            (level.peak if at_peak else level.end) if level else None for level in (span.tensors, span.reserved)
         )
         card = read_card(device)
         return MemoryStats(

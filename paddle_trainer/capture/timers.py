@@ -1,4 +1,4 @@
-"""Times the phases of a step. An accelerator works behind the host's back, so a host clock alone blames the wrong one."""
+"""Times the phases of a step. An accelerator lags the host, so a host clock alone blames the wrong one."""
 
 import time
 from collections import deque

@@ -4,6 +4,7 @@ import mmap
 import os
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 
@@ -25,9 +26,9 @@ class KernelResident:
     earlier_peak = 0
 
     def __init__(self) -> None:
-        self._status = open("/proc/self/status", "rb", buffering=0)  # noqa: SIM115 - reopening costs more than reading
+        self._status = Path("/proc/self/status").open("rb", buffering=0)  # noqa: SIM115 - reopening is slow
         try:
-            self._clear_refs = open("/proc/self/clear_refs", "wb", buffering=0)  # noqa: SIM115
+            self._clear_refs = Path("/proc/self/clear_refs").open("wb", buffering=0)  # noqa: SIM115
         except OSError:
             self._status.close()
             raise

@@ -55,9 +55,9 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
 def find_run(path: str | os.PathLike[str]) -> list[Trace]:
     """The one trace that a file names, or every rank of a folder's latest run, in order of rank."""
     path = Path(path)
-    if os.path.isfile(path):
+    if path.is_file():
         return [_open(path)]
-    if not os.path.isdir(path):
+    if not path.is_dir():
         raise TraceError(f"No trace at {path}: looked for an output folder, a trace folder or a .jsonl trace file")
     traces = list(_traces_in(path))
     if not traces:

@@ -1,5 +1,6 @@
 """Follows evaluation and prediction batch by batch."""
 
+import contextlib
 from typing import Any
 
 from paddle_trainer.capture.census import tensors_in
@@ -53,10 +54,8 @@ class _Pile:
 
 def _total_rows(args: Any, dataloader: Any, max_batches: int | None) -> int | None:
     totals = []
-    try:
+    with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):  # iterable data has no length
         totals.append(len(dataloader.dataset))
-    except (AttributeError, TypeError, ValueError, RuntimeError):  # each kind of iterable data refuses in its own way
-        pass
     if max_batches and max_batches > 0:
         totals.append(max_batches * args.per_device_eval_batch_size * args.dataset_world_size)
     return min(totals, default=None)

@@ -1,4 +1,4 @@
-"""Describes an exception for the trace. Memory may have run out, so it makes no tensor and reads only what is at hand."""
+"""Describes an exception for the trace. Memory may have run out, so it makes no tensor."""
 
 import traceback
 from typing import Any

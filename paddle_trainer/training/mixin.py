@@ -17,7 +17,7 @@ from paddle_trainer.units import format_bytes
 
 
 class TracingMixin:
-    """Gives any upstream trainer what this library's Trainer has. It goes first: `class Mine(TracingMixin, SFTTrainer)`."""
+    """Gives any upstream trainer what our Trainer has. It goes first: `class Mine(TracingMixin, SFTTrainer)`."""
 
     args: Any
     model: Any

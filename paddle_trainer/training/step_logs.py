@@ -46,7 +46,7 @@ class LogWindow:
     def logs(self, earlier_padding_share: float | None) -> dict[str, float]:
         if not self._steps:
             return {}
-        logs = {}
+        logs: dict[str, float] = {}
         if self._timed_steps:
             times = self._by_phase(self._times, sum)
             logs |= {f"{phase}_time": _seconds(spent / self._timed_steps) for phase, spent in times.items()}

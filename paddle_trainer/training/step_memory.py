@@ -74,7 +74,7 @@ class StepMemory:
         span, self._saving = self._saving, None
         if span:
             span.close()
-            rss, tensors = (level and level.usage() for level in (span.process, span.tensors))
+            rss, tensors = (level.usage() if level else None for level in (span.process, span.tensors))
             self._journal.add(Checkpoint(at=self._journal.now(), step=step, wall=span.wall, rss=rss, tensors=tensors))
 
     def end_step(self) -> tuple[Usage | None, Usage | None, int]:

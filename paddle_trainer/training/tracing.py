@@ -19,7 +19,7 @@ from paddle_trainer.training.step_memory import StepMemory
 
 
 def _stage_end(at: int, stage: str, step: int, span: Span, workers_peak: int | None = None) -> StageEnd:
-    rss, tensors, reserved = (level and level.usage() for level in (span.process, span.tensors, span.reserved))
+    rss, tensors, reserved = (level.usage() if level else None for level in (span.process, span.tensors, span.reserved))
     return StageEnd(
         at=at,
         stage=stage,
