@@ -1,0 +1,1 @@
+"""Turns traces into summaries and findings. Nothing here imports Paddle."""

@@ -1,0 +1,126 @@
+"""Sums over steps. Every step of a run passes through here, so each figure is taken from a whole batch at once."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import astuple
+
+from paddle_trainer.analysis.floors import Floors
+from paddle_trainer.trace.records import Phases, Step, Timing
+
+PHASES = Phases.__struct_fields__
+WARM_UP_STEPS = 3  # they fill caches, make the optimizer's state and measure the layers
+
+
+def _columns(rows: Sequence[Phases]) -> list[tuple[int, ...]]:
+    return list(zip(*map(astuple, rows), strict=True))
+
+
+class Times:
+    """The time of some steps, not all of which need have been timed by phase."""
+
+    def __init__(self) -> None:
+        self.steps = self.wall = self.timed_steps = 0
+        self.by_phase = [0] * len(PHASES)
+        self.longest_wait = 0  # for data
+        self.waiting_steps = 0  # in which data took over a quarter as long as the passes
+
+    def add_steps(self, steps: Sequence[Step]) -> None:
+        timed = [step.times for step in steps if step.times is not None]
+        self.steps += len(steps)
+        self.wall += self.add_times(timed)
+        if len(timed) < len(steps):
+            self.wall += sum([step.wall or 0 for step in steps if step.times is None])
+
+    def add_times(self, times: Sequence[Phases]) -> int:
+        """Returns their sum."""
+        if not times:
+            return 0
+        columns = _columns(times)
+        sums = list(map(sum, columns))
+        self.by_phase = [before + added for before, added in zip(self.by_phase, sums, strict=True)]
+        self.timed_steps += len(times)
+        self.longest_wait = max(self.longest_wait, max(columns[0]))
+        self.waiting_steps += len([1 for spent in times if 4 * spent.data > spent.forward + spent.backward])
+        return sum(sums)
+
+    def means(self) -> dict[str, float]:
+        """Nanoseconds in each phase of a timed step."""
+        return {phase: spent / max(self.timed_steps, 1) for phase, spent in zip(PHASES, self.by_phase, strict=True)}
+
+
+class StepTotals:
+    def __init__(self) -> None:
+        self.first: Step | None = None
+        self.last: Step | None = None
+        self.highest: Step | None = None  # the first to reach the highest tensor peak
+        self.warm_up, self.steady = Times(), Times()
+        self.phase_peaks = [0] * len(PHASES)
+        self.tensor_floors, self.rss_floors = Floors(), Floors()
+        self.log = self.retries = 0
+        self.tokens = self.inspected_tokens = self.padding = self.inspected_steps = 0
+        self.merged = False
+
+    @property
+    def count(self) -> int:
+        return self.warm_up.steps + self.steady.steps
+
+    @property
+    def wall(self) -> int:
+        return self.warm_up.wall + self.steady.wall
+
+    @property
+    def timed_steps(self) -> int:
+        return self.warm_up.timed_steps + self.steady.timed_steps
+
+    @property
+    def padding_share(self) -> float | None:
+        return self.padding / self.inspected_tokens if self.inspected_tokens else None
+
+    def add_steps(self, steps: Sequence[Step]) -> None:
+        self.first, self.last = self.first or steps[0], steps[-1]
+        early = WARM_UP_STEPS - self.warm_up.steps
+        self.warm_up.add_steps(steps[:early])
+        self.steady.add_steps(steps[early:])
+        self._add_floors(steps[early:])
+        self._add_peaks(steps)
+        self._add_tokens(steps)
+        self.log += sum([step.log for step in steps])
+        self.retries += sum([step.retries for step in steps])
+        self.merged |= steps[-1].merged
+
+    def add_timings(self, timings: Sequence[Timing]) -> None:
+        steady_from = (self.first.step if self.first else 1) + WARM_UP_STEPS
+        self.warm_up.add_times([timing.times for timing in timings if timing.step < steady_from])
+        self.steady.add_times([timing.times for timing in timings if timing.step >= steady_from])
+
+    def time_by_phase(self) -> list[float] | None:
+        """Steps that were not timed by phase are shared out like the steady ones that were."""
+        sample = self.steady.by_phase if any(self.steady.by_phase) else self.warm_up.by_phase
+        if not sum(sample):
+            return None
+        measured = [early + late for early, late in zip(self.warm_up.by_phase, self.steady.by_phase, strict=True)]
+        rest = max(self.wall - sum(measured), 0) if self.timed_steps < self.count else 0
+        return [spent + rest * part / sum(sample) for spent, part in zip(measured, sample, strict=True)]
+
+    def _add_floors(self, steps: Sequence[Step]) -> None:
+        numbers = [step.step for step in steps]
+        self.tensor_floors.extend(numbers, [step.live for step in steps if step.live is not None])
+        self.rss_floors.extend(numbers, [step.rss.end for step in steps if step.rss is not None])
+
+    def _add_peaks(self, steps: Sequence[Step]) -> None:
+        peaks = list(map(max, _columns([step.peaks for step in steps if step.peaks is not None])))
+        if not peaks:
+            return
+        if (highest := max(peaks)) > max(self.phase_peaks):
+            self.highest = next(step for step in steps if step.peaks is not None and highest in astuple(step.peaks))
+        self.phase_peaks = list(map(max, self.phase_peaks, peaks))
+
+    def _add_tokens(self, steps: Sequence[Step]) -> None:
+        tokens = sum([step.tokens or 0 for step in steps])
+        padding = [step.padding for step in steps if step.padding is not None]
+        self.tokens += tokens
+        if len(padding) < len(steps):
+            tokens = sum([step.tokens or 0 for step in steps if step.padding is not None])
+        self.inspected_tokens += tokens
+        self.inspected_steps += len(padding)
+        self.padding += sum(padding)

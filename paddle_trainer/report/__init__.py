@@ -1,0 +1,1 @@
+"""Shows a summary to people. Nothing here imports Paddle."""
