@@ -158,6 +158,7 @@ def parse_with_a_clashing_name():
     retrofit()
     theirs = dataclasses.make_dataclass("DataArguments", [("trace_dir", str, "theirs")])
     sys.argv = ["job.py", "--output_dir", "out", "--trace_dir", "given", "--trace_layer_step", "3"]
+    sys.argv += ["--amp_master_grad", "false"]
     data, args = stack.PdArgumentParser((theirs, stack.StockTrainingArguments)).parse_args_into_dataclasses()
     return data.trace_dir, args.trace_dir, args.trace_layer_step
 
@@ -176,18 +177,26 @@ def train_seq2seq():
     return trainer.evaluate(models.mlp_rows())
 
 
-def rebuild_as_sft_config():
-    retrofit()
-    args = stack.stock_arguments("out", trace_layer_step=3)
-    rebuilt = stack.upstream("trl").SFTConfig(**args.to_dict())
-    return rebuilt.skip_memory_metrics, rebuilt.trace_layer_step
-
-
-@stack.needs_paddlenlp_3
-def test_our_arguments_survive_the_way_sft_trainer_rebuilds_them(isolated):
-    assert isolated(rebuild_as_sft_config) == (False, 3)
-
-
 @stack.needs_paddlenlp
 def test_upstreams_own_subclasses_are_traced(isolated):
     assert isolated(train_seq2seq)["eval_mem_tensor_peak"] > 0
+
+
+def train_sft(folder):
+    from datasets import Dataset
+
+    from tests.support import models
+
+    retrofit()
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb")
+    names = ["input_ids", "attention_mask"]
+    tokenizer = stack.upstream("transformers").BertTokenizer(str(folder / "vocab.txt"), model_input_names=names)
+    trl = stack.upstream("trl")
+    args = trl.SFTConfig(**stack.settings("out", max_seq_length=8, dataset_text_field="text"))
+    rows = Dataset.from_dict({"text": ["a b a b"] * 16})
+    return trl.SFTTrainer(models.llama(), args=args, tokenizer=tokenizer, train_dataset=rows).train().metrics
+
+
+@stack.needs_paddlenlp_3
+def test_sft_trainer_is_traced(isolated, tmp_path):
+    assert isolated(train_sft, tmp_path)["train_mem_tensor_peak"] > 0
