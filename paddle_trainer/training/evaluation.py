@@ -29,7 +29,7 @@ class _Pile:
     @harmless
     def add(self, stages: OpenStages, rows: int, logits: object, labels: object) -> None:
         due = self._due.is_due()
-        stages.host.report_workers(stages.phases.step, sample_now=due)
+        stages.host.report_workers(stages.phases.step, sample_now=self._due.count == 1)
         self._rows += rows * self._args.dataset_world_size  # every rank gathers the rows of all
         self._widest_logits = max(self._widest_logits, _row_bytes(logits))
         self._widest_labels = max(self._widest_labels, _row_bytes(labels))

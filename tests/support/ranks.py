@@ -1,6 +1,6 @@
 """Runs a function in two real processes, joined over gloo on 127.0.0.1.
 
-    def train(output_dir):  # runs in each rank, after `init_parallel_env`
+    def train(output_dir):  # runs in each rank; making `TrainingArguments` joins them
         ...
 
     def test_ranks_agree(start_child, tmp_path):
@@ -37,7 +37,7 @@ def _as_rank(rank, ports, function, args, kwargs):
         PADDLE_RANK_IN_NODE=str(rank),
         FLAGS_stop_check_timeout="60",
     )
-    paddle.distributed.init_parallel_env()
+    paddle.distributed.parallel._global_parallel_env = None  # Paddle read these variables on import.
     return function(*args, **kwargs)
 
 
