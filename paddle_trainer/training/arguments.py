@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, Optional
 
 
@@ -27,8 +28,17 @@ class TracingArguments:
             "leaves intact the peak that /usr/bin/time reports."
         },
     )
+    micro_batch_size: Optional[int] = field(  # noqa: UP045
+        default=None, metadata={"help": "Rows in one forward pass. The batch and its gradient stay the same."}
+    )
+    auto_micro_batch: bool = field(
+        default=False, metadata={"help": "On running out of memory, shrink the micro-batch and redo the step."}
+    )
 
     def __post_init__(self) -> None:
+        size = self.micro_batch_size
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+            raise ValueError(f"micro_batch_size must be a whole number of rows, 1 or more, not {size!r}")
         if self.trace_layer_step < 0:
             raise ValueError(f"trace_layer_step must be 0 (off) or a step's number, not {self.trace_layer_step}")
         if upstream := getattr(super(), "__post_init__", None):

@@ -10,6 +10,7 @@ from paddle_trainer.training.evaluation import EvaluationHooks
 from paddle_trainer.training.events import LossEvents
 from paddle_trainer.training.hooks import Call, Hooks
 from paddle_trainer.training.maxima import log_true_maxima
+from paddle_trainer.training.micro_batching import MicroBatching
 from paddle_trainer.training.stage_hooks import StageHooks
 from paddle_trainer.training.tracing import Tracing
 from paddle_trainer.training.tracker import TrainerMemoryTracker
@@ -55,6 +56,7 @@ class TracingMixin:
         clock = ClockHooks(self, hooks, tracing)
         LossEvents(self, hooks, clock.outside_phases)
         evaluation = EvaluationHooks(self, hooks, tracing) if tracing else None
+        self.__micro_batching = MicroBatching(self, hooks, tracing)
         if tracing and evaluation:
             evaluation.watch_batches()
             StageHooks(hooks, self.__tracker, tracing)

@@ -1,0 +1,5 @@
+"""The errors of micro-batching."""
+
+
+class UnsplittableError(ValueError):
+    """Splitting would change the result. The message says why, and what to do."""
