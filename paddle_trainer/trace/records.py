@@ -259,7 +259,7 @@ class Failure(Record, tag="failure", frozen=True):
     step: int
     phase: str
     error: str  # the exception's class
-    cause: str  # "out_of_memory", "worker_died", "interrupted" or "error"
+    cause: str  # "out_of_memory", "worker_died", "peer_lost", "interrupted" or "error"
     on_device: bool = False  # which memory ran out
     requested: int | None = None
     layer: str | None = None
@@ -268,6 +268,7 @@ class Failure(Record, tag="failure", frozen=True):
     rss: int | None = None
     reserved: int | None = None
     limits: list[Limit] = []
+    signal: str | None = None  # that ended a worker, such as "SIGKILL"
 
 
 class Note(Record, tag="note", frozen=True):
