@@ -22,12 +22,15 @@ def layer_figures(layer: Layer) -> LayerFigures:
     )
 
 
+def block_pattern(name: str) -> str:
+    return ".".join("*" if part.isdecimal() else part for part in name.split("."))
+
+
 def group_layers(layers: Iterable[LayerFigures]) -> list[LayerFigures]:
     """Sum layers of one type whose names differ only in numbers, as `layers.*.mlp`. The order stays the model's."""
     groups: defaultdict[tuple[str, str], list[LayerFigures]] = defaultdict(list)
     for layer in layers:
-        pattern = ".".join("*" if part.isdecimal() else part for part in layer.name.split("."))
-        groups[pattern, layer.type].append(layer)
+        groups[block_pattern(layer.name), layer.type].append(layer)
     return [members[0] if len(members) == 1 else _sum(pattern, members) for (pattern, _), members in groups.items()]
 
 
