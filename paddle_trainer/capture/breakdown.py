@@ -4,6 +4,11 @@ from collections.abc import Callable
 
 from paddle_trainer.capture.census import Census
 from paddle_trainer.trace.records import Breakdown
+from paddle_trainer.units import KIB
+
+# The loader's thread makes batches ahead, so the live bytes between steps are never quite still.
+_NOISE_SHARE = 0.0025
+_NOISE_BYTES = 64 * KIB
 
 # Live bytes, the census, and the activations at one boundary between phases. A plain tuple: it is made very often.
 Edge = tuple[int, Census, int]
@@ -13,7 +18,7 @@ class Edges:
     """Follows the boundaries between phases.
 
     A census walks every tensor, which is too slow for each boundary. Steady steps repeat, so a census is kept for each
-    kind of boundary, and `verify` takes it again whenever a peak is about to be explained.
+    kind of boundary, and `verify` takes it again when a peak is about to be explained or the memory at rest moves.
     """
 
     def __init__(self, take_census: Callable[[], Census]) -> None:
@@ -21,6 +26,7 @@ class Edges:
         self._kept: dict[object, Census] = {}
         self._before_pass: Edge | None = None
         self._kind: object = None
+        self._at_rest: int | None = None
         self.previous: Edge = (0, Census(0, 0, 0), 0)
         self.latest = self.previous
 
@@ -33,6 +39,17 @@ class Edges:
 
     def forget(self) -> None:
         self._kept.clear()
+
+    def end_step(self) -> None:
+        """Memory that stays after a step may be new gradients or optimizer state, as it is after the first."""
+        live = self.latest[0]
+        if self._at_rest is None:
+            self.forget()
+        elif abs(live - self._at_rest) > max(live * _NOISE_SHARE, _NOISE_BYTES):
+            self.verify()
+        else:
+            return
+        self._at_rest = live
 
     def add(self, live: int, kind: object) -> None:
         census = self._kept.get(kind)

@@ -40,6 +40,11 @@ class Meter:
     def is_idle(self) -> bool:
         return len(self._open) == 1
 
+    @property
+    def peak_so_far(self) -> int:
+        """The lifetime peak up to the last reading."""
+        return max(level.peak for level in self._open)
+
     def open(self) -> Level:
         with self._lock:
             level = Level(self._read())

@@ -59,14 +59,13 @@ class ProcessMeter:
 
 
 class Span:
-    """A stretch of time on every counter. A counter that is unavailable, or was not asked for, is None."""
+    """A stretch of time on every counter. A counter that is unavailable, failed, or was not asked for, is None."""
 
     def __init__(self, recorder: "Recorder", process: Level | None) -> None:
         self._recorder = recorder
         self.process = process
-        self.tensors = recorder.tensors.open() if recorder.tensors else None
-        self.reserved = recorder.reserved.open() if recorder.reserved else None
-        self._earlier_peak = recorder.tensors.refresh(recorder.tensors.lifetime).peak if recorder.tensors else 0
+        self.tensors, self.reserved = _open(recorder.tensors), _open(recorder.reserved)
+        self._earlier_peak = recorder.tensors.peak_so_far if recorder.tensors else 0
         self._earlier_retries = recorder.retries
         self._started = time.perf_counter_ns()
         self.wall = 0
@@ -88,12 +87,23 @@ class Span:
         return self._update(Meter.close)
 
     def _update(self, update: Callable[[Meter, Level], object]) -> "Span":
-        for meter, level in ((self._recorder.tensors, self.tensors), (self._recorder.reserved, self.reserved)):
-            if meter and level:
-                update(meter, level)
+        self.tensors = _updated(update, self._recorder.tensors, self.tensors)
+        self.reserved = _updated(update, self._recorder.reserved, self.reserved)
         self.wall = time.perf_counter_ns() - self._started
         self.retries = self._recorder.retries - self._earlier_retries
         return self
+
+
+@harmless
+def _open(meter: Meter | None) -> Level | None:
+    return meter.open() if meter else None
+
+
+@harmless
+def _updated(update: Callable[[Meter, Level], object], meter: Meter | None, level: Level | None) -> Level | None:
+    if meter and level:
+        update(meter, level)
+    return level
 
 
 class Recorder:

@@ -39,6 +39,7 @@ class HostTimer:
     """For a CPU, where an operator is done when it returns."""
 
     quality = EXACT
+    reports_late = False
 
     def __init__(self, now: Callable[[], int] = time.perf_counter_ns) -> None:
         self._now = now
@@ -104,6 +105,8 @@ class SyncTimer(_DeviceTimer):
 
 class EventTimer(_DeviceTimer):
     """Queues an event at each boundary, and reads a step's events once the device has passed them all."""
+
+    reports_late = True
 
     def __init__(
         self,

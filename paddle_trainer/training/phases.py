@@ -39,7 +39,6 @@ class PhaseRecorder:
         self._inputs: object = None
         self._in_pass = False
         self._passes = 0
-        self._steps_done = 0
         self._step_peaks = [0] * IN_STEP
         self._step_shape: tuple[int, ...] | None = None
 
@@ -158,9 +157,7 @@ class PhaseRecorder:
             shape=self._step_shape,
         )
         self._step_shape, self._passes = None, 0
-        self._steps_done += 1
-        if self._steps_done == 1:
-            self._edges.forget()  # the first step makes the gradients and the optimizer's state
+        self._edges.end_step()
         self._journal.add(step)
         self._steps.after_step(step.step)
         return step
@@ -168,11 +165,13 @@ class PhaseRecorder:
     def timed_late(self, timing: Timing) -> None:
         self._journal.add(timing)
 
+    @harmless
     def end_stage(self, outer_stage: str) -> None:
         self.layers.abandon()
         self.move_to(outer_stage, "other", self.step)
         self.end_pass()  # in case it raised
 
+    @harmless
     def close(self) -> None:
         self._batch = self._inputs = None
         level, self._level = self._level, None

@@ -30,7 +30,7 @@ class LogWindow:
         self._wall += wall
         self._merged |= step.merged
         if step.times:
-            self.add_times(step.times)
+            self._add_times(step.times)
         if step.peaks:
             self._peaks = list(map(max, astuple(step.peaks), self._peaks or astuple(step.peaks)))
         if step.tokens:
@@ -39,7 +39,12 @@ class LogWindow:
                 self._inspected_tokens += step.tokens
                 self._padding += step.padding
 
-    def add_times(self, times: Phases) -> None:
+    def add_late(self, times: Phases) -> None:
+        """For a step that was added with no wall time."""
+        self._wall += sum(astuple(times))
+        self._add_times(times)
+
+    def _add_times(self, times: Phases) -> None:
         self._timed_steps += 1
         self._times = list(map(add, self._times, astuple(times)))
 

@@ -121,12 +121,13 @@ class StepRun:
         )
         self._tokens = self._padding = None
         self._merged = False
-        self._window.add((self._listener and self._listener.step_ended(step)) or step, wall)
+        measured = (self._listener and self._listener.step_ended(step)) or step
+        self._window.add(measured, 0 if self._timer.reports_late else wall)
         self._read_late_timings()
 
     def _read_late_timings(self) -> None:
         for timing in self._timer.late_timings():
-            self._window.add_times(timing.times)
+            self._window.add_late(timing.times)
             if self._listener:
                 self._listener.timed_late(timing)
 

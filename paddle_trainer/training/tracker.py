@@ -172,7 +172,7 @@ def _process_metrics(stage: str, span: Span, recorder: Recorder) -> dict[str, in
     if stage == "init":
         figures["before_init_mem_cpu"] = span.process.start
     else:
-        figures["cpu_mem_lifetime_peak"] = max(recorder.process.meter.lifetime.peak, span.process.peak)
+        figures["cpu_mem_lifetime_peak"] = recorder.process.meter.peak_so_far
     return figures
 
 

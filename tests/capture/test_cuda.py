@@ -1,0 +1,154 @@
+"""The thin CUDA layer, on fakes whose signatures come from the installed Paddle and nvidia-ml-py."""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import paddle
+import pytest
+
+from paddle_trainer.capture import card, gauges, timers
+from paddle_trainer.capture.device import Device, current_device
+from paddle_trainer.units import GIB, MIB
+from tests.support import stack
+from tests.support.training import keep_logs, make_trainer, step_logs, tensor_of
+
+CARD = 3
+
+
+def pretend_cuda(cards=4):
+    """Card 3 is current. Its counters are the real ones of the plug-in device, and any other card is an error."""
+    core, cuda = paddle.base.core, paddle.device.cuda
+
+    def replace(name, function):
+        def on_card(device=None):
+            assert device in (CARD, None), f"{name} was asked about card {device}"
+            return function()
+
+        setattr(cuda, name, mock.create_autospec(getattr(cuda, name), side_effect=on_card))
+
+    for stat in ("Allocated", "Reserved"):
+        replace(f"memory_{stat.lower()}", lambda stat=stat: core.device_memory_stat_current_value(stat, 0))
+        replace(f"max_memory_{stat.lower()}", lambda stat=stat: core.device_memory_stat_peak_value(stat, 0))
+        replace(f"reset_max_memory_{stat.lower()}", lambda stat=stat: core.device_memory_stat_reset_peak_value(stat, 0))
+    replace("get_device_properties", lambda: SimpleNamespace(name="Fake card", total_memory=2 * GIB))
+    cuda.device_count = mock.create_autospec(cuda.device_count, return_value=cards)
+    cuda.empty_cache = mock.create_autospec(cuda.empty_cache)
+    paddle.device.synchronize = mock.create_autospec(paddle.device.synchronize)
+    paddle.get_device = lambda: f"gpu:{CARD}"
+
+
+def monitor_on_cuda():
+    from paddle_trainer import GPUMemoryMonitor
+
+    pretend_cuda()
+    with GPUMemoryMonitor() as monitor:
+        tensor_of(64)
+        monitor.reset_peak_stats()
+        tensor_of(8)
+    return monitor.get_peak_stats(), paddle.device.cuda.reset_max_memory_reserved.call_args.args
+
+
+def test_the_cuda_calls_are_asked_about_the_current_card(on_device):
+    stats, last_reset = on_device(monitor_on_cuda)
+
+    assert (stats.device, stats.name, stats.capacity, stats.exact) == ("gpu:3", "Fake card", 2 * GIB, True)
+    assert stats.allocated == pytest.approx(8 * MIB, abs=1024)
+    assert last_reset == (CARD,)
+
+
+def train_on_cuda(output_dir):
+    logs = []
+    trainer = make_trainer(output_dir, callbacks=[keep_logs(logs)])
+    tensor_of(64)
+    pretend_cuda()
+    stack.upstream("trainer.trainer").is_paddle_cuda_available = lambda: True
+    trainer.train()
+    return step_logs(logs)[-1]
+
+
+@stack.needs_paddlenlp
+def test_upstreams_cuda_log_keys_keep_their_lifetime_values(on_device, tmp_path):
+    logs = on_device(train_on_cuda, tmp_path)
+
+    assert logs["gpu_max_memory_allocated"] == 64
+    assert logs["gpu_max_memory_reserved"] >= 64
+
+
+def device_without_a_card():
+    paddle.get_device = lambda: "gpu:0"
+    paddle.device.cuda.device_count = mock.create_autospec(paddle.device.cuda.device_count, return_value=0)
+    return current_device()
+
+
+def test_a_gpu_build_without_a_card_falls_back_to_the_cpu(isolated):
+    assert isolated(device_without_a_card) == Device("cpu")
+
+
+def test_cuda_calls_that_raise_are_unavailable_not_zero(isolated):
+    assert isolated(gauges.open_gauges, Device("gpu")) == (None, None)
+
+
+@pytest.mark.parametrize(("answer", "works"), [(2.1, True), (0, False)])
+def test_events_are_used_only_if_they_tell_the_time(answer, works):
+    event = mock.create_autospec(paddle.device.Event)
+    event.return_value.elapsed_time.return_value = answer
+    with mock.patch.object(paddle.device, "Event", event):
+        assert isinstance(timers.open_timer(Device("gpu")), timers.EventTimer) == works
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Three cards. Card n uses n + 1 GiB, of which we hold half a GiB and another process n GiB."""
+    real = pytest.importorskip("pynvml")
+
+    def processes(handle):
+        held = {os.getpid(): GIB // 2, 1: handle * GIB}
+        return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in held.items()]
+
+    answers = {
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUUID": lambda handle: f"GPU-{'abc'[handle] * 8}",
+        "nvmlDeviceGetName": lambda handle: "Fake card",
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=8 * GIB, used=(handle + 1) * GIB),
+        "nvmlDeviceGetComputeRunningProcesses": processes,
+        "nvmlDeviceGetGraphicsRunningProcesses": lambda handle: [],
+    }
+    calls = {name: mock.create_autospec(getattr(real, name), side_effect=answer) for name, answer in answers.items()}
+    fake = SimpleNamespace(NVMLError=real.NVMLError, **calls)
+    monkeypatch.setattr(card, "_nvml", lambda: fake)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return fake
+
+
+@pytest.mark.parametrize(
+    ("visible", "index", "physical"),
+    [
+        (None, 1, 1),
+        ("2,0", 0, 2),
+        ("2, 0", 1, 0),
+        ("GPU-cc,GPU-bbbbbbbb", 1, 1),
+        ("1", 1, None),
+        ("", 0, None),
+        ("7", 0, None),
+    ],
+)
+def test_the_card_is_found_through_cuda_visible_devices(nvml, monkeypatch, visible, index, physical):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    expected = None if physical is None else card.CardUse(8 * GIB, (physical + 1) * GIB, physical * GIB)
+    assert card.read_card(Device("gpu", index)) == expected
+
+
+def test_unlike_cards_are_matched_only_in_bus_order(nvml, monkeypatch):
+    nvml.nvmlDeviceGetName.side_effect = str
+    assert card.read_card(Device("gpu", 1)) is None
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert card.read_card(Device("gpu", 1)).used == 2 * GIB
+
+
+def test_other_processes_are_unknown_where_the_driver_does_not_list_ours(nvml):
+    nvml.nvmlDeviceGetComputeRunningProcesses.side_effect = lambda handle: [SimpleNamespace(pid=1, usedGpuMemory=GIB)]
+    assert card.read_card(Device("gpu")) == card.CardUse(8 * GIB, GIB, None)

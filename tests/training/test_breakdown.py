@@ -1,0 +1,258 @@
+"""The breakdown and the layers, against sizes that are worked out another way."""
+
+import math
+
+import numpy as np
+import paddle
+import pytest
+from msgspec.structs import astuple
+
+from paddle_trainer.trace.records import Layer, Note, Peak, Step
+from paddle_trainer.units import MIB
+from tests.support import models, stack
+from tests.support.training import callback, make_trainer, records, tensor_of
+
+BATCH, LENGTH, HIDDEN = 8, 64, 64
+SIZE = {"hidden_size": HIDDEN, "intermediate_size": 4 * HIDDEN, "vocab_size": 512}
+
+
+def frozen_bert():
+    model = models.bert(**SIZE)
+    for parameter in (*model.bert.embeddings.parameters(), *model.bert.encoder.layers[0].parameters()):
+        parameter.stop_gradient = True
+    return model
+
+
+BUILDERS = {
+    "bert": lambda: models.bert(dropout=0.1, **SIZE),
+    "frozen bert": frozen_bert,
+    "tied gpt": lambda: models.gpt(**SIZE),
+    "llama": lambda: models.llama(**SIZE),
+    "lora llama": lambda: models.llama(lora=True, **SIZE),
+}
+
+
+def allocated(size):
+    """The plug-in device hands out multiples of 512 bytes."""
+    return size if paddle.get_device() == "cpu" else math.ceil(size / 512) * 512
+
+
+def size_of(tensors):
+    distinct = {tensor.data_ptr(): tensor for tensor in tensors}.values()
+    return sum(allocated(math.prod(tensor.shape) * tensor.element_size()) for tensor in distinct)
+
+
+def saved_for_backward(model, batch):
+    """The allocations that autograd keeps, other than weights and inputs."""
+    saved = {}
+    known = {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers(), *batch.values())}
+
+    def pack(tensor):
+        if tensor._is_initialized() and (address := tensor.data_ptr() - tensor._offset()) not in known:
+            saved[address] = tensor._holder_size()
+        return tensor
+
+    with paddle.autograd.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(**batch)
+    return sum(saved.values())
+
+
+def train_and_work_out(output_dir, name, **arguments):
+    model = BUILDERS[name]()
+    rows = (models.classification_rows if "bert" in name else models.causal_rows)(64, LENGTH)
+    trainer = make_trainer(output_dir, model, rows, per_device_train_batch_size=BATCH, max_steps=3, **arguments)
+    peak = trainer.train().metrics["train_mem_tensor_peak"]
+    batch = {key: paddle.to_tensor(value) for key, value in models.collate(rows.rows[:BATCH]).items()}
+    trainable = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
+    expected = {
+        "parameters": size_of((*model.parameters(), *model.buffers())),
+        "gradients": size_of(trainable),
+        "optimizer": 2 * size_of(trainable) + (2 * len(trainable) + 1) * allocated(4),  # moments, powers, rate
+        "inputs": size_of(batch.values()),
+    }
+    if arguments.get("recompute"):
+        return peak, expected
+    return peak, expected | {"activations": saved_for_backward(model, batch)}
+
+
+@stack.needs_paddlenlp_3
+@pytest.mark.parametrize("where", ["isolated", "on_device"])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [*((name, {}) for name in BUILDERS), ("llama", {"recompute": True}), ("bert", {"gradient_accumulation_steps": 2})],
+    ids=str,
+)
+def test_the_breakdown_adds_up_and_matches_independent_sizes(request, tmp_path, where, name, arguments):
+    true_peak, expected = request.getfixturevalue(where)(train_and_work_out, tmp_path, name, **arguments)
+    peak = records(tmp_path, Peak)[-1]
+
+    assert sum(astuple(peak.parts)) == peak.bytes == true_peak
+    assert {part: getattr(peak.parts, part) for part in expected} == pytest.approx(expected, rel=0.01)
+    assert 0 <= peak.parts.other < 0.01 * peak.bytes
+    layers = records(tmp_path, Layer)
+    assert layers[0].activations == sum(layer.own_activations for layer in layers)
+    assert layers[0].activations == pytest.approx(peak.parts.activations, rel=0.01)
+    assert min(layer.own_activations for layer in layers) > -0.01 * peak.parts.activations
+
+
+def train_wide(output_dir, on_step_end=lambda model, step: None, frozen=False, rows=256, **arguments):
+    """Weights of 1 MiB and 12 KiB. The activations, 4 MiB, are the ReLU's output."""
+    model = models.Mlp(features=64, hidden=4096)
+    model.hidden.weight.stop_gradient = frozen
+    planted = callback(on_step_end=lambda state, **_: on_step_end(model, state.global_step))
+    data = models.mlp_rows(rows, features=64)
+    make_trainer(output_dir, model, data, callbacks=[planted], per_device_train_batch_size=rows, **arguments).train()
+
+
+def hold_a_tensor(model, step, held=[]):  # noqa: B006
+    if step == 3:
+        held.append(tensor_of(16))
+
+
+def unfreeze(model, step):
+    if step == 4:
+        model.hidden.weight.stop_gradient = False
+        model.hidden.weight.trainable = True
+
+
+def test_a_tensor_that_the_user_holds_is_other(isolated, tmp_path):
+    isolated(train_wide, tmp_path, hold_a_tensor)
+    parts = records(tmp_path, Peak)[-1].parts
+    assert (parts.other, parts.activations) == pytest.approx((16 * MIB, 4 * MIB), rel=0.01)
+
+
+def test_the_breakdown_follows_a_layer_that_is_unfrozen_late(isolated, tmp_path):
+    isolated(train_wide, tmp_path, unfreeze, frozen=True, max_steps=7)
+    parts = records(tmp_path, Peak)[-1].parts
+    assert parts.gradients == parts.parameters
+    assert 0 <= parts.other < 0.1 * MIB
+
+
+@stack.needs_paddlenlp_3
+def test_released_gradients_are_not_counted_where_they_do_not_exist(isolated, tmp_path):
+    isolated(train_wide, tmp_path, release_grads=True)
+    for peak in records(tmp_path, Peak):
+        assert 0 <= peak.parts.other < 0.1 * MIB
+    assert (peak.phase, peak.parts.gradients) == ("backward", 0)
+
+
+def count_master_weights():
+    from paddle_trainer.capture.census import take_census
+    from paddle_trainer.capture.device import Device
+
+    layer = paddle.nn.Linear(256, 256, bias_attr=False)
+    layer.to(dtype="float16")
+    optimizer = paddle.optimizer.AdamW(parameters=layer.parameters(), multi_precision=True)
+    optimizer.helper = paddle.base.layer_helper.LayerHelper("adamw")
+    optimizer._create_accumulators(paddle.static.default_main_program().global_block(), layer.parameters())
+    return take_census(layer, optimizer, Device("cpu"))
+
+
+def test_master_weights_are_optimizer_state(isolated):
+    assert isolated(count_master_weights) == pytest.approx((2 * 256 * 256, 0, 3 * 4 * 256 * 256), rel=0.001)
+
+
+def train_with_one_long_row(output_dir):
+    rows = models.causal_rows(24, 16).rows + models.causal_rows(1, 200).rows
+    shapes = []
+    watch = callback(on_load_data_end=lambda state, inputs, **_: shapes.append(tuple(inputs["input_ids"].shape)))
+    make_trainer(
+        output_dir, models.llama(), models.Rows(rows), callbacks=[watch], per_device_train_batch_size=5, max_steps=5
+    ).train()
+    return shapes
+
+
+def test_the_peak_is_traced_to_the_batch_with_the_long_row(isolated, tmp_path):
+    shapes = isolated(train_with_one_long_row, tmp_path)
+
+    assert [step.shape for step in records(tmp_path, Step)] == shapes
+    peak = records(tmp_path, Peak)[-1]
+    assert (peak.step, peak.shape) == (shapes.index((5, 200)) + 1, (5, 200))
+
+
+class Block(paddle.nn.Layer):
+    """Of its three tensors, backward needs the Tanh's output and the final one. The Linear's is freed."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear, self.tanh = paddle.nn.Linear(width, width), paddle.nn.Tanh()
+
+    def forward(self, values):
+        return paddle.exp(self.tanh(self.linear(values)))
+
+
+class Tower(paddle.nn.Layer):
+    """With 1,024 rows, each tensor is 1 MiB. The backward pass of `last` makes a spike of 64 MiB."""
+
+    def __init__(self, recompute):
+        super().__init__()
+        self.first, self.twice, self.last = Block(256), Block(256), Block(256)
+        self.recompute = recompute
+        self.last.linear.weight.register_hook(lambda _: tensor_of(64).clear_gradient())
+
+    def forward(self, features, labels):
+        values = self.first(features)
+        for _ in range(2):
+            values = (
+                paddle.distributed.fleet.utils.recompute(self.twice, values, preserve_rng_state=False)
+                if self.recompute
+                else self.twice(values)
+            )
+        return self.last(values).mean()
+
+
+def train_tower(output_dir, recompute=False, **arguments):
+    model = Tower(recompute)
+    make_trainer(
+        output_dir, model, models.mlp_rows(1024, features=256), per_device_train_batch_size=1024, **arguments
+    ).train()
+    return sum(len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) for layer in model.sublayers(True))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_layers_hold_what_was_worked_out_by_hand(isolated, tmp_path, recompute):
+    assert isolated(train_tower, tmp_path, recompute) == 0
+    layers = {layer.name: layer for layer in records(tmp_path, Layer)}
+
+    def held(name):
+        return (
+            layers[name].calls,
+            round(layers[name].own_activations / MIB, 1),
+            round(layers[name].activations / MIB, 1),
+        )
+
+    assert held("") == (1, 0, 6 if recompute else 8)
+    assert held("twice") == ((2, 2, 2) if recompute else (2, 2, 4))
+    assert held("twice.tanh") == ((2, 0, 0) if recompute else (2, 2, 2))
+    assert held("first") == (1, 1, 2)
+    assert held("first.linear") == (1, 0, 0)
+    assert layers["twice"].parameter_bytes == 4 * (256 * 256 + 256)
+    assert layers[""].forward_time >= layers["twice"].forward_time >= layers["twice.linear"].forward_time > 0
+    assert [name for name, layer in layers.items() if layer.backward_peak > 64 * MIB] == ["", "last", "last.linear"][
+        : 0 if stack.OLD_PADDLE else 3
+    ]
+
+
+@stack.needs_peak_reset
+def test_measuring_layers_does_not_raise_the_peak(isolated, tmp_path):
+    isolated(train_and_work_out, tmp_path, "llama", recompute=True)
+    _, measured, plain = records(tmp_path, Step)
+    np.testing.assert_allclose(astuple(measured.peaks), astuple(plain.peaks), rtol=0.005, atol=32768)
+
+
+@pytest.mark.parametrize(("arguments", "steps"), [({"trace_layer_step": 0}, set()), ({"max_steps": 1}, {1}), ({}, {2})])
+def test_layers_are_measured_on_the_chosen_step(isolated, tmp_path, arguments, steps):
+    isolated(train_wide, tmp_path, rows=4, **arguments)
+    assert {layer.step for layer in records(tmp_path, Layer)} == steps
+
+
+def train_static(output_dir):
+    make_trainer(output_dir, paddle.jit.to_static(models.Mlp(), full_graph=True)).train()
+
+
+def test_under_to_static_layers_step_aside_and_say_so(isolated, tmp_path):
+    isolated(train_static, tmp_path)
+
+    assert records(tmp_path, Layer) == []
+    assert ["to_static" in note.message for note in records(tmp_path, Note)] == [True]
+    assert len(records(tmp_path, Step)) == 4
