@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Optional
 
+from paddle_trainer.sizes import parse_budget
+
 
 # PdArgumentParser takes `Optional[X]`, but not `X | None`.
 @dataclass
@@ -34,8 +36,15 @@ class TracingArguments:
     auto_micro_batch: bool = field(
         default=False, metadata={"help": "On running out of memory, shrink the micro-batch and redo the step."}
     )
+    memory_budget: Optional[str] = field(  # noqa: UP045
+        default=None,
+        # argparse reads a percent sign in a help text as a format.
+        metadata={"help": "Pick the largest micro-batch that fits: 20GiB, 20GB, 512m or a percentage of the memory."},
+    )
 
     def __post_init__(self) -> None:
+        if self.memory_budget is not None:
+            parse_budget(self.memory_budget, "memory_budget")
         size = self.micro_batch_size
         if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
             raise ValueError(f"micro_batch_size must be a whole number of rows, 1 or more, not {size!r}")

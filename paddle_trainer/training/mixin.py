@@ -4,6 +4,7 @@ from typing import Any
 
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.log import harmless, logger
+from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.training.arguments import TracingArguments, being_rebuilt, carry_over, tracing_options
 from paddle_trainer.training.clock_hooks import ClockHooks
 from paddle_trainer.training.evaluation import EvaluationHooks
@@ -11,6 +12,8 @@ from paddle_trainer.training.events import LossEvents
 from paddle_trainer.training.hooks import Call, Hooks
 from paddle_trainer.training.maxima import log_true_maxima
 from paddle_trainer.training.micro_batching import MicroBatching
+from paddle_trainer.training.planning import Planner
+from paddle_trainer.training.planning_budget import MemoryBudget
 from paddle_trainer.training.stage_hooks import StageHooks
 from paddle_trainer.training.tracing import Tracing
 from paddle_trainer.training.tracker import TrainerMemoryTracker
@@ -61,6 +64,7 @@ class TracingMixin:
             evaluation.watch_batches()
             StageHooks(hooks, self.__tracker, tracing)
         clock.time_apart()
+        MemoryBudget(self, hooks, self.__micro_batching.set_size)
         hooks.around("train", self.__announce_model)
         for method in ("train", "evaluate", "predict"):
             hooks.around(method, self.__refresh_hooks)
@@ -73,6 +77,10 @@ class TracingMixin:
         if self.args.process_index == 0:
             _log_parameter_counts(self.model)
         return call(*args, **kwargs)
+
+    def plan_memory(self) -> MemoryPlan:
+        """Forecast training's memory from a few small probes. Training afterwards is as it would have been."""
+        return Planner(self, self.__hooks).plan()
 
     def metrics_format(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Upstream's, but for sizes: it calls MiB "MB", and rounds a fall of one byte down to -1MB."""

@@ -1,0 +1,17 @@
+"""The errors that planning raises."""
+
+import textwrap
+
+
+class PlanningError(RuntimeError):
+    """No forecast can be made or trusted, or training cannot fit its budget. The message says why."""
+
+
+class ProbeTooLargeError(PlanningError):
+    """Even a probe ran out of memory."""
+
+
+def in_brief(error: BaseException) -> str:
+    """Paddle's messages run to pages, with the cause after the C++ traceback."""
+    cause = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
+    return textwrap.shorten(f"{type(error).__name__}: {cause}", 300, placeholder=" ...")

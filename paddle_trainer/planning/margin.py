@@ -1,0 +1,77 @@
+"""What a process needs beyond its tensors, and the limit that both must fit."""
+
+import operator
+from dataclasses import dataclass
+
+from paddle_trainer.capture.card import read_card
+from paddle_trainer.capture.recorder import Recorder, get_recorder
+from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.planning.errors import PlanningError
+from paddle_trainer.sizes import parse_budget
+from paddle_trainer.units import MIB, format_bytes
+
+# What allocators lose to gaps, as a share of the bytes that come and go in a step. docs/planning.md has the evidence.
+_DEVICE_SLACK = 0.10
+_HOST_SLACK = 0.25
+_ASSUMED_CUDA_CONTEXT = 768 * MIB
+
+
+@dataclass(frozen=True)
+class Room:
+    device: str
+    capacity: int | None  # None where the device does not tell
+    available: int | None  # the capacity, less what others hold
+    overhead: int
+    overhead_is: str
+    slack: float
+
+    def margin(self, passing_bytes: int) -> int:
+        return self.overhead + round(self.slack * passing_bytes)
+
+    def describe_margin(self) -> str:
+        slack = f"{self.slack:.0%} of activations and temporaries for the allocator's gaps (an allowance)"
+        return f"{format_bytes(self.overhead)} {self.overhead_is}, and {slack}"
+
+    def resolve(self, budget: int | str) -> int:
+        """In bytes. A share is of the capacity, but never more than others have left."""
+        if not isinstance(budget, str):
+            return _positive_bytes(budget)
+        parsed = parse_budget(budget)
+        if not parsed.is_share:
+            return parsed.of(0)
+        if self.capacity is None or self.available is None:
+            raise PlanningError(f'{self.device} does not tell its capacity. Give a size such as "20GiB", not {budget}.')
+        return min(parsed.of(self.capacity), self.available)
+
+
+def _positive_bytes(budget: int) -> int:
+    if isinstance(budget, bool) or not hasattr(budget, "__index__") or budget < 1:
+        raise ValueError(f'budget must be a whole number of bytes, or a string such as "20GiB", not {budget!r}')
+    return operator.index(budget)
+
+
+def measure_room() -> Room:
+    recorder = get_recorder()
+    device = recorder.device
+    device.empty_cache()
+    limit = next((limit for limit in recorder.limits() if device.is_cpu or limit.kind == "device"), None)
+    if device.is_cpu:
+        overhead = max(resident_bytes() - (recorder.live_bytes() or 0), 0)
+        overhead_is, context = "of Python, libraries and data (measured)", 0
+    else:
+        context, overhead_is = _context(recorder)
+        overhead = context
+    # A card counts our own context among what is taken.
+    available = None if limit is None else limit.bytes - max(limit.taken - context, 0)
+    slack = _HOST_SLACK if device.is_cpu else _DEVICE_SLACK
+    return Room(str(device), limit.bytes if limit else None, available, overhead, overhead_is, slack)
+
+
+def _context(recorder: Recorder) -> tuple[int, str]:
+    if not recorder.device.is_cuda:
+        return 0, "for the device's runtime (unknown)"
+    card = read_card(recorder.device)
+    if card is None or card.other_processes is None:
+        return _ASSUMED_CUDA_CONTEXT, "for CUDA's context (assumed)"
+    own = card.used - card.other_processes - (recorder.reserved_bytes() or 0)
+    return max(own, 0), "for CUDA's context (measured)"
