@@ -23,7 +23,9 @@ def measure_workers() -> tuple[int, int] | None:
         return None
     # The family's anonymous pages, each counted once, less those that this process's RSS already holds.
     added = own["Pss_Anon"] - own["Anonymous"] + sum(rollup["Pss_Anon"] + rollup["Pss_Shmem"] for rollup in rollups)
-    return max(added, 0) * KIB, len(workers)
+    # That reads low if this process is itself a fork, and shares pages with its own parent.
+    private = sum(rollup["Private_Dirty"] for rollup in rollups)
+    return max(added, private) * KIB, len(workers)
 
 
 def _forks_of(parent: psutil.Process) -> list[psutil.Process]:

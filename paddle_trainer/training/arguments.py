@@ -1,10 +1,8 @@
 """The arguments that this library adds to upstream's."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from numbers import Integral
-from typing import Any, Optional
+from typing import Optional
 
 from paddle_trainer.sizes import parse_budget
 
@@ -53,37 +51,10 @@ class TracingArguments:
         if upstream := getattr(super(), "__post_init__", None):
             upstream()
 
-    def to_dict(self) -> dict[str, Any]:
-        """Upstream's, with those of our arguments that were set. `SFTTrainer` passes it to a class that lacks ours."""
-        hidden = getattr(self, "_being_rebuilt", False)
-        values: dict[str, Any] = super().to_dict()  # type: ignore[misc]
-        return {
-            key: value for key, value in values.items() if key not in _ADDED or not (hidden or value == _ADDED[key])
-        }
-
 
 _DEFAULTS = {argument.name: argument.default for argument in fields(TracingArguments)}
-_ADDED = {name: default for name, default in _DEFAULTS.items() if name != "skip_memory_metrics"}
 
 
 def tracing_options(args: object) -> TracingArguments:
     """Our part of any arguments, with defaults where they are upstream's own."""
     return TracingArguments(**{name: getattr(args, name, default) for name, default in _DEFAULTS.items()})  # type: ignore[arg-type]
-
-
-@contextlib.contextmanager
-def being_rebuilt(args: TracingArguments | None) -> Iterator[None]:
-    """Inside, `to_dict` leaves all of our arguments out."""
-    state = vars(args) if args is not None else {}
-    state["_being_rebuilt"] = True
-    try:
-        yield
-    finally:
-        state.pop("_being_rebuilt", None)
-
-
-def carry_over(given: TracingArguments, rebuilt: object) -> None:
-    """Upstream has done rebuilding `given`, if it does so at all."""
-    vars(given).pop("_being_rebuilt", None)
-    for name in _ADDED:
-        setattr(rebuilt, name, getattr(given, name))

@@ -5,7 +5,7 @@ from typing import Any
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.planning.plan import MemoryPlan
-from paddle_trainer.training.arguments import TracingArguments, being_rebuilt, carry_over, tracing_options
+from paddle_trainer.training.arguments import tracing_options
 from paddle_trainer.training.clock_hooks import ClockHooks
 from paddle_trainer.training.evaluation import EvaluationHooks
 from paddle_trainer.training.events import LossEvents
@@ -19,6 +19,11 @@ from paddle_trainer.training.tracing import Tracing
 from paddle_trainer.training.tracker import TrainerMemoryTracker
 from paddle_trainer.units import format_bytes
 
+_REBUILT_ARGUMENTS = (
+    "This trainer copies TrainingArguments into a class of its own, which lacks the tracing arguments. Mix them into "
+    "that class, and pass it instead: `@dataclass class Arguments(TracingArguments, SFTConfig): pass`"
+)
+
 
 class TracingMixin:
     """Gives any upstream trainer what our Trainer has. It goes first: `class Mine(TracingMixin, SFTTrainer)`."""
@@ -27,12 +32,14 @@ class TracingMixin:
     model: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.__given = next((value for value in (*args, *kwargs.values()) if isinstance(value, TracingArguments)), None)
         self.__tracker = TrainerMemoryTracker(skip_memory_metrics=True)
         self.__tracing: Tracing | None = None
         try:
-            with being_rebuilt(self.__given):
-                super().__init__(*args, **kwargs)
+            super().__init__(*args, **kwargs)
+        except TypeError as error:
+            if "unexpected keyword argument 'trace_dir'" in str(error):
+                raise TypeError(_REBUILT_ARGUMENTS) from error
+            raise
         finally:
             self.__tracker._stop("init")  # upstream does not, if it raises or has no model
         self.__hooks = Hooks(self)
@@ -46,8 +53,6 @@ class TracingMixin:
     @_memory_tracker.setter
     def _memory_tracker(self, tracker: object) -> None:
         """Upstream assigns its own tracker as soon as `args` is set. It is dropped before its thread can start."""
-        if self.__given is not None:
-            carry_over(self.__given, self.args)
         options = tracing_options(self.args)
         self.__tracker = TrainerMemoryTracker(options.skip_memory_metrics, reset_rss_peak=options.trace_reset_rss_peak)
         self.__tracing = self.__tracker._listener = None if options.skip_memory_metrics else Tracing(self)

@@ -112,10 +112,15 @@ def fine_tune(output_dir, own_arguments):
 
 
 @stack.needs_paddlenlp_3
-@pytest.mark.parametrize("own_arguments", [True, False], ids=["with SFTConfig", "with our TrainingArguments"])
-def test_the_mixin_traces_sft_with_lora(isolated, tmp_path, own_arguments):
-    assert isolated(fine_tune, tmp_path, own_arguments)["train_mem_tensor_peak"] > 0
+def test_the_mixin_traces_sft_with_lora(isolated, tmp_path):
+    assert isolated(fine_tune, tmp_path, own_arguments=True)["train_mem_tensor_peak"] > 0
     assert [step.merged for step in records(tmp_path / "elsewhere", Step)] == [False] * 4
+
+
+@stack.needs_paddlenlp_3
+def test_arguments_that_sft_would_rebuild_get_a_message_with_the_fix(isolated, tmp_path):
+    with pytest.raises(TypeError, match=r"Arguments\(TracingArguments, SFTConfig\)"):
+        isolated(fine_tune, tmp_path, own_arguments=False)
 
 
 class Stream(paddle.io.IterableDataset):
