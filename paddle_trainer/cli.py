@@ -8,7 +8,9 @@ from importlib import import_module
 from paddle_trainer import __version__
 
 _COMMANDS = {
+    "summary": "Show a run's status, peak, time and findings on one screen.",
     "run": "Trace an unchanged training script.",
+    "estimate": "Forecast the memory that training a model needs, without loading it.",
     "doctor": "Check the installation, and prove the figures on this hardware.",
 }
 

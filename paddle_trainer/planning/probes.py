@@ -16,6 +16,8 @@ from paddle_trainer.units import KIB
 
 Run = Callable[[Any], object]
 
+BATCHES_HELD = 3  # the one in use, and those that Paddle's loader has already put on the device
+
 _SHORTEST_CHECK, _LONGEST_CHECK = 32, 64
 _SMALL_ROW_BYTES = 4 * KIB
 

@@ -19,7 +19,7 @@ from paddle_trainer.planning.growth import Shape
 from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.planning.passes import TOLERANCE, FittedPass
 from paddle_trainer.planning.plan import MemoryPlan
-from paddle_trainer.planning.probes import fit_pass, probe_shapes
+from paddle_trainer.planning.probes import BATCHES_HELD, fit_pass, probe_shapes
 from paddle_trainer.planning.recompute import has_recompute, recompute_set, uses_recompute
 from paddle_trainer.planning.samples import Samples
 from paddle_trainer.planning.steady import Steady, calculate_steady, measure_steady
@@ -27,9 +27,6 @@ from paddle_trainer.planning.untouched import attributes_kept, model_untouched
 from paddle_trainer.training.hooks import Hooks
 from paddle_trainer.training.planning_data import evaluation_data, training_samples
 from paddle_trainer.training.planning_modes import adjust_steady, refuse_unsupported
-
-# The batch in use, and those that Paddle's loader has already put on the device.
-_BATCHES_HELD = 3
 
 
 class Planner:
@@ -57,7 +54,7 @@ class Planner:
             notes=notes,
             _passes=passes,
             _steady=steady,
-            _input_bytes=lambda shape: _BATCHES_HELD * samples.bytes_of(shape),
+            _input_bytes=lambda shape: BATCHES_HELD * samples.bytes_of(shape),
             _can_resize=samples.can_resize,
             _room=measure_room(),
         )
@@ -134,7 +131,7 @@ class Planner:
         if forecast.error > TOLERANCE:
             raise PlanningError(f"it missed a probe by {forecast.error:.1%}")
         piling = Piling(args.dataset_world_size, args.eval_accumulation_steps, get_recorder().device.is_cpu)
-        inputs = _BATCHES_HELD * samples.bytes_of(Shape(batches[0].rows, samples.length or 1))
+        inputs = BATCHES_HELD * samples.bytes_of(Shape(batches[0].rows, samples.length or 1))
         return inputs + forecast.rise(batches, piling)
 
 
