@@ -25,6 +25,10 @@ def highest(*sizes: int | None) -> int | None:
     return max((size for size in sizes if size is not None), default=None)
 
 
+def expected_bytes(pile: records.Predictions) -> int:
+    return pile.row_bytes * max(pile.total_rows or 0, pile.rows)
+
+
 class Digest:
     """Steps wait in a buffer. Call `settle` before reading any figure."""
 
@@ -41,7 +45,7 @@ class Digest:
         self.last_stage: records.StageEnd | None = None
         self.stages: dict[str, Stage] = {}
         self.peaks: dict[str, records.Peak] = {}  # by stage
-        self.predictions: dict[str, records.Predictions] = {}  # by stage, the latest
+        self.predictions: dict[str, records.Predictions] = {}  # by stage, the largest
         self.layers: dict[str, records.Layer] = {}
         self.notes: dict[str, str] = {}
         self.apart: Counter[str] = Counter()  # nanoseconds
@@ -55,6 +59,11 @@ class Digest:
 
     def add(self, record: AnyRecord) -> None:
         self.extend((record,))
+
+    def argument(self, name: str) -> int:
+        """A whole number or a flag among the training arguments. 0 if it is not set."""
+        value = self.header.arguments.get(name)
+        return value if isinstance(value, int) else 0
 
     def extend(self, chunk: Iterable[AnyRecord]) -> None:
         steps, timings = self._steps, self._timings
@@ -97,8 +106,7 @@ class Digest:
             case records.Layer():
                 self.layers[record.name] = record
             case records.Predictions():
-                self.predictions[record.stage] = record
-                self._observe(record.rss, None)
+                self._add_predictions(record)
             case records.StageStart():
                 self._start_stage(record)
             case records.StageEnd():
@@ -109,7 +117,7 @@ class Digest:
             case records.Failure():
                 self._add_failure(record)
             case records.Pulse():
-                self._add_pulse(record)
+                self.pulse = record
             case records.Position():
                 self.position = record
             case records.Schedule():
@@ -124,11 +132,11 @@ class Digest:
         if self.open_stages and self.open_stages[-1].stage == "train":  # evaluation has workers of its own
             self.worker_floors.extend([workers.step], [workers.bytes])
 
-    def _add_pulse(self, pulse: records.Pulse) -> None:
-        self.pulse = pulse
-        self.rss_peak = highest(self.rss_peak, pulse.rss)
-        if pulse.limit:
-            self.room.observe_under(pulse.limit, pulse.rss)
+    def _add_predictions(self, pile: records.Predictions) -> None:
+        largest = self.predictions.get(pile.stage)
+        if largest is None or expected_bytes(pile) >= expected_bytes(largest):
+            self.predictions[pile.stage] = pile
+        self._observe(pile.rss, None)
 
     def _add_failure(self, failure: records.Failure) -> None:
         self.settle()
@@ -138,7 +146,6 @@ class Digest:
 
     def _start_stage(self, start: records.StageStart) -> None:
         self.open_stages.append(start)
-        self.predictions.pop(start.stage, None)
         if self.failure and self.failure.stage == start.stage:
             self.failure = None
 

@@ -20,7 +20,7 @@ class Floors:
             if not self._room:
                 self._open_window(steps[start], values[start])
             window = values[start : start + self._room]
-            self.values[-1] = min(self.values[-1], min(window))
+            self.values[-1] = min(self.values[-1], *window)
             self._room -= len(window)
             start += len(window)
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict, astuple, replace
 
-from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.digest import Digest, highest
 from paddle_trainer.analysis.ending import find_ending, last_place
 from paddle_trainer.analysis.figures import HighestPeak, Parts, PhaseSeconds, RankSummary, SecondsApart, Steps
 from paddle_trainer.analysis.step_totals import PHASES
@@ -12,6 +12,8 @@ from paddle_trainer.units import SECOND
 
 def summarize_rank(digest: Digest) -> RankSummary:
     digest.settle()
+    if digest.open_stages and digest.pulse and digest.pulse.limit:
+        digest.room.observe_under(digest.pulse.limit, digest.pulse.rss)
     header, ending, peak = digest.header, find_ending(digest), _highest_peak(digest)
     return RankSummary(
         rank=header.rank,
@@ -41,7 +43,7 @@ def _highest_peak(digest: Digest) -> Peak | None:
 
 
 def _training_peak(digest: Digest, explained: Peak) -> Peak:
-    """Small rises get their record only at the stage's end. Until then steps show them, with nothing to explain them."""
+    """A small rise gets its record only at the stage's end. Until then a step shows it, and nothing explains it."""
     step = digest.steps.highest
     if step is None or step.peaks is None or (size := max(astuple(step.peaks))) <= explained.bytes:
         return explained
@@ -59,7 +61,7 @@ def _training_peak(digest: Digest, explained: Peak) -> Peak:
 def _peak_figures(digest: Digest, peak: Peak | None) -> HighestPeak:
     sources = digest.header.sources
     figures = HighestPeak(
-        rss_bytes=digest.rss_peak,
+        rss_bytes=_rss_peak(digest),
         reserved_bytes=digest.reserved_peak,
         workers_bytes=digest.workers_peak,
         tensors_exact=sources.get("tensors") == EXACT,
@@ -70,6 +72,14 @@ def _peak_figures(digest: Digest, peak: Peak | None) -> HighestPeak:
     return replace(
         figures, tensor_bytes=peak.bytes, stage=peak.stage, step=peak.step, phase=peak.phase, batch_shape=peak.shape
     )
+
+
+def _rss_peak(digest: Digest) -> int | None:
+    """Once every stage has ended, it is the very figure that the metrics gave."""
+    ended = highest(*(stage.rss_bytes for name, stage in digest.stages.items() if name != "init"))
+    if ended and not digest.open_stages:
+        return ended
+    return highest(digest.rss_peak, digest.pulse.rss if digest.pulse else None)
 
 
 def _phase_seconds(digest: Digest) -> PhaseSeconds | None:

@@ -15,7 +15,7 @@ _ORDER_OF_CAUSES = {"out_of_memory": 0, "worker_died": 0, "peer_lost": 2}
 class Rank(NamedTuple):
     summary: RankSummary
     findings: list[Finding]
-    steady: Times
+    steady: Times  # of the steps after the warm-up
     failure_order: tuple[int, int, int]
 
 

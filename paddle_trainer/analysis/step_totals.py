@@ -8,6 +8,7 @@ from paddle_trainer.analysis.floors import Floors
 from paddle_trainer.trace.records import Phases, Step, Timing
 
 PHASES = Phases.__struct_fields__
+_FORWARD = PHASES.index("forward")
 WARM_UP_STEPS = 3  # they fill caches, make the optimizer's state and measure the layers
 
 
@@ -39,7 +40,7 @@ class Times:
         sums = list(map(sum, columns))
         self.by_phase = [before + added for before, added in zip(self.by_phase, sums, strict=True)]
         self.timed_steps += len(times)
-        self.longest_wait = max(self.longest_wait, max(columns[0]))
+        self.longest_wait = max(self.longest_wait, *columns[0])
         self.waiting_steps += len([1 for spent in times if 4 * spent.data > spent.forward + spent.backward])
         return sum(sums)
 
@@ -59,6 +60,7 @@ class StepTotals:
         self.log = self.retries = 0
         self.tokens = self.inspected_tokens = self.padding = self.inspected_steps = 0
         self.merged = False
+        self._lowest_forward_peak = 0
 
     @property
     def count(self) -> int:
@@ -76,13 +78,19 @@ class StepTotals:
     def padding_share(self) -> float | None:
         return self.padding / self.inspected_tokens if self.inspected_tokens else None
 
+    @property
+    def peak_spread(self) -> int:
+        """How much more the largest steady step needed than the smallest."""
+        return self.phase_peaks[_FORWARD] - self._lowest_forward_peak
+
     def add_steps(self, steps: Sequence[Step]) -> None:
         self.first, self.last = self.first or steps[0], steps[-1]
         early = WARM_UP_STEPS - self.warm_up.steps
         self.warm_up.add_steps(steps[:early])
         self.steady.add_steps(steps[early:])
         self._add_floors(steps[early:])
-        self._add_peaks(steps)
+        self._add_peaks(steps[:early], steady=False)
+        self._add_peaks(steps[early:], steady=True)
         self._add_tokens(steps)
         self.log += sum([step.log for step in steps])
         self.retries += sum([step.retries for step in steps])
@@ -107,10 +115,14 @@ class StepTotals:
         self.tensor_floors.extend(numbers, [step.live for step in steps if step.live is not None])
         self.rss_floors.extend(numbers, [step.rss.end for step in steps if step.rss is not None])
 
-    def _add_peaks(self, steps: Sequence[Step]) -> None:
-        peaks = list(map(max, _columns([step.peaks for step in steps if step.peaks is not None])))
-        if not peaks:
+    def _add_peaks(self, steps: Sequence[Step], *, steady: bool) -> None:
+        columns = _columns([step.peaks for step in steps if step.peaks is not None])
+        if not columns:
             return
+        peaks = list(map(max, columns))
+        if steady:
+            lowest = min(columns[_FORWARD])
+            self._lowest_forward_peak = min(self._lowest_forward_peak or lowest, lowest)
         if (highest := max(peaks)) > max(self.phase_peaks):
             self.highest = next(step for step in steps if step.peaks is not None and highest in astuple(step.peaks))
         self.phase_peaks = list(map(max, self.phase_peaks, peaks))

@@ -20,6 +20,7 @@ from paddle_trainer.analysis.figures import (
     Status,
     Steps,
 )
+from paddle_trainer.analysis.findings import examine_rank, examine_run
 from paddle_trainer.analysis.layers import layer_figures
 from paddle_trainer.analysis.rank_summary import summarize_rank
 from paddle_trainer.analysis.ranks import Rank, failure_order, first_to_fail
@@ -28,6 +29,7 @@ from paddle_trainer.trace.reader import Trace, find_run, read_chunks
 from paddle_trainer.trace.records import Model
 
 Advance = Callable[[int], None]
+_MOST_RANKS = 1_000_000
 
 
 class Settings(Figures, kw_only=True, frozen=True):
@@ -80,6 +82,8 @@ def summarize_traces(traces: Iterable[Trace], advance: Advance = lambda size: No
 def read_digest(trace: Trace, advance: Advance = lambda size: None) -> Digest:
     if trace.header is None:
         raise TraceError(f"{trace.path}, line 1: the file ends inside its header, so it holds nothing of the run")
+    if trace.header.world_size > _MOST_RANKS:
+        raise TraceError(f"{trace.path}, line 1: the header is damaged (it claims over {_MOST_RANKS:,} ranks)")
     digest = Digest(trace.header)
     for chunk in read_chunks(trace, advance):
         digest.extend(chunk)
@@ -93,7 +97,7 @@ def merge(digests: Iterable[Digest]) -> Summary:
     worst: tuple[RankSummary, Digest] | None = None
     for digest in digests:
         figures = summarize_rank(digest)
-        ranks.append(Rank(figures, [], digest.steps.steady, failure_order(digest)))
+        ranks.append(Rank(figures, examine_rank(digest, figures), digest.steps.steady, failure_order(digest)))
         if worst is None or _height(figures) > _height(worst[0]):
             worst = figures, digest
     if worst is None:
@@ -134,7 +138,7 @@ def _assemble(ranks: list[Rank], worst: RankSummary, digest: Digest) -> Summary:
         notes=dict(digest.notes),
         layer_step=next((layer.step for layer in digest.layers.values()), None),
         layers=list(map(layer_figures, digest.layers.values())),
-        findings=[],
+        findings=examine_run(ranks, digest, worst.rank, ending.rank),
         world_size=header.world_size,
         peak_rank=worst.rank,
         first_failed_rank=failed.summary.rank if failed else None,

@@ -68,6 +68,7 @@ class TracingMixin:
         if tracing and evaluation:
             evaluation.watch_batches()
             StageHooks(hooks, self.__tracker, tracing)
+            hooks.around("train", tracing.advisor.sum_up_after)
         clock.time_apart()
         MemoryBudget(self, hooks, self.__micro_batching.set_size)
         hooks.around("train", self.__announce_model)

@@ -7,6 +7,7 @@ from paddle_trainer.capture.meter import Level
 from paddle_trainer.capture.recorder import Recorder, Span, get_recorder
 from paddle_trainer.log import harmless
 from paddle_trainer.trace.records import AnyRecord, StageEnd, StageStart
+from paddle_trainer.training.advisor import Advisor
 from paddle_trainer.training.arguments import tracing_options
 from paddle_trainer.training.failures import describe_failure
 from paddle_trainer.training.header import describe_run
@@ -83,6 +84,7 @@ class Tracing:
     def __init__(self, trainer: Any) -> None:
         self.journal: Journal | None = None
         self.stages: OpenStages | None = None
+        self.advisor = Advisor()
         self._trainer = trainer
         self._peaks: StagePeaks | None = None
         self._init: StageEnd | None = None
@@ -115,6 +117,7 @@ class Tracing:
         args = self._trainer.args
         folder = Path(tracing_options(args).trace_dir or Path(args.output_dir, "trace")).expanduser()
         journal = Journal(folder, describe_run(self._trainer, recorder))
+        self.advisor.follow(journal)
         if recorder.sees_retries:
             journal.listeners.append(RetryWarning(str(recorder.device)))
         if self._init:
