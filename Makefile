@@ -7,6 +7,9 @@ TRAINER_TESTS := $(wildcard tests/training tests/capture tests/microbatch tests/
 	tests/commands/test_run.py tests/commands/test_doctor.py
 OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirements(), sep="\n")
 
+# uv installs no bytecode. If Python may not write it either, each import of the stack takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-slow test-older test-formers example lint format hooks clean
 
 test: .envs/main/ready
