@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_trainer.capture.oom import is_out_of_memory
 from paddle_trainer.log import logger
-from paddle_trainer.microbatch.nesting import map_leaves
+from paddle_trainer.microbatch.nesting import copied
 from paddle_trainer.planning.allocations import record
 from paddle_trainer.planning.errors import PlanningError
 from paddle_trainer.planning.growth import Shape
@@ -56,6 +56,6 @@ def _probe(run: Run, samples: Samples, on_probe: Callable[[], object]) -> Fitted
     for shape in shapes:
         batch = samples.batch(shape)
         # `compute_loss` pops the labels. It gets a copy, so that no input is freed inside the pass.
-        recordings[shape] = record(partial(run, map_leaves(lambda leaf: leaf, batch)))
+        recordings[shape] = record(partial(run, copied(batch)))
         on_probe()
     return FittedPass(recordings)

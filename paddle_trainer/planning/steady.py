@@ -69,10 +69,10 @@ def state_bytes(optimizer: Any, parameters: list[Any], alignment: int = 1) -> in
     on_cpu = get_recorder().device.is_cpu
     sizes = []
 
-    def note(_: str, parameter: Any, dtype: Any = None, fill_value: float = 0, shape: Any = None, **more: Any) -> None:
+    def note(name: str, param: Any, dtype: Any = None, fill_value: float = 0, shape: Any = None, **more: Any) -> None:
         if on_cpu or more.get("device") != "cpu":
-            item_bytes = paddle.empty([0], dtype or parameter.dtype).element_size()
-            sizes.append(math.ceil(math.prod(shape or parameter.shape) * item_bytes / alignment) * alignment)
+            item_bytes = paddle.empty([0], dtype or param.dtype).element_size()
+            sizes.append(math.ceil(math.prod(shape or param.shape) * item_bytes / alignment) * alignment)
 
     def note_master_weight(parameter: Any) -> Any:
         master = SimpleNamespace(name=f"{parameter.name}_master", shape=parameter.shape, dtype=paddle.float32)
