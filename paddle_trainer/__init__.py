@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paddle_trainer.capture.monitor import GPUMemoryMonitor as GPUMemoryMonitor
     from paddle_trainer.capture.parameters import get_num_params as get_num_params
+    from paddle_trainer.microbatch.loader import MicroBatchLoader as MicroBatchLoader
     from paddle_trainer.nlp import Seq2SeqTrainer as Seq2SeqTrainer
     from paddle_trainer.nlp import Seq2SeqTrainingArguments as Seq2SeqTrainingArguments
     from paddle_trainer.nlp import Trainer as Trainer
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that a trace opens at once on a machine without Paddle.
 _HOMES = {
     "GPUMemoryMonitor": "capture.monitor",
+    "MicroBatchLoader": "microbatch.loader",
     "Seq2SeqTrainer": "nlp",
     "Seq2SeqTrainingArguments": "nlp",
     "StepClock": "training.clock",

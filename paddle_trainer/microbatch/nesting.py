@@ -35,9 +35,10 @@ def leaves(value: object) -> Iterator[Any]:
         yield from leaves(item)
 
 
-def map_leaves(function: Any, value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """A new outermost container, with the same items."""
     pairs = children(value)
-    return function(value) if pairs is None else rebuild(value, [map_leaves(function, item) for _, item in pairs])
+    return value if pairs is None else rebuild(value, [item for _, item in pairs])
 
 
 def has_rows(value: Any) -> bool:
