@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import paddle
+from paddle.base import core
 
 
 class PaddleRandomState:
@@ -15,11 +16,11 @@ class PaddleRandomState:
     """
 
     def __init__(self) -> None:
-        self._cpu = paddle.get_rng_state("cpu")
+        self._cpu = core.default_cpu_generator().get_state()
         self._device = paddle.get_rng_state()
 
     def restore(self) -> None:
-        paddle.set_rng_state(self._cpu, "cpu")
+        core.default_cpu_generator().set_state(self._cpu)  # Paddle 2's set_rng_state fails if given a device
         paddle.set_rng_state(self._device)
 
 
