@@ -34,7 +34,7 @@ from common.runs import split_rows, train_and_evaluate, use_device
 from common.text_files import read_text
 
 DEFAULTS = {
-    "max_steps": 10,
+    "max_steps": 5,
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
     "logging_steps": 1,
@@ -58,7 +58,7 @@ class ScriptArguments:
     )
     encoding: Optional[str] = field(default=None, metadata={"help": "The encoding of train_file, if not UTF-8."})
     held_out: float = field(default=0.02, metadata={"help": "The share of rows kept to evaluate."})
-    max_seq_length: int = field(default=128, metadata={"help": "The text is cut into rows of this many tokens."})
+    max_seq_length: int = field(default=256, metadata={"help": "The text is cut into rows of this many tokens."})
     lora: bool = field(default=False, metadata={"help": "Freeze the model, and train low-rank adapters."})
     lora_rank: int = field(default=8, metadata={"help": "The rank of the adapters."})
 
