@@ -53,6 +53,7 @@ class Digest:
         self.rss_peak: int | None = None
         self.reserved_peak: int | None = None
         self.workers_peak: int | None = None
+        self.tensors_kept: int | None = None  # after training, with the garbage collected
         self.retries = 0  # in stages that have ended
         self._steps: list[Step] = []
         self._timings: list[Timing] = []
@@ -163,6 +164,8 @@ class Digest:
         if end.stage == "init":
             return
         self.last_stage = end
+        if end.stage == "train" and end.tensors and not self.failure:
+            self.tensors_kept = end.tensors.end
         self.workers_peak = highest(self.workers_peak, end.workers_peak)
         # A peak that a step already showed may be long past, and today's limits say nothing about it.
         self._observe(

@@ -56,6 +56,7 @@ class _Screen:
     def _overview(self) -> Iterator[Text]:
         summary, settings = self._summary, self._summary.settings
         model = self._set.cell(settings.model.name, 36).rstrip()
+        rooms = summary.headroom[: 1 if settings.device == "cpu" else 2]  # the device's, and the host's tightest
         rows = [
             ("Run", f"{summary.run}: {model} on {settings.device}"),
             ("Status", self._status()),
@@ -63,7 +64,7 @@ class _Screen:
             ("Steps", self._steps()),
             ("Peak", self._tensor_peak()),
             ("" if summary.peak.tensor_bytes is not None else "Peak", self._other_peaks()),
-            ("Headroom", "; ".join(map(describe_room, summary.headroom[: 1 if settings.device == "cpu" else 2]))),
+            *zip(("Headroom", ""), map(describe_room, rooms), strict=False),
             ("Note", " ".join(note for topic, note in summary.notes.items() if topic != "trace")),
         ]
         for label, text in rows:

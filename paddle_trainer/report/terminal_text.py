@@ -1,5 +1,7 @@
 """Makes any text safe and tidy on any terminal."""
 
+import re
+
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
@@ -8,6 +10,8 @@ from paddle_trainer.analysis.wording import printable
 
 WIDTH = 80
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=([KMGT]iB|B|ms|s)\b)")
+_GLUE = "\ue000"  # stands for a space at which no line may break; `printable` lets none through
 
 
 def open_console(*, stderr: bool = False) -> Console:
@@ -37,7 +41,8 @@ class Typesetter:
 
     def paragraph(self, label: str, text: str, indent: int, style: str = "bold", most_lines: int = 6) -> list[Text]:
         """`text` in a column of its own, with `label` to the left of its first line."""
-        lines = [line.plain.rstrip() for line in Text(self.safe(text)).wrap(self._console, WIDTH - indent)]
+        glued = Text(_BEFORE_A_UNIT.sub(_GLUE, self.safe(text)))
+        lines = [line.plain.replace(_GLUE, " ").rstrip() for line in glued.wrap(self._console, WIDTH - indent)]
         if len(lines) > most_lines:
             lines[most_lines - 1 :] = [set_cell_size(lines[most_lines - 1], WIDTH - indent - 3).rstrip() + "..."]
         return [

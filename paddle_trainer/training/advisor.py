@@ -20,6 +20,7 @@ _LONGEST_PAUSE = 2 * SECOND  # between looks, each of which takes a fraction of 
 _FIRST_STEPS = 64  # looked at more often: a fast leak, or a bad batch size, shows early
 _EARLY_GAP = 4
 _STEPS_TO_CONFIRM = 2
+_MOST_COLLECTIONS = 10  # each takes some tenths of a second
 
 
 class Advisor:
@@ -45,8 +46,8 @@ class _FollowedRun:
         self.digest = Digest(header)
         self._speaks = header.rank == 0
         self._said: set[object] = set()
-        self._suspected: set[object] = set()
-        self._steps = 0
+        self._suspected: set[tuple[object, ...]] = set()
+        self._steps = self._collections = 0
         self._look_at_step = 1
         self._look_at_time = 0
 
@@ -55,7 +56,7 @@ class _FollowedRun:
         self.digest.add(record)
         if type(record) is Step:
             self._steps += 1
-            if self._speaks and (self._steps >= self._look_at_step or record.at >= self._look_at_time):
+            if self._steps >= self._look_at_step or record.at >= self._look_at_time:
                 self._look_after_step(record)
         elif type(record) is Failure:
             # On any rank: the others cannot know what happened to this one.
@@ -75,7 +76,8 @@ class _FollowedRun:
         self._suspected, unconfirmed = growth, growth - self._suspected
         if unconfirmed:
             # Until it is collected, garbage looks just like a leak. Its fall then shows in the trace too.
-            if gc.isenabled():
+            if gc.isenabled() and self._collections < _MOST_COLLECTIONS:
+                self._collections += 1
                 gc.collect()
             self._look_at_step = self._steps + _STEPS_TO_CONFIRM
         self._warn([finding for finding in findings if kind_of(finding) not in unconfirmed])
@@ -84,7 +86,8 @@ class _FollowedRun:
         for finding in findings:
             if finding.severity != "info" and kind_of(finding) not in self._said:
                 self._said.add(kind_of(finding))
-                _log(finding)
+                if self._speaks:
+                    _log(finding)
 
     @harmless
     def print_table(self) -> None:

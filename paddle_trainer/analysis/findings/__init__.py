@@ -7,25 +7,27 @@ from msgspec.structs import replace
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary
-from paddle_trainer.analysis.findings.dominant_part import dominant_part
-from paddle_trainer.analysis.findings.eval_accumulation import eval_accumulation
-from paddle_trainer.analysis.findings.fragmentation import fragmentation
-from paddle_trainer.analysis.findings.input_bound import input_bound
-from paddle_trainer.analysis.findings.killed import killed
-from paddle_trainer.analysis.findings.memory_growth import memory_growth
-from paddle_trainer.analysis.findings.near_limit import near_limit
-from paddle_trainer.analysis.findings.out_of_memory import out_of_memory
-from paddle_trainer.analysis.findings.padding_waste import padding_waste
-from paddle_trainer.analysis.findings.rank_imbalance import rank_imbalance
-from paddle_trainer.analysis.findings.straggler import straggler
+from paddle_trainer.analysis.findings import (
+    dominant_part,
+    eval_accumulation,
+    fragmentation,
+    input_bound,
+    killed,
+    memory_growth,
+    near_limit,
+    out_of_memory,
+    padding_waste,
+    rank_imbalance,
+    straggler,
+)
 from paddle_trainer.analysis.ranks import Rank
 from paddle_trainer.analysis.wording import count_of
 
 Rule = Callable[[Digest, RankSummary], Iterator[Finding]]
 
-POST_MORTEMS: tuple[Rule, ...] = (out_of_memory, killed)
-URGENT: tuple[Rule, ...] = (memory_growth, eval_accumulation, near_limit)
-_ALL = (*POST_MORTEMS, *URGENT, fragmentation, input_bound, padding_waste, dominant_part)
+POST_MORTEMS: tuple[Rule, ...] = (out_of_memory.check, killed.check)
+URGENT: tuple[Rule, ...] = (memory_growth.check, eval_accumulation.check, near_limit.check)
+_ALL = (*POST_MORTEMS, *URGENT, fragmentation.check, input_bound.check, padding_waste.check, dominant_part.check)
 _SEVERITIES = ("error", "warning", "info")
 
 
@@ -46,8 +48,8 @@ def examine_run(ranks: list[Rank], digest: Digest, peak_rank: int, ending_rank: 
         telling_first = sorted(ranks, key=lambda r: (r.summary.rank != ending_rank, r.summary.rank != peak_rank))
         findings = [
             *_once_for_all(telling_first, peak_rank),
-            *straggler(ranks, digest),
-            *rank_imbalance(ranks, digest),
+            *straggler.check(ranks, digest),
+            *rank_imbalance.check(ranks, digest),
         ]
     return sorted(findings, key=_gravity)
 

@@ -10,7 +10,7 @@ from paddle_trainer.units import format_bytes
 _NAMES = {"optimizer": "optimizer state", "other": "tensors that nothing explains"}
 
 
-def dominant_part(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     peak = rank.peak
     # The peak of a pass that ran out of memory is unfinished, and that finding has the advice.
     if not (rank.breakdown and peak.tensor_bytes and peak.stage) or rank.status == "out_of_memory":

@@ -14,7 +14,7 @@ _COPIES = 2  # each batch is added by copying the whole pile
 _LEAST_PEAK = 64 * MIB
 
 
-def eval_accumulation(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     for pile in digest.predictions.values():
         on_device = not pile.on_host and digest.header.device != "cpu"
         peak, room = _COPIES * expected_bytes(pile), _room_for(digest, pile, on_device=on_device)

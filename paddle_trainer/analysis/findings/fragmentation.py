@@ -12,7 +12,7 @@ _FAR_ABOVE = 1.5
 _LEAST_EXCESS = 16 * MIB
 
 
-def fragmentation(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     reserved, tensors = rank.peak.reserved_bytes, rank.peak.tensor_bytes
     if not reserved or not tensors:
         return

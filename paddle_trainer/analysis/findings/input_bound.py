@@ -13,7 +13,7 @@ _LEAST_WAIT = 5 * MILLISECOND  # starting and feeding workers would cost as much
 _MOST_NEW_WORKERS = 8
 
 
-def input_bound(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     times, workers = digest.steps.steady, digest.argument("dataloader_num_workers")
     if times.timed_steps < _LEAST_STEPS:
         return

@@ -21,7 +21,7 @@ _WORKER_ADVICE = {
 _WITHOUT_WORKERS = "dataloader_num_workers=0 loads in the main process, where a fault shows its traceback."
 
 
-def killed(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     worker = digest.failure if digest.failure and digest.failure.cause == "worker_died" else None
     if not worker and rank.status != "killed":
         return
@@ -67,10 +67,11 @@ def _suspicion(digest: Digest, room: Headroom | None) -> str | None:
     tight = room is not None and is_tight(room)
     if in_cgroup or (on_host and tight and in_cgroup is None):
         scope = "in its cgroup" if in_cgroup else "on this host"
-        return f"The kernel's out-of-memory killer has struck {scope} since the run began: the likely cause."
+        verdict = "the likely cause" if tight else "memory rose suddenly, or the victim was another process"
+        return f"The kernel's out-of-memory killer has struck {scope} since the run began: {verdict}."
     if not tight:
         return None
     if room and room.kind.startswith("rlimit"):
         return "That is close to the limit, and native code aborts when an allocation fails."
-    count = "is out of reach" if in_cgroup is None and on_host is None else "has not risen"
+    count = "is out of reach" if in_cgroup is None and on_host is None else "does not confirm it"
     return f"That is close to the limit, but the kernel's count of kills {count}."

@@ -32,7 +32,7 @@ _WORDING = {
 }
 
 
-def memory_growth(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     tensors, process = _in_tensors(digest), _in_process(digest)
     if tensors and process and process.rate <= _RESIDENT_PER_TENSOR_BYTE * tensors.rate:
         process = None
@@ -47,7 +47,11 @@ def _least(values: list[int], least_bytes: int) -> float:
 
 def _in_tensors(digest: Digest) -> Trend | None:
     floors = digest.steps.tensor_floors
-    return find_growth(floors.steps, floors.values, least=_least(floors.values, _LEAST_TENSOR_BYTES), points=6)
+    trend = find_growth(floors.steps, floors.values, least=_least(floors.values, _LEAST_TENSOR_BYTES), points=6)
+    if trend is None or digest.tensors_kept is None:
+        return trend
+    was_garbage = 2 * (floors.values[-1] - digest.tensors_kept) > trend.growth
+    return None if was_garbage else trend
 
 
 def _in_process(digest: Digest) -> Trend | None:

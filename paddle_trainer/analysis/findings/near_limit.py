@@ -17,7 +17,7 @@ def is_tight(room: Headroom) -> bool:
     return room.free_bytes < _LITTLE * room.limit_bytes
 
 
-def near_limit(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     if rank.status == "out_of_memory":
         return
     device = next((room for room in rank.headroom if room.kind == DEVICE), None)

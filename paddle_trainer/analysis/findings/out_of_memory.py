@@ -6,17 +6,17 @@ from msgspec.structs import astuple
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary
-from paddle_trainer.analysis.findings import remedies
-from paddle_trainer.analysis.findings.memory_growth import memory_growth
+from paddle_trainer.analysis.findings import memory_growth, remedies
 from paddle_trainer.analysis.headroom import limit_name, tightest
 from paddle_trainer.analysis.wording import describe_place, describe_shape
 from paddle_trainer.trace.records import Failure, Limit
 from paddle_trainer.units import format_bytes
 
 _STATE_PER_PARAMETER = 8  # Adam's two moments, in float32
+_WELL_WITHIN = 0.95  # of a device: the driver takes a share that may be unknown
 
 
-def out_of_memory(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     failure = digest.failure
     if failure is None or failure.cause != "out_of_memory":
         return
@@ -56,10 +56,20 @@ def _what_was_held(failure: Failure, limit: Limit | None) -> Iterator[str]:
         own = failure.reserved if failure.on_device else failure.rss
         used = f", with {format_bytes(own + limit.taken)} in use" if own else ""
         yield f"The limit is {format_bytes(limit.bytes)} of {limit_name(limit.kind)}{used}."
+    if _was_fragmented(failure, limit):
+        yield "Enough was free, but only in pieces."
+
+
+def _was_fragmented(failure: Failure, limit: Limit | None) -> bool:
+    if not (failure.on_device and limit and failure.parts and failure.requested and failure.reserved):
+        return False
+    tensors = sum(astuple(failure.parts))
+    mostly_cached = 2 * (failure.reserved - tensors) > failure.requested
+    return mostly_cached and tensors + failure.requested < _WELL_WITHIN * (limit.bytes - limit.taken)
 
 
 def _advice(digest: Digest, rank: RankSummary, failure: Failure, limit: Limit | None) -> str:
-    if growth := next(memory_growth(digest, rank), None):
+    if growth := next(memory_growth.check(digest, rank), None):
         return f"Memory had been growing, so a smaller batch would only put this off. {growth.advice}"
     if failure.stage != "train":
         return remedies.shrink_evaluation(digest, failure.stage, failure.parts, failure.shape)
@@ -72,7 +82,7 @@ def _advice(digest: Digest, rank: RankSummary, failure: Failure, limit: Limit | 
     # The pass did not finish, so its parts understate any saving.
     advice = remedies.shrink_batch(digest, None, failure.shape)
     if "micro_batch_size" in advice and not digest.argument("auto_micro_batch"):
-        return f"auto_micro_batch=True finds a size that fits and redoes the step. {advice}"
+        return f"auto_micro_batch=True finds a size that fits and redoes the step. Or by hand: {advice}"
     return advice
 
 

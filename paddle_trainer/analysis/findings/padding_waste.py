@@ -9,7 +9,7 @@ _LEAST_SHARE = 0.6  # rows of evenly spread lengths, padded to each batch's long
 _LEAST_STEPS = 3
 
 
-def padding_waste(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
+def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     totals, share = digest.steps, digest.steps.padding_share
     if share is None or share < _LEAST_SHARE or totals.inspected_steps < _LEAST_STEPS:
         return

@@ -18,7 +18,7 @@ _LONG_BATCHES = "Cap the rows' length, or spread long rows over the ranks. micro
 _UNEVEN_STATE = "The model or its optimizer state is split unevenly: move layers off that rank, or shard them finer."
 
 
-def rank_imbalance(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
+def check(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
     # A rank that never finished a step has no optimizer state yet.
     measured = [rank.summary for rank in ranks if rank.summary.breakdown and rank.summary.steps.count]
     if len(measured) < 2:

@@ -46,11 +46,11 @@ def shrink_batch(digest: Digest, parts: Parts | Breakdown | None, shape: Shape) 
     remedies = []
     if rows > 1:
         saving = (parts.activations + parts.temporaries) * (1 - rows // 2 / rows) if parts else 0
-        remedies.append(f"micro_batch_size={rows // 2} keeps the same batch{_and_saves(saving)}.")
+        remedies.append(f"micro_batch_size={rows // 2} runs the same batch in parts{_and_saves(saving)}.")
     header = digest.header
     if header.model.can_recompute and not (digest.argument("recompute") or header.model.config.get("recompute")):
         saving = parts.activations * _recomputable_share(digest) if parts else 0
-        remedies.append(f"recompute=True costs a second forward pass{_and_saves(saving)}.")
+        remedies.append(f"recompute=True trades time for activations{_and_saves(saving)}.")
     return " ".join(remedies) or "A pass already holds one row, so shorten the longest rows."
 
 
@@ -61,7 +61,9 @@ def shrink_state(digest: Digest, parts: Parts | Breakdown) -> str:
         remedies.append(f'sharding="stage1" splits the optimizer{_and_saves(parts.optimizer * (1 - 1 / ranks))}.')
     if 2 * model.trainable_parameters > model.parameters:
         saving = parts.gradients + parts.optimizer
-        remedies.append(f"LoRA, or freezing layers, trains fewer parameters{_and_saves(saving)}.")
+        remedies.append(
+            f"LoRA, or freezing layers, needs fewer gradients and less optimizer state{_and_saves(saving)}."
+        )
     elif digest.header.device != "cpu" and model.parameter_bytes > 3 * model.parameters:
         remedies.append(f'Loading the model with dtype="bfloat16" halves it{_and_saves(parts.parameters / 2)}.')
     return " ".join(remedies) or "Little but the model itself is left: only a smaller or quantized one needs less."

@@ -25,7 +25,7 @@ _ADVICE = {
 _SLOW_DEVICE = "Check whether its batches are longer, and whether its device is throttled or shared."
 
 
-def straggler(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
+def check(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
     """Steps take equally long on every rank, so only phases in which none waits for another are compared."""
     timed = {rank.summary.rank: rank.steady.means() for rank in ranks if rank.steady.timed_steps >= _LEAST_STEPS}
     if len(timed) < 2:

@@ -14,6 +14,10 @@ class Trend(NamedTuple):
     first_step: int
     last_step: int
 
+    @property
+    def growth(self) -> float:
+        return self.rate * (self.last_step - self.first_step)
+
 
 def find_growth(steps: Sequence[int], values: Sequence[int], *, least: float, points: int) -> Trend | None:
     """Steady growth by `least` bytes or more, over at least `points` values that include the last.
@@ -27,7 +31,7 @@ def find_growth(steps: Sequence[int], values: Sequence[int], *, least: float, po
     length = len(values)
     while length >= points:
         trend = _steady_trend(steps[-length:], values[-length:])
-        if trend and trend.rate * (trend.last_step - trend.first_step) >= max(least, 2 * deepest_fall):
+        if trend and trend.growth >= max(least, 2 * deepest_fall):
             return trend
         length //= 2
     return None
