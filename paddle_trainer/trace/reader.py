@@ -54,7 +54,13 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
 
 def find_run(path: str | os.PathLike[str]) -> list[Trace]:
     """The one trace that a file names, or every rank of a folder's latest run, in order of rank."""
-    path = Path(path)
+    try:
+        return _find_run(Path(path))
+    except OSError as error:  # such as a folder on the way that may not be entered
+        raise TraceError(f"Cannot read {path}: {error.strerror}") from None
+
+
+def _find_run(path: Path) -> list[Trace]:
     if path.is_file():
         return [_open(path)]
     if not path.is_dir():
