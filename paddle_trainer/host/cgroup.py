@@ -9,7 +9,7 @@ _NO_LIMIT = 1 << 60  # v1 writes "no limit" as a number near 2**63
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
-    except OSError:
+    except (OSError, ValueError):  # the path may come from a trace, and hold a null byte
         return ""
 
 
