@@ -9,6 +9,8 @@ from paddle_trainer import __version__
 
 _COMMANDS = {
     "summary": "Show a run's status, peak, time and findings on one screen.",
+    "report": "Write a run as one HTML page, or as a trace for Perfetto.",
+    "compare": "Show what changed between two runs, and fail on a regression.",
     "run": "Trace an unchanged training script.",
     "estimate": "Forecast the memory that training a model needs, without loading it.",
     "doctor": "Check the installation, and prove the figures on this hardware.",

@@ -1,9 +1,13 @@
 """One rank's figures over time, thinned as they stream by, so that memory stays bounded and no peak is lost."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from msgspec.structs import astuple
+
+from paddle_trainer.analysis.headroom import tightest
+from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.trace.records import (
     AnyRecord,
     Checkpoint,
@@ -12,7 +16,6 @@ from paddle_trainer.trace.records import (
     Limit,
     Limits,
     Peak,
-    Phases,
     Position,
     Predictions,
     Pulse,
@@ -27,7 +30,6 @@ from paddle_trainer.trace.records import (
 T = TypeVar("T")
 
 CHECKPOINT = "checkpoint"  # shown like a stage
-PHASES: tuple[str, ...] = Phases.__struct_fields__
 _DEEPEST_NESTING = 16
 
 Point = tuple[int, int, int]  # bytes, at, step. Bytes come first, so that points compare by size.
@@ -92,13 +94,11 @@ class Curve:
 
 
 def step_wall(step: Step) -> int | None:
-    times = step.times
-    return times.data + times.forward + times.backward + times.optimizer + times.other if times else step.wall
+    return sum(astuple(step.times)) if step.times else step.wall
 
 
 def step_peak(step: Step) -> int | None:
-    peaks = step.peaks
-    return max(peaks.data, peaks.forward, peaks.backward, peaks.optimizer, peaks.other) if peaks else None
+    return max(astuple(step.peaks)) if step.peaks else None
 
 
 @dataclass(slots=True)
@@ -107,17 +107,17 @@ class StepBlock:
 
     first: int
     last: int
-    steps: int = 0
-    wall: int = 0
-    slowest: int = 0
-    timed: int = 0
-    phases: list[int] = field(default_factory=lambda: [0] * len(PHASES))
+    steps: int
+    wall: int
+    slowest: int
+    timed: int
+    phases: list[int]
 
     @classmethod
     def of(cls, record: Step | Timing) -> "StepBlock":
         wall = step_wall(record) if isinstance(record, Step) else None
         times = record.times
-        phases = [times.data, times.forward, times.backward, times.optimizer, times.other] if times else [0] * 5
+        phases = list(astuple(times)) if times else [0] * len(PHASES)
         return cls(record.step, record.step, wall is not None, wall or 0, wall or 0, times is not None, phases)
 
     def absorb(self, other: "StepBlock") -> "StepBlock":
@@ -165,7 +165,8 @@ class Spans:
 
 def ceiling(limits: Iterable[Limit], *, on_device: bool) -> int | None:
     """The most that this process could have held under the tightest of the limits."""
-    return min((limit.bytes - limit.taken for limit in limits if (limit.kind == "device") == on_device), default=None)
+    limit = tightest(limits, on_device=on_device)
+    return limit.bytes - limit.taken if limit else None
 
 
 def _longest_of_each(one: dict[str, Span], other: dict[str, Span]) -> dict[str, Span]:
@@ -176,12 +177,14 @@ def _longest_of_each(one: dict[str, Span], other: dict[str, Span]) -> dict[str, 
 
 
 class Series:
-    """All that the charts over time need. `stretches` bounds the size of each part."""
+    """All that the charts over time need. `stretches` bounds the size of each part.
+
+    The peak of a step, an evaluation or a checkpoint stands at its end.
+    """
 
     def __init__(self, records: Iterable[AnyRecord], stretches: int) -> None:
-        self.step_peaks, self.live, self.reserved, self.device_ceiling = (Curve(stretches) for _ in range(4))
+        self.peaks, self.live, self.reserved, self.device_ceiling = (Curve(stretches) for _ in range(4))
         self.rss, self.workers, self.host_ceiling = (Curve(stretches) for _ in range(3))
-        self.tensors_aside, self.rss_aside = Curve(stretches // 4), Curve(stretches // 4)  # peaks outside any step
         self.times = Buckets(stretches // 4, StepBlock.absorb)
         self.highest: Point | None = None  # of tensors, wherever it fell
         self.end = 0
@@ -225,7 +228,10 @@ class Series:
         at, number = step.at, step.step
         self._step = number
         self._reach(at)
-        self.step_peaks.add(step_peak(step), at, number)
+        peak = step_peak(step)
+        self.peaks.add(peak, at, number)
+        if peak and peak > (self.highest[0] if self.highest else 0):  # small rises get no Peak until the stage ends
+            self.highest = (peak, at, number)
         self.live.add(step.live, at, number)
         self.rss.add(_peak(step.rss), at, number)
         self.reserved.add(_peak(step.reserved), at, number)
@@ -237,9 +243,9 @@ class Series:
         if span := self._open_spans.follow(record):
             self._spans.add(span.start, {span.name: span})
             if span.name != "train":
-                middle = (span.start + span.end) // 2
-                self.tensors_aside.add(_peak(span.tensors), middle, span.step)
-                self.rss_aside.add(_peak(span.rss), middle, span.step)
+                self.peaks.add(_peak(span.tensors), span.end, span.step)
+                self.rss.add(_peak(span.rss), span.end, span.step)
+                self.reserved.add(_peak(record.reserved) if isinstance(record, StageEnd) else None, span.end, span.step)
 
     def _add_reading(self, record: Limits | Workers | Predictions | Failure) -> None:
         self._reach(record.at)
@@ -251,6 +257,7 @@ class Series:
             self.live.add(record.tensors, record.at, self._step)
             self.rss.add(record.rss, record.at, self._step)
         else:
+            self.peaks.add(sum(astuple(record.parts)) if record.parts else None, record.at, record.step)
             self.rss.add(record.rss, record.at, record.step)
             self.reserved.add(record.reserved, record.at, record.step)
             self._add_limits(record.limits, record.at, record.step)
@@ -260,7 +267,6 @@ class Series:
         self.end = max(self.end, record.at)
         if isinstance(record, Position):
             self._last_step = record.step
-            self.live.add(record.tensors, record.at, record.step)
         else:
             self.rss.add(record.rss, record.at, self._last_step)
             self._add_limits([record.limit] if record.limit else [], record.at, self._last_step)

@@ -1,0 +1,177 @@
+"""What changed between two runs, as `compare --json` prints it and docs/compare.md describes it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
+
+from paddle_trainer.analysis.figures import Figures, Finding, Status
+from paddle_trainer.analysis.layers import block_pattern
+from paddle_trainer.analysis.step_sample import StepSample, sample_steps
+from paddle_trainer.analysis.summary import Advance, Summary, summarize_traces
+from paddle_trainer.trace.reader import Trace, read_chunks
+from paddle_trainer.units import SECOND
+
+
+class Run(NamedTuple):
+    summary: Summary
+    steps: StepSample | None  # of its slowest rank
+    is_one_file: bool  # as opposed to a folder, which should hold every rank
+
+
+def read_run(traces: list[Trace], advance: Advance = lambda size: None, *, is_one_file: bool = False) -> Run:
+    """Reads every trace, and then the slowest rank's again."""
+    summary = summarize_traces(traces, advance)
+    trace, rank = max(
+        zip(traces, summary.ranks, strict=True), key=lambda pair: pair[1].steps.steady_seconds_per_step or 0
+    )
+    records = chain.from_iterable(read_chunks(trace, advance))
+    return Run(summary, sample_steps(records, rank.steps.first or 1, rank.steps.count), is_one_file)
+
+
+class Side(Figures, kw_only=True, frozen=True):
+    run: str
+    status: Status
+    steps: int
+    steady_steps: int
+    ranks: int
+
+
+class Setting(Figures, kw_only=True, frozen=True):
+    a: Any
+    b: Any
+
+
+class Change(Figures, kw_only=True, frozen=True):
+    a: float | None
+    b: float | None
+    percent: float | None  # None unless both are known and `a` is above 0
+
+
+class Comparison(Figures, kw_only=True, frozen=True):
+    a: Side
+    b: Side
+    settings: dict[str, Setting]  # only those that differ
+    peak: dict[str, Change]  # of the highest rank, for each counter
+    breakdown: dict[str, Change]
+    layers: dict[str, Change]  # own activations with repeated blocks summed, the largest change first
+    time: dict[str, Change]  # seconds in a typical step
+    new_findings: list[Finding]
+    gone_findings: list[Finding]
+    notes: list[str]  # why the two may not be comparable
+
+
+def compare(a: Run, b: Run) -> Comparison:
+    before, after = a.summary, b.summary
+    return Comparison(
+        a=_side(a),
+        b=_side(b),
+        settings=_different(_settings(before), _settings(after)),
+        peak=_changes(_peaks(before), _peaks(after)),
+        breakdown=_changes(*(asdict(run.breakdown) if run.breakdown else {} for run in (before, after))),
+        layers=_layer_changes(before, after),
+        time=_changes(_times(a), _times(b)),
+        new_findings=_findings_only_in(after, before),
+        gone_findings=_findings_only_in(before, after),
+        notes=[*_caveats(before, after), *_gaps("A", a), *_gaps("B", b)],
+    )
+
+
+def _side(run: Run) -> Side:
+    summary, steady = run.summary, run.steps.steps if run.steps else 0
+    return Side(
+        run=summary.run, status=summary.status, steps=summary.steps.count, steady_steps=steady, ranks=len(summary.ranks)
+    )
+
+
+def _change(a: float | None, b: float | None) -> Change:
+    return Change(a=a, b=b, percent=100 * (b - a) / a if a and a > 0 and b is not None else None)
+
+
+def _changes(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, Change]:
+    return {name: _change(a.get(name), b.get(name)) for name in dict.fromkeys([*a, *b])}
+
+
+def _settings(summary: Summary) -> dict[str, Any]:
+    settings, model = summary.settings, summary.settings.model
+    return {
+        "model": model.name,
+        "parameters": model.parameters,
+        "trainable_parameters": model.trainable_parameters,
+        **{f"config.{name}": value for name, value in model.config.items()},
+        **settings.arguments,
+        "chosen_micro_batch_size": summary.steps.micro_batch_size,
+        "device": settings.device_name or settings.device.partition(":")[0],
+        "world_size": summary.world_size,
+        **settings.software,
+    }
+
+
+def _different(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Setting]:
+    return {name: Setting(a=a.get(name), b=b.get(name)) for name in a | b if a.get(name) != b.get(name)}
+
+
+def _peaks(summary: Summary) -> dict[str, int]:
+    peaks = {}
+    for counter in ("tensor_bytes", "reserved_bytes", "rss_bytes", "workers_bytes"):
+        if sizes := [size for rank in summary.ranks if (size := getattr(rank.peak, counter))]:
+            peaks[counter] = max(sizes)
+    return peaks
+
+
+def _own_activations(summary: Summary) -> Counter[str]:
+    """By a name without numbers even for a single block, so that models of different depths line up."""
+    sizes: Counter[str] = Counter()
+    for layer in summary.layers:
+        sizes[block_pattern(layer.name)] += layer.own_activation_bytes
+    return sizes
+
+
+def _layer_changes(before: Summary, after: Summary) -> dict[str, Change]:
+    if not (before.layers and after.layers):
+        return {}
+    a, b = _own_activations(before), _own_activations(after)
+    names = sorted(dict.fromkeys([*a, *b]), key=lambda name: -abs(b[name] - a[name]))
+    return {name: _change(a.get(name), b.get(name)) for name in names if a[name] != b[name]}
+
+
+def _times(run: Run) -> dict[str, float]:
+    times = {"step": run.steps.typical, **run.steps.phases} if run.steps else {}
+    return {name: time / SECOND for name, time in times.items()}
+
+
+def _findings_only_in(one: Summary, other: Summary) -> list[Finding]:
+    shared = {finding.id for finding in other.findings}
+    return [finding for finding in one.findings if finding.id not in shared and finding.severity != "info"]
+
+
+def _samples_per_step(summary: Summary) -> int | None:
+    arguments = summary.settings.arguments
+    rows, passes = arguments.get("per_device_train_batch_size"), arguments.get("gradient_accumulation_steps", 1)
+    return rows * passes if isinstance(rows, int) and isinstance(passes, int) else None
+
+
+def _caveats(a: Summary, b: Summary) -> Iterator[str]:
+    rows = _samples_per_step(a), _samples_per_step(b)
+    if None not in rows and rows[0] != rows[1]:
+        yield f"A step takes {rows[0]} rows a device in A and {rows[1]} in B, so it does not do the same work."
+    if a.status == b.status == "finished" and a.stages.keys() != b.stages.keys():
+        yield f"The peaks cover different stages: {', '.join(a.stages)} in A; {', '.join(b.stages)} in B."
+    if a.peak.tensor_bytes is b.peak.tensor_bytes is None:
+        yield "Tensors were measured in neither run."
+    if a.steps.merged != b.steps.merged:
+        yield f"In {'A' if a.steps.merged else 'B'}, forward's time includes backward's."
+    if bool(a.layers) != bool(b.layers):
+        yield f"Layers were not measured in {'B' if a.layers else 'A'}."
+
+
+def _gaps(name: str, run: Run) -> Iterator[str]:
+    summary = run.summary
+    if run.steps is None:
+        yield f"{name} has too few steps after its warm-up for a step time."
+    if summary.missing_ranks:
+        yield f"Only {len(summary.ranks)} of {name}'s {summary.world_size} ranks were read."
+    if summary.peak.tensor_bytes and not summary.peak.tensors_exact:
+        yield f"{name}'s tensor peak is sampled, so it is a lower bound."

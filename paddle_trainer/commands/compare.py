@@ -1,0 +1,63 @@
+"""Show what changed between two runs, and fail on a regression."""
+
+import argparse
+import math
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from paddle_trainer.analysis.comparison import Run, compare, read_run
+from paddle_trainer.analysis.thresholds import Check, check_memory, check_time
+from paddle_trainer.commands._output import RUN_HELP, print_json, refuse
+from paddle_trainer.report.comparison_screen import print_comparison
+from paddle_trainer.report.terminal_progress import reading_progress
+from paddle_trainer.report.terminal_text import open_console
+from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.trace.reader import find_run
+
+_REGRESSION = 1
+
+
+def _percentage(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage of 0 or more, such as 5 or 2.5%")
+    return percent
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=f"the run before: {RUN_HELP}")
+    parser.add_argument("b", metavar="B", help="the run after")
+    parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
+    for name, figure in (("memory", "tensor peak or process peak"), ("time", "step time")):
+        explanation = f"exit 1 if B's {figure} is over PCT percent above A's"
+        parser.add_argument(f"--max-{name}-increase", metavar="PCT", type=_percentage, help=explanation)
+
+
+def _read(path: str) -> Run:
+    traces = find_run(path)
+    with reading_progress([*traces, traces[0]]) as advance:  # one rank is read twice
+        return read_run(traces, advance, is_one_file=Path(path).is_file())
+
+
+def main(options: argparse.Namespace) -> int:
+    try:
+        a, b = _read(options.a), _read(options.b)
+    except TraceError as error:
+        return refuse(error)
+    comparison = compare(a, b)
+    checks: list[Check] = []
+    for check, limit in ((check_memory, options.max_memory_increase), (check_time, options.max_time_increase)):
+        if limit is not None:
+            checks += check(a, b, comparison, limit)
+    if options.json:
+        print_json(asdict(comparison) | {"checks": checks})
+    else:
+        print_comparison(comparison, checks, open_console())
+    if any(check.verdict == "regression" for check in checks):
+        return _REGRESSION
+    unknown = [check.message for check in checks if check.verdict == "unknown"]
+    return refuse(" ".join(unknown)) if unknown else 0

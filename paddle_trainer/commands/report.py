@@ -1,0 +1,73 @@
+"""Write a run as one HTML page, or as a trace for Perfetto."""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from paddle_trainer.analysis.summary import summarize_traces
+from paddle_trainer.commands._output import RUN_HELP, print_line, refuse
+from paddle_trainer.report.chrome import chrome_trace
+from paddle_trainer.report.page import charted, render_page
+from paddle_trainer.report.terminal_progress import reading_progress
+from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.trace.reader import Trace, find_run
+
+
+def _html(traces: list[Trace]) -> Iterator[bytes]:
+    with reading_progress(traces) as advance:
+        summary = summarize_traces(traces, advance)
+    shown = charted(summary, traces)
+    with reading_progress(shown) as advance:
+        yield render_page(summary, shown, advance).encode()
+
+
+def _chrome(traces: list[Trace]) -> Iterator[bytes]:
+    with reading_progress(traces) as advance:
+        yield from chrome_trace(traces, advance)
+
+
+_FORMATS = {"html": (_html, "paddle-trainer-report.html"), "chrome": (_chrome, "paddle-trainer-trace.json")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    defaults = " or ".join(name for _, name in _FORMATS.values())
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help=f"where to write (default: {defaults})")
+    parser.add_argument("--format", choices=list(_FORMATS), default="html", help="a page, or a trace for Perfetto")
+
+
+def main(options: argparse.Namespace) -> int:
+    render, default_name = _FORMATS[options.format]
+    output: Path = options.output or Path(default_name)
+    try:
+        traces = find_run(options.run)
+        if output.is_dir():
+            output /= default_name
+        if output.exists() and (output.suffix == ".jsonl" or any(output.samefile(trace.path) for trace in traces)):
+            return refuse(f"Will not write over {output}, which may be a trace: give -o another name")
+        _write(output, render(traces))
+    except TraceError as error:
+        return refuse(error)
+    except OSError as error:
+        return refuse(f"Cannot write {output}: {error.strerror}")
+    if output.is_file():
+        print_line(f"Wrote {output}")
+    return 0
+
+
+def _write(path: Path, pieces: Iterable[bytes]) -> None:
+    """An earlier file is replaced only by a whole new one."""
+    if path.exists() and not path.is_file():  # a pipe or a device, which a rename would take away
+        with path.open("wb") as stream:
+            stream.writelines(pieces)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".paddle-trainer-{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(pieces)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

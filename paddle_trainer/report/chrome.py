@@ -1,0 +1,204 @@
+"""A run in the Trace Event Format, for Perfetto and chrome://tracing. Each rank is a process."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import msgspec
+
+from paddle_trainer.analysis.series import Span, Spans, ceiling, extreme_steps, step_peak, step_wall
+from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.trace.reader import Trace, read_chunks
+from paddle_trainer.trace.records import (
+    AnyRecord,
+    Checkpoint,
+    Failure,
+    Header,
+    Limits,
+    Phases,
+    Position,
+    Predictions,
+    Pulse,
+    StageEnd,
+    StageStart,
+    Step,
+    Timing,
+    Workers,
+)
+from paddle_trainer.units import MIB
+
+Event = dict[str, Any]
+
+_BYTES_SHOWN_WHOLE = 16 * MIB  # of trace files: about 80,000 steps, which become 80 MB of events
+_MOST_KEPT_OF_A_STRIDE = 4
+_AWAITED_TIMINGS = 4096
+_STAGES, _STEPS, _PHASES = 1, 2, 3
+_TRACK_NAMES = {_STAGES: "Stages", _STEPS: "Steps", _PHASES: "Phase totals"}
+# A step ends with its optimizer, and most of "other" is the previous step's callbacks.
+_PHASE_ORDER = ("other", "data", "forward", "backward", "optimizer")
+
+
+def chrome_trace(traces: list[Trace], advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
+    """The file's bytes, piece by piece. `advance` is told the bytes read."""
+    stride = _stride(sum(trace.path.stat().st_size for trace in traces))
+    yield b'{"displayTimeUnit":"ms","otherData":{"steps_per_sample":%d},"traceEvents":[' % stride
+    separator = b"\n"
+    for trace, header, offset in _aligned(traces):
+        records: Iterable[AnyRecord] = chain.from_iterable(read_chunks(trace, advance))
+        for event in _Rank(header, offset).events(extreme_steps(records, stride) if stride > 1 else records):
+            yield separator + msgspec.json.encode(event)
+            separator = b",\n"
+    yield b"\n]}\n"
+
+
+def _stride(size: int) -> int:
+    return 1 if size <= _BYTES_SHOWN_WHOLE else _MOST_KEPT_OF_A_STRIDE * size // _BYTES_SHOWN_WHOLE
+
+
+class _Opening(NamedTuple):
+    trace: Trace
+    header: Header
+    init: int  # how long before its clock's zero the rank's first event lies
+    first_step: int | None  # when that ended
+
+
+def _opening(trace: Trace) -> _Opening:
+    header, init = trace.header, 0
+    if header is None:
+        raise TraceError(f"{trace.path}, line 1: the file ends inside its header")
+    for record in trace:
+        if isinstance(record, StageEnd):
+            init = max(init, record.wall - record.at)
+        elif isinstance(record, Step):
+            return _Opening(trace, header, init, record.at)
+    return _Opening(trace, header, init, None)
+
+
+def _aligned(traces: list[Trace]) -> list[tuple[Trace, Header, int]]:
+    """What to add to each rank's times. Ranks of one host share a clock. Hosts do not, so they are lined up at the end
+    of the first step, which they reach together, or at their start if one never got there."""
+    openings = [_opening(trace) for trace in traces]
+    all_stepped = all(opening.first_step is not None for opening in openings)
+    origins: dict[tuple[str, str | None], int] = {}
+    offsets = []
+    for _, header, _, first_step in openings:
+        meeting = header.started + (first_step if all_stepped and first_step else 0)
+        offsets.append(header.started - origins.setdefault((header.process.host, header.process.boot), meeting))
+    placed = list(zip(openings, offsets, strict=True))
+    earliest = min((offset - opening.init for opening, offset in placed), default=0)
+    return [(opening.trace, opening.header, offset - earliest) for opening, offset in placed]
+
+
+class _Rank:
+    def __init__(self, header: Header, offset: int) -> None:
+        self._header = header
+        self._offset = offset
+        self._pid = header.rank + 1  # 0 is the idle process to Perfetto
+        self._spans = Spans()
+        self._free_from = {_STEPS: -offset, _PHASES: -offset}
+        self._untimed: dict[int, tuple[int, bool]] = {}  # by step: its start, and whether forward holds backward
+        self._position: Position | None = None
+        self._end = 0
+
+    def events(self, records: Iterable[AnyRecord]) -> Iterator[Event]:
+        yield self._metadata("process_name", 0, name=f"Rank {self._header.rank} ({self._header.device})")
+        yield self._metadata("process_sort_index", 0, sort_index=self._header.rank)
+        for track, name in _TRACK_NAMES.items():
+            yield self._metadata("thread_name", track, name=name)
+        for record in records:
+            self._end = max(self._end, getattr(record, "at", 0))
+            yield from self._events_of(record)
+        unfinished = self._spans.unfinished(self._end)
+        for span in unfinished:
+            yield from self._stage(span)
+        if unfinished and (last := self._position):
+            yield self._instant("last seen", last.at, stage=last.stage, step=last.step, phase=last.phase)
+
+    def _events_of(self, record: AnyRecord) -> Iterator[Event]:
+        if isinstance(record, Step):
+            yield from self._step(record)
+        elif isinstance(record, Timing):
+            if record.step in self._untimed:
+                yield from self._phases(record.times, *self._untimed.pop(record.step))
+        elif isinstance(record, StageStart | StageEnd | Checkpoint):
+            if span := self._spans.follow(record):
+                yield from self._stage(span)
+        elif isinstance(record, Failure):
+            details = {name: getattr(record, name) for name in ("error", "step", "phase", "layer", "requested")}
+            yield self._instant(record.cause, record.at, **details)
+        elif isinstance(record, Position):
+            self._position = record
+        else:
+            yield from self._readings(record)
+
+    def _readings(self, record: AnyRecord) -> Iterator[Event]:
+        if isinstance(record, Header | Limits):
+            device, host = (ceiling(record.limits, on_device=on_device) for on_device in (True, False))
+            yield from self._counters(getattr(record, "at", 0), device_limit=device, process_limit=host)
+        elif isinstance(record, Workers):
+            yield from self._counters(record.at, workers=record.bytes)
+        elif isinstance(record, Predictions):
+            yield from self._counters(record.at, tensors_live=record.tensors, process=record.rss)
+        elif isinstance(record, Pulse):
+            yield from self._counters(record.at, process=record.rss)
+
+    def _step(self, step: Step) -> Iterator[Event]:
+        wall = step_wall(step) or 0
+        start = self._claim(_STEPS, step.at - wall, wall)
+        yield self._slice(_STEPS, "step", start, start + wall, step=step.step, shape=step.shape, tokens=step.tokens)
+        # A counter holds its value until the next, so a step's peaks stand at its start.
+        rss, reserved = (usage and usage.peak for usage in (step.rss, step.reserved))
+        yield from self._counters(start, tensors_peak=step_peak(step), process=rss, reserved=reserved)
+        yield from self._counters(step.at, tensors_live=step.live)
+        if step.times:
+            yield from self._phases(step.times, start, step.merged)
+            return
+        self._untimed[step.step] = (start, step.merged)
+        if len(self._untimed) > _AWAITED_TIMINGS:  # where times are sampled, most steps never get any
+            del self._untimed[next(iter(self._untimed))]
+
+    def _phases(self, times: Phases, start: int, merged: bool) -> Iterator[Event]:
+        for phase in _PHASE_ORDER:
+            if (length := getattr(times, phase)) > 0:
+                start = self._claim(_PHASES, start, length)
+                name = "forward and backward" if merged and phase == "forward" else phase
+                yield self._slice(_PHASES, name, start, start + length)
+
+    def _stage(self, span: Span) -> Iterator[Event]:
+        tensors, rss = (usage and usage.peak for usage in (span.tensors, span.rss))
+        details = {"step": span.step, "tensor_peak_bytes": tensors, "rss_peak_bytes": rss, "finished": span.finished}
+        yield self._slice(_STAGES, span.name, span.start, span.end, **details)
+        if span.name != "train":
+            yield from self._counters(span.start, tensors_peak=tensors, process=rss)
+
+    def _claim(self, track: int, start: int, length: int) -> int:
+        """Viewers drop slices that overlap on a track, so one starts late rather than too early."""
+        start = max(start, self._free_from[track])
+        self._free_from[track] = start + length
+        return start
+
+    def _microseconds(self, at: int) -> int:
+        """Whole ones: a viewer's rounding of fractions could make neighbours overlap."""
+        return max(at + self._offset, 0) // 1000
+
+    def _event(self, kind: str, track: int, name: str, at: int, details: Event) -> Event:
+        event: Event = {"ph": kind, "name": name, "pid": self._pid, "tid": track, "ts": self._microseconds(at)}
+        if known := {key: value for key, value in details.items() if value is not None}:
+            event["args"] = known
+        return event
+
+    def _slice(self, track: int, label: str, start: int, end: int, **details: object) -> Event:
+        event = self._event("X", track, label, start, details)
+        event["dur"] = max(self._microseconds(end) - event["ts"], 0)
+        return event
+
+    def _instant(self, label: str, at: int, **details: object) -> Event:
+        return self._event("i", _STAGES, label, at, details) | {"s": "p"}
+
+    def _metadata(self, label: str, track: int, **details: object) -> Event:
+        return self._event("M", track, label, -self._offset, details)
+
+    def _counters(self, at: int, **sizes: int | None) -> Iterator[Event]:
+        for name, size in sizes.items():
+            if size is not None:
+                yield self._event("C", 0, name, at, {"bytes": size})
