@@ -88,7 +88,8 @@ def train_a_tiny_language_model(family, folder, *flags):
     (folder / "merges.txt").write_text("#version: 0.2\n")
     (folder / "text.txt").write_text("abc" * 400)
     options = ["--model_name_or_path", folder, "--train_file", folder / "text.txt", "--output_dir", folder / "out"]
-    run_example("finetune_causal_lm", *options, "--do_train", "--do_eval", "--max_steps", 2, *TRACED, *flags)
+    options += ["--do_train", "--do_eval", "--max_steps", 2, "--max_seq_length", 128]
+    run_example("finetune_causal_lm", *options, *TRACED, *flags)
     return results(folder / "out")
 
 
