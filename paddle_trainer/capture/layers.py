@@ -14,7 +14,7 @@ from paddle_trainer.capture.census import Tally, tensors_in
 from paddle_trainer.capture.meter import Level, Meter
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.log import harmless
-from paddle_trainer.trace.records import Layer
+from paddle_trainer.trace.records import EXACT, Layer
 
 _PROBE = "_paddle_trainer_probe"
 
@@ -164,7 +164,8 @@ class LayerProfile:
 
     def _begin_stretch(self, account: _Account) -> None:
         self._end_stretch()
-        if self._handles:  # a kept graph may fire a tensor's hook after `close`
+        # A kept graph may fire a tensor's hook after `close`. And without a reset, a stretch's peak is unknown.
+        if self._handles and self._recorder.tensor_quality == EXACT:
             self._stretch = account, self._meter.open()
 
     def _end_stretch(self) -> None:

@@ -15,6 +15,8 @@ from paddle_trainer.training.phases import PhaseRecorder
 from paddle_trainer.training.steps import StepRun
 from paddle_trainer.training.tracing import Tracing
 
+_REASONS_TO_PAUSE = ("should_log", "should_evaluate", "should_save", "should_save_hf")
+
 
 class ClockHooks:
     """With tracing off and no `StepClock` among the callbacks, every hook passes straight through."""
@@ -109,7 +111,7 @@ class ClockHooks:
 
     def _between_steps(self, call: Call, *args: Any, **kwargs: Any) -> Any:
         control = self._trainer.control
-        if self._run is None or not (control.should_log or control.should_evaluate or control.should_save):
+        if self._run is None or not any(getattr(control, flag, False) for flag in _REASONS_TO_PAUSE):
             return call(*args, **kwargs)
         return self._apart("log", call, *args, **kwargs)
 

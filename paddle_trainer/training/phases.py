@@ -37,7 +37,7 @@ class PhaseRecorder:
         self._level: Level | None = None
         self._batch: object = None
         self._inputs: object = None
-        self._in_pass = False
+        self._in_pass = self._closed = False
         self._passes = 0
         self._step_peaks = [0] * IN_STEP
         self._step_shape: tuple[int, ...] | None = None
@@ -67,6 +67,8 @@ class PhaseRecorder:
         )
 
     def enter(self, phase: str, step: int) -> None:
+        if self._closed:  # callbacks still run after the stage has ended
+            return
         if self.layers.profile:
             self.layers.profile.end_forward()
         self._steps.follow(phase, step)
@@ -173,6 +175,7 @@ class PhaseRecorder:
 
     @harmless
     def close(self) -> None:
+        self._closed = True
         self._batch = self._inputs = None
         level, self._level = self._level, None
         if level and self._recorder.tensors:

@@ -61,7 +61,7 @@ def monitor_retries(action):
 
 def train_with(output_dir, action):
     once = iter([action])
-    plant(output_dir, "forward", lambda: next(once, int)()).train()
+    plant(output_dir, "forward", lambda: [action() for action in once]).train()
 
 
 @pytest.mark.parametrize(("action", "retries"), [(force_a_retry, 1), (empty_the_cache, 0)])
@@ -74,10 +74,9 @@ def test_a_retry_raises_the_warning_and_a_calm_run_does_not(on_device, tmp_path,
 
 def run_out_twice():
     with pytest.raises(MemoryError), GPUMemoryMonitor() as monitor:  # noqa: PT012
-        try:
+        with pytest.raises(MemoryError) as caught:
             tensor_of(2048)
-        except MemoryError as error:
-            assert monitor.record_error(error) and monitor.record_error(error)
+        assert monitor.record_error(caught.value) and monitor.record_error(caught.value)
         assert not monitor.record_error(ValueError("something else"))
         tensor_of(2048)
     return monitor.get_peak_stats()

@@ -27,7 +27,7 @@ def with_and_without_lora():
 
 def test_under_lora_only_the_adapters_train(isolated):
     block, adapters = 4 * 32 * 32 + 3 * 32 * 64 + 2 * 32, 2 * 2 * (32 * 4 + 4 * 32)
-    total = 2 * 128 * 32 + 2 * block + 32
+    total = (1 if stack.FORMERS else 2) * 128 * 32 + 2 * block + 32  # PaddleFormers ties the output layer
     assert isolated(with_and_without_lora) == ((total, total), (total + adapters, adapters))
 
 

@@ -71,6 +71,8 @@ def settings(output_dir, **overrides):
     }
     if FORMERS:
         defaults["amp_master_grad"] = False
+        if defaults["device"] == "cpu":
+            paddle.device.synchronize = lambda *_: None  # It calls this when it accumulates, and a CPU refuses.
     return defaults | overrides
 
 

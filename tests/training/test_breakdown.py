@@ -100,7 +100,7 @@ def train_wide(output_dir, on_step_end=lambda model, step: None, frozen=False, r
     model = models.Mlp(features=64, hidden=4096)
     model.hidden.weight.stop_gradient = frozen
     planted = callback(on_step_end=lambda state, **_: on_step_end(model, state.global_step))
-    data = models.mlp_rows(rows, features=64)
+    data = models.mlp_rows(8 * rows, features=64)  # one epoch: Paddle 2's counter falls when the loader's thread ends
     make_trainer(output_dir, model, data, callbacks=[planted], per_device_train_batch_size=rows, **arguments).train()
 
 
@@ -209,6 +209,7 @@ def train_tower(output_dir, recompute=False, **arguments):
     return sum(len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) for layer in model.sublayers(True))
 
 
+@stack.needs_peak_reset
 @pytest.mark.parametrize("recompute", [False, True])
 def test_layers_hold_what_was_worked_out_by_hand(isolated, tmp_path, recompute):
     assert isolated(train_tower, tmp_path, recompute) == 0
@@ -228,12 +229,19 @@ def test_layers_hold_what_was_worked_out_by_hand(isolated, tmp_path, recompute):
     assert held("first.linear") == (1, 0, 0)
     assert layers["twice"].parameter_bytes == 4 * (256 * 256 + 256)
     assert layers[""].forward_time >= layers["twice"].forward_time >= layers["twice.linear"].forward_time > 0
-    assert [name for name, layer in layers.items() if layer.backward_peak > 64 * MIB] == ["", "last", "last.linear"][
-        : 0 if stack.OLD_PADDLE else 3
-    ]
+    assert [name for name, layer in layers.items() if layer.backward_peak > 64 * MIB] == ["", "last", "last.linear"]
 
 
-@stack.needs_peak_reset
+@pytest.mark.skipif(not stack.OLD_PADDLE, reason="only Paddle 2 lacks the reset")
+def test_paddle_2_gives_blocks_totals_but_no_backward_peaks(isolated, tmp_path):
+    isolated(train_tower, tmp_path)
+    layers = {layer.name: layer for layer in records(tmp_path, Layer)}
+
+    assert [round(layers[name].activations / MIB) for name in ("", "first", "twice")] == [8, 2, 4]
+    assert {layer.backward_peak for layer in layers.values()} == {None}
+
+
+@stack.needs_paddlenlp_3
 def test_measuring_layers_does_not_raise_the_peak(isolated, tmp_path):
     isolated(train_and_work_out, tmp_path, "llama", recompute=True)
     _, measured, plain = records(tmp_path, Step)

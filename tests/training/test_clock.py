@@ -62,7 +62,7 @@ class FakeMachine:
 
 
 def train_on_a_fake_clock(output_dir, timer=HostTimer, resume=None, trainer_class=None, data=1, **arguments):
-    """Per batch: data 1 s, forward 2 s, backward 4 s. Per step: optimizer 8 s, a callback 16 s. Anything else: hours."""
+    """A batch: data 1 s, forward 2 s, backward 4 s. A step: optimizer 8 s, a callback 16 s. All else: hours."""
     machine, logs = FakeMachine(), []
     work = machine.sleep if timer is HostTimer else machine.launch
     clock_hooks.open_timer = lambda device: machine.timer(timer)

@@ -186,6 +186,22 @@ def test_after_an_exception_no_thread_is_left_and_the_next_stage_is_measured(iso
     assert [end.stage for end in ends] == ["init", *([] if stage == "init" else stage.split(" in ")), "eval"]
 
 
+def evaluate_when_training_ends(output_dir):
+    results = []
+    last = callback(on_train_end=lambda *_, **__: results.append(trainer.evaluate()))
+    trainer = make_trainer(output_dir, callbacks=[last], trace_reset_rss_peak=False)
+    trainer.train()
+    return results[0], our_threads()
+
+
+def test_a_callback_may_evaluate_after_the_training_stage_has_ended(isolated, tmp_path):
+    metrics, threads = isolated(evaluate_when_training_ends, tmp_path)
+
+    assert metrics["eval_mem_tensor_peak"] > 0
+    assert threads == []
+    assert [end.stage for end in records(tmp_path, StageEnd)] == ["init", "train", "eval"]
+
+
 def one_trainer_inside_another(output_dir):
     inner, results = make_trainer(output_dir / "inner", PlantedMlp(in_forward=lambda: tensor_of(10))), []
     sizes = iter([60, 1, 1, 1])

@@ -28,14 +28,16 @@ def train(output_dir, times=1, **arguments):
 def test_the_header_describes_the_run_and_holds_no_secret(isolated, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "secret-token")
     folder = tmp_path / "训练 runs"
-    isolated(train, tmp_path / "secret-folder", trace_dir=str(folder), run_name="secret-name", recompute=True)
+    isolated(
+        train, tmp_path / "secret-folder", trace_dir=str(folder), run_name="secret-name", eval_accumulation_steps=7
+    )
 
     trace = read_trace(folder)
     assert "secret" not in trace.path.read_text()
     header = trace.header
     assert (header.version, header.device, header.model.name, header.model.parameters) == ((1, 0), "cpu", "Mlp", 643)
     assert {"paddle", stack.UPSTREAM, "python", "paddle-trainer"} == set(header.software)
-    assert (header.arguments["recompute"], header.arguments["per_device_train_batch_size"]) == (True, 4)
+    assert (header.arguments["eval_accumulation_steps"], header.arguments["per_device_train_batch_size"]) == (7, 4)
     assert psutil.virtual_memory().total in [limit.bytes for limit in header.limits]
     tensors = "sampled" if stack.OLD_PADDLE else "exact"
     assert [header.sources[name] for name in ("process", "tensors", "reserved")] == ["exact", tensors, "unavailable"]
