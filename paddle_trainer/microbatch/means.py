@@ -65,6 +65,8 @@ class MeanWatch:
         }
 
     def _mean(self, mean: Callable[..., Any], values: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(values, paddle.Tensor) and values.shape == [0]:  # Paddle 2 would raise, and Paddle 3 give NaN
+            return self._note(Mean(differentiable_zeros([], values.dtype), 0))
         result = mean(values, *args, **kwargs)
         if not isinstance(result, paddle.Tensor) or result.ndim or not values.ndim:
             return result
@@ -89,6 +91,12 @@ class MeanWatch:
         caller = _caller(_OURS, _PADDLE)
         self._seen[caller.f_code.co_filename, caller.f_lineno].append(mean)
         return self._tap(mean)
+
+
+def differentiable_zeros(shape: Any, dtype: Any) -> Any:
+    zeros = paddle.zeros(shape, dtype)
+    zeros.stop_gradient = False
+    return zeros
 
 
 def _caller(*skipped_folders: str) -> FrameType:

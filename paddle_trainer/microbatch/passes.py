@@ -23,7 +23,7 @@ class Passes:
 
     def watching(self, watch: MeanWatch) -> contextlib.AbstractContextManager[None]:
         """A compiled model's means cannot be seen, so those of its eager passes must not be relied on either."""
-        return contextlib.nullcontext() if self._static else watch.watching()
+        return _keeping_gradients(self.model) if self._static else watch.watching()
 
     @contextlib.contextmanager
     def eager(self) -> Iterator[None]:
@@ -53,3 +53,13 @@ class Passes:
         with paddle.no_grad(), self.watching(watch):
             self.loss_of(batch)
         return watch.means
+
+
+@contextlib.contextmanager
+def _keeping_gradients(model: Any) -> Iterator[None]:
+    """Compiling for a new shape, such as that of a short last micro-batch, drops the gradients added up so far."""
+    held = [(parameter, parameter.grad.detach()) for parameter in model.parameters() if parameter.grad is not None]
+    yield
+    for parameter, gradient in held:
+        if parameter.grad is None:
+            parameter._set_grad_ivar(gradient)

@@ -4,7 +4,20 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
+
+_suspended = ContextVar("suspended", default=False)
+
+
+@contextlib.contextmanager
+def not_intercepted() -> Iterator[None]:
+    """For what runs in the middle of a loss and is no part of it, such as a callback."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
 
 
 @contextlib.contextmanager
@@ -14,7 +27,9 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+        if threading.get_ident() != thread or _suspended.get():
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
 
     setattr(owner, name, replacement)
     try:

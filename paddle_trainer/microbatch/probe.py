@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_trainer.microbatch.means import Mean, MeanWatch, Site
+from paddle_trainer.microbatch.means import Mean, MeanWatch, Site, differentiable_zeros
 from paddle_trainer.microbatch.passes import Passes
 from paddle_trainer.microbatch.patching import intercepted
 from paddle_trainer.microbatch.random_state import preserved_paddle_random_state
@@ -64,7 +64,7 @@ class Probe:
         def tap(mean: Mean) -> Any:
             if not paddle.is_grad_enabled():  # inside recompute, or in a metric
                 return mean.tensor
-            taps[id(mean)] = _zeros([], mean.tensor)
+            taps[id(mean)] = differentiable_zeros([], mean.tensor.dtype)
             return mean.tensor + taps[id(mean)]
 
         batch, watch = self.splitter.take(rows), MeanWatch(self.splitter.fillers(rows), tap)
@@ -100,7 +100,7 @@ class Probe:
             if isinstance(output, paddle.Tensor) and output.is_floating_point():
                 self.saw_half_precision |= output.dtype in HALF
                 outputs.pop(id(layer), None)
-                outputs[id(layer)] = layer, _zeros(output.shape[1:][-1:], output)
+                outputs[id(layer)] = layer, differentiable_zeros(output.shape[1:][-1:], output.dtype)
 
         with _hooked(self._layers, note):
             self.value(rows)
@@ -112,12 +112,6 @@ class Probe:
         offset = self._offsets[id(layer)]
         fits = isinstance(output, paddle.Tensor) and output.shape[1:][-1:] == offset.shape
         return output + offset if fits else output
-
-
-def _zeros(shape: Any, like: Any) -> Any:
-    zeros = paddle.zeros(shape, like.dtype)
-    zeros.stop_gradient = False
-    return zeros
 
 
 def _gradients(value: Any, variables: list[Any]) -> list[Any]:

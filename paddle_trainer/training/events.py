@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 
+from paddle_trainer.microbatch.patching import not_intercepted
 from paddle_trainer.training.hooks import Call, Hooks
 
 _HANDLER_FIELDS = ("model", "tokenizer", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
@@ -78,7 +79,7 @@ class LossEvents:
         self._fired = True
         extras = {name: getattr(trainer.callback_handler, name, None) for name in _HANDLER_FIELDS}
         extras |= {"inputs": inputs, "loss": _detached(loss), "is_training": not self._predicting}
-        with self._outside_phases():
+        with self._outside_phases(), not_intercepted():
             for listener in listeners:
                 trainer.control = listener(trainer.args, trainer.state, trainer.control, **extras) or trainer.control
 
