@@ -121,7 +121,7 @@ def _describe(job: "Job", estimate: "Estimate", options: argparse.Namespace) -> 
         "calculated": ["parameters", "gradients", "optimizer"] if job.half_precision else ["optimizer"],
         "upper_bounds": ["activations", "temporaries"] if job.half_precision else [],
         "margin_bytes": plan.margin(),
-        "margin": room.describe_margin(),
+        "margin": room.describe(plan.margin()),
     }
     if options.budget:
         budget = room.resolve(options.budget)
@@ -153,5 +153,7 @@ def _as_text(answer: dict[str, Any]) -> str:
     if "fits" in answer:
         largest = answer["largest_batch_size"]
         most = f"The largest batch size that does is {largest}." if largest else "Not even one row does."
-        lines.append(f"It {'fits' if answer['fits'] else 'does not fit'} in {format_bytes(answer['budget_bytes'])}. {most}")
+        lines.append(
+            f"It {'fits' if answer['fits'] else 'does not fit'} in {format_bytes(answer['budget_bytes'])}. {most}"
+        )
     return "\n".join(lines)

@@ -20,10 +20,10 @@ from paddle_trainer.planning.growth import Shape
 from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.planning.passes import DeepenedPass, FittedPass, PassForecast
 from paddle_trainer.planning.plan import MemoryPlan
-from paddle_trainer.planning.probes import BATCHES_HELD, fit_pass, sequence_shapes
+from paddle_trainer.planning.probes import fit_pass, sequence_shapes
 from paddle_trainer.planning.recompute import recompute_set
 from paddle_trainer.planning.samples import Samples
-from paddle_trainer.planning.steady import Steady, measure_steady
+from paddle_trainer.planning.steady import Steady, batches_held, measure_steady
 from paddle_trainer.units import format_bytes
 
 _FLOAT32_BYTES = 4
@@ -81,7 +81,7 @@ def estimate(job: Job, progress: Progress) -> Estimate:
         recompute=job.recompute,
         _passes={job.recompute: forecast},
         _steady=_in_half_precision(steady) if job.half_precision else steady,
-        _input_bytes=lambda shape: BATCHES_HELD * samples.bytes_of(shape),
+        _input_bytes=lambda shape: batches_held() * samples.bytes_of(shape),
         _can_resize=True,
         _room=measure_room(),
     )
@@ -99,7 +99,7 @@ def _check_probes(job: Job) -> int:
     # Weights and their gradients. The largest gradient is made once more to be added, twice if its weight is tied.
     tensors = _FLOAT32_BYTES * (shallow[-1] * (1 if job.lora_rank else 2) + 2 * largest)
     room = measure_room()
-    needed = tensors + room.margin(tensors)
+    needed = tensors + room.margin(_FLOAT32_BYTES * largest)
     if room.available is not None and needed > room.available:
         raise PlanningError(
             f"Its probes, with {job.depths[-1]} of {job.config.depth} layers, need about {format_bytes(needed)}, and "

@@ -39,7 +39,9 @@ def build_model(config: ModelConfig, depth: int) -> Any:
 def _model_class(name: str) -> Any:
     found = getattr(transformers, _RENAMED.get(name, name), None)
     if not (isinstance(found, type) and issubclass(found, PretrainedModel) and getattr(found, "config_class", None)):
-        close = difflib.get_close_matches(name, [known for known in dir(transformers) if known != name], n=1, cutoff=0.8)
+        close = difflib.get_close_matches(
+            name, [known for known in dir(transformers) if known != name], n=1, cutoff=0.8
+        )
         hint = f", such as {close[0]}" if close else ""
         raise ConfigError(f"{TITLES[_PACKAGE]} has no model {name!r}. Name another with --architecture{hint}")
     return found

@@ -1,6 +1,7 @@
 """Records every allocation of one pass, with Paddle's profiler."""
 
 import gc
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,6 +36,12 @@ class Recording:
     events: list[tuple[Key, int]]  # in order: 1 allocates, -1 frees
     turn: int  # how many events came before backward
     counted_rise: int  # the peak above the start, by Paddle's counter; a lower bound where that cannot be reset
+
+    @property
+    def peak(self) -> int:
+        """Above the start. The counter is asked too, in case the profiler misses allocations."""
+        levels = itertools.accumulate(self.sizes[key] * sign for key, sign in self.events)
+        return max(self.counted_rise, *levels)
 
 
 class _Event(NamedTuple):

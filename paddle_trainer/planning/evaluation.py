@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 
 from paddle_trainer.capture.census import tensors_in
+from paddle_trainer.planning.allocations import record
 from paddle_trainer.planning.growth import Growth, Shape
 from paddle_trainer.planning.probes import fit_pass, probe_shapes
 from paddle_trainer.planning.samples import Samples
@@ -40,14 +42,16 @@ class EvaluationForecast:
         if not self._samples.can_resize:
             batches = [Shape(rows, self._samples.length or 1) for rows, _ in batches]
         passes = {shape: self._pass.timeline(shape).peak for shape in set(batches)}
+        copies = _copies_made_by_padding()
         peak = pile = previous = rows = widest = 0
         for count, shape in enumerate(batches, start=1):
             peak = max(peak, pile + previous + passes[shape])
             previous = self._kept_bytes(shape.rows * piling.ranks, shape.length)
+            is_padded = self._kept_bytes(1, shape.length) != self._kept_bytes(1, widest)
             rows, widest = rows + shape.rows * piling.ranks, max(widest, shape.length)
             if pile:  # joining makes a new pile, padded to the longest row, beside the old one
                 joined = self._kept_bytes(rows, widest)
-                peak, pile = max(peak, pile + previous + joined), joined
+                peak, pile = max(peak, pile + previous + joined + is_padded * copies * max(pile, previous)), joined
             else:
                 pile, previous = previous, 0
             if count == len(batches) or count % (piling.batches_on_device or len(batches)) == 0:
@@ -57,3 +61,14 @@ class EvaluationForecast:
 
     def _kept_bytes(self, rows: int, length: int) -> int:
         return int(self._kept.at(Shape(rows, length))[0])
+
+
+def _copies_made_by_padding() -> int:
+    """Writing a pile into a wider one copies it on the way, on some devices."""
+    pile = paddle.zeros([64, 63, 16])
+
+    def pad() -> None:
+        wider = paddle.zeros([65, 64, 16])
+        wider[:64, :63] = pile
+
+    return round(record(pad).peak / (int(pile.size) * pile.element_size())) - 1

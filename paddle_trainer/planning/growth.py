@@ -5,7 +5,7 @@ simplest formula that fits, in place of fitting all terms at once, keeps the all
 extrapolated as growth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,22 +57,35 @@ class Growth:
 
 def _simplest_fit(terms: Floats, sizes: Floats, alignment: int) -> Floats:
     """A size that no formula explains gets the closest single term, which at least extrapolates tamely."""
-    chosen, misfit = _best_fit(_SINGLE, terms, sizes)
-    for formulas in (_PAIRS, _TRIPLES):
+    chosen, _ = _best_fit(_SINGLE, _least_squares, terms, sizes)
+    unexplained = np.ones(sizes.shape[1], bool)
+    for formulas, solve in ((_SINGLE, _rounded_up), (_PAIRS, _least_squares), (_TRIPLES, _least_squares)):
         if len(formulas[0]) < len(terms):  # with as many terms as probes, anything fits
-            coefficients, new_misfit = _best_fit(formulas, terms, sizes)
-            better = (misfit >= alignment) & (new_misfit < alignment)
-            chosen[:, better], misfit[better] = coefficients[:, better], new_misfit[better]
+            coefficients, misfit = _best_fit(formulas, solve, terms, sizes)
+            explained = unexplained & (misfit < alignment)
+            chosen[:, explained] = coefficients[:, explained]
+            unexplained &= ~explained
     return chosen
 
 
-def _best_fit(formulas: list[list[tuple[int, int]]], terms: Floats, sizes: Floats) -> tuple[Floats, Floats]:
+def _least_squares(terms: Floats, sizes: Floats) -> Floats:
+    return np.asarray(np.linalg.lstsq(terms, sizes, rcond=None)[0])
+
+
+def _rounded_up(term: Floats, sizes: Floats) -> Floats:
+    """An allocator only ever rounds up, so the least ratio is the closest to the truth."""
+    return np.asarray((sizes / term).min(axis=0))
+
+
+def _best_fit(
+    formulas: list[list[tuple[int, int]]], solve: Callable[[Floats, Floats], Floats], terms: Floats, sizes: Floats
+) -> tuple[Floats, Floats]:
     best = np.zeros((len(_TERMS), sizes.shape[1]))
     least_misfit = np.full(sizes.shape[1], np.inf)
     for formula in formulas:
         used = [_TERMS.index(term) for term in formula]
         coefficients = np.zeros_like(best)
-        coefficients[used] = np.linalg.lstsq(terms[:, used], sizes, rcond=None)[0]
+        coefficients[used] = solve(terms[:, used], sizes)
         misfit = np.abs(terms @ coefficients - sizes).max(axis=0).round(3)
         better = misfit < least_misfit
         best[:, better], least_misfit[better] = coefficients[:, better], misfit[better]

@@ -13,6 +13,7 @@ from paddle_trainer.units import MIB, format_bytes
 # What allocators lose to gaps, as a share of the bytes that come and go in a step. docs/planning.md has the evidence.
 _DEVICE_SLACK = 0.10
 _HOST_SLACK = 0.25
+_HEAP_BYTES = 512 * MIB  # of these the host loses as much again: malloc keeps small blocks in a heap that only grows
 _ASSUMED_CUDA_CONTEXT = 768 * MIB
 
 
@@ -23,14 +24,16 @@ class Room:
     available: int | None  # the capacity, less what others hold
     overhead: int
     overhead_is: str
-    slack: float
 
     def margin(self, passing_bytes: int) -> int:
-        return self.overhead + round(self.slack * passing_bytes)
+        if self.device != "cpu":
+            return self.overhead + round(_DEVICE_SLACK * passing_bytes)
+        in_heap = min(passing_bytes, _HEAP_BYTES)
+        return self.overhead + in_heap + round(_HOST_SLACK * (passing_bytes - in_heap))
 
-    def describe_margin(self) -> str:
-        slack = f"{self.slack:.0%} of activations and temporaries for the allocator's gaps (an allowance)"
-        return f"{format_bytes(self.overhead)} {self.overhead_is}, and {slack}"
+    def describe(self, margin: int) -> str:
+        gaps = f"{format_bytes(margin - self.overhead)} for the allocator's gaps (an allowance)"
+        return f"{format_bytes(self.overhead)} {self.overhead_is}, and {gaps}" if self.overhead else gaps
 
     def resolve(self, budget: int | str) -> int:
         """In bytes. A share is of the capacity, but never more than others have left."""
@@ -63,13 +66,12 @@ def measure_room() -> Room:
         overhead = context
     # A card counts our own context among what is taken.
     available = None if limit is None else limit.bytes - max(limit.taken - context, 0)
-    slack = _HOST_SLACK if device.is_cpu else _DEVICE_SLACK
-    return Room(str(device), limit.bytes if limit else None, available, overhead, overhead_is, slack)
+    return Room(str(device), limit.bytes if limit else None, available, overhead, overhead_is)
 
 
 def _context(recorder: Recorder) -> tuple[int, str]:
     if not recorder.device.is_cuda:
-        return 0, "for the device's runtime (unknown)"
+        return 0, ""
     card = read_card(recorder.device)
     if card is None or card.other_processes is None:
         return _ASSUMED_CUDA_CONTEXT, "for CUDA's context (assumed)"

@@ -14,6 +14,7 @@ from paddle_trainer.planning.allocations import Recording
 from paddle_trainer.planning.growth import Floats, Growth, Shape
 
 TOLERANCE = 0.02  # a forecast that misses a probe by more is not trusted
+_ROUNDINGS = 4  # how far the allocator's rounding of a fitted size can grow on the way to the largest probe
 
 
 class Timeline(NamedTuple):
@@ -58,9 +59,7 @@ class FittedPass:
         return Timeline(np.concatenate([[0], changes.cumsum()]), self._turn)
 
     def _peak_error(self, shape: Shape, probe: Recording) -> float:
-        """Paddle's counter is asked too, in case its profiler misses allocations."""
-        levels = np.cumsum([0, *(probe.sizes[key] * sign for key, sign in probe.events)])
-        seen = max(int(levels.max()), probe.counted_rise, 1)
+        seen = max(probe.peak, 1)
         rounding = (self.alignment - 1) * math.isqrt(len(probe.sizes))
         return max(abs(self.timeline(shape).peak - seen) - rounding, 0) / seen
 
@@ -73,7 +72,7 @@ class FittedPass:
                 continue
             column = self._columns.get(key)
             expected, seen = 0 if column is None else forecast[column], probe.sizes.get(key, 0)
-            miss = max(abs(expected - seen) - self.alignment, 0)
+            miss = max(abs(expected - seen) - _ROUNDINGS * self.alignment, 0)
             missed += miss
             if miss or column is None or not is_constant[column]:
                 growing += max(expected, seen)

@@ -16,17 +16,16 @@ from paddle_trainer.units import KIB
 
 Run = Callable[[Any], object]
 
-BATCHES_HELD = 3  # the one in use, and those that Paddle's loader has already put on the device
-
-_SHORTEST_CHECK, _LONGEST_CHECK = 32, 64
 _SMALL_ROW_BYTES = 4 * KIB
 
 
 def sequence_shapes(length: int) -> list[Shape]:
     """Four to fit, then a larger one to check. None has one row: kernels take short cuts for an axis of one."""
-    check = min(max(length // 4, _SHORTEST_CHECK), _LONGEST_CHECK, max(length, 8))
-    unit = check // 4 if check < _SHORTEST_CHECK else check // 32 * 8
-    return [Shape(2, unit), Shape(3, unit), Shape(2, 2 * unit), Shape(2, 3 * unit), Shape(4, 4 * unit)]
+    if length < 32:  # the model may allow no more. More rows keep its tensors clear of the allocator's rounding.
+        rows, unit = 4, max(length // 4, 2)
+    else:
+        rows, unit = 1, 8 if length < 256 else 16
+    return [Shape(rows * b, unit * s) for b, s in ((2, 1), (3, 1), (2, 2), (2, 3), (4, 4))]
 
 
 def probe_shapes(samples: Samples) -> list[Shape]:

@@ -54,6 +54,13 @@ def has_stepped(optimizer: Any) -> bool:
     return any(getattr(_innermost(optimizer), "_accumulators", {}).values())
 
 
+def batches_held(loader_workers: int = 0) -> int:
+    """The one in use, and those that Paddle's loader has read ahead. It does not count its workers' shared memory."""
+    if not get_recorder().device.is_cpu:
+        return 3
+    return 0 if loader_workers else 6
+
+
 def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
     main = getattr(parameter, "main_grad", None)
     return parameter._grad_ivar() if main is None else main

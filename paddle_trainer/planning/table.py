@@ -21,7 +21,7 @@ def describe_plan(plan: "MemoryPlan") -> str:
         f"Peak on {room.device} at {shape}: {format_bytes(plan.peak())} of tensors",
         f"  {', '.join(parts)}",
         f"Margin on top: {format_bytes(plan.margin())}",
-        f"  {room.describe_margin()}",
+        f"  {room.describe(plan.margin())}",
     ]
     if plan.evaluation_peak is not None:
         lines.append(f"Evaluation during training: {format_bytes(plan.evaluation_peak)} of tensors")

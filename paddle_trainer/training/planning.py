@@ -19,10 +19,10 @@ from paddle_trainer.planning.growth import Shape
 from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.planning.passes import TOLERANCE, FittedPass
 from paddle_trainer.planning.plan import MemoryPlan
-from paddle_trainer.planning.probes import BATCHES_HELD, fit_pass, probe_shapes
+from paddle_trainer.planning.probes import fit_pass, probe_shapes
 from paddle_trainer.planning.recompute import has_recompute, recompute_set, uses_recompute
 from paddle_trainer.planning.samples import Samples
-from paddle_trainer.planning.steady import Steady, calculate_steady, measure_steady
+from paddle_trainer.planning.steady import Steady, batches_held, calculate_steady, measure_steady
 from paddle_trainer.planning.untouched import attributes_kept, model_untouched
 from paddle_trainer.training.hooks import Hooks
 from paddle_trainer.training.planning_data import evaluation_data, training_samples
@@ -46,6 +46,7 @@ class Planner:
             steady = measure_steady(trainer.model, trainer.optimizer, alignment)
             steady = adjust_steady(steady, trainer, notes)
             evaluation_peak = self._evaluation_peak(steady, notes) if evaluation else None
+        held = batches_held(trainer.args.dataloader_num_workers)
         return MemoryPlan(
             batch_size=trainer.args.per_device_train_batch_size,
             seq_len=samples.length,
@@ -54,7 +55,7 @@ class Planner:
             notes=notes,
             _passes=passes,
             _steady=steady,
-            _input_bytes=lambda shape: BATCHES_HELD * samples.bytes_of(shape),
+            _input_bytes=lambda shape: held * samples.bytes_of(shape),
             _can_resize=samples.can_resize,
             _room=measure_room(),
         )
@@ -131,7 +132,8 @@ class Planner:
         if forecast.error > TOLERANCE:
             raise PlanningError(f"it missed a probe by {forecast.error:.1%}")
         piling = Piling(args.dataset_world_size, args.eval_accumulation_steps, get_recorder().device.is_cpu)
-        inputs = BATCHES_HELD * samples.bytes_of(Shape(batches[0].rows, samples.length or 1))
+        held = min(batches_held(args.dataloader_num_workers), len(batches))
+        inputs = held * samples.bytes_of(Shape(batches[0].rows, samples.length or 1))
         return inputs + forecast.rise(batches, piling)
 
 

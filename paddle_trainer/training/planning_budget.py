@@ -13,6 +13,7 @@ from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.recompute import has_recompute, uses_recompute
 from paddle_trainer.planning.samples import sequence_length
+from paddle_trainer.planning.steady import batches_held
 from paddle_trainer.training.arguments import tracing_options
 from paddle_trainer.training.hooks import Call, Hooks
 from paddle_trainer.training.planning import Planner
@@ -91,8 +92,10 @@ class MemoryBudget:
         return budget
 
     def _largest(self, plan: MemoryPlan, rows: int, length: int | None) -> int:
-        """The loader's batches stay whole on the device, however they are split."""
-        room = self._budget - plan._input_bytes(Shape(rows, length or 1))
+        """The loader's batches stay whole, and those of one optimizer step are kept in case it must be redone."""
+        whole = plan._input_bytes(Shape(rows, length or 1))
+        kept = whole * (self._trainer.args.gradient_accumulation_steps - 1) // batches_held()
+        room = self._budget - whole - kept
         return plan.largest_batch(max(room, 1), length)
 
     def _no_row_fits(self, plan: MemoryPlan) -> str:
@@ -123,7 +126,7 @@ class MemoryBudget:
     def _check_evaluation(self, plan: MemoryPlan) -> None:
         if plan.evaluation_peak is not None and plan.evaluation_peak + plan._room.overhead > self._budget:
             logger.warning(
-                "memory_budget: evaluation in whole batches would need %s of tensors. If its predictions are the cause, "
+                "memory_budget: evaluation in whole batches would need %s of tensors. If predictions are the cause, "
                 "shrink them with preprocess_logits_for_metrics, or set eval_accumulation_steps.",
                 format_bytes(plan.evaluation_peak),
             )

@@ -1,0 +1,55 @@
+"""For use inside a child."""
+
+import numpy as np
+import paddle
+
+from paddle_trainer.capture.recorder import existing_recorder
+from tests.support import models
+from tests.support.training import callback, make_trainer
+
+
+def llama_trainer(rows=None, model=None, *, batch=16, evaluates=False, extras=None, **arguments):
+    """Untraced, so that nothing resets Paddle's own peak."""
+    rows = models.causal_rows(4 * batch, 96) if rows is None else rows
+    extras = ({} if evaluates else {"eval_dataset": None}) | (extras or {})
+    arguments = {"skip_memory_metrics": True, "max_steps": 2, "per_device_train_batch_size": batch} | arguments
+    return make_trainer("output", model or models.llama(num_hidden_layers=1), rows, extras=extras, **arguments)
+
+
+def counted_peak():
+    """Paddle's own. Once something has reset it, the recorder knows the highest that it was."""
+    core = paddle.base.core
+    read = core.host_memory_stat_peak_value if paddle.get_device() == "cpu" else core.device_memory_stat_peak_value
+    recorder = existing_recorder()
+    return recorder.lifetime_peaks()[0] if recorder else read("Allocated", 0)
+
+
+def rows_of_each_pass(trainer):
+    """A list that gets the shape of each pass, once training has begun."""
+    seen = []
+    embedding = next(layer for layer in trainer.model.sublayers() if isinstance(layer, paddle.nn.Embedding))
+    embedding.register_forward_pre_hook(lambda _, inputs: seen.append(tuple(inputs[0].shape)))
+    trainer.add_callback(callback(on_train_begin=lambda *_, **__: seen.clear()))
+    return seen
+
+
+class Stream(paddle.io.IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return (dict(row) for row in self.source)
+
+
+class Branching(models.Mlp):
+    """Does far more work for a batch whose first label is 0."""
+
+    def forward(self, features, labels=None):
+        if labels[0] == 0:
+            features = features + 0 * self.hidden(features).tile([1, 50]).tanh().mean()
+        return super().forward(features, labels)
+
+
+def branching_trainer(**arguments):
+    rows = models.Rows(row | {"labels": np.int64(index > 5)} for index, row in enumerate(models.mlp_rows(15).rows))
+    return llama_trainer(rows, Branching(), **arguments)

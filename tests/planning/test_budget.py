@@ -1,0 +1,128 @@
+import numpy as np
+import paddle
+import pytest
+
+from paddle_trainer.units import MIB
+from tests.planning.common import Stream, branching_trainer, counted_peak, llama_trainer, rows_of_each_pass
+from tests.support import device, models, stack
+from tests.support.ranks import run_ranks, start_ranks
+from tests.support.training import records
+
+
+def train_on_small_device(capacity, rows=None, **arguments):
+    device.set_device_capacity(capacity)
+    trainer = llama_trainer(rows, **arguments)
+    passes = rows_of_each_pass(trainer)
+    trainer.train()
+    return passes
+
+
+def test_a_batch_that_does_not_fit_trains_in_the_largest_parts_that_do(on_device, capsys):
+    passes = on_device(train_on_small_device, 8 * MIB, memory_budget="100%")
+    size = max(rows for rows, _ in passes)
+    assert f"micro-batches of {size} rows of length 96" in capsys.readouterr().err
+    with pytest.raises((MemoryError, OSError), match=r"Out of memory|ResourceExhausted"):
+        on_device(train_on_small_device, 8 * MIB, micro_batch_size=int(size / 0.85) + 1)
+
+
+def train_with_one_long_row(iterable):
+    rows = models.causal_rows(80 if iterable else 32, 24)
+    rows.rows[-3] = models.causal_rows(1, 128).rows[0]
+    return train_on_small_device(
+        10 * MIB, Stream(rows.rows) if iterable else rows, memory_budget="90%", max_steps=len(rows) // 16
+    )
+
+
+def test_the_longest_row_decides(on_device):
+    passes = on_device(train_with_one_long_row, False)
+    assert max(length for _, length in passes) == 128
+    assert max(rows for rows, _ in passes) < 16
+
+
+def test_a_longer_row_than_planning_saw_shrinks_the_micro_batch(on_device):
+    passes = on_device(train_with_one_long_row, True)
+    assert passes[0] == (16, 24)
+    assert 1 < max(rows for rows, length in passes if length == 128) < 16
+
+
+def refusal(kind):
+    from paddle_trainer.planning.errors import PlanningError
+
+    device.set_device_capacity(8 * MIB)
+    trainer = {
+        # Its gradients would not even fit on the device.
+        "weights": lambda: llama_trainer(models.mlp_rows(16, 1024), models.Mlp(1024, 1280), memory_budget="8MiB"),
+        "row": lambda: llama_trainer(models.causal_rows(16, 500), memory_budget="4MiB"),
+        "branching": lambda: branching_trainer(memory_budget="8MiB"),
+    }[kind]()
+    with pytest.raises(PlanningError) as refused:
+        trainer.train()
+    assert trainer.state.global_step == 0
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "phrases"),
+    [
+        ("weights", ["8.0 MiB", "weights 5.0 MiB", "gradients 5.0 MiB", "optimizer state 10.0 MiB", "LoRA"]),
+        ("row", ["one row of length 500", "recompute", "shorter"]),
+        ("branching", ["missed a probe", "auto_micro_batch"]),
+    ],
+)
+def test_a_budget_that_cannot_be_met_stops_before_training(on_device, kind, phrases):
+    message = on_device(refusal, kind)
+    assert [phrase for phrase in phrases if phrase not in message] == []
+
+
+def peak_of_train_stage(**arguments):
+    from paddle_trainer.trace.records import MicroBatch
+
+    trainer = llama_trainer(models.causal_rows(8, 32), batch=1, skip_memory_metrics=False, **arguments)
+    peak = trainer.train().metrics["train_mem_tensor_peak"]
+    return peak, [record.reason for record in records("output", MicroBatch)]
+
+
+@stack.needs_peak_reset
+def test_the_trace_has_the_choice_but_not_the_probes(isolated):
+    peak, reasons = isolated(peak_of_train_stage, memory_budget="90%")
+    assert reasons == ["budget"]
+    assert peak == pytest.approx(isolated(peak_of_train_stage)[0], rel=0.02)  # a probe has four times the rows
+
+
+def parse(*words):
+    parser = stack.PdArgumentParser(stack.TrainingArguments)
+    assert "--memory_budget" in parser.format_help()
+    return parser.parse_args_into_dataclasses(["--output_dir", "output", "--device", "cpu", *words])[0].memory_budget
+
+
+def test_a_malformed_budget_is_refused_when_the_arguments_are_parsed(isolated):
+    with pytest.raises(ValueError, match=r"memory_budget needs a number and its unit.*20GiB"):
+        isolated(parse, "--memory_budget", "20")
+
+
+def train_rank(short_budget):
+    """Rank 1's budget is so many bytes more than its process holds now."""
+    from paddle_trainer.host.resident import resident_bytes
+
+    trainer = llama_trainer(models.causal_rows(64, 384), batch=16, memory_budget="90%")
+    plan = trainer.plan_memory()
+    if paddle.distributed.get_rank() == 1 and short_budget:
+        trainer.args.memory_budget = f"{resident_bytes() + short_budget}B"
+    passes = rows_of_each_pass(trainer)
+    trainer.train()
+    return max(rows for rows, _ in passes), models.weights(trainer.model), plan.peak() / counted_peak()
+
+
+def test_only_the_rank_that_is_short_splits_and_the_weights_are_the_same(start_child):
+    (rows, weights, accuracy), (short_rows, short_weights, _) = run_ranks(start_child, train_rank, 64 * MIB)
+    assert short_rows < rows == 16
+    assert accuracy == pytest.approx(1, abs=0.02)
+    np.testing.assert_equal(short_weights, weights)
+
+
+def test_all_ranks_stop_if_one_cannot_meet_its_budget(start_child):
+    first, second = start_ranks(start_child, train_rank, -100 * MIB)
+    with pytest.raises(RuntimeError, match="cannot be met on rank 1"):
+        first.result()
+    with pytest.raises(RuntimeError, match="before any batch"):
+        second.result()

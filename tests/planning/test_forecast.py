@@ -1,0 +1,178 @@
+"""Forecasts against Paddle's own counter over real training."""
+
+import re
+
+import paddle
+import pytest
+
+from paddle_trainer.units import MIB
+from tests.planning.common import branching_trainer, counted_peak, llama_trainer
+from tests.support import device, models, stack
+
+
+def forecast_and_train(kind):
+    from paddle_trainer.planning.recompute import recompute_set
+
+    model = models.bert(dropout=0.1) if kind == "bert" else models.llama(lora=kind == "lora")
+    rows = models.classification_rows if kind == "bert" else models.causal_rows
+    plan = llama_trainer(rows(8, 32), model, batch=2).plan_memory()
+    with recompute_set(model, kind == "recompute"):
+        llama_trainer(rows(64, 128), model).train()
+    return plan.peak(batch_size=16, seq_len=128, recompute=kind == "recompute"), counted_peak()
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "lora", "recompute"])
+def test_the_peak_at_a_larger_batch_and_length(isolated, kind):
+    forecast, real = isolated(forecast_and_train, kind)
+    assert forecast == pytest.approx(real, rel=0.01)
+
+
+def test_the_peak_on_a_device(on_device):
+    forecast, real = on_device(forecast_and_train, "llama")
+    assert forecast == pytest.approx(real, rel=0.02)
+
+
+def wide_mlp(optimizer_name):
+    model = models.Mlp(features=512, hidden=2048)
+    schedule = paddle.optimizer.lr.StepDecay(0.01, 1000)
+    optimizer = getattr(paddle.optimizer, optimizer_name)(schedule, parameters=model.parameters())
+    trainer = llama_trainer(models.mlp_rows(64, 512), model, extras={"optimizers": (optimizer, schedule)})
+    before = trainer.plan_memory()
+    trainer.train()
+    return before.breakdown().optimizer, trainer.plan_memory().breakdown().optimizer
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW", "Momentum", "RMSProp"])
+def test_the_calculated_optimizer_state_is_what_training_makes(isolated, optimizer):
+    calculated, measured = isolated(wide_mlp, optimizer)
+    assert measured > 4 * MIB
+    assert calculated == pytest.approx(measured, abs=64)
+
+
+def evaluate(shortest, argmax):
+    extras = {"compute_metrics": lambda _: {}}
+    if argmax:
+        extras["preprocess_logits_for_metrics"] = lambda logits, _: logits.argmax(-1)
+    rows = models.causal_rows(96, 48, shortest=shortest)
+    rows.rows[-5] = models.causal_rows(1, 96 if shortest else 48).rows[0]
+    extras["eval_dataset"] = rows
+    trainer = llama_trainer(models.causal_rows(8, 8), batch=2, extras=extras, per_device_eval_batch_size=16)
+    plan = trainer.plan_memory()
+    trainer.train()
+    trainer.evaluate()
+    return plan.evaluation_peak, counted_peak()
+
+
+@pytest.mark.parametrize(("shortest", "argmax"), [(None, False), (8, False), (8, True)])
+def test_evaluations_peak_counts_predictions_and_one_late_long_batch(isolated, shortest, argmax):
+    forecast, real = isolated(evaluate, shortest, argmax)
+    assert forecast == pytest.approx(real, rel=0.04)
+
+
+def ask_the_plan():
+    device.set_device_capacity(48 * MIB)
+    plan = llama_trainer(evaluates=True).plan_memory()
+    tight = plan.peak(12, 200)
+    parts = plan.breakdown(12, 200)
+    return {
+        "text": str(plan),
+        "sum": (sum(getattr(parts, name) for name in parts.__struct_fields__), tight),
+        "inverse": [plan.largest_batch(size, 200, margin=False) for size in (tight, tight - 1, 1)],
+        "with margin": [plan.largest_batch(tight + plan.margin(12, 200) - less, 200) for less in (0, 1)],
+        "forms": [plan.largest_batch(budget) for budget in ("24MiB", "50%", 24 * MIB)],
+    }
+
+
+def test_a_plan_inverts_adds_up_and_prints(on_device):
+    answers = on_device(ask_the_plan)
+    assert answers["sum"][0] == answers["sum"][1]
+    assert answers["inverse"] == [12, 11, 0]
+    assert answers["with margin"] == [12, 11]
+    assert len(set(answers["forms"])) == 1 and answers["forms"][0] > 16
+    text = answers["text"]
+    assert "Without recompute" in text and "With recompute" in text and "Evaluation" in text
+    assert re.search(r"batch size 16 .* MiB \+ .* MiB \+ .* MiB -\n", text)
+    assert len(text.splitlines()) < 25
+
+
+def plan_branching():
+    from paddle_trainer.planning.errors import PlanningError
+
+    plan = branching_trainer().plan_memory()
+    with pytest.raises(PlanningError, match="missed a probe by"):
+        plan.peak(batch_size=64)
+    return plan.is_reliable, plan.error, str(plan)
+
+
+def test_control_flow_that_depends_on_the_data_gives_the_error_and_no_figure(isolated):
+    is_reliable, error, text = isolated(plan_branching)
+    assert not is_reliable and error > 0.2
+    assert f"{error:.1%}" in text and "iB" not in text
+
+
+class FixedLength(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = paddle.nn.Embedding(models.VOCABULARY, 64), paddle.nn.Linear(64 * 200, 3)
+
+    def forward(self, input_ids, labels):
+        return paddle.nn.functional.cross_entropy(self.head(self.embedding(input_ids).tanh().flatten(1)), labels)
+
+
+def plan_fixed_length():
+    from paddle_trainer.planning.errors import PlanningError
+
+    trainer = llama_trainer(models.classification_rows(256, 200), FixedLength(), batch=64)
+    plan = trainer.plan_memory()
+    with pytest.raises(PlanningError, match="only its data's length of 200"):
+        plan.peak(seq_len=100)
+    with pytest.raises(ValueError, match="batch_size must be"):
+        plan.peak(batch_size=0)
+    trainer.train()
+    return plan.peak(), plan.breakdown().inputs, counted_peak()
+
+
+def test_a_model_of_fixed_length_is_forecast_at_that_length_only(isolated):
+    forecast, inputs, real = isolated(plan_fixed_length)
+    assert forecast - inputs <= real <= forecast * 1.001  # how far the loader has read ahead varies
+
+
+def plan_t5():
+    library = stack.upstream("transformers")
+    config = library.T5Config(vocab_size=128, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2, bos_token_id=0)
+    config.decoder_start_token_id = 0
+    rows = models.Rows(
+        {"input_ids": row["input_ids"], "labels": row["labels"][:24]} for row in models.causal_rows(64, 128)
+    )
+    trainer = llama_trainer(rows, library.T5ForConditionalGeneration(config))
+    plan = trainer.plan_memory()
+    trainer.train()
+    return plan.peak(), counted_peak()
+
+
+@stack.needs_paddlenlp
+def test_targets_keep_their_own_length(isolated):
+    forecast, real = isolated(plan_t5)
+    assert forecast == pytest.approx(real, rel=0.01)
+
+
+def refusal(change):
+    from paddle_trainer.planning.errors import PlanningError
+
+    trainer = llama_trainer()
+    profiler = paddle.profiler.Profiler() if change == "profiler" else None
+    if change == "no data":
+        trainer.train_dataset = None
+    if change == "stage2":
+        trainer.args.sharding = ["stage2"]
+    with pytest.raises(PlanningError) as refused:
+        trainer.plan_memory()
+    del profiler
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [("profiler", "one profiler"), ("no data", "no train_dataset"), ("stage2", "stage2")]
+)
+def test_what_cannot_be_forecast_is_refused_with_its_cause(isolated, change, cause):
+    assert cause in isolated(refusal, change)
