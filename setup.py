@@ -22,7 +22,7 @@ setup(
         "msgspec>=0.18",
         "numpy",
         "packaging>=22",
-        "plotly>=5",
+        "plotly>=5.18",  # the script of 5.0 needs eval, which the page forbids
         "psutil>=5.9",
         "rich>=13",
         "wrapt",
