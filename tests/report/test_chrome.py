@@ -9,6 +9,7 @@ from paddle_trainer.trace.records import Process, StageStart, Step
 from paddle_trainer.units import SECOND
 from tests.report import runs
 from tests.report.runs import PEAK, STEP
+from tests.support.ranks import run_ranks
 from tests.trace.test_reader import RECORDS, VERSION_1
 
 
@@ -85,6 +86,23 @@ def test_ranks_line_up_by_their_clock_on_one_host_and_by_their_first_step_across
     names = {event["pid"]: event["args"]["name"] for event in named(events, "process_name")}
     ends = {names[event["pid"]]: event["ts"] + event["dur"] for event in named(events, "step")}
     assert ends == {"Rank 0 (cpu)": 300_000, "Rank 1 (cpu)": 200_000, "Rank 3 (cpu)": 300_000}
+
+
+def train(folder):
+    from tests.support.training import make_trainer
+
+    make_trainer(folder).train()
+
+
+def test_two_real_ranks_are_two_processes_whose_steps_coincide(start_child, tmp_path):
+    run_ranks(start_child, train, tmp_path)
+    steps = named(export(tmp_path), "step")
+    first, second = ([event for event in steps if event["pid"] == pid] for pid in (1, 2))
+    assert len(first) == len(second) == 4
+    # Neither rank can finish a step before the other has finished the one before.
+    for ahead, behind in ((first, second), (second, first)):
+        for later, earlier in zip(ahead[1:], behind, strict=False):
+            assert later["ts"] + later["dur"] >= earlier["ts"] + earlier["dur"]
 
 
 def test_a_long_run_keeps_its_slowest_and_highest_steps(tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ function addPanel(figure, title, panel, index, domain, end) {
     const inView = view.toLimit || limitIsNear(panel);
     if (inView) top = Math.max(top, Math.min(Math.max(...panel.limit.y), NEAR * Math.min(...panel.limit.y)));
     figure.data.push(limitTrace(panel, end, y));
-    const text = `limit ${panel.limit.text}${inView ? "" : " ↑"}`;
+    const text = `limit for this process: ${panel.limit.text}${inView ? "" : " ↑"}`;
     figure.layout.annotations.push({ ...label, x: 1, text, font: { color: colour(inView ? "red" : "muted") } });
   }
   if (panel.highest) {
@@ -118,7 +118,7 @@ function addStages(figure, spans, ribbon) {
     figure.data.push({
       type: "bar", orientation: "h", name, width: 1,
       base: own.map((span) => span.start), x: own.map((span) => span.end - span.start), y: own.map(() => 0.5),
-      marker: { color: name === "train" ? faded("grey", 0.22) : faded(tone, 0.55) },
+      marker: { color: name === "train" ? faded("grey", 0.22) : faded(tone, 0.55), line: { width: 0 } },
       text: own.map((span) => (span.end - span.start > length / (narrow.matches ? 6 : 16) ? name : "")),
       textposition: "inside", insidetextanchor: "start", textangle: 0, textfont: { size: 11, color: colour("text") },
       hovertext: own.map((span) => `${name}: ${span.length}`), hoverinfo: "text",
