@@ -61,6 +61,7 @@ class ScriptArguments:
     max_seq_length: int = field(default=256, metadata={"help": "The text is cut into rows of this many tokens."})
     lora: bool = field(default=False, metadata={"help": "Freeze the model, and train low-rank adapters."})
     lora_rank: int = field(default=8, metadata={"help": "The rank of the adapters."})
+    plan: bool = field(default=False, metadata={"help": "Print which batch sizes and lengths would fit."})
 
 
 def load_text(options: ScriptArguments) -> str:
@@ -102,8 +103,8 @@ def main() -> None:
     parser = PdArgumentParser((ScriptArguments, TrainingArguments))
     parser.set_defaults(**DEFAULTS)
     options, args = parser.parse_args_into_dataclasses()
-    if not (args.do_train or args.do_eval):
-        parser.error("nothing to do: pass --do_train or --do_eval")
+    if not (args.do_train or args.do_eval or options.plan):
+        parser.error("nothing to do: pass --do_train, --do_eval or --plan")
     use_device(args.device)
     set_seed(args.seed)
 
@@ -120,6 +121,8 @@ def main() -> None:
         eval_dataset=MapDataset(held_out),
         tokenizer=tokenizer,
     )
+    if options.plan:
+        print(trainer.plan_memory())
     train_and_evaluate(trainer)
 
 

@@ -1,5 +1,6 @@
 """Counts the long-lived parts of training's memory from the tensors themselves."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ def _allocation(tensor: paddle.Tensor) -> tuple[int, int]:
     """Views and fused buffers share one allocation, which on a device is also rounded up."""
     if hasattr(tensor, "_holder_size"):
         return tensor.data_ptr() - tensor._offset(), tensor._holder_size()
-    return tensor.data_ptr(), int(tensor.size) * tensor.element_size()
+    return tensor.data_ptr(), math.prod(tensor.shape) * tensor.element_size()
 
 
 def take_census(model: paddle.nn.Layer, optimizer: object, device: Device) -> Census:

@@ -1,5 +1,6 @@
 """What a batch shows of its size, whatever its form."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,11 +26,11 @@ def count_tokens(batch: object, pad_id: int | None, *, may_read: bool) -> tuple[
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(batch, Mapping) or not isinstance(ids, _ARRAYS):
         return None, None
-    positions = int(ids.size)
+    positions = math.prod(ids.shape)  # a tensor's `size` is slow
     if not may_read:
         return positions, None
     mask = batch.get("attention_mask")
-    if isinstance(mask, _ARRAYS) and mask.size == positions:
+    if isinstance(mask, _ARRAYS) and math.prod(mask.shape) == positions:
         values = _values(mask)
         marked = int(np.count_nonzero(values))
         additive = values.dtype.kind == "f" and values.max() <= 0  # 0 to keep, a large negative to drop

@@ -1,6 +1,7 @@
 """Follows evaluation and prediction batch by batch."""
 
 import contextlib
+import math
 from typing import Any
 
 from paddle_trainer.capture.census import tensors_in
@@ -14,7 +15,7 @@ from paddle_trainer.training.tracing import OpenStages, Tracing
 
 
 def _row_bytes(outputs: object) -> int:
-    return sum(int(t.size) * t.element_size() // t.shape[0] for t in tensors_in(outputs) if t.shape and t.shape[0])
+    return sum(math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in tensors_in(outputs) if tensor.shape)
 
 
 class _Pile:
