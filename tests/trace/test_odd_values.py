@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("odd")
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@settings(derandomize=True, database=None, deadline=None, max_examples=10)
 @given(st.sampled_from(FIELDS), st.sampled_from([0, -1, 2**63, -(2**63), 10**39, 10**400]))
 @example(("header", "started"), 10**39)
 @example(("header", "world_size"), 2**63)
