@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import paddle
+
 from paddle_trainer.capture.oom import is_out_of_memory
 from paddle_trainer.host.resident import lifetime_peak_bytes
 from paddle_trainer.units import MIB, format_bytes
@@ -28,8 +30,8 @@ from tests.support.training import callback
 BATCH, LENGTH = 32, 128
 VOCABULARY = 1000
 CASES = ("BERT", "ERNIE", "GPT", "Llama", "Qwen2", "T5", "Llama, recompute", "Llama, LoRA", "Llama, LoRA, recompute")
-BUDGET_CASES = ("BERT", "Llama", "Llama, recompute")
-BUDGETS = (16 * MIB, 24 * MIB, 40 * MIB, 64 * MIB)
+BUDGET_CASES = ("Llama", "Llama, recompute", "Llama, mixed lengths", "BERT")
+BUDGETS = (24 * MIB, 36 * MIB, 50 * MIB)
 PRETRAINED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased")
 TIMEOUT_SECONDS = 1800
 
@@ -109,10 +111,18 @@ def evaluation(runners):
         print(f"  {label:<24}{'    '.join(cells)}", flush=True)
 
 
-def train_within(case, capacity, **arguments):
-    """The rows of the largest pass, or None if memory ran out."""
+def train_within(case, capacity, size=None):
+    """The rows of the largest pass, or None if memory ran out. `size` overrules the budget's choice."""
+    from paddle_trainer.planning.plan import MemoryPlan
+
+    if size:
+        MemoryPlan.largest_batch = lambda *_: size
     device.set_device_capacity(capacity)
-    trainer = make_trainer(case, ours=True, batch=64, length=64, max_steps=2, **arguments)
+    trainer = make_trainer(case, ours=True, batch=64, length=64, memory_budget="100%")
+    if "mixed" in case:  # longer with each step, which is the worst order for the allocator
+        steps = (models.causal_rows(64, length, shortest=16, vocabulary=VOCABULARY) for length in (32, 48, 64))
+        trainer.train_dataset = rows = models.Rows(row for step in steps for row in step.rows)
+        trainer._get_train_sampler = lambda: paddle.io.BatchSampler(rows, batch_size=64)
     passes = rows_of_each_pass(trainer)
     try:
         trainer.train()
@@ -128,8 +138,8 @@ def budget(runners):
     print("\nmemory_budget on a device of just that size. Target: never out of memory, at least 85% of the largest.")
     for case in BUDGET_CASES:
         for capacity in BUDGETS:
-            chosen = largest = run(train_within, case, capacity, memory_budget="100%")
-            while largest and largest < 64 and run(train_within, case, capacity, micro_batch_size=largest + 1):
+            chosen = largest = run(train_within, case, capacity)
+            while largest and largest < 64 and run(train_within, case, capacity, largest + 1):
                 largest += 1
             outcome = f"{chosen} of {largest} rows, {chosen / largest:.0%}" if chosen else "OUT OF MEMORY"
             print(f"  {case:<24}{format_bytes(capacity):>10}  {outcome}", flush=True)

@@ -28,6 +28,7 @@ from paddle_trainer.units import format_bytes
 
 _FLOAT32_BYTES = 4
 _PROBED_LENGTH = 128  # as if the data had it, which makes the longest probe 32
+_PROBE_HEADROOM = 1.1  # for the probes' few activations
 _OPTIMIZERS = {"adamw": "AdamW", "momentum": "Momentum", "sgd": "SGD"}
 
 Progress = Callable[[str, float], object]  # what is being done, and the share that is done
@@ -99,7 +100,7 @@ def _check_probes(job: Job) -> int:
     # Weights and their gradients. The largest gradient is made once more to be added, twice if its weight is tied.
     tensors = _FLOAT32_BYTES * (shallow[-1] * (1 if job.lora_rank else 2) + 2 * largest)
     room = measure_room()
-    needed = tensors + room.margin(_FLOAT32_BYTES * largest)
+    needed = round(tensors * _PROBE_HEADROOM) + room.overhead
     if room.available is not None and needed > room.available:
         raise PlanningError(
             f"Its probes, with {job.depths[-1]} of {job.config.depth} layers, need about {format_bytes(needed)}, and "

@@ -7,11 +7,13 @@ from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.planning.errors import PlanningError
+from paddle_trainer.planning.growth import Shape
+from paddle_trainer.planning.passes import PassForecast
 from paddle_trainer.sizes import parse_budget
 from paddle_trainer.units import MIB, format_bytes
 
 # What allocators lose to gaps, as a share of the bytes that come and go in a step. docs/planning.md has the evidence.
-_DEVICE_SLACK = 0.10
+_DEVICE_SLACK = 0.04  # on top of the gaps that the model of its allocator shows
 _HOST_SLACK = 0.25
 _HEAP_BYTES = 512 * MIB  # of these the host loses as much again: malloc keeps small blocks in a heap that only grows
 _ASSUMED_CUDA_CONTEXT = 768 * MIB
@@ -25,14 +27,15 @@ class Room:
     overhead: int
     overhead_is: str
 
-    def margin(self, passing_bytes: int) -> int:
+    def margin(self, forecast: PassForecast, shape: Shape) -> int:
+        passing = forecast.timeline(shape).peak
         if self.device != "cpu":
-            return self.overhead + round(_DEVICE_SLACK * passing_bytes)
-        in_heap = min(passing_bytes, _HEAP_BYTES)
-        return self.overhead + in_heap + round(_HOST_SLACK * (passing_bytes - in_heap))
+            return self.overhead + forecast.gaps(shape) + round(_DEVICE_SLACK * passing)
+        in_heap = min(passing, _HEAP_BYTES)
+        return self.overhead + in_heap + round(_HOST_SLACK * (passing - in_heap))
 
     def describe(self, margin: int) -> str:
-        gaps = f"{format_bytes(margin - self.overhead)} for the allocator's gaps (an allowance)"
+        gaps = f"{format_bytes(margin - self.overhead)} for the allocator's gaps (calculated)"
         return f"{format_bytes(self.overhead)} {self.overhead_is}, and {gaps}" if self.overhead else gaps
 
     def resolve(self, budget: int | str) -> int:

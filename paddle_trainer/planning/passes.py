@@ -12,6 +12,7 @@ import numpy as np
 
 from paddle_trainer.planning.allocations import Recording
 from paddle_trainer.planning.growth import Floats, Growth, Shape
+from paddle_trainer.planning.pool import reserved_by
 
 TOLERANCE = 0.02  # a forecast that misses a probe by more is not trusted
 _ROUNDINGS = 4  # how far the allocator's rounding of a fitted size can grow on the way to the largest probe
@@ -37,6 +38,9 @@ class PassForecast(Protocol):
 
     def timeline(self, shape: Shape) -> Timeline: ...
 
+    def gaps(self, shape: Shape) -> int:
+        """What a device's allocator reserves beyond the peak."""
+
 
 class FittedPass:
     def __init__(self, probes: Mapping[Shape, Recording]) -> None:
@@ -55,8 +59,14 @@ class FittedPass:
         )
 
     def timeline(self, shape: Shape) -> Timeline:
-        changes = self._growth.at(shape)[self._order] * self._signs
-        return Timeline(np.concatenate([[0], changes.cumsum()]), self._turn)
+        return Timeline(np.concatenate([[0], self._changes(shape).cumsum()]), self._turn)
+
+    def gaps(self, shape: Shape) -> int:
+        requests = list(zip(self._order.tolist(), map(int, self._changes(shape)), strict=True))
+        return max(reserved_by(requests) - self.timeline(shape).peak, 0)
+
+    def _changes(self, shape: Shape) -> Floats:
+        return np.asarray(self._growth.at(shape)[self._order] * self._signs)
 
     def _peak_error(self, shape: Shape, probe: Recording) -> float:
         seen = max(probe.peak, 1)
@@ -98,6 +108,10 @@ class DeepenedPass:
         per_layer = deeper.levels[deeper.turn] - shallow.levels[shallow.turn]
         levels[deeper.turn - before + 1 : deeper.turn + after] += self._further_layers * per_layer
         return Timeline(levels, deeper.turn)
+
+    def gaps(self, shape: Shape) -> int:
+        shallow, deeper = self._shallow.gaps(shape), self._deeper.gaps(shape)
+        return deeper + self._further_layers * max(deeper - shallow, 0)
 
 
 def _in_step(first: Floats, second: Floats) -> int:

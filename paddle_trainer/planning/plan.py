@@ -2,8 +2,9 @@
 
 import bisect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from paddle_trainer.planning.errors import PlanningError
 from paddle_trainer.planning.growth import Shape
@@ -30,6 +31,7 @@ class MemoryPlan:
     _input_bytes: Callable[[Shape], int]
     _can_resize: bool
     _room: Room
+    _trained: Sequence[str] = ()  # the names of the parameters that get a gradient
 
     @property
     def error(self) -> float:
@@ -61,20 +63,18 @@ class MemoryPlan:
         self, batch_size: int | None = None, seq_len: int | None = None, *, recompute: bool | None = None
     ) -> int:
         """What the process or the card needs on top of `peak`."""
-        parts = self.breakdown(batch_size, seq_len, recompute=recompute)
-        return self._room.margin(parts.activations + parts.temporaries)
+        return self._room.margin(self._pass(recompute), self._shape(batch_size, seq_len))
 
     def largest_batch(
         self, budget: int | str, seq_len: int | None = None, *, recompute: bool | None = None, margin: bool = True
     ) -> int:
         """The most rows whose peak and margin fit the budget, or 0. `margin=False` counts tensors alone."""
         limit = self._room.resolve(budget)
-
-        def needs(rows: int) -> int:
-            extra = self.margin(rows, seq_len, recompute=recompute) if margin else 0
-            return self.peak(rows, seq_len, recompute=recompute) + extra
-
-        return bisect.bisect_right(range(1, _MOST_ROWS), limit, key=needs)
+        peak, extra = (partial(size, seq_len=seq_len, recompute=recompute) for size in (self.peak, self.margin))
+        most = bisect.bisect_right(range(1, _MOST_ROWS), limit, key=peak)
+        if not margin:
+            return most
+        return bisect.bisect_right(range(1, most + 1), limit, key=lambda rows: peak(rows) + extra(rows))
 
     def _shape(self, batch_size: int | None, seq_len: int | None) -> Shape:
         if seq_len not in (None, self.seq_len) and not self._can_resize:

@@ -30,8 +30,7 @@ class Steady(NamedTuple):
 
 def measure_steady(model: paddle.nn.Layer, optimizer: Any, alignment: int) -> Steady:
     """Call it after a pass, when exactly the parameters that train have a gradient."""
-    trained = [parameter for parameter in model.parameters() if gradient_of(parameter) is not None]
-    return _steady(model, optimizer, trained, alignment)
+    return _steady(model, optimizer, with_gradients(model), alignment)
 
 
 def calculate_steady(model: paddle.nn.Layer, optimizer: Any) -> Steady:
@@ -59,6 +58,10 @@ def batches_held(loader_workers: int = 0) -> int:
     if not get_recorder().device.is_cpu:
         return 3
     return 0 if loader_workers else 6
+
+
+def with_gradients(model: paddle.nn.Layer) -> list[paddle.Tensor]:
+    return [parameter for parameter in model.parameters() if gradient_of(parameter) is not None]
 
 
 def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:

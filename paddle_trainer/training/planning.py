@@ -22,7 +22,7 @@ from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.probes import fit_pass, probe_shapes
 from paddle_trainer.planning.recompute import has_recompute, recompute_set, uses_recompute
 from paddle_trainer.planning.samples import Samples
-from paddle_trainer.planning.steady import Steady, batches_held, calculate_steady, measure_steady
+from paddle_trainer.planning.steady import Steady, batches_held, calculate_steady, measure_steady, with_gradients
 from paddle_trainer.planning.untouched import attributes_kept, model_untouched
 from paddle_trainer.training.hooks import Hooks
 from paddle_trainer.training.planning_data import evaluation_data, training_samples
@@ -45,6 +45,7 @@ class Planner:
             alignment = min(forecast.alignment for forecast in passes.values())
             steady = measure_steady(trainer.model, trainer.optimizer, alignment)
             steady = adjust_steady(steady, trainer, notes)
+            trained = [parameter.name for parameter in with_gradients(trainer.model)]
             evaluation_peak = self._evaluation_peak(steady, notes) if evaluation else None
         held = batches_held(trainer.args.dataloader_num_workers)
         return MemoryPlan(
@@ -58,6 +59,7 @@ class Planner:
             _input_bytes=lambda shape: held * samples.bytes_of(shape),
             _can_resize=samples.can_resize,
             _room=measure_room(),
+            _trained=trained,
         )
 
     def calculate_steady(self) -> Steady:

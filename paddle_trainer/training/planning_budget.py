@@ -17,6 +17,7 @@ from paddle_trainer.planning.steady import batches_held
 from paddle_trainer.training.arguments import tracing_options
 from paddle_trainer.training.hooks import Call, Hooks
 from paddle_trainer.training.planning import Planner
+from paddle_trainer.training.planning_cache import TidyCache
 from paddle_trainer.units import format_bytes
 
 _STEADY = ("weights", "gradients", "optimizer state", "other tensors")
@@ -34,6 +35,7 @@ class MemoryBudget:
         if tracing_options(trainer.args).memory_budget is not None:
             hooks.around("train", self._train)
             hooks.around("training_step", self._training_step)
+            self._cache = TidyCache(trainer, hooks)
 
     def _train(self, call: Call, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -70,6 +72,7 @@ class MemoryBudget:
             raise PlanningError(self._no_row_fits(plan))
         self._plan, self._size, self._longest = plan, min(size, self._size), plan.seq_len or 0
         self._apply(plan, plan.seq_len)
+        self._cache.start(plan._trained)
         self._check_evaluation(plan)
 
     def _checked_budget(self) -> int:
