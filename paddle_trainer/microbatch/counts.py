@@ -24,7 +24,7 @@ _MEASURES: dict[str, Callable[[Any], Any]] = {
 
 def count_by_row(splitter: Splitter, wanted: Collection[str] | None = None) -> Counts:
     """All counts or, to spare copies from the device, those wanted. `ROWS` is always there, and first."""
-    counts = {ROWS: np.ones(splitter.rows)}
+    counts: Counts = {ROWS: np.ones(splitter.rows)}
     for field, array, by_row in _fields(splitter):
         names = {f"{field}: {name}": measure for name, measure in _MEASURES.items()}
         if chosen := [name for name in names if wanted is None or name in wanted]:
@@ -69,8 +69,8 @@ def agree(first: Any, second: Any) -> bool:
 
 def telling_rows(counts: Counts, names: Sequence[str], wanted: int) -> list[int]:
     """The rows on which these counts disagree the most: first those of one extreme, then those of the other."""
-    rows = [range(row, row + 1) for row in range(len(counts[ROWS]))]
-    by_row = [shares(counts, name, rows) for name in names if name != NOTHING] or [counts[ROWS]]
+    useful = [counts[name] for name in names if name != NOTHING and counts[name].any()] or [counts[ROWS]]
+    by_row = [count / count.sum() for count in useful]
     gap = max((other - by_row[0] for other in by_row), key=lambda gaps: np.abs(gaps).sum())
     order = np.argsort(gap, kind="stable").tolist()
     return [*order[: wanted // 2], *order[len(order) - (wanted - wanted // 2) :]]

@@ -18,8 +18,8 @@ from paddle_trainer.microbatch.means import Site
 from paddle_trainer.microbatch.probe import Probe, Reading
 from paddle_trainer.microbatch.splitting import Rows
 
-_NOISE = 1e-5  # of float32, relative
-_SMALLEST_SCALE = 1e-2  # a loss or gradient below this is mostly rounding, so errors are taken against this instead
+NOISE = 1e-5  # of float32, relative
+SMALLEST_SCALE = 1e-2  # a loss or gradient below this is mostly rounding, so errors are taken against this instead
 
 
 @dataclass
@@ -93,8 +93,8 @@ class _Comparison:
                 "the loss of a few rows together is no weighted sum of their losses apart"
                 + (f" (the best weights are {least:.2%} off)" if np.isfinite(least) else "")
             )
-        has_rest = not self._terms or max(map(self._size, rests)) > max(_NOISE, self._tolerance / 10)
-        fitting = [name for name, error in errors.items() if error <= max(3 * least, _NOISE)]
+        has_rest = not self._terms or max(map(self._size, rests)) > max(NOISE, self._tolerance / 10)
+        fitting = [name for name, error in errors.items() if error <= max(3 * least, NOISE)]
         sites = {site for reading in (self._whole, *self._readings) for site in reading.denominators}
         return Recipe(self._terms, sites, fitting if has_rest else [], self._tolerance)
 
@@ -123,7 +123,7 @@ class _Comparison:
         if not np.isfinite(self._target).all():  # these rows can tell nothing
             return 0
         size = max(
-            np.linalg.norm(difference[part]) / max(float(np.linalg.norm(self._target[part])), _SMALLEST_SCALE)
+            np.linalg.norm(difference[part]) / max(float(np.linalg.norm(self._target[part])), SMALLEST_SCALE)
             for part in (slice(1), slice(1, None))
         )
         return float(size) if np.isfinite(difference).all() else np.inf

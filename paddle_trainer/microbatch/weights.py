@@ -17,7 +17,7 @@ from paddle_trainer.microbatch.errors import UnsplittableError, WrongWeightsErro
 from paddle_trainer.microbatch.means import Mean, Site
 from paddle_trainer.microbatch.passes import Passes
 from paddle_trainer.microbatch.probe import HALF, Probe
-from paddle_trainer.microbatch.recipe import Recipe, find_recipe
+from paddle_trainer.microbatch.recipe import NOISE, SMALLEST_SCALE, Recipe, find_recipe
 from paddle_trainer.microbatch.splitting import Rows, Splitter
 
 _PROBE_ROWS = 4
@@ -166,18 +166,18 @@ class Weights:
         if self.recipe.rest:
             self._renew_slopes(loss, present)
             return all(site in self.recipe.sites or mean.tensor.stop_gradient for site, mean in means.items())
-        if self._is_sum_of_terms(loss, present):
-            return True
-        self._renew_slopes(loss, present)
-        return self._is_sum_of_terms(loss, present)
+        if self._gap(loss, present) > NOISE:
+            self._renew_slopes(loss, present)
+            return not self._gap(loss, present) > self.recipe.tolerance
+        return True
 
     def _present(self, means: dict[Site, Mean]) -> dict[Site, Any]:
         return {site: means[site].tensor for site in self.terms if site in means}
 
-    def _is_sum_of_terms(self, loss: Any, present: dict[Site, Any]) -> bool:
-        """A loss that is not finite passes, to be dealt with as it would be in a whole batch."""
+    def _gap(self, loss: Any, present: dict[Site, Any]) -> float:
+        """Between the loss and the sum of its terms. NaN passes, to be dealt with as it would be in a whole batch."""
         values = [self.recipe.slopes[site] * float(mean) for site, mean in present.items()]
-        return not abs(float(loss.sum()) - sum(values)) > self.recipe.tolerance / 10 * sum(map(abs, values))
+        return abs(float(loss.sum()) - sum(values)) / max(sum(map(abs, values)), SMALLEST_SCALE)
 
     def _renew_slopes(self, loss: Any, present: dict[Site, Any]) -> None:
         """A term's coefficient may follow a schedule."""

@@ -46,7 +46,7 @@ def _unsupported_modes(trainer: Any) -> Iterator[str]:
 
 
 def without_synchronising(model: Any) -> contextlib.AbstractContextManager[None]:
-    return model.no_sync() if isinstance(model, paddle.DataParallel) else contextlib.nullcontext()  # type: ignore[no-any-return]
+    return model.no_sync() if isinstance(model, paddle.DataParallel) else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,111 @@
+"""What micro-batches save and cost: `python benchmarks/micro_batches.py`. Exits 1 if a target is missed.
+
+Peaks are Paddle's own counter, with tracing off. Times leave out two steps of warm-up, and are ratios within a round.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from typing import Any
+
+from harness import CORES, EachStep, Stopwatch, in_fresh_process, in_turn, ours, ratios, spread, stock
+
+# isort: split
+
+import numpy as np
+import paddle
+from paddlenlp import transformers
+from paddlenlp.datasets import MapDataset
+
+from paddle_trainer.units import format_bytes
+
+BATCH, PARTS, LENGTH, VOCABULARY = 32, 4, 64, 2000
+WARM_UP = 2
+SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
+MODELS = {
+    "Llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(VOCABULARY, use_cache=False, **SIZES)),
+    "BERT pre-training": lambda: transformers.BertForPretraining(
+        transformers.BertConfig(VOCABULARY, use_cache=False, **SIZES)
+    ),
+}
+WAYS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "whole": (stock, {}),
+    "automatic": (ours, {"auto_micro_batch": True}),
+    "accumulated": (stock, {"per_device_train_batch_size": BATCH // PARTS, "gradient_accumulation_steps": PARTS}),
+    "split": (ours, {"micro_batch_size": BATCH // PARTS}),
+}
+
+
+def make_rows(count: int) -> list[dict[str, Any]]:
+    """Each row counts a different share of its labels."""
+    random = np.random.default_rng(0)
+    return [
+        {"input_ids": ids, "labels": np.where(random.random(LENGTH) < random.uniform(0.05, 0.3), ids, -100)}
+        for ids in random.integers(1, VOCABULARY, (count, LENGTH))
+    ]
+
+
+def collate(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+
+
+def collate_for_bert(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    ids, labels = collate(rows).values()
+    positions = np.flatnonzero(labels >= 0)
+    heads = {"labels": labels.ravel()[positions], "next_sentence_label": ids[:, 0] % 2}
+    return {"input_ids": ids, "masked_positions": positions, **heads}
+
+
+def run(way: str, model: str, steps: int) -> tuple[float, int]:
+    """Seconds a step, and the peak of tensors."""
+    paddle.base.core.set_num_threads(CORES)
+    package, arguments = WAYS[way]
+    watch = Stopwatch(WARM_UP)
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"logging_steps": 1000, "save_strategy": "no", "report_to": ["none"], "disable_tqdm": True}
+        settings = {"device": "cpu", "max_steps": steps, "per_device_train_batch_size": BATCH, **quiet, **arguments}
+        package.Trainer(
+            model=MODELS[model](),
+            args=package.TrainingArguments(folder, **settings),
+            data_collator=collate if model == "Llama" else collate_for_bert,
+            train_dataset=MapDataset(make_rows(steps * BATCH)),
+            callbacks=[EachStep(watch)],
+        ).train()
+    return watch.wall, paddle.base.core.host_memory_stat_peak_value("Allocated", 0)
+
+
+def compare_peaks(model: str) -> bool:
+    whole, split = (in_fresh_process(run, way, model, WARM_UP + 1)[1] for way in ("whole", "split"))
+    print(f"  peak: {format_bytes(split)} split, {format_bytes(whole)} whole: {split / whole:.2f} (target 0.50)")
+    return split <= whole / 2
+
+
+def compare_times(model: str, rounds: int, steps: int) -> bool:
+    results = in_turn(list(WAYS), rounds, run, model, WARM_UP + steps)
+    times = {way: [seconds for seconds, _ in runs] for way, runs in results.items()}
+    met = True
+    for way, baseline, target in (("split", "accumulated", 1.05), ("automatic", "whole", 1.01)):
+        found = ratios(times[way], times[baseline])
+        milliseconds = 1000 * statistics.median(times[baseline])
+        print(f"  time, {way} over {baseline} ({milliseconds:.0f} ms): {spread(found, '.3f')} (target {target})")
+        met &= statistics.median(found) <= target
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="0 measures only the peaks")
+    parser.add_argument("--steps", type=int, default=20)
+    options = parser.parse_args()
+    met = True
+    for model in MODELS:
+        print(f"{model}, {BATCH} rows of {LENGTH} tokens in {PARTS} parts:", flush=True)
+        met &= compare_peaks(model)
+        if options.rounds:
+            met &= compare_times(model, options.rounds, options.steps)
+    return int(not met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""A split batch has the whole batch's gradient, loss and outputs, whatever the loss divides by."""
+
+import logging
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_trainer.microbatch.nesting import leaves
+from tests.microbatch import cases
+from tests.support import models, stack
+
+
+def train_and_predict(output_dir, name, sizes, **arguments):
+    results, warned, said = [], cases.messages(), cases.messages(logging.INFO)
+    for size in sizes:
+        trainer = cases.build(output_dir, cases.CASES[name](), micro_batch_size=size, **arguments)
+        results.append(cases.train(trainer) | {"outputs": []})
+        if not (stack.FORMERS and "lora" in name):
+            trainer.compute_metrics = lambda _: {}  # without it, upstream keeps no outputs
+            predicted = trainer.predict(trainer.eval_dataset)
+            results[-1]["outputs"] = [*leaves(predicted[:2]), predicted.metrics["test_loss"]]
+    return results, warned, any("extra forward pass" in line for line in said)
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_splitting_changes_nothing(isolated, tmp_path, name):
+    (whole, *split), warned, measured = isolated(train_and_predict, tmp_path, name, [None, 3, 1])
+    for found in split:
+        cases.assert_same_training(found, whole)
+        for output, expected in zip(found["outputs"], whole["outputs"], strict=True):
+            np.testing.assert_allclose(output, expected, atol=1e-5 * np.abs(expected).max())
+    assert not warned
+    assert measured == (name == "class weights" or (name == "llama with losses of zero" and not stack.FORMERS))
+
+
+@pytest.mark.parametrize("name", ["llama", "llama with losses of zero"])
+def test_with_accumulation(isolated, tmp_path, name):
+    (whole, split), _, _ = isolated(train_and_predict, tmp_path, name, [None, 3], gradient_accumulation_steps=2)
+    cases.assert_same_training(split, whole)
+
+
+def train_by_accumulation(output_dir):
+    arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": cases.BATCH}
+    rows = models.Rows(row for row in cases.uneven_rows(40).rows if row["labels"][0] >= 0)
+    return [
+        cases.train(cases.build(output_dir, {"model": models.llama(), "rows": rows}, **each))["gradients"][0]
+        for each in ({}, {"micro_batch_size": 1}, arguments)
+    ]
+
+
+def test_accumulating_by_hand_is_wrong_on_the_same_rows(isolated, tmp_path):
+    whole, split, accumulated = isolated(train_by_accumulation, tmp_path)
+    assert cases.distance(split, whole) < 1e-5
+    assert cases.distance(accumulated, whole) > 0.3
+
+
+def train_on_labels_that_turn_uneven(output_dir, loss_of):
+    """In the first batch every count gives the same weights."""
+    results = []
+    for size in (None, 2):
+        case = cases.on_mlp(loss_of)
+        for row in case["rows"].rows[: cases.BATCH]:
+            row["mask"] = np.float32(1)
+        results.append(cases.train(cases.build(output_dir, case, micro_batch_size=size)))
+    return results
+
+
+@pytest.mark.parametrize("loss_of", [cases.masked_mean, cases.counted_in_python])
+def test_an_even_first_batch_does_not_settle_the_weights(isolated, tmp_path, loss_of):
+    whole, split = isolated(train_on_labels_that_turn_uneven, tmp_path, loss_of)
+    cases.assert_same_training(split, whole)
+
+
+def train_with_loss_scaling(output_dir, size):
+    trainer = cases.build(output_dir, cases.CASES["masked mean"](), micro_batch_size=size)
+    scaler = trainer.scaler = paddle.amp.GradScaler(enable=False)  # a CPU cannot enable it
+    scaler.scale, scaler.step = (lambda loss: loss * 1024), (lambda optimizer: optimizer.step())
+    scaler._scale, scaler._cache_found_inf, scaler._cache_founf_inf = paddle.to_tensor(1024.0), False, False
+    trainer.do_grad_scaling, trainer._wrap_model = True, lambda model, training=True: model
+    plain = cases.train(cases.build(output_dir, cases.CASES["masked mean"]()))
+    return cases.train(trainer), plain | {"gradients": [1024 * gradient for gradient in plain["gradients"]]}
+
+
+def test_a_scaled_loss_gives_the_scaled_gradient(isolated, tmp_path):
+    cases.assert_same_training(*isolated(train_with_loss_scaling, tmp_path, 3))
