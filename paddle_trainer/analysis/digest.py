@@ -40,7 +40,7 @@ class Digest:
         self.position: records.Position | None = None
         self.pulse: records.Pulse | None = None
         self.failure: records.Failure | None = None  # unless the run got past it
-        self.micro_batch: records.MicroBatch | None = None
+        self.micro_batches: dict[str, int] = {}  # by stage, the last size that the trainer chose
         self.open_stages: list[records.StageStart] = []
         self.last_stage: records.StageEnd | None = None
         self.stages: dict[str, Stage] = {}
@@ -123,8 +123,8 @@ class Digest:
                 self.position = record
             case records.Schedule():
                 self.schedule = record
-            case records.MicroBatch(stage="train"):
-                self.micro_batch = record
+            case records.MicroBatch():
+                self.micro_batches[record.stage] = record.size
             case records.Note():
                 self.notes[record.topic] = record.message
 

@@ -105,5 +105,5 @@ def _step_figures(digest: Digest) -> Steps:
         padding_share=totals.padding_share,
         phase_peak_bytes={phase: peak for phase, peak in zip(PHASES, totals.phase_peaks, strict=True) if peak},
         allocator_retries=max(digest.retries, totals.retries),
-        micro_batch_size=digest.micro_batch.size if digest.micro_batch else None,
+        micro_batch_size=digest.micro_batches.get("train"),
     )

@@ -8,25 +8,27 @@ from paddle_trainer.analysis.headroom import tightest
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.units import MIB, format_bytes
 
-_FAR_ABOVE = 1.5
-_LEAST_EXCESS = 16 * MIB
+_FAR_ABOVE, _SHARE_OF_DEVICE = 1.5, 0.3
+_VERY_FAR_ABOVE, _LARGE_CACHE = 3, 128 * MIB  # worth a mention even with room to spare
 
 
 def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     reserved, tensors = rank.peak.reserved_bytes, rank.peak.tensor_bytes
     if not reserved or not tensors:
         return
-    # The allocator always retries before it gives up, so that says nothing about fragments.
-    ran_out = rank.status == "out_of_memory" or digest.micro_batch is not None
-    retries = 0 if ran_out else rank.steps.allocator_retries
+    # A pass that runs out of memory always retries first, and leaves its blocks in the cache.
+    if rank.status == "out_of_memory" or digest.micro_batches:
+        return
+    retries = rank.steps.allocator_retries
     limit = tightest(digest.room.limits, on_device=True)
-    crowded = limit is not None and 2 * reserved > limit.bytes - limit.taken  # a cache with room to spare is free
-    if not retries and not (crowded and reserved > max(_FAR_ABOVE * tensors, tensors + _LEAST_EXCESS)):
+    cache = reserved - tensors
+    crowds = limit and reserved > _FAR_ABOVE * tensors and cache > _SHARE_OF_DEVICE * (limit.bytes - limit.taken)
+    if not (retries or crowds or (reserved > _VERY_FAR_ABOVE * tensors and cache > _LARGE_CACHE)):
         return
     retried = f" It ran short, released its cache and retried at least {count_of(retries, 'time')}." if retries else ""
     yield Finding(
         id="fragmentation",
-        severity="warning",
+        severity="warning" if retries or crowds else "info",
         message=f"The allocator reserved {format_bytes(reserved)} for at most {format_bytes(tensors)} of tensors."
         + retried,
         advice="Blocks are reused when shapes repeat: pad to a few fixed lengths (the collator's pad_to_multiple_of), "

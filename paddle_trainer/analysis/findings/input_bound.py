@@ -9,7 +9,7 @@ from paddle_trainer.units import MILLISECOND, format_duration
 
 _LEAST_STEPS = 4
 _LEAST_SHARE = 0.25
-_LEAST_WAIT = 5 * MILLISECOND  # starting and feeding workers would cost as much as they save
+_HAND_OVER = 5 * MILLISECOND  # on a busy host even a batch that is ready takes this long to arrive
 _MOST_NEW_WORKERS = 8
 
 
@@ -22,7 +22,7 @@ def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     usual_wait = (wait * times.timed_steps - times.longest_wait) / (times.timed_steps - 1)
     # Workers deliver in rounds, so only one step in each round need wait. Rarer waits are epochs starting.
     often = 2 * max(workers, 1) * times.waiting_steps >= times.timed_steps
-    if not often or usual_wait < max(_LEAST_WAIT, _LEAST_SHARE * (usual_wait + work)):
+    if not often or usual_wait - _HAND_OVER < _LEAST_SHARE * (usual_wait + work):
         return
     loading = workers * (wait + work) if workers else wait
     enough = min(max(math.ceil(loading / max(work, 1)), workers + 1), workers + _MOST_NEW_WORKERS)

@@ -28,12 +28,11 @@ def find_growth(steps: Sequence[int], values: Sequence[int], *, least: float, po
     if len(values) < points or max(values) - min(values) < least:
         return None
     deepest_fall = max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
-    length = len(values)
-    while length >= points:
+    halvings = range((len(values) // points).bit_length())
+    for length in (*(len(values) >> times for times in halvings), points):
         trend = _steady_trend(steps[-length:], values[-length:])
         if trend and trend.growth >= max(least, 2 * deepest_fall):
             return trend
-        length //= 2
     return None
 
 
