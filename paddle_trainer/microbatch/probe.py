@@ -75,7 +75,8 @@ class Probe:
             tapped = {site: taps[id(mean)] for site, mean in means.items() if id(mean) in taps}
             found = zip(tapped, _gradients(loss, list(tapped.values())), strict=True)
             slopes = {site: float(slope) for site, slope in found if slope is not None}
-            samples = {site: self._sample(means[site].tensor) for site in slopes}
+            # Backward must reach all that it does in training: `unstack` crashes if one output gets no gradient.
+            samples = {site: self._sample(means[site].tensor + 0 * loss) for site in slopes}
             return Reading(self._sample(loss), self._passes.denominators(self.splitter, rows, means), slopes, samples)
 
     def _loss(self, batch: Any) -> Any:

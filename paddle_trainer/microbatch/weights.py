@@ -14,7 +14,7 @@ from paddle.nn.layer.norm import _BatchNormBase
 from paddle_trainer.log import logger
 from paddle_trainer.microbatch.counts import NOTHING, Counts, agree, count_by_row, normalised, shares, telling_rows
 from paddle_trainer.microbatch.errors import UnsplittableError, WrongWeightsError
-from paddle_trainer.microbatch.means import Mean, Site
+from paddle_trainer.microbatch.means import Mean, Site, differentiable_zeros
 from paddle_trainer.microbatch.passes import Passes
 from paddle_trainer.microbatch.probe import HALF, Probe
 from paddle_trainer.microbatch.recipe import NOISE, SMALLEST_SCALE, Recipe, find_recipe
@@ -154,11 +154,13 @@ class Weights:
     def apply(self, index: int, loss: Any, means: dict[Site, Mean]) -> Any:
         """The loss of the micro-batch at `index`, with each term and the rest at its own weight."""
         base = float(self._rest[index])
-        weighted = scaled(loss, base)
-        for site, mean in self._present(means).items():
-            if extra := (float(self.terms[site][index]) - base) * self.recipe.slopes[site]:
-                weighted = weighted + scaled(mean, extra)
-        return weighted
+        corrections = [
+            scaled(mean, extra)
+            for site, mean in self._present(means).items()
+            if (extra := (float(self.terms[site][index]) - base) * self.recipe.slopes[site])
+        ]
+        # With corrections the loss stays in at any weight, so that backward reaches all that it otherwise would.
+        return sum(corrections, _widened(loss) * base) if corrections else scaled(loss, base)
 
     def fit(self, loss: Any, means: dict[Site, Mean]) -> bool:
         """Whether this loss is made up as the recipe says."""
@@ -197,11 +199,15 @@ def checked_weight(given: Any) -> float:
 
 def scaled(loss: Any, weight: float) -> Any:
     """A weight of zero cuts the loss off, since that of a micro-batch with no label may not be a number."""
-    if weight == 0:
-        zero = paddle.zeros(loss.shape, "float32" if loss.dtype in HALF else loss.dtype)
-        zero.stop_gradient = loss.stop_gradient
-        return zero
-    return (loss.astype("float32") if loss.dtype in HALF else loss) * weight
+    loss = _widened(loss)
+    if weight != 0:
+        return loss * weight
+    return paddle.zeros_like(loss) if loss.stop_gradient else differentiable_zeros(loss.shape, loss.dtype)
+
+
+def _widened(loss: Any) -> Any:
+    """Half precision would round the weight."""
+    return loss.astype("float32") if loss.dtype in HALF else loss
 
 
 def _observed_shares(recipe: Recipe, denominators: list[dict[Site, float]], parts: Sequence[Rows]) -> dict[Site, Any]:

@@ -34,6 +34,14 @@ def token_classification():
     return {"model": bert("ForTokenClassification", num_labels=3), "rows": models.Rows(rows)}
 
 
+def question_answering():
+    """An answer's start or end may lie past the text, and then does not count."""
+    ids = [row["input_ids"] for row in uneven_rows().rows]
+    rows = [{"input_ids": row, "start_positions": row[0] % 18, "end_positions": row[1] % 18} for row in ids]
+    names = ["start_positions", "end_positions"]
+    return {"model": bert("ForQuestionAnswering"), "rows": models.Rows(rows), "label_names": names}
+
+
 def pretraining_rows():
     return models.Rows(row | {"next_sentence_label": row["input_ids"][0] % 2} for row in uneven_rows().rows)
 
@@ -156,6 +164,7 @@ CLASS_WEIGHTS = [0.2, 1.0, 5.0]
 CASES = {
     "sequence classification": lambda: {"model": models.bert(), "rows": models.classification_rows(ROWS, shortest=4)},
     "token classification": token_classification,
+    "question answering": question_answering,
     "llama": lambda: {"model": models.llama(), "rows": uneven_rows()},
     "llama with lora": lambda: {"model": models.llama(lora=True), "rows": uneven_rows()},
     "llama with recompute": recomputed_llama,
