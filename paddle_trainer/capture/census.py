@@ -33,19 +33,23 @@ class Tally:
 
     def add(self, tensors: Iterable[paddle.Tensor | None]) -> int:
         total = 0
-        for tensor in tensors:
-            if (
-                tensor is None
-                or not tensor._is_initialized()
-                or not tensor.is_dense()
-                or not self._device.holds(tensor)
-            ):
+        for tensor in map(_dense_part, tensors):
+            if tensor is None or not self._device.holds(tensor):
                 continue
             address, size = _allocation(tensor)
             if address not in self._seen:
                 self._seen.add(address)
                 total += size
         return total
+
+
+def _dense_part(tensor: paddle.Tensor | None) -> paddle.Tensor | None:
+    """The tensor itself or, under auto parallel, this rank's piece of it. None if it is freed or sparse."""
+    if tensor is None or not tensor._is_initialized():
+        return None
+    if tensor.is_dense():
+        return tensor
+    return _dense_part(tensor._local_value()) if tensor.is_dist() else None
 
 
 def _allocation(tensor: paddle.Tensor) -> tuple[int, int]:
@@ -59,16 +63,23 @@ def take_census(model: paddle.nn.Layer, optimizer: object, device: Device) -> Ce
     tally = Tally(device)
     parameters = model.parameters()
     return Census(
-        parameters=tally.add(parameters) + tally.add(model.buffers()),
+        parameters=tally.add(_weights(parameters)) + tally.add(model.buffers()),
         gradients=tally.add(_gradients(parameters)),
         optimizer=tally.add(_optimizer_tensors(optimizer, set())),
     )
+
+
+def _weights(parameters: list[paddle.Tensor]) -> Iterator[paddle.Tensor | None]:
+    for parameter in parameters:
+        yield parameter
+        yield getattr(parameter, "fw_storage", None)  # sharding stage 3 frees a parameter, and keeps its shard here
 
 
 def _gradients(parameters: list[paddle.Tensor]) -> Iterator[paddle.Tensor | None]:
     for parameter in parameters:
         yield parameter._grad_ivar()
         yield getattr(parameter, "main_grad", None)
+        yield getattr(parameter, "bw_storage", None)  # the shard under stage 3
 
 
 def _optimizer_tensors(optimizer: Any, visited: set[int]) -> Iterator[paddle.Tensor]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from paddle_trainer.capture.census import Tally, tensors_in
@@ -20,8 +21,25 @@ _PROBE = "_paddle_trainer_probe"
 
 
 def is_static(model: paddle.nn.Layer) -> bool:
-    """Under `to_static`, hooks would be compiled into the program."""
     return any(isinstance(layer.forward, StaticFunction) for layer in model.sublayers(include_self=True))
+
+
+def _is_pipeline(model: paddle.nn.Layer) -> bool:
+    """Auto parallel has no class for it, but puts each stage's parameters on a mesh of their own."""
+    meshes = {tuple(parameter.process_mesh.process_ids) for parameter in model.parameters() if parameter.is_dist()}
+    layers = model.sublayers(include_self=True)
+    return len(meshes) > 1 or any(isinstance(layer, PipelineLayer) and layer._num_stages > 1 for layer in layers)
+
+
+def obstacle_to_hooks(model: paddle.nn.Layer) -> str | None:
+    """Why hooks on this model's layers would do harm or give wrong figures, if they would."""
+    if is_static(model):
+        return "under to_static, which would compile the hooks into the program"
+    if _is_pipeline(model):
+        return "under pipeline parallel, where waiting for the device in the middle of a pass could block the ranks"
+    if any(hasattr(parameter, "fw_storage") for parameter in model.parameters()):
+        return "under sharding stage 3, whose gathered parameters would pass for activations"
+    return None
 
 
 @dataclass(eq=False)
@@ -79,16 +97,18 @@ class LayerProfile:
     def _hook_layers(self, model: paddle.nn.Layer) -> _Account:
         tally = Tally(self._recorder.device)
         accounts: dict[str, _Account] = {}
-        for name, layer in model.named_sublayers(include_self=True):
-            size = tally.add(layer.parameters(include_sublayers=False))
+        layers = dict(model.named_sublayers(include_self=True))
+        for name, layer in layers.items():
+            size = tally.add(layer._parameters.values())  # PaddleNLP's prompt templates override `parameters`
             account = accounts[name] = _Account(name, type(layer).__name__, size)
             if name:
                 parent = name.rpartition(".")[0]
                 while parent not in accounts:  # a layer's own name may hold dots
                     parent = parent.rpartition(".")[0]
                 accounts[parent].children.append(account)
-            self._handles.append(layer.register_forward_pre_hook(partial(self._enter, account)))
-            self._handles.append(layer.register_forward_post_hook(partial(self._leave, account)))
+        for name, layer in layers.items():  # only now, so that a fault above leaves no hook behind
+            self._handles.append(layer.register_forward_pre_hook(partial(self._enter, accounts[name])))
+            self._handles.append(layer.register_forward_post_hook(partial(self._leave, accounts[name])))
         return accounts[""]
 
     @harmless

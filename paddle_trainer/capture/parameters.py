@@ -16,7 +16,7 @@ def _distinct(model: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
 
 
 def get_num_params(model: paddle.nn.Layer, only_trainable: bool = False) -> int:
-    """The number of parameters on this rank. Tied ones count once."""
+    """Tied ones count once. Under tensor or pipeline parallel, the model holds only this rank's part."""
     return sum(math.prod(p.shape) for p in _distinct(model) if not (only_trainable and p.stop_gradient))
 
 

@@ -32,15 +32,21 @@ def count_tokens(batch: object, pad_id: int | None, *, may_read: bool) -> tuple[
     mask = batch.get("attention_mask")
     if isinstance(mask, _ARRAYS) and math.prod(mask.shape) == positions:
         values = _values(mask)
+        if values is None:
+            return positions, None
         marked = int(np.count_nonzero(values))
         additive = values.dtype.kind == "f" and values.max() <= 0  # 0 to keep, a large negative to drop
         return positions, marked if additive else positions - marked
-    return positions, None if pad_id is None else int(np.count_nonzero(_values(ids) == pad_id))
+    values = None if pad_id is None else _values(ids)
+    return positions, None if values is None else int(np.count_nonzero(values == pad_id))
 
 
 def _values(array: Any) -> Any:
+    """None for a tensor that is spread over ranks: reading it would start a collective."""
     if isinstance(array, np.ndarray):
         return array
+    if array.is_dist():
+        return None
     return (array.astype("float32") if array.dtype == paddle.bfloat16 else array).numpy()
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paddle_trainer.capture.layers import LayerProfile, is_static
+from paddle_trainer.capture.layers import LayerProfile, obstacle_to_hooks
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.trace.records import Note
@@ -19,15 +19,16 @@ class LayerStep:
 
     @harmless
     def begin(self) -> None:
-        if is_static(self._model):
-            self._step_aside("Layers are not measured under to_static, which would compile the hooks into the program.")
+        due, self.due = self.due, None  # a fault here must not come again at every pass
+        if obstacle := obstacle_to_hooks(self._model):
+            self._step_aside(f"Layers are not measured {obstacle}.")
         elif self._recorder.tensors is None:
             self._step_aside("Layers are not measured, because Paddle does not count this device's memory.")
         else:
             self.profile = LayerProfile(self._model, self._recorder, self._recorder.tensors)
+            self.due = due
 
     def _step_aside(self, message: str) -> None:
-        self.due = None
         self._journal.add(Note(topic="layers", message=message))
         if self._journal.header.rank == 0:
             logger.info(message)
@@ -37,7 +38,11 @@ class LayerStep:
         if profile := self.profile:
             self.due = None
             self.abandon()
-            for record in profile.records(step):
+            records = profile.records(step)
+            if not any(record.calls for record in records):  # as when a compiled program runs in the model's place
+                self._step_aside("Layers are not measured, because the training step called none of the model's.")
+                return
+            for record in records:
                 self._journal.add(record)
 
     @harmless

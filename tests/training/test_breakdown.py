@@ -264,3 +264,101 @@ def test_under_to_static_layers_step_aside_and_say_so(isolated, tmp_path):
     assert records(tmp_path, Layer) == []
     assert ["to_static" in note.message for note in records(tmp_path, Note)] == [True]
     assert len(records(tmp_path, Step)) == 4
+
+
+def count_shards():
+    """Frees the weight and keeps its shards as sharding stage 3 does, which itself refuses a CPU."""
+    from paddle_trainer.capture.census import take_census
+    from paddle_trainer.capture.device import Device
+
+    layer = paddle.nn.Linear(1024, 1024, bias_attr=False)
+    optimizer = paddle.optimizer.SGD(parameters=layer.parameters())
+    layer.weight.fw_storage, layer.weight.bw_storage = tensor_of(2), tensor_of(1)
+    layer.weight._clear_data()
+    optimizer._parameter_list = [layer.weight.fw_storage]
+    return take_census(layer, optimizer, Device("cpu"))
+
+
+def test_stage_3_shards_are_parameters_and_gradients(isolated):
+    assert isolated(count_shards) == (2 * MIB, MIB, 0)
+
+
+def look_at_auto_parallel_tensors():
+    from paddle_trainer.capture.census import Tally
+    from paddle_trainer.capture.device import Device
+    from paddle_trainer.training.batches import count_tokens
+
+    mesh = paddle.distributed.ProcessMesh([0], dim_names=["x"])
+    spread = paddle.Tensor(paddle.ones([64, 64]), process_mesh=mesh, placements=[paddle.distributed.Replicate()])
+    batches = {"input_ids": spread}, {"input_ids": spread, "attention_mask": spread}
+    return Tally(Device("cpu")).add([spread, spread]), [count_tokens(batch, 0, may_read=True) for batch in batches]
+
+
+def test_auto_parallel_tensors_are_counted_but_never_gathered(isolated):
+    assert isolated(look_at_auto_parallel_tensors) == (4 * 64 * 64, [(64 * 64, None)] * 2)
+
+
+def obstacle_on_meshes(ranks):
+    from paddle_trainer.capture.layers import obstacle_to_hooks
+
+    model, distributed = paddle.nn.Linear(4, 4), paddle.distributed
+    for name, rank in zip(("weight", "bias"), ranks, strict=True):
+        mesh = distributed.ProcessMesh([rank], dim_names=["x"])
+        setattr(model, name, distributed.shard_tensor(getattr(model, name), mesh, [distributed.Replicate()]))
+    return obstacle_to_hooks(model)
+
+
+def test_parameters_on_several_meshes_are_a_pipeline(isolated):
+    assert isolated(obstacle_on_meshes, (0, 0)) is None
+    assert "pipeline" in isolated(obstacle_on_meshes, (0, 1))
+
+
+def with_a_pipeline(model):
+    pipeline = paddle.distributed.fleet.meta_parallel.PipelineLayer
+    model.stages = type("Unbuilt", (pipeline,), {"__init__": paddle.nn.Layer.__init__, "_num_stages": 2})()
+
+
+def with_stage_3(model):
+    model.head.weight.fw_storage = None
+
+
+def with_a_fault(model):
+    model.head._parameters = type("Faulty", (dict,), {"values": None})(model.head._parameters)
+
+
+def with_a_templates_parameters(model):
+    model.head.parameters = lambda: [model.head.weight]  # takes no keywords
+
+
+def train_altered(output_dir, alter):
+    model = models.Mlp()
+    alter(model)
+    make_trainer(output_dir, model).train()
+    return sum(len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) for layer in model.sublayers(True))
+
+
+@pytest.mark.parametrize(("alter", "reason"), [(with_a_pipeline, "pipeline parallel"), (with_stage_3, "stage 3")])
+def test_layers_step_aside_where_hooks_would_mislead_or_block(isolated, tmp_path, alter, reason):
+    isolated(train_altered, tmp_path, alter)
+
+    assert records(tmp_path, Layer) == []
+    assert [reason in note.message for note in records(tmp_path, Note)] == [True]
+
+
+@pytest.mark.parametrize(("alter", "measured"), [(with_a_fault, False), (with_a_templates_parameters, True)])
+def test_an_odd_layer_leaves_no_hook_behind(isolated, tmp_path, alter, measured):
+    assert isolated(train_altered, tmp_path, alter) == 0
+    assert bool(records(tmp_path, Layer)) == measured
+
+
+def train_without_the_layers(output_dir):
+    trainer = make_trainer(output_dir)
+    trainer.compute_loss = lambda model, inputs: model.head.weight.sum()
+    trainer.train()
+
+
+def test_layers_that_never_ran_are_not_reported_as_empty(isolated, tmp_path):
+    isolated(train_without_the_layers, tmp_path)
+
+    assert records(tmp_path, Layer) == []
+    assert ["called none" in note.message for note in records(tmp_path, Note)] == [True]
