@@ -27,7 +27,7 @@ def read_card(device: Device) -> CardUse | None:
             return None
         memory = nvml.nvmlDeviceGetMemoryInfo(card)
         return CardUse(memory.total, memory.used, _held_by_others(nvml, card))
-    except nvml.NVMLError as error:
+    except Exception as error:  # older packages that are also imported as pynvml answer in bytes, or lack calls
         logger.debug("Cannot read the card: %s", error)
         return None
 

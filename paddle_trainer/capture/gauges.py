@@ -8,6 +8,9 @@ from paddle_trainer.units import KIB
 _SELF_TEST_BYTES = 64 * KIB
 _SELF_TEST_TRIES = 3  # a loader's thread may allocate or free at the same moment
 
+# Paddle 2 forgets what a thread reserved when that thread ends, as the loader's does. That is a few batches' worth.
+_LEAST_RETRY_SHARE_ON_PADDLE_2 = 0.05
+
 # With any of these the allocator gives memory back as a matter of course.
 _NON_CACHING_FLAGS = (
     "FLAGS_use_system_allocator",
@@ -55,7 +58,7 @@ class ReservedGauge(TensorGauge):
     def take(self) -> tuple[int, int]:
         current, peak = super().take()
         if current < peak and self.falls_are_retries:
-            self.retries += 1
+            self.retries += self.resets or peak - current > peak * _LEAST_RETRY_SHARE_ON_PADDLE_2
         return current, peak
 
 

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_trainer.capture import card, gauges, timers
-from paddle_trainer.capture.device import Device, current_device
+from paddle_trainer.capture.device import Counter, Device, current_device
 from paddle_trainer.units import GIB, MIB
 from tests.support import stack
 from tests.support.training import keep_logs, make_trainer, step_logs, tensor_of
@@ -152,3 +152,19 @@ def test_unlike_cards_are_matched_only_in_bus_order(nvml, monkeypatch):
 def test_other_processes_are_unknown_where_the_driver_does_not_list_ours(nvml):
     nvml.nvmlDeviceGetComputeRunningProcesses.side_effect = lambda handle: [SimpleNamespace(pid=1, usedGpuMemory=GIB)]
     assert card.read_card(Device("gpu")) == card.CardUse(8 * GIB, GIB, None)
+
+
+def test_an_older_pynvml_that_answers_in_bytes_costs_only_the_cards_figures(nvml, monkeypatch):
+    nvml.nvmlDeviceGetUUID.side_effect = lambda handle: b"GPU-aaaaaaaa"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-aa")
+    assert card.read_card(Device("gpu")) is None
+
+
+@pytest.mark.parametrize(("resets", "fall", "retries"), [(True, MIB, 1), (False, MIB, 0), (False, GIB // 2, 1)])
+def test_what_paddle_2_forgets_of_an_ended_thread_is_no_retry(resets, fall, retries):
+    counter = Counter(current=iter([GIB, GIB - fall]).__next__, peak=lambda: GIB, reset_peak=lambda: None)
+    gauge = gauges.ReservedGauge(counter, resets=resets, earlier_peak=GIB)
+    gauge.falls_are_retries = True
+    gauge.take()
+    gauge.take()
+    assert gauge.retries == retries
