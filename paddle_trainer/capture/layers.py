@@ -91,7 +91,7 @@ class LayerProfile:
         self._handles: list[Any] = []
         self._root = self._hook_layers(model)
         self._running = [self._root]
-        self._live = recorder.live_bytes() or 0
+        self._live = recorder.tensor_count()
         self._since = time.perf_counter_ns()
 
     def _hook_layers(self, model: paddle.nn.Layer) -> _Account:
@@ -141,7 +141,7 @@ class LayerProfile:
             self._since = now
 
     def _change(self) -> int:
-        before, self._live = self._live, self._recorder.live_bytes() or 0
+        before, self._live = self._live, self._recorder.tensor_count()
         return self._live - before
 
     def _claim(self, values: object, maker: _Account) -> None:

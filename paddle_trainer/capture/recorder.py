@@ -133,6 +133,10 @@ class Recorder:
         """Tensor bytes now. Cheaper than a span, and leaves the peak alone."""
         return max(self._tensor_gauge.current(), 0) if self._tensor_gauge else None
 
+    def tensor_count(self) -> int:
+        """The counter as it stands, for differences. On Paddle 2 it drifts, even below zero."""
+        return self._tensor_gauge.current() if self._tensor_gauge else 0
+
     def reserved_bytes(self) -> int | None:
         return self._reserved_gauge.current() if self._reserved_gauge else None
 

@@ -1,6 +1,8 @@
 """The breakdown and the layers, against sizes that are worked out another way."""
 
 import math
+import threading
+import time
 
 import numpy as np
 import paddle
@@ -232,9 +234,26 @@ def test_layers_hold_what_was_worked_out_by_hand(isolated, tmp_path, recompute):
     assert [name for name, layer in layers.items() if layer.backward_peak > 64 * MIB] == ["", "last", "last.linear"]
 
 
+def wait_for_the_loader(state, **_):
+    """Paddle 2's counter falls when the loader's thread ends, which must not happen in the middle of the pass."""
+    for thread in threading.enumerate():
+        if "_thread_loop" in thread.name:
+            thread.join()
+    time.sleep(0.1)  # `join` returns just before the thread's C++ state is destroyed
+
+
+def train_tower_with_a_counter_below_zero(output_dir):
+    held = []
+    thread = threading.Thread(target=lambda: held.append(tensor_of(6)))
+    thread.start()
+    thread.join()
+    held.clear()
+    train_tower(output_dir, callbacks=[callback(on_step_begin=wait_for_the_loader)], max_steps=2)
+
+
 @pytest.mark.skipif(not stack.OLD_PADDLE, reason="only Paddle 2 lacks the reset")
 def test_paddle_2_gives_blocks_totals_but_no_backward_peaks(isolated, tmp_path):
-    isolated(train_tower, tmp_path)
+    isolated(train_tower_with_a_counter_below_zero, tmp_path)
     layers = {layer.name: layer for layer in records(tmp_path, Layer)}
 
     assert [round(layers[name].activations / MIB) for name in ("", "first", "twice")] == [8, 2, 4]
