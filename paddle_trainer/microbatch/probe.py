@@ -37,7 +37,7 @@ class Probe:
         self.splitter = splitter
         self.saw_half_precision = False
         self._passes = passes
-        self._layers = [layer for layer in passes.model.sublayers(include_self=True) if layer.parameters(False)]
+        self._layers = [layer for layer in passes.model.sublayers(include_self=True) if layer._parameters]
         self._offsets: dict[int, Any] = {}
 
     @contextlib.contextmanager

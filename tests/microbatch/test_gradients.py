@@ -10,6 +10,9 @@ from paddle_trainer.microbatch.nesting import leaves
 from tests.microbatch import cases
 from tests.support import models, stack
 
+# PaddleFormers' Llama counts labels, where PaddleNLP's counts losses above zero.
+UNPREDICTABLE = {"class weights", "question answering", *([] if stack.FORMERS else ["llama with losses of zero"])}
+
 
 def train_and_predict(output_dir, name, sizes, **arguments):
     results, warned, said = [], cases.messages(), cases.messages(logging.INFO)
@@ -31,7 +34,7 @@ def test_splitting_changes_nothing(isolated, tmp_path, name):
         for output, expected in zip(found["outputs"], whole["outputs"], strict=True):
             np.testing.assert_allclose(output, expected, atol=1e-5 * np.abs(expected).max())
     assert not warned
-    assert measured == (name == "class weights" or (name == "llama with losses of zero" and not stack.FORMERS))
+    assert measured == (name in UNPREDICTABLE)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama with losses of zero"])

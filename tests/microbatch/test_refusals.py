@@ -132,6 +132,7 @@ def test_a_size_that_is_no_number_of_rows_is_refused(size):
 
 def parse(*flags):
     parser = stack.PdArgumentParser(stack.TrainingArguments)
+    parser.set_defaults(amp_master_grad=False)
     [args] = parser.parse_args_into_dataclasses(["--output_dir", "out", "--device", "cpu", *flags])
     return args.micro_batch_size, args.auto_micro_batch
 
