@@ -100,8 +100,7 @@ class Digest:
             case records.Workers():
                 self._add_workers(record)
             case records.Limits():
-                self.room.limits = record.limits
-                self.settle()
+                self._add_limits(record)
             case records.Peak():
                 self.peaks[record.stage] = record
             case records.Layer():
@@ -127,6 +126,12 @@ class Digest:
                 self.micro_batches[record.stage] = record.size
             case records.Note():
                 self.notes[record.topic] = record.message
+
+    def _add_limits(self, reading: records.Limits) -> None:
+        self.settle()  # first, or the result would depend on how the steps were batched
+        self.room.limits = reading.limits
+        if step := self.steps.last:
+            self._observe(_peak(step.rss), _peak(step.reserved))
 
     def _add_workers(self, workers: records.Workers) -> None:
         self.workers_peak = highest(self.workers_peak, workers.bytes)

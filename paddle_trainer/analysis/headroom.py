@@ -30,7 +30,7 @@ def tightest(limits: Iterable[Limit], *, on_device: bool) -> Limit | None:
 
 
 class LeastRoom:
-    """What others take of a limit changes, so each peak is held against the limits as they were read nearest to it."""
+    """What others take of a limit changes, so each peak is held against the limits as they were last read."""
 
     def __init__(self, limits: list[Limit]) -> None:
         self.limits = limits

@@ -48,7 +48,15 @@ _ARGUMENTS = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
 )
-_MODEL_CONFIG = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "recompute")
+_MODEL_CONFIG = (
+    "model_type",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+    "recompute",
+    "recompute_granularity",
+)
 _UPSTREAMS = ("paddlenlp", "paddleformers")
 
 

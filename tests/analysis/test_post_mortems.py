@@ -15,7 +15,7 @@ from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.units import GIB, MIB
 from tests.analysis.helpers import alarms, finding, logged
 from tests.analysis.test_real_findings import advised, evaluate_logits, fill_device, train_llama
-from tests.support import models
+from tests.support import models, stack
 from tests.support.device import set_device_capacity
 from tests.support.ranks import start_ranks
 from tests.support.training import make_trainer, plant, tensor_of
@@ -33,7 +33,7 @@ def test_running_out_on_a_device_gets_advice_that_works_and_the_exception_goes_o
     found = finding(summary, "out_of_memory")
     assert (summary.status, *astuple(summary.last)) == ("out_of_memory", "train", summary.steps.count + 1, "forward")
     assert alarms(summary) == ["out_of_memory"] and "batch of 8 x 64" in found.message
-    assert found.evidence["layer"].startswith("llama.layers.") and found.evidence["limit_bytes"] == 20 * MIB
+    assert ".layers." in found.evidence["layer"] and found.evidence["limit_bytes"] == 20 * MIB
     assert sum(astuple(summary.breakdown)) == summary.peak.tensor_bytes <= 20 * MIB
     assert [found.message in line for line in logged(capsys.readouterr().err, "out_of_memory")] == [True]
     for changes in ({"micro_batch_size": advised(found, "micro_batch_size")}, {"auto_micro_batch": True}):
@@ -172,6 +172,7 @@ def lose_rank_1(folder):
     plant(folder, "forward", on_call(3, die)).train()
 
 
+@stack.needs_paddlenlp
 def test_the_rank_that_was_killed_failed_first_not_the_one_that_raised_for_it(start_child, tmp_path):
     for child in start_ranks(start_child, lose_rank_1, tmp_path):
         child.wait(90)

@@ -22,6 +22,10 @@ from tests.support.training import callback, make_trainer, plant, tensor_of
 
 QUIET = {"logging_steps": 1000}
 WIDE = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
+RECOMPUTE = {"recompute=True": {"recompute": True}}
+if stack.FORMERS:
+    _FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    RECOMPUTE = {'recompute_granularity="full"': {"config": _FULL}}
 
 
 def advised(found, argument):
@@ -183,7 +187,8 @@ def train_llama(folder, capacity=None, lora=False, length=64, **arguments):
     if capacity:
         set_device_capacity(capacity)
     arguments = {"per_device_train_batch_size": 8, "max_steps": 3} | arguments
-    make_trainer(folder, models.llama(lora=lora, **WIDE), models.causal_rows(32, length), **arguments, **QUIET).train()
+    model = models.llama(lora=lora, **WIDE, **arguments.pop("config", {}))
+    make_trainer(folder, model, models.causal_rows(32, length), **arguments, **QUIET).train()
 
 
 def saving_named(advice, remedy):
@@ -195,7 +200,7 @@ def saving_named(advice, remedy):
 @pytest.mark.parametrize(
     ("length", "part", "remedies"),
     [
-        (64, "activations", {"micro_batch_size=4": {"micro_batch_size": 4}, "recompute=True": {"recompute": True}}),
+        (64, "activations", {"micro_batch_size=4": {"micro_batch_size": 4}, **RECOMPUTE}),
         (2, "optimizer", {"LoRA": {"lora": True}}),
     ],
 )
@@ -291,6 +296,7 @@ def slow_down_rank_1(folder, phase):
     plant(folder, phase, work, max_steps=10).train()
 
 
+@stack.needs_paddlenlp
 @pytest.mark.parametrize("phase", ["forward", "optimizer"])
 def test_of_two_real_ranks_the_slow_one_is_the_straggler(start_child, tmp_path, phase):
     run_ranks(start_child, slow_down_rank_1, tmp_path, phase)

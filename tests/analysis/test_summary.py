@@ -153,6 +153,20 @@ def test_following_a_run_takes_bounded_memory_and_agrees_with_reading_it(tmp_pat
     assert merge([digest]) == summary_of(tmp_path, runs.training((runs.STEP,) * 12_000))
 
 
+def test_the_summary_does_not_depend_on_when_the_digest_was_looked_at(tmp_path):
+    noise, run = Random(0).randrange, []
+    for record in stepping(300, lambda step: {"rss": Usage(GIB, GIB + noise(GIB)), "live": noise(GIB)}, eval_every=70):
+        run.append(record)
+        if isinstance(record, records.Step) and record.step % 9 == 0:
+            limit = Limit(kind="cgroup", bytes=16 * GIB, taken=noise(8 * GIB))
+            run.append(records.Limits(at=record.at, step=record.step, limits=[limit]))
+    digest = Digest(runs.header())
+    for record in run:
+        digest.add(record)
+        digest.settle()
+    assert merge([digest]) == summary_of(tmp_path, run)
+
+
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=8), st.integers())
 def test_floors_are_the_minima_of_their_windows_however_they_arrive(batches, seed):

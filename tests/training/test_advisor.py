@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.cli import main
 from paddle_trainer.units import MIB
-from tests.support import models
+from tests.support import models, stack
 from tests.support.ranks import start_ranks
 from tests.support.training import callback, keep_logs, make_trainer, step_logs
 
@@ -59,6 +59,7 @@ def train_and_resume(folder):
     return sum(log["batch_time"] for log in step_logs(logs))
 
 
+@stack.needs_paddlenlp
 def test_after_a_resume_rates_count_only_the_new_steps_and_the_earlier_trace_is_kept(isolated, tmp_path):
     seconds = isolated(train_and_resume, tmp_path)
     steps = summarize(tmp_path).steps
@@ -83,6 +84,7 @@ def test_there_is_no_table_without_tracing(isolated, tmp_path, capsys):
     assert "Tensors at the peak" not in capsys.readouterr().out
 
 
+@stack.needs_paddlenlp
 def test_only_rank_0_prints_the_table(start_child, tmp_path):
     first, second = ranks = start_ranks(start_child, train, tmp_path)
     assert [rank.result() for rank in ranks] == [4, 4]

@@ -47,10 +47,9 @@ def shrink_batch(digest: Digest, parts: Parts | Breakdown | None, shape: Shape) 
     if rows > 1:
         saving = (parts.activations + parts.temporaries) * (1 - rows // 2 / rows) if parts else 0
         remedies.append(f"micro_batch_size={rows // 2} runs the same batch in parts{_and_saves(saving)}.")
-    header = digest.header
-    if header.model.can_recompute and not (digest.argument("recompute") or header.model.config.get("recompute")):
+    if setting := _recompute_setting(digest):
         saving = parts.activations * _recomputable_share(digest) if parts else 0
-        remedies.append(f"recompute=True trades time for activations{_and_saves(saving)}.")
+        remedies.append(f"{setting} trades time for activations{_and_saves(saving)}.")
     return " ".join(remedies) or "A pass already holds one row, so shorten the longest rows."
 
 
@@ -71,6 +70,16 @@ def shrink_state(digest: Digest, parts: Parts | Breakdown) -> str:
 
 def _and_saves(size: float) -> str:
     return f" and saves up to {format_bytes(size)}" if size > 0 else ""
+
+
+def _recompute_setting(digest: Digest) -> str | None:
+    header, config = digest.header, digest.header.model.config
+    if "paddleformers" in header.software:  # it has no `recompute`, and its models read only their configuration
+        unused = "model_type" in config and not config.get("recompute_granularity")
+        setting = 'recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1'
+        return f"A model configuration with {setting}" if unused else None
+    unused = header.model.can_recompute and not (digest.argument("recompute") or config.get("recompute"))
+    return "recompute=True" if unused else None
 
 
 def _recomputable_share(digest: Digest) -> float:

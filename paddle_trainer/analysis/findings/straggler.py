@@ -56,6 +56,7 @@ def _phases_without_waiting(digest: Digest) -> tuple[str, ...]:
         return ("data",)
     forward = () if digest.steps.merged else ("forward",)
     # Plain data parallel exchanges gradients in backward. These settings move that to a later phase.
-    if sharding or any(map(digest.argument, ("recompute", "amp_master_grad", "auto_micro_batch"))):
+    later = any(map(digest.argument, ("recompute", "amp_master_grad", "auto_micro_batch")))
+    if sharding or later or "paddleformers" in digest.header.software:
         return ("data", *forward)
     return ("data", *forward, "optimizer", "other")
