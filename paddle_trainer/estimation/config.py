@@ -90,7 +90,7 @@ def _architecture(values: dict[str, Any]) -> str:
     name = names[0] if isinstance(names, list) and names else names
     if not isinstance(name, str):
         raise ConfigError('it has no "architectures". Name the class with --architecture, such as LlamaForCausalLM')
-    return name
+    return name.strip()
 
 
 def _depth(values: dict[str, Any]) -> int:

@@ -71,4 +71,4 @@ def _copies_made_by_padding() -> int:
         wider = paddle.zeros([65, 64, 16])
         wider[:64, :63] = pile
 
-    return round(record(pad).peak / (int(pile.size) * pile.element_size())) - 1
+    return round(record(pad).peak / int(pile.size * pile.element_size())) - 1

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 import paddle
 
-from paddle_trainer.microbatch.nesting import ARRAYS, children, leaves
+from paddle_trainer.microbatch.nesting import ARRAYS, children, leaves, rebuild
 from paddle_trainer.microbatch.random_state import preserved_random_state
+from paddle_trainer.planning.errors import PlanningError
 
 T = TypeVar("T")
 
@@ -55,9 +56,16 @@ def spread_over(dataset: Any) -> Iterator[Any]:
     return (dataset[index] for index in indices.tolist())
 
 
+def fresh(row: object) -> Any:
+    """A copy for a collator, which may pop a row's fields or pad them in place."""
+    if (pairs := children(row)) is None:
+        return row
+    return rebuild(row, [field.copy() if isinstance(field, list | dict | np.ndarray) else field for _, field in pairs])
+
+
 def _field_lengths(row: object) -> list[int]:
     fields = [field for _, field in children(row) or [(0, row)]]
-    return [len(field) if isinstance(field, Sized) and getattr(field, "ndim", 1) else 0 for field in fields]
+    return [len(field) if isinstance(field, Sized) and getattr(field, "ndim", 1) > 0 else 0 for field in fields]
 
 
 def longest_rows(rows: Iterable[Any]) -> list[Any]:
@@ -72,11 +80,16 @@ def longest_rows(rows: Iterable[Any]) -> list[Any]:
     return list({index: row for _, index, row in (*sorted(overall, reverse=True), *by_field.values())}.values())
 
 
-def peek(dataset: Any, replace: Callable[[Any], object]) -> list[Any]:
+def peek(dataset: Any, replace: Callable[[Any], object], *, has_workers: bool) -> list[Any]:
     """The first rows of iterable data. If reading used them up, `replace` gets a data set that yields them again."""
     try:
         first, second = twin(dataset), twin(dataset)
     except TypeError:
+        if has_workers:  # each would go on from where this process stopped, in place of reading its own share
+            raise PlanningError(
+                "This iterable data can be read only once, so planning cannot look at it before the loader's workers "
+                "do. Open its source inside __iter__, or set dataloader_num_workers=0."
+            ) from None
         first, second = dataset, None
     with preserved_random_state():
         stream = iter(first)
@@ -84,7 +97,7 @@ def peek(dataset: Any, replace: Callable[[Any], object]) -> list[Any]:
     with preserved_random_state():
         again = [] if second is None else list(itertools.islice(second, 1))
     if rows and not (again and _contents(again[0]) == _contents(rows[0])):
-        replace(Resumed(dataset, itertools.chain(copy.deepcopy(rows + again), stream)))
+        replace(Resumed(dataset, itertools.chain(rows + again, stream)))
     return rows
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -91,8 +90,9 @@ def state_bytes(optimizer: Any, parameters: list[Any], alignment: int = 1) -> in
 
     try:
         twin = copy.copy(optimizer)
+        # It also notes which parameters it has seen, under names that differ between versions.
+        vars(twin).update({name: copy.copy(kept) for name, kept in vars(twin).items() if isinstance(kept, set | dict)})
         twin._add_accumulator, twin._create_master_weight = note, note_master_weight
-        twin._accumulators, twin._already_create_accumulator = defaultdict(dict), set()
         twin._create_accumulators(paddle.static.default_main_program().global_block(), parameters)
     except Exception as error:
         name = type(optimizer).__name__
@@ -101,6 +101,10 @@ def state_bytes(optimizer: Any, parameters: list[Any], alignment: int = 1) -> in
 
 
 def _gradient_copies(optimizer: Any) -> int:
-    """Clipping by the global norm works in place. Any other clipping makes new gradients."""
+    """Clipping makes new gradients or works in place, depending on its kind and on Paddle's version."""
     clip = getattr(optimizer, "_grad_clip", None)
-    return int(isinstance(clip, paddle.nn.ClipGradByNorm | paddle.nn.ClipGradByValue))
+    if not isinstance(clip, paddle.nn.ClipGradByGlobalNorm | paddle.nn.ClipGradByNorm | paddle.nn.ClipGradByValue):
+        return 0
+    gradient = paddle.full([2], 1e9)
+    [(_, clipped)] = clip([(paddle.ones([2]), gradient)])
+    return int(clipped is not gradient)

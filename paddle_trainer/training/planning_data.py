@@ -3,12 +3,11 @@
 from functools import partial
 from typing import Any
 
-import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paddle_trainer.planning.errors import PlanningError
 from paddle_trainer.planning.growth import Shape
-from paddle_trainer.planning.rows import MOST_ROWS_READ, longest_rows, peek, spread_over, twin_if_possible
+from paddle_trainer.planning.rows import MOST_ROWS_READ, fresh, longest_rows, peek, spread_over, twin_if_possible
 from paddle_trainer.planning.samples import Collate, Samples, sequence_length
 
 
@@ -19,8 +18,9 @@ def training_samples(trainer: Any) -> tuple[Samples, list[str]]:
     loader = trainer.get_train_dataloader()
     collate = _collator(loader, trainer)
     notes = []
-    if isinstance(trainer.train_dataset, paddle.io.IterableDataset):
-        rows = peek(trainer.train_dataset, partial(setattr, trainer, "train_dataset"))
+    if trainer._is_iterable_dataset(trainer.train_dataset):
+        replace = partial(setattr, trainer, "train_dataset")
+        rows = peek(trainer.train_dataset, replace, has_workers=trainer.args.dataloader_num_workers > 0)
         notes.append(f"The data is iterable: its length is the longest of the first {len(rows)} rows.")
     else:
         # The loader's data set has lost the columns that the model does not take.
@@ -36,7 +36,7 @@ def training_samples(trainer: Any) -> tuple[Samples, list[str]]:
 
 def evaluation_data(trainer: Any, dataset: Any) -> tuple[Samples, list[Shape]]:
     """With the shape of every batch: one long batch pads all predictions to its length."""
-    if isinstance(dataset, paddle.io.IterableDataset):
+    if trainer._is_iterable_dataset(dataset):
         raise PlanningError("its data is iterable")
     loader = trainer.get_eval_dataloader(dataset)
     collate, dataset = _collator(loader, trainer), twin_if_possible(loader.dataset)
@@ -49,5 +49,5 @@ def evaluation_data(trainer: Any, dataset: Any) -> tuple[Samples, list[Shape]]:
 
 
 def _collator(loader: Any, trainer: Any) -> Collate:
-    collate: Collate = twin_if_possible(getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn)
-    return collate
+    collate = twin_if_possible(getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn)
+    return lambda rows: collate([fresh(row) for row in rows])

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from paddle_trainer.capture.layers import is_static
 from paddle_trainer.planning.errors import PlanningError
 from paddle_trainer.planning.steady import Steady, has_stepped
 
@@ -24,10 +25,17 @@ def _sharding(args: Any) -> set[str]:
     return {getattr(option, "value", option) for option in args.sharding or ()}
 
 
+def _shards(args: Any) -> int:
+    degree: int = max(getattr(args, "sharding_parallel_degree", 0), getattr(args, "sharding_parallel_size", 0))
+    return degree if degree > 0 else int(args.world_size)
+
+
 def refuse_unsupported(trainer: Any) -> None:
     args = trainer.args
     if trainer.model is None:
         raise PlanningError("Probes run the model, and this trainer has none.")
+    if is_static(trainer.model):  # its operators run on the executor's threads, in no fixed order
+        raise PlanningError("Memory cannot be forecast for a model compiled with to_static. Plan before compiling it.")
     for mode, names in _UNSUPPORTED.items():
         values = [getattr(args, name, None) or 0 for name in names]
         if any(value is True or value > 1 for value in values):
@@ -49,11 +57,10 @@ def adjust_steady(steady: Steady, trainer: Any, notes: list[str]) -> Steady:
         steady = steady._replace(gradients=_FLOAT32_BYTES * sum(elements))
         notes.append("The float32 gradients of amp_master_grad are calculated.")
     if _sharding(args):
-        ranks = max(getattr(args, "sharding_parallel_degree", 0), getattr(args, "sharding_parallel_size", 0))
-        share = 1 / (ranks if ranks > 0 else args.world_size) + max(elements) / sum(elements)
+        share = 1 / _shards(args) + max(elements) / sum(elements)
         steady = steady._replace(optimizer=round(steady.optimizer * min(share, 1)))
         notes.append("The sharded optimizer's state is an upper bound: an even share, and the largest parameter's.")
-    if args.world_size > 1:
+    if args.world_size > 1 and (not _sharding(args) or _shards(args) < args.world_size):
         steady = steady._replace(other=steady.other + steady.gradients)
         notes.append("One more copy of the gradients is counted, under other, for their exchange between ranks.")
     return steady

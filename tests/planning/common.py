@@ -1,11 +1,14 @@
-"""For use inside a child."""
+"""What the planning tests share. The functions are for use inside a child."""
 
 import numpy as np
 import paddle
+import pytest
 
 from paddle_trainer.capture.recorder import existing_recorder
-from tests.support import models
+from tests.support import models, stack
 from tests.support.training import callback, make_trainer
+
+needs_recompute = pytest.mark.skipif(stack.OLD_PADDLE, reason="Paddle 2 cannot recompute on a CPU")
 
 
 def llama_trainer(rows=None, model=None, *, batch=16, evaluates=False, extras=None, **arguments):

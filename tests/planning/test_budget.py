@@ -104,7 +104,8 @@ def train_rank(short_budget):
     """Rank 1's budget is so many bytes more than its process holds now."""
     from paddle_trainer.host.resident import resident_bytes
 
-    trainer = llama_trainer(models.causal_rows(64, 384), batch=16, memory_budget="90%")
+    on_cpu = {"split_param": False} if stack.FORMERS else {}
+    trainer = llama_trainer(models.causal_rows(64, 384), batch=16, memory_budget="90%", **on_cpu)
     plan = trainer.plan_memory()
     if paddle.distributed.get_rank() == 1 and short_budget:
         trainer.args.memory_budget = f"{resident_bytes() + short_budget}B"
@@ -126,3 +127,16 @@ def test_all_ranks_stop_if_one_cannot_meet_its_budget(start_child):
         first.result()
     with pytest.raises(RuntimeError, match="before any batch"):
         second.result()
+
+
+def train_where_no_probe_fits():
+    model = models.llama(num_hidden_layers=1, hidden_size=16, vocab_size=4000, tie_word_embeddings=False)
+    trainer_class = type("Weighted", (stack.Trainer,), {"micro_batch_weight": lambda *_: 0.5})
+    return train_on_small_device(
+        5 * MIB, models.causal_rows(4, 32), model=model, batch=2, memory_budget="100%", trainer_class=trainer_class
+    )
+
+
+def test_if_even_a_probe_runs_out_it_trains_one_row_at_a_time(on_device, capsys):
+    assert on_device(train_where_no_probe_fits) == [(1, 32)] * 4
+    assert "micro-batches of one row, with no forecast" in capsys.readouterr().err

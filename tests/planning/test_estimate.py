@@ -6,7 +6,7 @@ import pytest
 
 from paddle_trainer import cli
 from paddle_trainer.estimation.config import read_config
-from tests.planning.common import counted_peak, llama_trainer
+from tests.planning.common import counted_peak, llama_trainer, needs_recompute
 from tests.support import models, stack
 
 LLAMA = {
@@ -20,6 +20,7 @@ LLAMA = {
     "max_position_embeddings": 512,
     "torch_dtype": "bfloat16",
     "fuse_rms_norm": False,
+    "tie_word_embeddings": False,
 }
 SHAPE = ("--batch-size", "4", "--seq-len", "96")
 
@@ -41,7 +42,7 @@ def estimate(*words):
 def train_whole(batch, length, *, lora, recompute):
     from paddle_trainer.planning.recompute import recompute_set
 
-    model = models.llama(lora=lora, vocab_size=2000, num_hidden_layers=8)
+    model = models.llama(lora=lora, vocab_size=2000, num_hidden_layers=8, tie_word_embeddings=False)
     with recompute_set(model, recompute):
         llama_trainer(models.causal_rows(4 * batch, length), model, batch=batch).train()
     return counted_peak()
@@ -52,7 +53,7 @@ def train_whole(batch, length, *, lora, recompute):
     [
         (4, 96, ""),
         (1, 8, ""),  # a shallow copy peaks in the embedding's backward, and the whole model does not
-        (4, 96, "--recompute --lora 4 --lora-targets q_proj,v_proj"),
+        pytest.param(4, 96, "--recompute --lora 4 --lora-targets q_proj,v_proj", marks=needs_recompute),
     ],
 )
 def test_against_training_the_whole_model(isolated, tmp_path, capsys, batch, length, options):

@@ -6,8 +6,9 @@ import paddle
 import pytest
 
 from paddle_trainer.units import MIB
-from tests.planning.common import branching_trainer, counted_peak, llama_trainer
+from tests.planning.common import Stream, branching_trainer, counted_peak, llama_trainer, needs_recompute
 from tests.support import device, models, stack
+from tests.support.ranks import run_ranks
 
 
 def forecast_and_train(kind):
@@ -21,7 +22,7 @@ def forecast_and_train(kind):
     return plan.peak(batch_size=16, seq_len=128, recompute=kind == "recompute"), counted_peak()
 
 
-@pytest.mark.parametrize("kind", ["llama", "bert", "lora", "recompute"])
+@pytest.mark.parametrize("kind", ["llama", "bert", "lora", pytest.param("recompute", marks=needs_recompute)])
 def test_the_peak_at_a_larger_batch_and_length(isolated, kind):
     forecast, real = isolated(forecast_and_train, kind)
     assert forecast == pytest.approx(real, rel=0.01)
@@ -132,6 +133,7 @@ def plan_fixed_length():
     return plan.peak(), plan.breakdown().inputs, counted_peak()
 
 
+@pytest.mark.skipif(stack.OLD_PADDLE, reason="Paddle 2 miscounts what the loader's thread allocates")
 def test_a_model_of_fixed_length_is_forecast_at_that_length_only(isolated):
     forecast, inputs, real = isolated(plan_fixed_length)
     assert forecast - inputs <= real <= forecast * 1.001  # how far the loader has read ahead varies
@@ -163,6 +165,10 @@ def refusal(change):
     profiler = paddle.profiler.Profiler() if change == "profiler" else None
     if change == "no data":
         trainer.train_dataset = None
+    if change == "workers":
+        trainer.train_dataset, trainer.args.dataloader_num_workers = Stream(row for row in models.causal_rows().rows), 1
+    if change == "compiled":
+        trainer.model = paddle.jit.to_static(models.Mlp())
     if change == "stage2":
         trainer.args.sharding = ["stage2"]
     with pytest.raises(PlanningError) as refused:
@@ -172,7 +178,27 @@ def refusal(change):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [("profiler", "one profiler"), ("no data", "no train_dataset"), ("stage2", "stage2")]
+    ("change", "cause"),
+    [
+        ("profiler", "one profiler"),
+        ("no data", "no train_dataset"),
+        ("stage2", "stage2"),
+        ("compiled", "to_static"),
+        ("workers", "only once"),
+    ],
 )
 def test_what_cannot_be_forecast_is_refused_with_its_cause(isolated, change, cause):
     assert cause in isolated(refusal, change)
+
+
+def plan_sharded():
+    model = models.llama(hidden_size=128, intermediate_size=256)
+    trainer = llama_trainer(models.causal_rows(32, 32), model, batch=4, sharding="stage1", sharding_parallel_degree=2)
+    plan = trainer.plan_memory()
+    trainer.train()
+    return plan.peak() / counted_peak()
+
+
+@stack.needs_paddlenlp_3
+def test_under_sharding_stage_1_the_forecast_is_a_close_upper_bound(start_child):
+    assert all(1 <= ratio < 1.08 for ratio in run_ranks(start_child, plan_sharded))

@@ -50,6 +50,12 @@ def closing_over(source):
     return type("Closed", (paddle.io.IterableDataset,), {"__iter__": lambda _: (row for row in source)})()
 
 
+def doubling_collate(rows):
+    for row in rows:
+        row["features"] *= 2
+    return models.collate(rows)
+
+
 DATA = {
     "map": Noisy,
     "iterable": Reshuffling,
@@ -62,7 +68,7 @@ def train(kind, plans):
     events = []
     names = [name for name in dir(stack.TrainerCallback) if name.startswith("on_")] + ["on_compute_loss"]
     watcher = callback(**{name: lambda *_, name=name, **__: events.append(name) for name in names})
-    extras = {"eval_dataset": models.mlp_rows(8)}
+    extras = {"eval_dataset": models.mlp_rows(8), "data_collator": doubling_collate}
     data = DATA[kind](models.mlp_rows(96).rows)
     trainer = llama_trainer(data, Stateful(), batch=8, max_steps=10, callbacks=[watcher], extras=extras)
     if plans:
