@@ -150,7 +150,8 @@ def _probe(job: Job, depth: int, samples: Samples, progress: Progress) -> _Probe
         raise ConfigError(f"{job.config.architecture} takes no short sequences, so it cannot be probed")
     if job.recompute:
         _check_recompute(job, model, samples, forecast)
-    optimizer = getattr(paddle.optimizer, _OPTIMIZERS[job.optimizer])(parameters=model.parameters())
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)  # as a trainer has by default
+    optimizer = getattr(paddle.optimizer, _OPTIMIZERS[job.optimizer])(parameters=model.parameters(), grad_clip=clip)
     return _Probed(forecast, measure_steady(model, optimizer, forecast.alignment))
 
 
@@ -195,4 +196,5 @@ def _in_half_precision(steady: Steady) -> Steady:
         parameters=steady.parameters // 2,
         gradients=steady.gradients // 2,
         optimizer=steady.optimizer + steady.gradients,
+        optimizer_scratch=steady.optimizer_scratch // 2,
     )

@@ -14,15 +14,16 @@ def train_on_small_device(capacity, rows=None, **arguments):
     trainer = llama_trainer(rows, **arguments)
     passes = rows_of_each_pass(trainer)
     trainer.train()
-    return passes
+    return passes, models.weights(trainer.model)
 
 
 def test_a_batch_that_does_not_fit_trains_in_the_largest_parts_that_do(on_device, capsys):
-    passes = on_device(train_on_small_device, 8 * MIB, memory_budget="100%")
+    passes, weights = on_device(train_on_small_device, 8 * MIB, memory_budget="100%")
     size = max(rows for rows, _ in passes)
     assert f"micro-batches of {size} rows of length 96" in capsys.readouterr().err
     with pytest.raises((MemoryError, OSError), match=r"Out of memory|ResourceExhausted"):
         on_device(train_on_small_device, 8 * MIB, micro_batch_size=int(size / 0.85) + 1)
+    np.testing.assert_equal(weights, on_device(train_on_small_device, 64 * MIB, micro_batch_size=size)[1])
 
 
 def train_with_one_long_row(iterable):
@@ -34,13 +35,13 @@ def train_with_one_long_row(iterable):
 
 
 def test_the_longest_row_decides(on_device):
-    passes = on_device(train_with_one_long_row, False)
+    passes, _ = on_device(train_with_one_long_row, False)
     assert max(length for _, length in passes) == 128
     assert max(rows for rows, _ in passes) < 16
 
 
 def test_a_longer_row_than_planning_saw_shrinks_the_micro_batch(on_device):
-    passes = on_device(train_with_one_long_row, True)
+    passes, _ = on_device(train_with_one_long_row, True)
     assert passes[0] == (16, 24)
     assert 1 < max(rows for rows, length in passes if length == 128) < 16
 
@@ -104,7 +105,8 @@ def train_rank(short_budget):
     """Rank 1's budget is so many bytes more than its process holds now."""
     from paddle_trainer.host.resident import resident_bytes
 
-    on_cpu = {"split_param": False} if stack.FORMERS else {}
+    # On several ranks PaddleFormers' defaults, and its clipping, need a sharded optimizer.
+    on_cpu = {"split_param": False, "max_grad_norm": 0} if stack.FORMERS else {}
     trainer = llama_trainer(models.causal_rows(64, 384), batch=16, memory_budget="90%", **on_cpu)
     plan = trainer.plan_memory()
     if paddle.distributed.get_rank() == 1 and short_budget:
@@ -138,5 +140,5 @@ def train_where_no_probe_fits():
 
 
 def test_if_even_a_probe_runs_out_it_trains_one_row_at_a_time(on_device, capsys):
-    assert on_device(train_where_no_probe_fits) == [(1, 32)] * 4
+    assert on_device(train_where_no_probe_fits)[0] == [(1, 32)] * 4
     assert "micro-batches of one row, with no forecast" in capsys.readouterr().err
