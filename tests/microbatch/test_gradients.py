@@ -77,13 +77,13 @@ def test_an_even_first_batch_does_not_settle_the_weights(isolated, tmp_path, los
 
 def train_with_loss_scaling(output_dir, size):
     trainer = cases.build(output_dir, cases.CASES["masked mean"](), micro_batch_size=size)
-    scaler = trainer.scaler = paddle.amp.GradScaler(enable=False)  # a CPU cannot enable it
-    scaler.scale, scaler.step = (lambda loss: loss * 1024), (lambda optimizer: optimizer.step())
-    scaler._scale, scaler._cache_found_inf, scaler._cache_founf_inf = paddle.to_tensor(1024.0), False, False
+    # The model stays in float32. The scaler turns itself off on a CPU, and unless it believes in float16.
+    paddle.amp.grad_scaler.amp_global_state().amp_dtype = "float16"
+    trainer.scaler = paddle.amp.GradScaler(init_loss_scaling=1024)
     trainer.do_grad_scaling, trainer._wrap_model = True, lambda model, training=True: model
     plain = cases.train(cases.build(output_dir, cases.CASES["masked mean"]()))
     return cases.train(trainer), plain | {"gradients": [1024 * gradient for gradient in plain["gradients"]]}
 
 
-def test_a_scaled_loss_gives_the_scaled_gradient(isolated, tmp_path):
-    cases.assert_same_training(*isolated(train_with_loss_scaling, tmp_path, 3))
+def test_a_scaled_loss_gives_the_scaled_gradient(on_device, tmp_path):
+    cases.assert_same_training(*on_device(train_with_loss_scaling, tmp_path, 3))

@@ -84,3 +84,16 @@ def generate(output_dir):
 def test_generation_is_split_with_the_same_outputs(isolated, tmp_path):
     for found, expected in zip(*isolated(generate, tmp_path), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def train_with_evaluations(output_dir, size):
+    arguments = {"evaluation_strategy": "steps", "eval_steps": 1, "learning_rate": 0.01, "micro_batch_size": size}
+    trainer, losses = cases.build(output_dir, cases.CASES["annealed"](), max_steps=3, **arguments), []
+    trainer.add_callback(callback(on_evaluate=lambda state, metrics, **_: losses.append(metrics["eval_loss"])))
+    return cases.train(trainer), losses
+
+
+def test_evaluation_in_the_middle_of_training(isolated, tmp_path):
+    (whole, expected), (split, found) = (isolated(train_with_evaluations, tmp_path, size) for size in (None, 3))
+    cases.assert_same_training(split, whole)
+    assert len(found) == 3 and found == pytest.approx(expected, rel=1e-5)
