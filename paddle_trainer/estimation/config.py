@@ -44,6 +44,8 @@ class ModelConfig:
         values |= {key: depth for key in _DEPTHS if values.get(key)}
         if isinstance(values.get("layer_types"), list):
             values["layer_types"] = values["layer_types"][:depth]
+        if "decoder_start_token_id" in values:  # PaddleNLP's T5 knows it by the other name
+            values.setdefault("bos_token_id", values["decoder_start_token_id"])
         return values | {"dtype": "float32", "use_cache": False}
 
 

@@ -67,6 +67,25 @@ def test_against_training_the_whole_model(isolated, tmp_path, capsys, batch, len
     assert answer["peak_bytes"] == pytest.approx(real, rel=0.01)
 
 
+T5 = {"vocab_size": 128, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 5, "num_heads": 2}
+
+
+def train_whole_t5():
+    library = stack.upstream("transformers")
+    model = library.T5ForConditionalGeneration(library.T5Config(bos_token_id=0, use_cache=False, **T5))
+    llama_trainer(models.causal_rows(32, 96), model, batch=4, recompute=True).train()
+    return counted_peak()
+
+
+@stack.needs_paddlenlp_3
+def test_an_encoder_and_a_decoder(isolated, tmp_path, capsys):
+    config = T5 | {"architectures": ["T5ForConditionalGeneration"], "decoder_start_token_id": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert isolated(estimate, str(tmp_path), "--recompute", "--json") == 0
+    forecast = json.loads(capsys.readouterr().out)["peak_bytes"]
+    assert forecast == pytest.approx(isolated(train_whole_t5), rel=0.01)
+
+
 def test_the_text_says_what_was_measured_and_what_fits(isolated, tmp_path, capsys):
     assert isolated(estimate, write(tmp_path), "--precision", "bfloat16", "--budget", "1MiB") == 1
     lines = capsys.readouterr().out.splitlines()
