@@ -26,7 +26,9 @@ def run_snippets(page):
         dataset = models.classification_rows(64)
         trainer = make_trainer("output", models.bert(), dataset, max_steps=2)
         trainer.train()
-        namespace |= {"model": trainer.model, "dataset": dataset, "collator": models.collate, "trainer": trainer}
+        namespace |= {"model": trainer.model, "optimizer": trainer.optimizer, "trainer": trainer}
+        namespace |= {"dataset": dataset, "collate": models.collate}
+        namespace |= {"Trainer": stack.Trainer, "TrainingArguments": stack.TrainingArguments}
     for snippet in snippets(page):
         exec(compile(snippet, page.name, "exec"), namespace)
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 
+from paddle_trainer.capture.layers import is_static
 from paddle_trainer.microbatch.means import Mean, MeanWatch, Site
 from paddle_trainer.microbatch.random_state import preserved_paddle_random_state
 from paddle_trainer.microbatch.splitting import Rows, Splitter
@@ -18,7 +19,7 @@ class Passes:
     def __init__(self, model: Any, loss_of: Callable[[Any], Any]) -> None:
         self.model = model
         self.loss_of = loss_of
-        self._static = any(isinstance(layer.forward, StaticFunction) for layer in model.sublayers(include_self=True))
+        self._static = is_static(model)
 
     def watching(self, watch: MeanWatch) -> contextlib.AbstractContextManager[None]:
         """A compiled model's means cannot be seen, so those of its eager passes must not be relied on either."""
