@@ -17,7 +17,7 @@ from paddlenlp.utils.log import logger
 from common.toy import RandomTexts, pad, small_bert
 
 
-class ActivationsByShape(TrainerCallback):  # type: ignore[misc]
+class ActivationsByShape(TrainerCallback):
     """Logs each shape once. Under accumulation every batch is a pass, so it measures from `on_load_data_end`."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ def small_bert() -> Any:
     return BertForSequenceClassification(BertConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
 
 
-class RandomTexts(paddle.io.Dataset):
+class RandomTexts(paddle.io.Dataset):  # type: ignore[misc]
     """16 to 256 tokens each, labelled by whether the first is odd."""
 
     def __len__(self) -> int:

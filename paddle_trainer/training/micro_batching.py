@@ -37,7 +37,9 @@ class MicroBatching:
         """Split at `size` from now on, whatever the arguments say."""
         refuse_unsupported_modes(self._trainer)
         self._chosen_size, self._unrecorded_reason = size, reason
-        self._steps = self._evaluation = None
+        self._evaluation = None
+        if self._steps:  # it holds the batches that a failure in this step would have to redo
+            self._steps.sizes = self._new_sizes()
 
     @property
     def _size(self) -> int | None:
@@ -66,11 +68,10 @@ class MicroBatching:
         if not self._is_on:
             return call(model, inputs, *args, **kwargs)
         if self._steps is None:
-            sizes = self._new_sizes()
-            if reason := self._unrecorded_reason:  # only now is the trace sure to be open
-                self._unrecorded_reason = None
-                sizes.record(reason)
-            self._steps = SplitSteps(self._trainer, sizes, self._weigher(model), may_redo=self._in_train)
+            self._steps = SplitSteps(self._trainer, self._new_sizes(), self._weigher(model), may_redo=self._in_train)
+        if reason := self._unrecorded_reason:  # only now is the trace sure to be open
+            self._unrecorded_reason = None
+            self._steps.sizes.record(reason)
         return self._steps.run(model, inputs, lambda batch: call(model, batch, *args, **kwargs))
 
     def _compute_loss(self, call: Call, *args: Any, **kwargs: Any) -> Any:

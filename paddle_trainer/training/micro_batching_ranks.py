@@ -81,16 +81,19 @@ def stopping_together(tracing: Tracing | None) -> Iterator[None]:
             if tracing:
                 tracing.failed(error)  # before the others do, so that the trace shows who was first
             with contextlib.suppress(Exception):
-                _failed_ranks(failed=True)
+                failed_ranks(failed=True)
         raise
-    if ranks := _failed_ranks(failed=False):
+    if ranks := failed_ranks(failed=False):
         raise RuntimeError(
             f"Stopping, because rank {', '.join(map(str, ranks))} could not fit its batch at any micro-batch size."
         )
 
 
-def _failed_ranks(*, failed: bool) -> list[int]:
-    own = paddle.distributed.get_rank()
-    flags = paddle.to_tensor([failed and rank == own for rank in range(paddle.distributed.get_world_size())], "int32")
+def failed_ranks(*, failed: bool) -> list[int]:
+    """A collective that every rank must reach, so that none is left waiting for one that has stopped."""
+    own, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    if ranks == 1:
+        return []
+    flags = paddle.to_tensor([failed and rank == own for rank in range(ranks)], "int32")
     paddle.distributed.all_reduce(flags)
     return [rank for rank, flag in enumerate(flags.tolist()) if flag]

@@ -62,7 +62,7 @@ class SplitSteps:
 
     def __init__(self, trainer: Any, sizes: Sizes, weigher: Weigher, *, may_redo: bool) -> None:
         self._trainer = trainer
-        self._sizes = sizes
+        self.sizes = sizes
         self._weigher = weigher
         self._may_redo = may_redo
         self._window: list[_Batch] = []
@@ -74,8 +74,8 @@ class SplitSteps:
         if self._window_step != self._trainer.state.global_step or not self._may_redo:
             self._open_window()
         self._window.append(_Batch(inputs, training_step))
-        together = self._sizes.automatic and self._trainer.args.world_size > 1
-        with synchronised_once(model), stopping_together(self._sizes.tracing) if together else contextlib.nullcontext():
+        together = self.sizes.automatic and self._trainer.args.world_size > 1
+        with synchronised_once(model), stopping_together(self.sizes.tracing) if together else contextlib.nullcontext():
             return self._run_until_done()
 
     def weighted_loss(self, compute_loss: Callable[[], Any]) -> Any:
@@ -83,7 +83,7 @@ class SplitSteps:
 
     def _open_window(self) -> None:
         if self._window:
-            self._sizes.succeeded([batch.inputs for batch in self._window])
+            self.sizes.succeeded([batch.inputs for batch in self._window])
         self._window, self._window_step = [], self._trainer.state.global_step
         self._window_random_state = PaddleRandomState()
 
@@ -106,7 +106,7 @@ class SplitSteps:
                 raise _refusal(error) from None
             return False
         except Exception as error:
-            if not (self._may_redo and self._sizes.shrink(error, batch.inputs)):
+            if not (self._may_redo and self.sizes.shrink(error, batch.inputs)):
                 raise
             return False
         finally:
@@ -120,7 +120,7 @@ class SplitSteps:
         self._window_random_state.restore()
 
     def _run_batch(self, batch: _Batch) -> Any:
-        parts = self._sizes.parts(batch.inputs)
+        parts = self.sizes.parts(batch.inputs)
         if parts is None:
             return batch.training_step(copied(batch.inputs))  # `compute_loss` pops the labels
         splitter, weigher = Splitter(batch.inputs), self._weigher

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import paddle
-
 from paddle_trainer.log import logger
 from paddle_trainer.microbatch.splitting import count_rows
 from paddle_trainer.planning.errors import PlanningError, ProbeTooLargeError
@@ -16,6 +14,7 @@ from paddle_trainer.planning.samples import sequence_length
 from paddle_trainer.planning.steady import batches_held
 from paddle_trainer.training.arguments import tracing_options
 from paddle_trainer.training.hooks import Call, Hooks
+from paddle_trainer.training.micro_batching_ranks import failed_ranks
 from paddle_trainer.training.planning import Planner
 from paddle_trainer.training.planning_cache import TidyCache
 from paddle_trainer.units import format_bytes
@@ -41,20 +40,11 @@ class MemoryBudget:
         try:
             self._choose()
         except Exception:
-            self._failed_ranks(failed=True)
+            failed_ranks(failed=True)
             raise
-        if ranks := self._failed_ranks(failed=False):
+        if ranks := failed_ranks(failed=False):
             raise PlanningError(f"memory_budget cannot be met on rank {', '.join(map(str, ranks))}. Its log says why.")
         return call(*args, **kwargs)
-
-    def _failed_ranks(self, *, failed: bool) -> list[int]:
-        """Every rank gets here, so none is left waiting in training's first collective for one that has stopped."""
-        args = self._trainer.args
-        if args.world_size <= 1:
-            return []
-        flags = paddle.to_tensor([failed and rank == args.process_index for rank in range(args.world_size)], "int32")
-        paddle.distributed.all_reduce(flags)
-        return [rank for rank, flag in enumerate(flags.tolist()) if flag]
 
     def _choose(self) -> None:
         args = self._trainer.args

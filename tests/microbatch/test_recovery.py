@@ -100,6 +100,23 @@ def test_a_failure_in_a_window_gives_the_run_that_was_split_from_the_start(reque
     assert errors == 1
 
 
+def fail_after_a_budget_resized_the_window(output_dir):
+    def resize(state, **_):
+        trainer._TracingMixin__micro_batching.set_size(BATCH, "budget")
+
+    arguments = {"widths": [1, 2], "gradient_accumulation_steps": 2, "max_steps": 1}
+    expected = cases.train(build(output_dir / "split", Hungry(24), micro_batch_size=4, **arguments))
+    callbacks = [limited(300), callback(on_substep_end=resize)]
+    trainer = build(output_dir, Hungry(24), auto_micro_batch=True, callbacks=callbacks, **arguments)
+    return cases.train(trainer), expected, changes(output_dir)
+
+
+def test_a_new_size_in_the_middle_of_a_window_loses_none_of_its_batches(isolated, tmp_path):
+    found, expected, recorded = isolated(fail_after_a_budget_resized_the_window, tmp_path)
+    cases.assert_same_training(found, expected)
+    assert recorded == [("train", 1, BATCH, "budget"), ("train", 1, 4, "out_of_memory")]
+
+
 def wide_mlp():
     """Each of its activations takes 80 units."""
     rows = 80 * unit() // (4 * 8192)
