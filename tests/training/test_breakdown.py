@@ -97,12 +97,12 @@ def test_the_breakdown_adds_up_and_matches_independent_sizes(request, tmp_path, 
     assert min(layer.own_activations for layer in layers) > -0.01 * peak.parts.activations
 
 
-def train_wide(output_dir, on_step_end=lambda model, step: None, frozen=False, rows=256, **arguments):
-    """Weights of 1 MiB and 12 KiB. The activations, 4 MiB, are the ReLU's output."""
-    model = models.Mlp(features=64, hidden=4096)
+def train_wide(output_dir, on_step_end=lambda model, step: None, frozen=False, rows=64, **arguments):
+    """The first weight is 1 MiB. The activations, 4 MiB, are the ReLU's output. Prefetched batches are tiny."""
+    model = models.Mlp(features=16, hidden=16384)
     model.hidden.weight.stop_gradient = frozen
     planted = callback(on_step_end=lambda state, **_: on_step_end(model, state.global_step))
-    data = models.mlp_rows(8 * rows, features=64)  # one epoch: Paddle 2's counter falls when the loader's thread ends
+    data = models.mlp_rows(8 * rows)  # one epoch: Paddle 2's counter falls when the loader's thread ends
     make_trainer(output_dir, model, data, callbacks=[planted], per_device_train_batch_size=rows, **arguments).train()
 
 
