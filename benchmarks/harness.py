@@ -120,14 +120,13 @@ def trainer_with(
 class Stopwatch:
     """Mean seconds a step after the warm-up, on the wall and on the processor."""
 
-    def __init__(self, warm_up: int, left_out: Callable[[], float] = lambda: 0.0) -> None:
+    def __init__(self, warm_up: int) -> None:
         self._warm_up = warm_up
-        self._left_out = left_out
         self._start = (0.0, 0.0)
         self.wall = self.processor = 0.0
 
     def __call__(self, step: int) -> None:
-        now = time.perf_counter() - self._left_out(), time.process_time()
+        now = time.perf_counter(), time.process_time()
         if step <= self._warm_up:
             self._start = now
         else:
@@ -142,6 +141,46 @@ def in_turn(tools: Sequence[str], rounds: int, function: Callable[..., R], *args
             tool = tools[(turn + index) % len(tools)]
             results[tool].append(in_fresh_process(function, tool, *args))
     return results
+
+
+class Turn:
+    """Call it at the end of each step. It hands the machine to the next process, and times this one's steps."""
+
+    def __init__(self, own: Any, following: Any, steps: int) -> None:
+        self.seconds: list[float] = []
+        self.left_out = 0.0  # add to it what the current step should not be charged for
+        self._own, self._following, self._steps = own, following, steps
+        self._started = 0.0
+
+    def __call__(self, step: int) -> None:
+        if step > 1:
+            self.seconds.append(time.perf_counter() - self._started - self.left_out)
+            self._following.release()
+        if step < self._steps and not self._own.acquire(timeout=300):
+            raise TimeoutError("another process never finished its step")
+        self.left_out, self._started = 0.0, time.perf_counter()
+
+
+def in_lockstep(
+    names: Sequence[str], steps: int, warm_up: int, train: Callable[..., object], *args: Any
+) -> dict[str, list[float]]:
+    """Runs `train(name, turn, steps, *args)` in a process for each name. They take turns, a step at a time, so that the
+    machine's drift cancels. Each should use one thread, since idle ones spin. Gives the mean step of five stretches."""
+    context = multiprocessing.get_context("fork")
+    batons, results = [context.Semaphore(index == 0) for index in range(len(names))], context.Queue()
+
+    def run(index: int) -> None:
+        silence()
+        turn = Turn(batons[index], batons[(index + 1) % len(names)], warm_up + steps + 2)
+        train(names[index], turn, warm_up + steps + 2, *args)
+        results.put((names[index], [float(part.mean()) for part in np.array_split(turn.seconds[warm_up:-1], 5)]))
+
+    processes = [context.Process(target=run, args=(index,)) for index in range(len(names))]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return dict(results.get(timeout=1) for _ in names)
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

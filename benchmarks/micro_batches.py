@@ -1,15 +1,16 @@
 """What micro-batches save and cost: `python benchmarks/micro_batches.py`. Exits 1 if a target is missed.
 
-Peaks are Paddle's own counter, with tracing off. Times leave out two steps of warm-up, and are ratios within a round.
+Peaks are Paddle's own counter, with tracing off. For times, the four ways take turns step by step, on one thread.
 """
 
 import argparse
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
-from harness import CORES, EachStep, Stopwatch, in_fresh_process, in_turn, ours, ratios, spread, stock
+from harness import EachStep, in_fresh_process, in_lockstep, ours, ratios, spread, stock
 
 # isort: split
 
@@ -57,11 +58,10 @@ def collate_for_bert(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {"input_ids": ids, "masked_positions": positions, **heads}
 
 
-def run(way: str, model: str, steps: int) -> tuple[float, int]:
-    """Seconds a step, and the peak of tensors."""
-    paddle.base.core.set_num_threads(CORES)
+def train(way: str, each_step: Callable[[int], object], steps: int, model: str) -> int:
+    """Returns the peak of tensors."""
+    paddle.base.core.set_num_threads(1)
     package, arguments = WAYS[way]
-    watch = Stopwatch(WARM_UP)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"logging_steps": 1000, "save_strategy": "no", "report_to": ["none"], "disable_tqdm": True}
         settings = {"device": "cpu", "max_steps": steps, "per_device_train_batch_size": BATCH, **quiet, **arguments}
@@ -70,20 +70,19 @@ def run(way: str, model: str, steps: int) -> tuple[float, int]:
             args=package.TrainingArguments(folder, **settings),
             data_collator=collate if model == "Llama" else collate_for_bert,
             train_dataset=MapDataset(make_rows(steps * BATCH)),
-            callbacks=[EachStep(watch)],
+            callbacks=[EachStep(each_step)],
         ).train()
-    return watch.wall, paddle.base.core.host_memory_stat_peak_value("Allocated", 0)
+    return paddle.base.core.host_memory_stat_peak_value("Allocated", 0)
 
 
 def compare_peaks(model: str) -> bool:
-    whole, split = (in_fresh_process(run, way, model, WARM_UP + 1)[1] for way in ("whole", "split"))
+    whole, split = (in_fresh_process(train, way, int, WARM_UP + 1, model) for way in ("whole", "split"))
     print(f"  peak: {format_bytes(split)} split, {format_bytes(whole)} whole: {split / whole:.2f} (target 0.50)")
     return split <= whole / 2
 
 
-def compare_times(model: str, rounds: int, steps: int) -> bool:
-    results = in_turn(list(WAYS), rounds, run, model, WARM_UP + steps)
-    times = {way: [seconds for seconds, _ in runs] for way, runs in results.items()}
+def compare_times(model: str, steps: int) -> bool:
+    times = in_lockstep(list(WAYS), steps, WARM_UP, train, model)
     met = True
     for way, baseline, target in (("split", "accumulated", 1.05), ("automatic", "whole", 1.01)):
         found = ratios(times[way], times[baseline])
@@ -95,15 +94,14 @@ def compare_times(model: str, rounds: int, steps: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="0 measures only the peaks")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=50, help="0 measures only the peaks")
     options = parser.parse_args()
     met = True
     for model in MODELS:
         print(f"{model}, {BATCH} rows of {LENGTH} tokens in {PARTS} parts:", flush=True)
         met &= compare_peaks(model)
-        if options.rounds:
-            met &= compare_times(model, options.rounds, options.steps)
+        if options.steps:
+            met &= compare_times(model, options.steps)
     return int(not met)
 
 

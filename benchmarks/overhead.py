@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-from harness import CORES, NearlyEmpty, Stopwatch, in_turn, ratios, small_bert, spread, trainer_with
+from harness import CORES, NearlyEmpty, Stopwatch, Turn, in_lockstep, in_turn, ratios, small_bert, spread, trainer_with
 
 # isort: split
 
@@ -19,29 +19,22 @@ LIMIT_PERCENT = 1.0
 
 
 def bert_step(tool: str, threads: int) -> float:
-    stopwatch = Stopwatch(warm_up=10)
-    with trainer_with(tool, small_bert(), 50, stopwatch, threads) as trainer:
+    stopwatch = Stopwatch(warm_up=5)
+    with trainer_with(tool, small_bert(), 35, stopwatch, threads) as trainer:
         trainer.train()
     return stopwatch.wall
 
 
-class CacheSweeper:
-    def __init__(self) -> None:
-        self._memory = np.zeros(32 << 20, np.uint8)
-        self.seconds = 0.0
+def train_nearly_empty(tool: str, turn: Turn, steps: int, sweep: bool) -> None:
+    memory = np.zeros(32 << 20, np.uint8)
 
-    def __call__(self) -> None:
+    def sweep_caches() -> None:
         started = time.perf_counter()
-        self._memory += 1
-        self.seconds += time.perf_counter() - started
+        np.add(memory, 1, out=memory)
+        turn.left_out += time.perf_counter() - started
 
-
-def empty_step(tool: str, sweep: bool) -> float:
-    sweeper = CacheSweeper()
-    stopwatch = Stopwatch(warm_up=100, left_out=lambda: sweeper.seconds)
-    with trainer_with(tool, NearlyEmpty(sweeper if sweep else None), 900 if sweep else 3000, stopwatch) as trainer:
+    with trainer_with(tool, NearlyEmpty(sweep_caches if sweep else None), steps, turn, threads=1) as trainer:
         trainer.train()
-    return stopwatch.wall
 
 
 def whole_runs(label: str, threads: int, rounds: int) -> float:
@@ -52,8 +45,8 @@ def whole_runs(label: str, threads: int, rounds: int) -> float:
     return statistics.median(steps["untraced"])
 
 
-def cost_per_step(label: str, sweep: bool, rounds: int, bert_seconds: float) -> float:
-    steps = in_turn(("untraced", "ours"), rounds, empty_step, sweep)
+def cost_per_step(label: str, sweep: bool, bert_seconds: float) -> float:
+    steps = in_lockstep(("untraced", "ours"), 1500, 100, train_nearly_empty, sweep)
     costs = [traced - untraced for traced, untraced in zip(steps["ours"], steps["untraced"], strict=True)]
     percents = [100 * cost / bert_seconds for cost in costs]
     print(f"Our cost, {label}: {spread([1e6 * cost for cost in costs], '.0f')} µs, {spread(percents)}% of that step")
@@ -62,12 +55,12 @@ def cost_per_step(label: str, sweep: bool, rounds: int, bert_seconds: float) -> 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     fastest = min(
         whole_runs("every core busy", CORES, rounds), whole_runs("a core to spare", max(CORES - 1, 1), rounds)
     )
-    costs = cost_per_step("warm caches", False, rounds, fastest), cost_per_step("swept caches", True, rounds, fastest)
+    costs = cost_per_step("warm caches", False, fastest), cost_per_step("swept caches", True, fastest)
     return int(max(costs) > LIMIT_PERCENT)
 
 

@@ -33,7 +33,9 @@ class TensorGauge:
 
     def take(self) -> tuple[int, int]:
         # Counters are kept per thread: a peak can read below the edges, and Paddle 2.6 can go below zero.
-        current, peak = max(self.current(), 0), self._peak()
+        current, peak = self.current(), self._peak()
+        if current < 0:
+            current = 0
         if self.resets:
             self._reset_peak()
         elif peak > self._highest:

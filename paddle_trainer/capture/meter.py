@@ -76,7 +76,9 @@ class Meter:
                 self.close(level)
                 stack.append(Level(level.end))
                 return stack[-1]
-            level.end = self._read()
+            level.end, peak = self.gauge.take()
+            if peak > level.peak:
+                level.peak = peak
             if level.peak > stack[-2].peak:
                 stack[-2].peak = level.peak
             following = stack[-1] = Level(level.end)

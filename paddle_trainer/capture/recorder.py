@@ -140,11 +140,6 @@ class Recorder:
     def reserved_bytes(self) -> int | None:
         return self._reserved_gauge.current() if self._reserved_gauge else None
 
-    def look_for_retries(self) -> None:
-        """The more often the reserved bytes are read, the fewer retries go unseen."""
-        if self.reserved:
-            self.reserved.poll()
-
     @property
     def retries(self) -> int:
         return self._reserved_gauge.retries if self._reserved_gauge else 0

@@ -21,7 +21,8 @@ SLOTS = {
     "optimizer": 3,
     "other": 4,
     "log": 5,
-    "aside": 6,
+    "eval": 6,
+    "save": 6,
 }
 IN_STEP = len(Phases.__struct_fields__)
 _SLOT_COUNT = max(SLOTS.values()) + 1

@@ -38,7 +38,7 @@ class PhaseRecorder:
         self._batch: object = None
         self._inputs: object = None
         self._in_pass = self._closed = False
-        self._passes = 0
+        self._passes = 0  # begun in this step, counting no further than 2
         self._step_peaks = [0] * IN_STEP
         self._step_shape: tuple[int, ...] | None = None
 
@@ -78,10 +78,11 @@ class PhaseRecorder:
         meter, closed = self._recorder.tensors, self._level
         if meter is None:
             return
-        self._recorder.look_for_retries()
+        if reserved := self._recorder.reserved:
+            reserved.poll()  # the more often it is read, the fewer of the allocator's retries go unseen
         self._level = meter.switch(closed) if closed else meter.open()
         # Gradients may not exist before a step's first backward, so those boundaries are of kinds of their own.
-        self._edges.add(self._level.start, (self.stage, self.phase, min(self._passes, 2), self._in_pass))
+        self._edges.add(self._level.start, (self.stage, self.phase, self._passes, self._in_pass))
         if closed:
             slot = SLOTS.get(self.phase, IN_STEP) if self.stage == "train" else IN_STEP
             if slot < IN_STEP and closed.peak > self._step_peaks[slot]:
@@ -129,7 +130,7 @@ class PhaseRecorder:
             self._write_position()
         if self.stage != "train":
             return
-        self._passes += 1
+        self._passes = min(self._passes + 1, 2)
         if shape and (self._step_shape is None or math.prod(shape) > math.prod(self._step_shape)):
             self._step_shape = shape
         if self.layers.due is not None and self.step >= self.layers.due:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from paddle_trainer.capture.timers import SLOTS, HostTimer
-from paddle_trainer.log import harmless, logger
+from paddle_trainer.log import harmless, logger, report_fault
 from paddle_trainer.trace.records import Step, Timing
 from paddle_trainer.training.batches import count_tokens
 from paddle_trainer.training.step_logs import LogWindow
@@ -45,13 +45,12 @@ class StepRun:
         self.phase = phase
         if step is not None:
             self.step = step
-        self._mark(phase)
-
-    @harmless
-    def _mark(self, phase: str) -> None:
-        self._timer.mark(SLOTS.get(phase, SLOTS["aside"]))
-        if self._listener:
-            self._listener.enter(phase, self.step)
+        try:  # as `harmless` does, without its call: this runs seven times a step
+            self._timer.mark(SLOTS[phase])
+            if self._listener:
+                self._listener.enter(phase, self.step)
+        except Exception as error:
+            report_fault(error, "StepRun.enter")
 
     @harmless
     def begin(self, finished_steps: int, last_step: int) -> None:

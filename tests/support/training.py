@@ -64,13 +64,13 @@ def _discarding(function):
 def planted_optimizer(model, in_step):
     """The `optimizers` of a trainer whose optimizer calls `in_step` in each step."""
 
-    class Planted(paddle.optimizer.SGD):
+    class Planted(paddle.optimizer.AdamW if stack.FORMERS else paddle.optimizer.SGD):  # PaddleFormers cannot save SGD
         def step(self):
             in_step()
             super().step()
 
     schedule = paddle.optimizer.lr.StepDecay(0.01, step_size=1000)
-    return Planted(schedule, model.parameters()), schedule
+    return Planted(schedule, parameters=model.parameters()), schedule
 
 
 def plant(output_dir, phase, action, **keywords):

@@ -102,7 +102,7 @@ def train_wide(output_dir, on_step_end=lambda model, step: None, frozen=False, r
     model = models.Mlp(features=16, hidden=16384)
     model.hidden.weight.stop_gradient = frozen
     planted = callback(on_step_end=lambda state, **_: on_step_end(model, state.global_step))
-    data = models.mlp_rows(8 * rows)  # one epoch: Paddle 2's counter falls when the loader's thread ends
+    data = models.mlp_rows(32 * rows)  # more than is read: Paddle 2's counter falls when the loader's thread ends
     make_trainer(output_dir, model, data, callbacks=[planted], per_device_train_batch_size=rows, **arguments).train()
 
 

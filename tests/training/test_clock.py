@@ -96,6 +96,8 @@ def times(logs, keys=TIMES):
 
 
 BUSY = {"evaluation_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 2}
+if stack.FORMERS:  # one process cannot load its default format
+    BUSY |= {"save_checkpoint_format": "sharding_io", "load_checkpoint_format": "sharding_io"}
 ACCUMULATING = {"gradient_accumulation_steps": 2, "max_steps": 10}  # four steps an epoch
 
 
