@@ -79,7 +79,7 @@ def _row(label: str, change: Change, show: Callable[[float], str]) -> Text:
         return row
     rose, percent = change.b > change.a, change.percent
     amount = ("+" if rose else "-") + show(abs(change.b - change.a))
-    share = "" if percent is None else f"{percent:+.1f}%" if abs(percent) < 10_000 else f"x{percent / 100 + 1:.3g}"
+    share = f"{percent:+.1f}%" if percent is not None and abs(percent) < 10_000 else ""  # of next to nothing
     style = "" if percent is not None and abs(percent) < _WORTH_COLOUR else "red" if rose else "green"
     return row.append(f"{amount:>14}{share:>10}", style)
 

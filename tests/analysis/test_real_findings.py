@@ -192,7 +192,7 @@ def train_llama(folder, capacity=None, lora=False, length=64, **arguments):
 
 
 def saving_named(advice, remedy):
-    number, unit = re.search(rf"{remedy}[^.]*? saves up to ([\d.]+) (KiB|MiB)", advice).groups()
+    number, unit = re.search(rf"{remedy}[^.]*? saves (?:up to|about) ([\d.]+) (KiB|MiB)", advice).groups()
     return float(number) * (MIB if unit == "MiB" else 1024)
 
 

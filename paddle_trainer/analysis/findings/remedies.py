@@ -49,7 +49,7 @@ def shrink_batch(digest: Digest, parts: Parts | Breakdown | None, shape: Shape) 
         remedies.append(f"micro_batch_size={rows // 2} runs the same batch in parts{_and_saves(saving)}.")
     if setting := _recompute_setting(digest):
         saving = parts.activations * _recomputable_share(digest) if parts else 0
-        remedies.append(f"{setting} trades time for activations{_and_saves(saving)}.")
+        remedies.append(f"{setting} trades time for activations{_and_saves(saving, 'about')}.")
     return " ".join(remedies) or "A pass already holds one row, so shorten the longest rows."
 
 
@@ -68,8 +68,8 @@ def shrink_state(digest: Digest, parts: Parts | Breakdown) -> str:
     return " ".join(remedies) or "Little but the model itself is left: only a smaller or quantized one needs less."
 
 
-def _and_saves(size: float) -> str:
-    return f" and saves up to {format_bytes(size)}" if size > 0 else ""
+def _and_saves(size: float, bound: str = "up to") -> str:
+    return f" and saves {bound} {format_bytes(size)}" if size > 0 else ""
 
 
 def _recompute_setting(digest: Digest) -> str | None:
