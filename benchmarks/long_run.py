@@ -1,12 +1,15 @@
 """Our own memory over a long run: `python benchmarks/long_run.py`. Exits 1 if it reaches 10 MiB or keeps growing."""
 
 import argparse
+import ctypes
 import sys
+from typing import Any
 
 from harness import NearlyEmpty, in_fresh_process, trainer_with
 
 # isort: split
 
+import numpy as np
 import psutil
 
 from paddle_trainer import read_trace
@@ -16,18 +19,38 @@ READINGS = 10
 LIMIT, GROWTH_LIMIT = 10 * MIB, MIB
 
 
-def resident_over_time(tool: str, steps: int) -> tuple[list[int], int]:
+class _HeapInfo(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (
+        ("unused", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("also_unused", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("rest", ctypes.c_size_t * 2),
+    )
+
+
+def heap_in_use() -> int:
+    """Unlike resident memory, this does not depend on which free pages the allocator happens to reuse."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _HeapInfo
+    info = mallinfo()
+    return int(info.mapped + info.in_use)
+
+
+def memory_over_time(tool: str, steps: int) -> tuple[Any, int]:
     """Also the size of the trace. The last reading comes after the summary has been printed."""
     process, readings = psutil.Process(), []
 
     def read(step: int) -> None:
         if step % (steps // READINGS) == 0:
-            readings.append(process.memory_info().rss)
+            readings.append((process.memory_info().rss, heap_in_use(), sys.getallocatedblocks()))
 
     with trainer_with(tool, NearlyEmpty(), steps, read) as trainer:
         trainer.train()
-        readings.append(process.memory_info().rss)
-        return readings, read_trace(trainer.args.output_dir).path.stat().st_size if tool == "ours" else 0
+        read(0)
+        return np.array(readings), read_trace(trainer.args.output_dir).path.stat().st_size if tool == "ours" else 0
 
 
 def main() -> int:
@@ -35,13 +58,18 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=100_000)
     steps = parser.parse_args().steps
     (untraced, _), (traced, trace_size) = (
-        in_fresh_process(resident_over_time, tool, steps) for tool in ("untraced", "ours")
+        in_fresh_process(memory_over_time, tool, steps) for tool in ("untraced", "ours")
     )
-    added = [ours - theirs for ours, theirs in zip(traced, untraced, strict=True)]
-    print(f"MiB above an untraced run, every {steps // READINGS:,} steps and at the end:")
-    print("  " + "  ".join(f"{size / MIB:.1f}" for size in added))
+    resident, heap, objects = (traced - untraced).T
+    print(f"Above an untraced run, every {steps // READINGS:,} steps and at the end:")
+    for label, values in (
+        ("resident MiB", resident / MIB),
+        ("heap in use, MiB", heap / MIB),
+        ("1000 objects", objects / 1000),
+    ):
+        print(f"  {label:17}", *(f"{value:5.1f}" for value in values))
     print(f"The trace takes {trace_size / steps:.0f} bytes a step.")
-    return int(max(added) >= LIMIT or added[READINGS - 1] - added[0] > GROWTH_LIMIT)
+    return int(max(resident) >= LIMIT or resident[READINGS - 1] - resident[0] > GROWTH_LIMIT)
 
 
 if __name__ == "__main__":
