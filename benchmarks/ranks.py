@@ -32,6 +32,12 @@ def screen_of(folder: Path) -> list[str]:
     return text.getvalue().splitlines()
 
 
+def eight_screens_of(folder: Path) -> None:
+    """As much work as the large run. The best of a few short jobs would gain from the machine's fast spells."""
+    for _ in range(8):
+        screen_of(folder)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=512, help="of the large run; the small one has an eighth")
@@ -41,9 +47,9 @@ def main() -> int:
     few, many = options.ranks // 8, options.ranks
     with tempfile.TemporaryDirectory() as root:
         folders = [gather(Path(root, str(ranks)), ranks, options.steps) for ranks in (few, many)]
-        small, large = least_costs([(screen_of, folder) for folder in folders], options.rounds)
+        small, large = least_costs([(eight_screens_of, folders[0]), (screen_of, folders[1])], options.rounds)
         screen = screen_of(folders[1])
-    linearity = (large.seconds / many) / (small.seconds / few)
+    linearity = (large.seconds / many) / (small.seconds / (8 * few))
     each = (large.peak_bytes - small.peak_bytes) / (many - few)
     print(*screen, "", sep="\n")
     print(f"{many} ranks of {options.steps:,} steps: {large.seconds:.2f} s, {large.peak_bytes / MIB:.0f} MiB")

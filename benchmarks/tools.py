@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,19 +64,21 @@ def _allocations(node: Any) -> Iterator[int]:
         yield from _allocations(child)
 
 
+def catches(tool: str, spike: Callable[[], None]) -> bool:
+    """Whether the tool reports at least 90% of the spike, in a run that has only that one."""
+    once = iter([spike])
+    model = NearlyEmpty(lambda: [action() for action in once])
+    with trainer_with(tool, model, 1, lambda step: None) as trainer, profiling(tool) as profiler:
+        seen = trainer.train().metrics.get("train_mem_cpu_peaked_delta", 0)
+    if profiler:
+        threads = profiler.profiler_result.get_data().values()
+        seen = max((size for thread in threads for size in _allocations(thread)), default=0)
+    return bool(seen >= 0.9 * SPIKE)
+
+
 def spikes_caught(tool: str, spike: Callable[[], None]) -> int:
-    """A spike is caught if the tool reports at least 90% of it, in a run that has only that one."""
-    caught = 0
-    for _ in range(SPIKES):
-        once = iter([spike])
-        model = NearlyEmpty(lambda once=once: next(once, int)())
-        with trainer_with(tool, model, 1, lambda step: None) as trainer, profiling(tool) as profiler:
-            seen = trainer.train().metrics.get("train_mem_cpu_peaked_delta", 0)
-        if profiler:
-            threads = profiler.profiler_result.get_data().values()
-            seen = max((size for thread in threads for size in _allocations(thread)), default=0)
-        caught += seen >= 0.9 * SPIKE
-    return caught
+    gc.freeze()  # both trackers collect garbage, which is slow with PaddleNLP loaded
+    return sum(catches(tool, spike) for _ in range(SPIKES))
 
 
 def compare(name: str, model: Callable[[], Any], steps: int, rounds: int) -> None:
