@@ -11,9 +11,9 @@ from paddle_trainer.training.evaluation import EvaluationHooks
 from paddle_trainer.training.events import LossEvents
 from paddle_trainer.training.hooks import Call, Hooks
 from paddle_trainer.training.maxima import log_true_maxima
-from paddle_trainer.training.micro_batching import MicroBatching
-from paddle_trainer.training.planning import Planner
-from paddle_trainer.training.planning_budget import MemoryBudget
+from paddle_trainer.training.micro_batching.hooks import MicroBatching
+from paddle_trainer.training.planning.budget import MemoryBudget
+from paddle_trainer.training.planning.planner import Planner
 from paddle_trainer.training.stage_hooks import StageHooks
 from paddle_trainer.training.tracing import Tracing
 from paddle_trainer.training.tracker import TrainerMemoryTracker

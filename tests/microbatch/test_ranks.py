@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.training import micro_batching_ranks
+from paddle_trainer.training.micro_batching import ranks as micro_batching_ranks
 from tests.microbatch import cases
 from tests.microbatch.test_recovery import Hungry, build, limited
 from tests.support import models, stack

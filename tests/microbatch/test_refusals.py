@@ -9,7 +9,7 @@ from paddle.nn import functional
 
 from paddle_trainer.microbatch.errors import UnsplittableError
 from paddle_trainer.training.arguments import TracingArguments
-from paddle_trainer.training.micro_batching_ranks import refuse_unsupported_modes
+from paddle_trainer.training.micro_batching.ranks import refuse_unsupported_modes
 from tests.microbatch import cases
 from tests.support import models, stack
 

@@ -25,8 +25,8 @@ from paddle_trainer.planning.samples import Samples
 from paddle_trainer.planning.steady import Steady, batches_held, calculate_steady, measure_steady, with_gradients
 from paddle_trainer.planning.untouched import attributes_kept, model_untouched
 from paddle_trainer.training.hooks import Hooks
-from paddle_trainer.training.planning_data import evaluation_data, training_samples
-from paddle_trainer.training.planning_modes import adjust_steady, refuse_unsupported
+from paddle_trainer.training.planning.data import evaluation_data, training_samples
+from paddle_trainer.training.planning.modes import adjust_steady, refuse_unsupported
 
 
 class Planner:

@@ -16,8 +16,8 @@ from paddle_trainer.microbatch.passes import Passes
 from paddle_trainer.microbatch.random_state import PaddleRandomState
 from paddle_trainer.microbatch.splitting import Splitter
 from paddle_trainer.microbatch.weights import Weigher, Weights, checked_weight, scaled
-from paddle_trainer.training.micro_batching_ranks import stopping_together, synchronised_once
-from paddle_trainer.training.micro_batching_sizes import Sizes
+from paddle_trainer.training.micro_batching.ranks import stopping_together, synchronised_once
+from paddle_trainer.training.micro_batching.sizes import Sizes
 
 _MOST_CORRECTIONS = 3  # of one batch's weights
 _ADVICE = (

@@ -7,10 +7,10 @@ from typing import Any
 from paddle_trainer.microbatch.passes import Passes
 from paddle_trainer.microbatch.weights import Weigher
 from paddle_trainer.training.hooks import Call, Hooks
-from paddle_trainer.training.micro_batching_evaluation import SplitEvaluation
-from paddle_trainer.training.micro_batching_ranks import refuse_unsupported_modes, without_synchronising
-from paddle_trainer.training.micro_batching_sizes import Sizes
-from paddle_trainer.training.micro_batching_steps import SplitSteps
+from paddle_trainer.training.micro_batching.evaluation import SplitEvaluation
+from paddle_trainer.training.micro_batching.ranks import refuse_unsupported_modes, without_synchronising
+from paddle_trainer.training.micro_batching.sizes import Sizes
+from paddle_trainer.training.micro_batching.steps import SplitSteps
 from paddle_trainer.training.tracing import Tracing
 
 

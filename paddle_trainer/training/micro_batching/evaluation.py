@@ -12,7 +12,7 @@ from paddle_trainer.microbatch.nesting import copied
 from paddle_trainer.microbatch.random_state import PaddleRandomState
 from paddle_trainer.microbatch.splitting import Splitter
 from paddle_trainer.microbatch.weights import Weigher, checked_weight, scaled
-from paddle_trainer.training.micro_batching_sizes import Sizes
+from paddle_trainer.training.micro_batching.sizes import Sizes
 
 Step = Callable[[Any], Any]
 

@@ -14,9 +14,9 @@ from paddle_trainer.planning.samples import sequence_length
 from paddle_trainer.planning.steady import batches_held
 from paddle_trainer.training.arguments import tracing_options
 from paddle_trainer.training.hooks import Call, Hooks
-from paddle_trainer.training.micro_batching_ranks import failed_ranks
-from paddle_trainer.training.planning import Planner
-from paddle_trainer.training.planning_cache import TidyCache
+from paddle_trainer.training.micro_batching.ranks import failed_ranks
+from paddle_trainer.training.planning.cache import TidyCache
+from paddle_trainer.training.planning.planner import Planner
 from paddle_trainer.units import format_bytes
 
 _STEADY = ("weights", "gradients", "optimizer state", "other tensors")
