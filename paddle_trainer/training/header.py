@@ -3,7 +3,6 @@
 import platform
 import time
 from enum import Enum
-from importlib import metadata
 from typing import Any
 
 import paddle
@@ -13,7 +12,10 @@ from paddle_trainer.capture.parameters import get_num_params, model_name, parame
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.capture.timers import open_timer
 from paddle_trainer.host.identity import this_process
+from paddle_trainer.installation import TRAINERS, installed_version
+from paddle_trainer.planning.recompute import has_recompute
 from paddle_trainer.trace.records import FORMAT, SAMPLED, UNAVAILABLE, VERSION, Header, Model
+from paddle_trainer.training import parallel
 from paddle_trainer.training.run_name import name_run
 
 _ARGUMENTS = (
@@ -40,13 +42,7 @@ _ARGUMENTS = (
     "bf16",
     "fp16_opt_level",
     "amp_master_grad",
-    "sharding",
-    "sharding_parallel_degree",
-    "tensor_parallel_degree",
-    "pipeline_parallel_degree",
-    "sharding_parallel_size",
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
+    *parallel.ARGUMENTS,
 )
 _MODEL_CONFIG = (
     "model_type",
@@ -57,7 +53,6 @@ _MODEL_CONFIG = (
     "recompute",
     "recompute_granularity",
 )
-_UPSTREAMS = ("paddlenlp", "paddleformers")
 
 
 def describe_run(trainer: Any, recorder: Recorder) -> Header:
@@ -92,7 +87,7 @@ def describe_model(model: paddle.nn.Layer) -> Model:
         parameters=get_num_params(model),
         trainable_parameters=get_num_params(model, only_trainable=True),
         parameter_bytes=parameter_bytes(model),
-        can_recompute=any("enable_recompute" in vars(layer) for layer in model.sublayers(include_self=True)),
+        can_recompute=has_recompute(model),
         config=_settings(getattr(model, "config", None), _MODEL_CONFIG),
     )
 
@@ -100,12 +95,8 @@ def describe_model(model: paddle.nn.Layer) -> Model:
 def _software(trainer: object) -> dict[str, str]:
     versions = {FORMAT: __version__, "python": platform.python_version(), "paddle": paddle.__version__}
     packages = {base.__module__.partition(".")[0] for base in type(trainer).__mro__}
-    for upstream in packages.intersection(_UPSTREAMS):
-        try:
-            versions[upstream] = metadata.version(upstream)
-        except metadata.PackageNotFoundError:  # run from a checkout
-            versions[upstream] = "unknown"
-    return versions
+    # One that is run from a checkout has no version.
+    return versions | {name: installed_version(name) or "unknown" for name in packages.intersection(TRAINERS)}
 
 
 def _settings(owner: object, names: tuple[str, ...]) -> dict[str, Any]:

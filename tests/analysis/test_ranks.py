@@ -67,6 +67,8 @@ def test_the_straggler_is_the_slow_rank_not_those_that_wait_for_it(tmp_path, pha
         ({"recompute": True}, {"other": 100}),
         ({"sharding": ["stage1"]}, {"optimizer": 105}),
         ({"tensor_parallel_degree": 2}, {"forward": 130}),
+        ({"context_parallel_size": 2}, {"forward": 130}),
+        ({"use_expert_parallel": True}, {"forward": 130}),
     ],
 )
 def test_waiting_is_known_wherever_the_mode_puts_it(tmp_path, arguments, waiting):

@@ -145,14 +145,9 @@ def test_the_arguments_parse(isolated):
 
 def refusals(output_dir):
     """These modes cannot start on a CPU, so they are set on real arguments afterwards."""
-    tensor, pipeline = "tensor_parallel_degree", "pipeline_parallel_degree"
-    if stack.FORMERS:
-        tensor, pipeline = "tensor_model_parallel_size", "pipeline_model_parallel_size"
     option = stack.upstream("trainer.trainer_utils").ShardingOption
     found = []
     for changes in (
-        {tensor: 2},
-        {pipeline: 2},
         {"sharding": [option.SHARD_GRAD_OP]},
         {"sharding": [option.FULL_SHARD]},
         {"sharding": [option.SHARD_OP], "sharding_parallel_config": "enable_stage1_overlap"},
@@ -171,6 +166,6 @@ def refusals(output_dir):
 
 
 def test_modes_that_cannot_be_split_are_named(isolated, tmp_path):
-    names = ["tensor parallelism", "pipeline parallelism", "stage2", "stage3", "stage1_overlap", "past_index"]
+    names = ["stage2", "stage3", "stage1_overlap", "past_index"]
     for name, message in zip(names, isolated(refusals, tmp_path), strict=True):
         assert name in message

@@ -74,12 +74,12 @@ def _and_saves(size: float, bound: str = "up to") -> str:
 
 def _recompute_setting(digest: Digest) -> str | None:
     header, config = digest.header, digest.header.model.config
+    if not header.model.can_recompute:
+        return None
     if "paddleformers" in header.software:  # it has no `recompute`, and its models read only their configuration
-        unused = "model_type" in config and not config.get("recompute_granularity")
         setting = 'recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1'
-        return f"A model configuration with {setting}" if unused else None
-    unused = header.model.can_recompute and not (digest.argument("recompute") or config.get("recompute"))
-    return "recompute=True" if unused else None
+        return None if config.get("recompute_granularity") else f"A model configuration with {setting}"
+    return None if digest.argument("recompute") or config.get("recompute") else "recompute=True"
 
 
 def _recomputable_share(digest: Digest) -> float:

@@ -6,18 +6,13 @@ from statistics import median
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
 from paddle_trainer.analysis.ranks import Rank
+from paddle_trainer.stacks import split_model_modes
 from paddle_trainer.units import MILLISECOND, format_duration
 
 _LEAST_STEPS = 3
 _LEAST_RATIO = 1.3
 _LEAST_SHARE = 0.15  # of a step
 _LEAST_DELAY = 5 * MILLISECOND
-_SPLIT_MODEL = (
-    "tensor_parallel_degree",
-    "pipeline_parallel_degree",
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-)
 _ADVICE = {
     "data": "Check that rank's storage and its share of the cores, or raise dataloader_num_workers.",
     "other": "Look for a callback that works on that rank alone.",
@@ -52,7 +47,7 @@ def check(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
 
 def _phases_without_waiting(digest: Digest) -> tuple[str, ...]:
     sharding = digest.header.arguments.get("sharding")
-    if "stage3" in str(sharding) or any(digest.argument(name) > 1 for name in _SPLIT_MODEL):
+    if "stage3" in str(sharding) or split_model_modes(digest.header.arguments):
         return ("data",)
     forward = () if digest.steps.merged else ("forward",)
     # Plain data parallel exchanges gradients in backward. These settings move that to a later phase.

@@ -9,16 +9,9 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 
 from paddle_trainer.capture.oom import is_out_of_memory
 from paddle_trainer.microbatch.errors import UnsplittableError
+from paddle_trainer.training.parallel import sharding_stages, split_model_modes
 from paddle_trainer.training.tracing import Tracing
 
-# These talk to other ranks inside every pass. The arguments are PaddleNLP's, then PaddleFormers'.
-_DEGREES = {
-    "tensor parallelism": ("tensor_parallel_degree", "tensor_model_parallel_size"),
-    "pipeline parallelism": ("pipeline_parallel_degree", "pipeline_model_parallel_size"),
-    "segment parallelism": ("sep_parallel_degree", "sep_parallel_size"),
-    "context parallelism": ("context_parallel_degree", "context_parallel_size"),
-}
-_SWITCHES = {"use_expert_parallel": "expert parallelism", "enable_auto_parallel": "automatic parallelism"}
 # These count backward passes to know when to communicate.
 _OVERLAPS = ("stage1_overlap", "sd_sharding_comm_overlap", "sd_shardingv1_comm_overlap", "dp_comm_overlap")
 
@@ -33,10 +26,9 @@ def refuse_unsupported_modes(trainer: Any) -> None:
 
 def _unsupported_modes(trainer: Any) -> Iterator[str]:
     args = trainer.args
-    yield from (mode for mode, names in _DEGREES.items() if any((getattr(args, name, 1) or 1) > 1 for name in names))
-    yield from (mode for name, mode in _SWITCHES.items() if getattr(args, name, False))
-    stages = [getattr(option, "value", option) for option in args.sharding or ()]
-    yield from (f"sharding {stage}" for stage in stages if stage in ("stage2", "stage3"))
+    stages = sharding_stages(args)
+    yield from split_model_modes(args)
+    yield from (f"sharding {stage}" for stage in ("stage2", "stage3") if stage in stages)
     options = str(getattr(args, "sharding_parallel_config", ""))
     yield from (name for name in _OVERLAPS if stages and (name in options or getattr(args, name, False)))
     if getattr(trainer, "using_fleet_model", False):
