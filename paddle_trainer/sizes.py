@@ -1,8 +1,9 @@
-"""Reads a memory budget as people type it."""
+"""Reads the sizes that people give: memory budgets, and counts of rows or steps."""
 
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from numbers import Integral
 
 _FORMS = 'Write it as "20GiB" or "512m" (powers of 1024), "20 GB" (powers of 1000), or "90%" of the memory.'
 _LONGEST = 40
@@ -39,3 +40,10 @@ def parse_budget(text: object, name: str = "budget") -> Budget:
     if number * _UNITS[unit] < 1:
         raise ValueError(f"{name} must be at least one byte, not {text!r}. {_FORMS}")
     return Budget(number * _UNITS[unit])
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Takes NumPy's integers too. Raises a ValueError that calls the value `name`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)

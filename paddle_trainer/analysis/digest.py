@@ -9,20 +9,13 @@ from collections.abc import Iterable
 from paddle_trainer.analysis.figures import Stage
 from paddle_trainer.analysis.floors import Floors
 from paddle_trainer.analysis.headroom import LeastRoom
+from paddle_trainer.analysis.readings import highest, peak_of
 from paddle_trainer.analysis.step_totals import StepTotals
 from paddle_trainer.trace import records
-from paddle_trainer.trace.records import AnyRecord, Header, Step, Timing, Usage
+from paddle_trainer.trace.records import AnyRecord, Header, Step, Timing
 from paddle_trainer.units import SECOND
 
 _BATCH = 256
-
-
-def _peak(usage: Usage | None) -> int | None:
-    return None if usage is None else usage.peak
-
-
-def highest(*sizes: int | None) -> int | None:
-    return max((size for size in sizes if size is not None), default=None)
 
 
 def expected_bytes(pile: records.Predictions) -> int:
@@ -113,7 +106,7 @@ class Digest:
                 self._end_stage(record)
             case records.Checkpoint():
                 self.apart["saving"] += record.wall
-                self._observe(_peak(record.rss), None)
+                self._observe(peak_of(record.rss), None)
             case records.Failure():
                 self._add_failure(record)
             case records.Pulse():
@@ -131,7 +124,7 @@ class Digest:
         self.settle()  # first, or the result would depend on how the steps were batched
         self.room.limits = reading.limits
         if step := self.steps.last:
-            self._observe(_peak(step.rss), _peak(step.reserved))
+            self._observe(peak_of(step.rss), peak_of(step.reserved))
 
     def _add_workers(self, workers: records.Workers) -> None:
         self.workers_peak = highest(self.workers_peak, workers.bytes)
@@ -159,11 +152,11 @@ class Digest:
         self.settle()
         self.open_stages = [start for start in self.open_stages if start.stage != end.stage]
         before = self.stages.get(end.stage) or Stage(runs=0, seconds=0, tensor_bytes=None, rss_bytes=None)
-        rss, reserved = _peak(end.rss), _peak(end.reserved)
+        rss, reserved = peak_of(end.rss), peak_of(end.reserved)
         self.stages[end.stage] = Stage(
             runs=before.runs + 1,
             seconds=before.seconds + end.wall / SECOND,
-            tensor_bytes=highest(before.tensor_bytes, _peak(end.tensors)),
+            tensor_bytes=highest(before.tensor_bytes, peak_of(end.tensors)),
             rss_bytes=highest(before.rss_bytes, rss),
         )
         if end.stage == "init":

@@ -29,6 +29,12 @@ def tightest(limits: Iterable[Limit], *, on_device: bool) -> Limit | None:
     return min(matching, key=lambda limit: limit.bytes - limit.taken, default=None)
 
 
+def ceiling(limits: Iterable[Limit], *, on_device: bool) -> int | None:
+    """The most that this process could have held under the tightest of the limits."""
+    limit = tightest(limits, on_device=on_device)
+    return limit.bytes - limit.taken if limit else None
+
+
 class LeastRoom:
     """What others take of a limit changes, so each peak is held against the limits as they were last read."""
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from paddle_trainer.analysis.digest import highest
 from paddle_trainer.analysis.figures import LayerFigures
+from paddle_trainer.analysis.readings import highest
 from paddle_trainer.trace.records import Layer
 from paddle_trainer.units import SECOND
 

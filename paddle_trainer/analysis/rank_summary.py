@@ -2,9 +2,10 @@
 
 from msgspec.structs import asdict, astuple, replace
 
-from paddle_trainer.analysis.digest import Digest, highest
+from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.ending import find_ending, last_place
 from paddle_trainer.analysis.figures import HighestPeak, Parts, PhaseSeconds, RankSummary, SecondsApart, Steps
+from paddle_trainer.analysis.readings import highest
 from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.trace.records import EXACT, Peak
 from paddle_trainer.units import SECOND

@@ -1,13 +1,13 @@
 """One rank's figures over time, thinned as they stream by, so that memory stays bounded and no peak is lost."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterable
 
 from msgspec.structs import astuple
 
-from paddle_trainer.analysis.headroom import tightest
-from paddle_trainer.analysis.step_totals import PHASES
+from paddle_trainer.analysis.headroom import ceiling
+from paddle_trainer.analysis.readings import peak_of, step_peak
+from paddle_trainer.analysis.spans import Span, Spans
+from paddle_trainer.analysis.thinning import Buckets, Curve, Point, StepBlock
 from paddle_trainer.trace.records import (
     AnyRecord,
     Checkpoint,
@@ -23,150 +23,8 @@ from paddle_trainer.trace.records import (
     StageStart,
     Step,
     Timing,
-    Usage,
     Workers,
 )
-
-T = TypeVar("T")
-
-CHECKPOINT = "checkpoint"  # shown like a stage
-_DEEPEST_NESTING = 16
-
-Point = tuple[int, int, int]  # bytes, at, step. Bytes come first, so that points compare by size.
-
-
-class Buckets(Generic[T]):
-    """At most `most` equal stretches of an axis, each with one value. Stretches double in width to make room."""
-
-    def __init__(self, most: int, merge: Callable[[T, T], T]) -> None:
-        self._most = max(most, 2)  # no widening ever joins the two sides of zero
-        self._merge = merge
-        self._shift = 0
-        self._values: dict[int, T] = {}
-
-    @property
-    def is_thinned(self) -> bool:
-        return self._shift > 0
-
-    def add(self, position: int, value: T) -> None:
-        self._put(position >> self._shift, value)
-        while len(self._values) > self._most:
-            narrow, self._values = self._values, {}
-            self._shift += 1
-            for key, kept in narrow.items():
-                self._put(key >> 1, kept)
-
-    def _put(self, key: int, value: T) -> None:
-        earlier = self._values.get(key)
-        self._values[key] = value if earlier is None else self._merge(earlier, value)
-
-    def values(self) -> list[T]:
-        return [self._values[key] for key in sorted(self._values)]
-
-
-def _extremes(one: tuple[Point, Point], other: tuple[Point, Point]) -> tuple[Point, Point]:
-    return (one[0] if one[0] < other[0] else other[0], one[1] if one[1] > other[1] else other[1])
-
-
-class Curve:
-    """Bytes over time. Thinning keeps the lowest and the highest point of each stretch, and the latest point."""
-
-    def __init__(self, stretches: int) -> None:
-        self._buckets = Buckets(stretches, _extremes)
-        self._latest: Point | None = None
-
-    @property
-    def is_thinned(self) -> bool:
-        return self._buckets.is_thinned
-
-    def add(self, size: int | None, at: int, step: int) -> None:
-        if size is not None:
-            point = (size, at, step)
-            self._buckets.add(at, (point, point))
-            if self._latest is None or at >= self._latest[1]:
-                self._latest = point
-
-    def points(self) -> list[Point]:
-        if self._latest is None:
-            return []
-        kept = {self._latest, *(point for pair in self._buckets.values() for point in pair)}
-        return sorted(kept, key=lambda point: point[1:])
-
-
-def step_wall(step: Step) -> int | None:
-    return sum(astuple(step.times)) if step.times else step.wall
-
-
-def step_peak(step: Step) -> int | None:
-    return max(astuple(step.peaks)) if step.peaks else None
-
-
-@dataclass(slots=True)
-class StepBlock:
-    """The times of neighbouring steps. On an accelerator, fewer steps may have phase times than have a wall time."""
-
-    first: int
-    last: int
-    steps: int
-    wall: int
-    slowest: int
-    timed: int
-    phases: list[int]
-
-    @classmethod
-    def of(cls, record: Step | Timing) -> "StepBlock":
-        wall = step_wall(record) if isinstance(record, Step) else None
-        times = record.times
-        phases = list(astuple(times)) if times else [0] * len(PHASES)
-        return cls(record.step, record.step, wall is not None, wall or 0, wall or 0, times is not None, phases)
-
-    def absorb(self, other: "StepBlock") -> "StepBlock":
-        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
-        self.steps += other.steps
-        self.wall += other.wall
-        self.slowest = max(self.slowest, other.slowest)
-        self.timed += other.timed
-        self.phases = [ours + theirs for ours, theirs in zip(self.phases, other.phases, strict=True)]
-        return self
-
-
-class Span(NamedTuple):
-    """A stage or a checkpoint."""
-
-    name: str
-    start: int
-    end: int
-    step: int
-    tensors: Usage | None = None
-    rss: Usage | None = None
-    finished: bool = True
-
-
-class Spans:
-    """Pairs each stage's start with its end."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, StageStart] = {}
-
-    def follow(self, record: StageStart | StageEnd | Checkpoint) -> Span | None:
-        if isinstance(record, StageStart):
-            if len(self._open) < _DEEPEST_NESTING:
-                self._open[record.stage] = record
-            return None
-        name = record.stage if isinstance(record, StageEnd) else CHECKPOINT
-        opened = self._open.pop(name, None)
-        # The trace's clock starts after "init", so that stage has a length but no time of its own.
-        start = opened.at if opened and name != "init" else record.at - record.wall
-        return Span(name, start, record.at, record.step, record.tensors, record.rss)
-
-    def unfinished(self, now: int) -> list[Span]:
-        return [Span(name, start.at, now, start.step, finished=False) for name, start in self._open.items()]
-
-
-def ceiling(limits: Iterable[Limit], *, on_device: bool) -> int | None:
-    """The most that this process could have held under the tightest of the limits."""
-    limit = tightest(limits, on_device=on_device)
-    return limit.bytes - limit.taken if limit else None
 
 
 def _longest_of_each(one: dict[str, Span], other: dict[str, Span]) -> dict[str, Span]:
@@ -233,8 +91,8 @@ class Series:
         if peak and peak > (self.highest[0] if self.highest else 0):  # small rises get no Peak until the stage ends
             self.highest = (peak, at, number)
         self.live.add(step.live, at, number)
-        self.rss.add(_peak(step.rss), at, number)
-        self.reserved.add(_peak(step.reserved), at, number)
+        self.rss.add(peak_of(step.rss), at, number)
+        self.reserved.add(peak_of(step.reserved), at, number)
         self.times.add(number, StepBlock.of(step))
 
     def _add_span(self, record: StageStart | StageEnd | Checkpoint) -> None:
@@ -243,9 +101,11 @@ class Series:
         if span := self._open_spans.follow(record):
             self._spans.add(span.start, {span.name: span})
             if span.name != "train":
-                self.peaks.add(_peak(span.tensors), span.end, span.step)
-                self.rss.add(_peak(span.rss), span.end, span.step)
-                self.reserved.add(_peak(record.reserved) if isinstance(record, StageEnd) else None, span.end, span.step)
+                self.peaks.add(peak_of(span.tensors), span.end, span.step)
+                self.rss.add(peak_of(span.rss), span.end, span.step)
+                self.reserved.add(
+                    peak_of(record.reserved) if isinstance(record, StageEnd) else None, span.end, span.step
+                )
 
     def _add_reading(self, record: Limits | Workers | Predictions | Failure) -> None:
         self._reach(record.at)
@@ -274,40 +134,3 @@ class Series:
     def _add_limits(self, limits: list[Limit], at: int, step: int) -> None:
         self.device_ceiling.add(ceiling(limits, on_device=True), at, step)
         self.host_ceiling.add(ceiling(limits, on_device=False), at, step)
-
-
-def _peak(usage: Usage | None) -> int | None:
-    return usage.peak if usage else None
-
-
-_EXTREMES: tuple[Callable[[Step], int | None], ...] = (
-    step_wall,
-    step_peak,
-    lambda step: _peak(step.rss),
-    lambda step: _peak(step.reserved),
-)
-
-
-def extreme_steps(records: Iterable[AnyRecord], stride: int) -> Iterator[AnyRecord]:
-    """Of every `stride` steps, only the slowest and those that hold a memory peak. Other kinds of record all pass."""
-    held: list[Step | Timing] = []
-    steps = 0
-    for record in records:
-        if not isinstance(record, Step | Timing):
-            yield record
-            continue
-        held.append(record)
-        steps += isinstance(record, Step)
-        if steps == stride:
-            yield from _extremes_among(held)
-            held, steps = [], 0
-    yield from _extremes_among(held)
-
-
-def _extremes_among(held: list[Step | Timing]) -> Iterator[Step | Timing]:
-    steps = [record for record in held if isinstance(record, Step)]
-    kept = set()
-    for figure in _EXTREMES if steps else ():
-        sizes = [figure(step) or 0 for step in steps]
-        kept.add(steps[sizes.index(max(sizes))].step)
-    return (record for record in held if isinstance(record, Timing) or record.step in kept)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from paddle_trainer.analysis.series import Buckets, StepBlock
 from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS
+from paddle_trainer.analysis.thinning import Buckets, StepBlock
 from paddle_trainer.trace.records import AnyRecord, Layer, Step, Timing
 
 FEWEST_STEADY_STEPS = 3

@@ -13,6 +13,8 @@ from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import Progress
 
+from paddle_trainer.analysis.wording import printable
+from paddle_trainer.commands._output import BAD_INPUT
 from paddle_trainer.estimation.config import ConfigError, ModelConfig, read_config
 from paddle_trainer.installation import BrokenStackError
 from paddle_trainer.sizes import parse_budget
@@ -71,9 +73,9 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _refuse(message: str) -> int:
-    printable = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
-    print(f"paddle-trainer estimate: {printable}", file=sys.stderr)
-    return 2
+    """A broken stack's remedy has a line of its own, which `refuse` would spell out."""
+    print("paddle-trainer estimate:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    return BAD_INPUT
 
 
 @contextlib.contextmanager

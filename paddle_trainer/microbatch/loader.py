@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paddle_trainer.microbatch.nesting import children, rebuild
+from paddle_trainer.sizes import whole_number
 
 Collator = Callable[[list[Any]], Any]
 
@@ -65,19 +65,19 @@ class MicroBatchLoader:
         num_workers: int = 0,
     ) -> None:
         self.dataset = dataset
-        self._world_size = _whole(
+        self._world_size = whole_number(
             "world_size", paddle.distributed.get_world_size() if world_size is None else world_size, 1
         )
-        self._rank = _whole("rank", paddle.distributed.get_rank() if rank is None else rank, 0)
-        self._batch_size = _whole("global_batch_size", global_batch_size, self._world_size)
-        self._micro_batch_size = _whole("micro_batch_size", micro_batch_size, 1)
-        self._seed = _whole("seed", seed, 0)
-        self._workers = _whole("num_workers", num_workers, 0)
+        self._rank = whole_number("rank", paddle.distributed.get_rank() if rank is None else rank, 0)
+        self._batch_size = whole_number("global_batch_size", global_batch_size, self._world_size)
+        self._micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
+        self._seed = whole_number("seed", seed, 0)
+        self._workers = whole_number("num_workers", num_workers, 0)
         self._collate = collate_fn or default_collate_fn
         self._shuffle = shuffle
         self._drop_last = drop_last
         self._is_stream = isinstance(dataset, paddle.io.IterableDataset) or not hasattr(dataset, "__getitem__")
-        self._consumed = _whole("consumed_samples", consumed_samples, 0)
+        self._consumed = whole_number("consumed_samples", consumed_samples, 0)
         self._epoch = self._epoch_start = 0
         self._stream: Iterator[Any] | None = None
         if self._rank >= self._world_size:
@@ -199,9 +199,3 @@ def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value)

@@ -1,6 +1,5 @@
 """What a process needs beyond its tensors, and the limit that both must fit."""
 
-import operator
 from dataclasses import dataclass
 
 from paddle_trainer.capture.card import read_card
@@ -9,7 +8,7 @@ from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.planning.errors import PlanningError
 from paddle_trainer.planning.growth import Shape
 from paddle_trainer.planning.passes import PassForecast
-from paddle_trainer.sizes import parse_budget
+from paddle_trainer.sizes import parse_budget, whole_number
 from paddle_trainer.units import MIB, format_bytes
 
 # What allocators lose to gaps, as a share of the bytes that come and go in a step. docs/planning.md has the evidence.
@@ -41,19 +40,13 @@ class Room:
     def resolve(self, budget: int | str) -> int:
         """In bytes. A share is of the capacity, but never more than others have left."""
         if not isinstance(budget, str):
-            return _positive_bytes(budget)
+            return whole_number("A budget in bytes", budget)
         parsed = parse_budget(budget)
         if not parsed.is_share:
             return parsed.of(0)
         if self.capacity is None or self.available is None:
             raise PlanningError(f'{self.device} does not tell its capacity. Give a size such as "20GiB", not {budget}.')
         return min(parsed.of(self.capacity), self.available)
-
-
-def _positive_bytes(budget: int) -> int:
-    if isinstance(budget, bool) or not hasattr(budget, "__index__") or budget < 1:
-        raise ValueError(f'budget must be a whole number of bytes, or a string such as "20GiB", not {budget!r}')
-    return operator.index(budget)
 
 
 def measure_room() -> Room:

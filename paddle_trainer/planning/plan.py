@@ -1,7 +1,6 @@
 """`MemoryPlan`: the answers to "will it fit?"."""
 
 import bisect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +11,7 @@ from paddle_trainer.planning.margin import Room
 from paddle_trainer.planning.passes import TOLERANCE, PassForecast
 from paddle_trainer.planning.steady import Steady
 from paddle_trainer.planning.table import describe_plan
+from paddle_trainer.sizes import whole_number
 from paddle_trainer.trace.records import Breakdown
 
 _MOST_ROWS = 1 << 40
@@ -80,8 +80,8 @@ class MemoryPlan:
         if seq_len not in (None, self.seq_len) and not self._can_resize:
             fixed = f"takes only its data's length of {self.seq_len}" if self.seq_len else "is not given sequences"
             raise PlanningError(f"This model {fixed}, so there is no forecast for seq_len={seq_len}.")
-        rows = self.batch_size if batch_size is None else _positive("batch_size", batch_size)
-        return Shape(rows, (self.seq_len or 1) if seq_len is None else _positive("seq_len", seq_len))
+        rows = self.batch_size if batch_size is None else whole_number("batch_size", batch_size)
+        return Shape(rows, (self.seq_len or 1) if seq_len is None else whole_number("seq_len", seq_len))
 
     def _pass(self, recompute: bool | None) -> PassForecast:
         if not self.is_reliable:
@@ -100,9 +100,3 @@ class MemoryPlan:
 
     def __repr__(self) -> str:
         return describe_plan(self) if self.is_reliable else self._doubt()
-
-
-def _positive(name: str, value: int) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}")
-    return operator.index(value)

@@ -6,8 +6,9 @@ from typing import Any
 
 from paddle_trainer.analysis.figures import LayerFigures
 from paddle_trainer.analysis.layers import block_pattern, group_layers
-from paddle_trainer.analysis.series import Curve, Point, Series, StepBlock
+from paddle_trainer.analysis.series import Series
 from paddle_trainer.analysis.step_totals import PHASES
+from paddle_trainer.analysis.thinning import Curve, Point, StepBlock
 from paddle_trainer.units import GIB, KIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
 
 Data = dict[str, Any]

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from paddle_trainer.analysis.series import Span, Spans, ceiling, extreme_steps, step_peak, step_wall
+from paddle_trainer.analysis.headroom import ceiling
+from paddle_trainer.analysis.readings import peak_of, step_peak, step_wall
+from paddle_trainer.analysis.spans import Span, Spans
+from paddle_trainer.analysis.thinning import extreme_steps
 from paddle_trainer.trace.errors import TraceError
 from paddle_trainer.trace.reader import Trace, read_chunks
 from paddle_trainer.trace.records import (
@@ -147,7 +150,7 @@ class _Rank:
         start = self._claim(_STEPS, step.at - wall, wall)
         yield self._slice(_STEPS, "step", start, start + wall, step=step.step, shape=step.shape, tokens=step.tokens)
         # A counter holds its value until the next, so a step's peaks stand at its start.
-        rss, reserved = (usage.peak if usage else None for usage in (step.rss, step.reserved))
+        rss, reserved = peak_of(step.rss), peak_of(step.reserved)
         yield from self._counters(start, tensors_peak=step_peak(step), process=rss, reserved=reserved)
         yield from self._counters(step.at, tensors_live=step.live)
         if step.times:
@@ -165,7 +168,7 @@ class _Rank:
                 yield self._slice(_PHASES, name, start, start + length)
 
     def _stage(self, span: Span) -> Iterator[Event]:
-        tensors, rss = (usage.peak if usage else None for usage in (span.tensors, span.rss))
+        tensors, rss = peak_of(span.tensors), peak_of(span.rss)
         details = {"step": span.step, "tensor_peak_bytes": tensors, "rss_peak_bytes": rss, "finished": span.finished}
         yield self._slice(_STAGES, span.name, span.start, span.end, **details)
         if span.name != "train":

@@ -163,7 +163,7 @@ class Step(Record, tag="step", frozen=True, gc=False):
     live: int | None = None  # tensors left at its end
     rss: Usage | None = None
     reserved: Usage | None = None
-    shape: tuple[int, ...] | None = None  # of the pass with the highest peak
+    shape: tuple[int, ...] | None = None  # of its largest pass
     tokens: int | None = None  # padding included
     padding: int | None = None
     log: int = 0  # time spent logging since the step before

@@ -1,10 +1,9 @@
 """The arguments that this library adds to upstream's."""
 
 from dataclasses import dataclass, field, fields
-from numbers import Integral
 from typing import Optional
 
-from paddle_trainer.sizes import parse_budget
+from paddle_trainer.sizes import parse_budget, whole_number
 
 
 # PdArgumentParser takes `Optional[X]`, but not `X | None`.
@@ -43,11 +42,9 @@ class TracingArguments:
     def __post_init__(self) -> None:
         if self.memory_budget is not None:
             parse_budget(self.memory_budget, "memory_budget")
-        size = self.micro_batch_size
-        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
-            raise ValueError(f"micro_batch_size must be a whole number of rows, 1 or more, not {size!r}")
-        if self.trace_layer_step < 0:
-            raise ValueError(f"trace_layer_step must be 0 (off) or a step's number, not {self.trace_layer_step}")
+        if self.micro_batch_size is not None:
+            whole_number("micro_batch_size", self.micro_batch_size)
+        whole_number("trace_layer_step", self.trace_layer_step, least=0)
         if upstream := getattr(super(), "__post_init__", None):
             upstream()
 

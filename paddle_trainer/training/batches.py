@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-_ARRAYS = (paddle.Tensor, np.ndarray)
+from paddle_trainer.microbatch.nesting import ARRAYS, on_host
 
 
 def batch_shape(batch: object) -> tuple[int, ...] | None:
     """That of `input_ids`, or else of the first array with rows."""
-    if isinstance(batch, _ARRAYS):
+    if isinstance(batch, ARRAYS):
         return tuple(batch.shape) or None
     if isinstance(batch, Mapping):
         batch = [batch["input_ids"]] if "input_ids" in batch else list(batch.values())
@@ -24,13 +24,13 @@ def batch_shape(batch: object) -> tuple[int, ...] | None:
 def count_tokens(batch: object, pad_id: int | None, *, may_read: bool) -> tuple[int | None, int | None]:
     """All positions, and those that are padding. Reading values waits for the device, so it needs `may_read`."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if not isinstance(batch, Mapping) or not isinstance(ids, _ARRAYS):
+    if not isinstance(batch, Mapping) or not isinstance(ids, ARRAYS):
         return None, None
     positions = math.prod(ids.shape)  # a tensor's `size` is slow
     if not may_read:
         return positions, None
     mask = batch.get("attention_mask")
-    if isinstance(mask, _ARRAYS) and math.prod(mask.shape) == positions:
+    if isinstance(mask, ARRAYS) and math.prod(mask.shape) == positions:
         values = _values(mask)
         if values is None:
             return positions, None
@@ -43,11 +43,7 @@ def count_tokens(batch: object, pad_id: int | None, *, may_read: bool) -> tuple[
 
 def _values(array: Any) -> Any:
     """None for a tensor that is spread over ranks: reading it would start a collective."""
-    if isinstance(array, np.ndarray):
-        return array
-    if array.is_dist():
-        return None
-    return (array.astype("float32") if array.dtype == paddle.bfloat16 else array).numpy()
+    return None if isinstance(array, paddle.Tensor) and array.is_dist() else on_host(array)
 
 
 def unambiguous_pad_id(*tokenizers: object) -> int | None:

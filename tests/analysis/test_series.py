@@ -4,7 +4,8 @@ from itertools import repeat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.analysis.series import Curve, Series, extreme_steps
+from paddle_trainer.analysis.series import Series
+from paddle_trainer.analysis.thinning import Curve, extreme_steps
 from paddle_trainer.trace.records import Limit, Limits, Pulse, StageEnd, StageStart, Step
 from paddle_trainer.units import GIB, MIB
 from tests.report import runs

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import astuple
-
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary
 from paddle_trainer.analysis.findings.remedies import FIND_HOLDER
 from paddle_trainer.analysis.findings.trend import Trend, find_growth, lifetimes
 from paddle_trainer.analysis.headroom import headroom_under, limit_name, tightest
+from paddle_trainer.analysis.readings import peak_of, step_peak
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.units import KIB, MIB, format_bytes
 
@@ -76,7 +75,7 @@ def _finding(digest: Digest, memory: str, trend: Trend) -> Finding:
     evidence: dict[str, int | float | str] = {"memory": memory, "bytes_per_step": round(trend.rate)}
     on_device = memory == "tensors" and digest.header.device != "cpu"
     limit, step = tightest(digest.room.limits, on_device=on_device), digest.steps.last
-    own = step and ((step.peaks and max(astuple(step.peaks))) if on_device else (step.rss and step.rss.peak))
+    own = step and (step_peak(step) if on_device else peak_of(step.rss))
     if limit and step and own:
         evidence["steps_left"] = left = int(headroom_under(limit, own).free_bytes / trend.rate)
         message += (
