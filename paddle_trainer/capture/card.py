@@ -13,7 +13,9 @@ from paddle_trainer.log import logger
 class CardUse:
     total: int
     used: int
-    other_processes: int | None  # None where the driver's process ids are not ours, as in most containers
+    # None where the driver's process ids are not ours, as in most containers. The rest of `used` is the driver's own.
+    this_process: int | None = None
+    other_processes: int | None = None
 
 
 def read_card(device: Device) -> CardUse | None:
@@ -26,7 +28,7 @@ def read_card(device: Device) -> CardUse | None:
         if card is None:
             return None
         memory = nvml.nvmlDeviceGetMemoryInfo(card)
-        return CardUse(memory.total, memory.used, _held_by_others(nvml, card))
+        return CardUse(memory.total, memory.used, *_held_by_processes(nvml, card))
     except Exception as error:  # older packages that are also imported as pynvml answer in bytes, or lack calls
         logger.debug("Cannot read the card: %s", error)
         return None
@@ -53,6 +55,11 @@ def _find_card(nvml: Any, index: int) -> Any:
     entry = str(index) if entries is None else entries[index]
     if entry.startswith("MIG-"):
         return nvml.nvmlDeviceGetHandleByUUID(entry)
+    card = _whole_card(nvml, entry)
+    return None if card is None or _is_sliced(nvml, card) else card
+
+
+def _whole_card(nvml: Any, entry: str) -> Any:
     cards = [nvml.nvmlDeviceGetHandleByIndex(number) for number in range(nvml.nvmlDeviceGetCount())]
     if entry.startswith("GPU-"):  # CUDA takes any unique prefix of a UUID
         matches = [card for card in cards if nvml.nvmlDeviceGetUUID(card).startswith(entry)]
@@ -62,15 +69,24 @@ def _find_card(nvml: Any, index: int) -> Any:
     return cards[int(entry)] if same_order and entry.isdecimal() and int(entry) < len(cards) else None
 
 
-def _held_by_others(nvml: Any, card: Any) -> int | None:
+def _is_sliced(nvml: Any, card: Any) -> bool:
+    """Under MIG this process has one slice, and the card's figures are those of all slices."""
+    try:
+        return bool(nvml.nvmlDeviceGetMigMode(card)[0])
+    except nvml.NVMLError:  # most cards have no MIG
+        return False
+
+
+def _held_by_processes(nvml: Any, card: Any) -> tuple[int | None, int | None]:
+    """By this one, and by all others."""
     try:
         processes = [
             *nvml.nvmlDeviceGetComputeRunningProcesses(card),
             *nvml.nvmlDeviceGetGraphicsRunningProcesses(card),
         ]
     except nvml.NVMLError:
-        return None
+        return None, None
     held = {process.pid: process.usedGpuMemory for process in processes}
     if os.getpid() not in held or None in held.values():
-        return None
-    return int(sum(held.values()) - held[os.getpid()])
+        return None, None
+    return held.pop(os.getpid()), sum(held.values())

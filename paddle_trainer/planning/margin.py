@@ -69,7 +69,6 @@ def _context(recorder: Recorder) -> tuple[int, str]:
     if not recorder.device.is_cuda:
         return 0, ""
     card = read_card(recorder.device)
-    if card is None or card.other_processes is None:
+    if card is None or card.this_process is None:
         return _ASSUMED_CUDA_CONTEXT, "for CUDA's context (assumed)"
-    own = card.used - card.other_processes - (recorder.reserved_bytes() or 0)
-    return max(own, 0), "for CUDA's context (measured)"
+    return max(card.this_process - (recorder.reserved_bytes() or 0), 0), "for CUDA's context (measured)"

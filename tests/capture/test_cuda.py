@@ -106,7 +106,12 @@ def nvml(monkeypatch):
         held = {os.getpid(): GIB // 2, 1: handle * GIB}
         return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in held.items()]
 
+    def no_mig(handle):
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+
     answers = {
+        "nvmlDeviceGetMigMode": no_mig,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: 2,
         "nvmlDeviceGetCount": lambda: 3,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetUUID": lambda handle: f"GPU-{'abc'[handle] * 8}",
@@ -138,7 +143,7 @@ def nvml(monkeypatch):
 def test_the_card_is_found_through_cuda_visible_devices(nvml, monkeypatch, visible, index, physical):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    expected = None if physical is None else card.CardUse(8 * GIB, (physical + 1) * GIB, physical * GIB)
+    expected = None if physical is None else card.CardUse(8 * GIB, (physical + 1) * GIB, GIB // 2, physical * GIB)
     assert card.read_card(Device("gpu", index)) == expected
 
 
@@ -151,7 +156,32 @@ def test_unlike_cards_are_matched_only_in_bus_order(nvml, monkeypatch):
 
 def test_other_processes_are_unknown_where_the_driver_does_not_list_ours(nvml):
     nvml.nvmlDeviceGetComputeRunningProcesses.side_effect = lambda handle: [SimpleNamespace(pid=1, usedGpuMemory=GIB)]
-    assert card.read_card(Device("gpu")) == card.CardUse(8 * GIB, GIB, None)
+    assert card.read_card(Device("gpu")) == card.CardUse(8 * GIB, GIB, None, None)
+
+
+def test_a_sliced_card_is_read_only_through_the_name_of_a_slice(nvml, monkeypatch):
+    nvml.nvmlDeviceGetMigMode.side_effect = lambda handle: [1, 1]
+    assert card.read_card(Device("gpu")) is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-cccc")
+    assert card.read_card(Device("gpu")).used == 3 * GIB
+
+
+def room_on_a_shared_card():
+    """Of 2 GiB + 100 MiB, the driver keeps 100, our context takes 300 and another process 200."""
+    from paddle_trainer.capture import recorder
+    from paddle_trainer.planning import margin
+
+    pretend_cuda()
+    kept = tensor_of(64)  # noqa: F841
+    ours = 300 * MIB + recorder.get_recorder().reserved_bytes()
+    use = card.CardUse(2 * GIB + 100 * MIB, 100 * MIB + ours + 200 * MIB, ours, 200 * MIB)
+    margin.read_card = recorder.read_card = lambda device: use
+    room = margin.measure_room()
+    return room.overhead, room.available
+
+
+def test_the_drivers_own_memory_is_not_taken_for_our_context(on_device):
+    assert on_device(room_on_a_shared_card) == (300 * MIB, 2 * GIB - 200 * MIB)
 
 
 def test_an_older_pynvml_that_answers_in_bytes_costs_only_the_cards_figures(nvml, monkeypatch):
