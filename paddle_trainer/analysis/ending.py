@@ -30,7 +30,8 @@ def find_ending(digest: Digest) -> Ending:
     return Ending(
         "killed" if silence > _LONGEST_SILENCE else "running",
         f"Cannot tell from here whether it still runs: it was traced on {digest.header.process.host}, which is another "
-        f"host or container, or has rebooted. This file was last written {format_duration(max(silence, 0))} ago.",
+        f"host or container, has rebooted, or hides it. "
+        f"This file was last written {format_duration(max(silence, 0))} ago.",
     )
 
 

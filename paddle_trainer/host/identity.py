@@ -26,7 +26,7 @@ def this_process() -> Process:
 
 
 def is_running(process: Process) -> bool | None:
-    """None when that cannot be told from here: on another host, or in another container."""
+    """None when that cannot be told from here: on another host, in another container, or hidden from this user."""
     if not _is_visible(process):
         return None
     try:
@@ -35,8 +35,23 @@ def is_running(process: Process) -> bool | None:
         )
     except psutil.AccessDenied:
         return None
-    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, ValueError, OverflowError):
+    except psutil.NoSuchProcess:
+        return None if _is_hidden(process.pid) else False
+    except (FileNotFoundError, ProcessLookupError, ValueError, OverflowError):
         return False
+
+
+def _is_hidden(pid: int) -> bool:
+    """Clusters mount /proc with `hidepid`, and psutil then takes other users' processes for ended."""
+    if not psutil.LINUX or pid <= 0:
+        return False
+    try:
+        os.kill(pid, 0)  # sends nothing
+    except PermissionError:
+        return True
+    except (ProcessLookupError, OverflowError):
+        return False
+    return True
 
 
 def oom_kills_since_start(process: Process) -> tuple[int | None, int | None]:

@@ -1,6 +1,7 @@
 """What the loader's workers add to this process's memory. Summing their RSS would count shared pages many times."""
 
 import contextlib
+import multiprocessing.process
 from pathlib import Path
 
 import psutil
@@ -32,11 +33,18 @@ def _forks_of(parent: psutil.Process) -> list[psutil.Process]:
     """Paddle forks its workers, so they keep our command line. Programs that the script started do not."""
     command = parent.cmdline()
     forks = []
-    for child in parent.children():
+    for pid in _started_by_multiprocessing():
         with contextlib.suppress(psutil.Error):
-            if child.cmdline() == command:
+            child = psutil.Process(pid)
+            if child.cmdline() == command and child.ppid() == parent.pid:
                 forks.append(child)
     return forks
+
+
+def _started_by_multiprocessing() -> list[int]:
+    """psutil's `children` reads every process of the host, and fails where /proc hides one. `active_children` would
+    reap a dead worker before Paddle has seen why it died."""
+    return [child.pid for child in tuple(multiprocessing.process._children)]  # type: ignore[attr-defined]
 
 
 def _rollup(process: psutil.Process) -> dict[str, int]:
