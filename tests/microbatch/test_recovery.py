@@ -9,10 +9,12 @@ import paddle
 import psutil
 import pytest
 
+from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.microbatch.sizing import Sizer
 from paddle_trainer.trace.records import Failure, MicroBatch
 from paddle_trainer.units import MIB
+from tests.analysis.helpers import finding
 from tests.microbatch import cases
 from tests.support import models
 from tests.support.device import set_device_capacity
@@ -218,6 +220,7 @@ def fail(output_dir, where):
 
 def test_it_stops_when_one_row_does_not_fit(on_device, tmp_path):
     assert on_device(fail, tmp_path, "forward") == ("out_of_memory", [4, 2, 1], "forward", True)
+    assert finding(summarize(tmp_path), "out_of_memory").advice.startswith("A pass already holds one row")
 
 
 def test_it_stops_when_the_optimizer_does_not_fit(on_device, tmp_path):

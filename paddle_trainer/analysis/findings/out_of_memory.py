@@ -71,8 +71,9 @@ def _was_fragmented(failure: Failure, limit: Limit | None) -> bool:
 def _advice(digest: Digest, rank: RankSummary, failure: Failure, limit: Limit | None) -> str:
     if growth := next(memory_growth.check(digest, rank), None):
         return f"Memory had been growing, so a smaller batch would only put this off. {growth.advice}"
+    shape = _smallest_tried(digest, failure)
     if failure.stage != "train":
-        return remedies.shrink_evaluation(digest, failure.stage, failure.parts, failure.shape)
+        return remedies.shrink_evaluation(digest, failure.stage, failure.parts, shape)
     if failure.phase == "data":
         return "Lower per_device_train_batch_size or dataloader_num_workers, or load less at a time."
     if failure.parts and (failure.phase in ("optimizer", "save") or _state_alone_is_too_large(digest, limit)):
@@ -80,10 +81,16 @@ def _advice(digest: Digest, rank: RankSummary, failure: Failure, limit: Limit | 
     if failure.parts and remedies.largest_part(failure.parts)[0] == "other":
         return remedies.FIND_HOLDER
     # The pass did not finish, so its parts understate any saving.
-    advice = remedies.shrink_batch(digest, None, failure.shape)
+    advice = remedies.shrink_batch(digest, None, shape)
     if "micro_batch_size" in advice and not digest.argument("auto_micro_batch"):
         return f"auto_micro_batch=True finds a size that fits and redoes the step. Or by hand: {advice}"
     return advice
+
+
+def _smallest_tried(digest: Digest, failure: Failure) -> remedies.Shape:
+    """A failure before the first micro-batch, as in the check of the loss, has the whole batch's shape."""
+    size = digest.micro_batches.get(failure.stage) or digest.argument("micro_batch_size")
+    return (min(failure.shape[0], size), *failure.shape[1:]) if failure.shape and size else failure.shape
 
 
 def _state_alone_is_too_large(digest: Digest, limit: Limit | None) -> bool:
