@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paddle_trainer.analysis.figures import Headroom
+from paddle_trainer.analysis.figures import Finding, Headroom
 from paddle_trainer.analysis.headroom import limit_name
 from paddle_trainer.units import format_bytes
 
@@ -36,6 +36,12 @@ def describe_shape(shape: Sequence[int]) -> str:
 
 def describe_room(room: Headroom) -> str:
     return f"{format_bytes(room.free_bytes)} free of {format_bytes(room.limit_bytes)} {limit_name(room.kind)}"
+
+
+def advice_after(earlier: Sequence[Finding], finding: Finding) -> str:
+    """One cause can raise several findings, and its remedy is worth reading only once."""
+    first = next((other for other in earlier if other.advice and other.advice in finding.advice), None)
+    return finding.advice.replace(first.advice, f"Follow the advice for {first.id}.") if first else finding.advice
 
 
 def count_of(number: int, noun: str) -> str:

@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 from paddle_trainer.analysis.headroom import limit_name
 from paddle_trainer.analysis.series import Series
 from paddle_trainer.analysis.summary import Summary
-from paddle_trainer.analysis.wording import describe_place
+from paddle_trainer.analysis.wording import advice_after, describe_place
 from paddle_trainer.report.charts import layer_chart, memory_chart, time_chart
 from paddle_trainer.trace.reader import Trace, read_chunks
 from paddle_trainer.units import SECOND, format_bytes, format_duration
@@ -66,6 +66,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
+        "advice_after": lambda finding, earlier: advice_after(earlier, finding),
         "bytes": lambda size: "n/a" if size is None else format_bytes(size),
         "seconds": lambda seconds: "n/a" if seconds is None else format_duration(seconds * SECOND),
         "count": "{:,}".format,

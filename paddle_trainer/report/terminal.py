@@ -10,7 +10,7 @@ from rich.text import Text
 from paddle_trainer.analysis.figures import Finding, RankSummary
 from paddle_trainer.analysis.layers import group_layers
 from paddle_trainer.analysis.summary import Summary
-from paddle_trainer.analysis.wording import count_of, describe_place, describe_room, describe_shape
+from paddle_trainer.analysis.wording import advice_after, count_of, describe_place, describe_room, describe_shape
 from paddle_trainer.report.terminal_text import WIDTH, Typesetter
 from paddle_trainer.units import SECOND, format_bytes, format_duration
 
@@ -199,17 +199,17 @@ class _Screen:
         lines: list[Text] = []
         findings = self._summary.findings
         for shown, finding in enumerate(findings):
-            block = self._finding(finding)
+            block = self._finding(finding, advice_after(findings[:shown], finding))
             if lines and len(lines) + len(block) > room - (2 if shown + 1 < len(findings) else 0):
                 rest = ", ".join(dict.fromkeys(finding.id for finding in findings[shown:]))
                 return lines + self._set.paragraph("More", f"See --json for {rest}.", _LABEL, most_lines=2)
             lines += block
         return lines
 
-    def _finding(self, finding: Finding) -> list[Text]:
+    def _finding(self, finding: Finding, advice: str) -> list[Text]:
         rank = "" if finding.rank is None else f", rank {finding.rank}"
         label, style = finding.severity.capitalize(), _STYLES[finding.severity]
         return [
             *self._set.paragraph(label, f"{finding.id}{rank}: {finding.message}", _LABEL, style),
-            *self._set.paragraph("  advice", finding.advice, _LABEL, "dim", most_lines=4),
+            *self._set.paragraph("  advice", advice, _LABEL, "dim", most_lines=4),
         ]

@@ -56,6 +56,14 @@ def test_the_screen_has_every_part(tmp_path, capsys):
     assert re.search(r"blocks.\*.attention \(x2\) +60.0 MiB", screen)
 
 
+def test_a_remedy_that_two_findings_share_is_shown_once(tmp_path, capsys):
+    peak = records.Peak(stage="train", step=20, phase="forward", bytes=2 * GIB, parts=Breakdown(*[0] * 6, 2 * GIB))
+    folder = runs.write(tmp_path, [*stepping(20, lambda step: {"live": step * 50 * MIB}), peak])
+    screen = show(capsys, folder)
+    assert screen.count("Look for tensors") == 1 and "Follow the advice for memory_growth." in screen
+    assert show(capsys, folder, "--json").count("Look for tensors") == 2
+
+
 def test_json_has_the_promised_keys(tmp_path, capsys):
     summary = json.loads(show(capsys, runs.write(tmp_path), "--json"))
     assert summary["status"] == "finished" and set(summary["last"]) == {"stage", "step", "phase"}
