@@ -8,6 +8,7 @@ from paddle_trainer.microbatch.errors import UnsplittableError
 from paddle_trainer.planning.errors import PlanningError
 from paddle_trainer.training.header import describe_run
 from paddle_trainer.training.micro_batching.ranks import refuse_unsupported_modes
+from tests.support import stack
 from tests.support.training import make_trainer
 
 
@@ -30,4 +31,5 @@ def turn_on_each_mode(output_dir):
 
 def test_plans_micro_batches_and_the_trace_know_each_mode_by_this_stacks_name(isolated, tmp_path):
     known = isolated(turn_on_each_mode, tmp_path)
-    assert set(stacks.SPLIT_MODEL_MODES) == set(known)
+    not_in_this_stack = {"context parallelism"} if stack.OLD_PADDLE else set()
+    assert set(known) == set(stacks.SPLIT_MODEL_MODES) - not_in_this_stack

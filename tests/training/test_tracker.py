@@ -6,6 +6,7 @@ import threading
 import time
 from unittest import mock
 
+import psutil
 import pytest
 
 from paddle_trainer import TrainerMemoryTracker
@@ -22,20 +23,22 @@ def spike_holding_the_gil(mebibytes=256):
 
 def catch_spikes():
     tracker, seen = TrainerMemoryTracker(), []
-    spike_holding_the_gil(400)  # so that no later spike is the highest of the process's life
+    # So that no later spike is the highest of the process's life.
+    highest = psutil.Process().memory_info().rss + spike_holding_the_gil(400)
     for _ in range(20):
         with tracker:
             spike_holding_the_gil()
         seen.append(tracker.metrics["train_mem_cpu_peaked_delta"])
-    return seen, tracker.metrics
+    return seen, highest, tracker.metrics
 
 
 def test_a_spike_made_while_the_gil_is_held_is_caught_every_time(isolated):
-    seen, metrics = isolated(catch_spikes)
+    seen, highest, metrics = isolated(catch_spikes)
 
     assert metrics["train_cpu_peak_exact"] == 1
     assert seen == pytest.approx([256 * MIB] * 20, rel=0.02)
-    assert metrics["cpu_mem_lifetime_peak"] - metrics["train_mem_cpu_peak"] == pytest.approx(144 * MIB, rel=0.05)
+    assert metrics["cpu_mem_lifetime_peak"] == pytest.approx(highest, abs=3 * MIB)
+    assert metrics["train_mem_cpu_peak"] < highest - 100 * MIB
 
 
 def hold_a_block(*, sandboxed):
