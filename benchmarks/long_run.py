@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import sys
 from typing import Any
+from unittest import mock
 
 from harness import NearlyEmpty, in_fresh_process, trainer_with
 
@@ -47,7 +48,9 @@ def memory_over_time(tool: str, steps: int) -> tuple[Any, int]:
         if step % (steps // READINGS) == 0:
             readings.append((process.memory_info().rss, heap_in_use(), sys.getallocatedblocks()))
 
-    with trainer_with(tool, NearlyEmpty(), steps, read) as trainer:
+    # Upstream exports the step's number, and glibc keeps every value that a variable has had: 80 bytes a step. How much
+    # of that lands on fresh pages differs from run to run, and would pass for growth of ours.
+    with trainer_with(tool, NearlyEmpty(), steps, read) as trainer, mock.patch("os.putenv", lambda name, value: None):
         trainer.train()
         read(0)
         return np.array(readings), read_trace(trainer.args.output_dir).path.stat().st_size if tool == "ours" else 0
