@@ -21,7 +21,8 @@ class Allocator:
 
 
 actions = st.lists(
-    st.tuples(st.sampled_from(["move", "move", "open", "close", "switch", "refresh"]), st.integers(0, 999))
+    st.tuples(st.sampled_from(["move", "move", "open", "close", "switch", "refresh"]), st.integers(0, 999)),
+    min_size=12,  # shorter scripts seldom overlap two levels
 )
 
 
@@ -57,10 +58,9 @@ def test_any_overlap_of_levels_gives_each_its_true_peak(script):
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(actions)
 def test_without_a_reset_a_peak_is_a_lower_bound_and_the_lifetime_peak_is_true(script):
-    levels = list(replay(script, resets=False))
-    for level, history in levels:
+    for level, history in replay(script, resets=False):
         assert max(history[0], history[-1]) <= level.peak <= max(history)
-    assert levels[-1][0].peak == max(levels[-1][1])
+    assert level.peak == max(history), "the lifetime level comes last"
 
 
 def test_only_a_fall_of_reserved_bytes_counts_as_a_retry():
