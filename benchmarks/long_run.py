@@ -40,6 +40,11 @@ def heap_in_use() -> int:
     return int(info.mapped + info.in_use)
 
 
+def export_nothing(name: bytes, value: bytes) -> None:
+    """Upstream exports each step's number, and glibc keeps every value that a variable has had: 80 bytes a step. How
+    much of that lands on fresh pages differs from run to run, and would pass for growth of ours."""
+
+
 def memory_over_time(tool: str, steps: int) -> tuple[Any, int]:
     """Also the size of the trace. The last reading comes after the summary has been printed."""
     process, readings = psutil.Process(), []
@@ -48,9 +53,7 @@ def memory_over_time(tool: str, steps: int) -> tuple[Any, int]:
         if step % (steps // READINGS) == 0:
             readings.append((process.memory_info().rss, heap_in_use(), sys.getallocatedblocks()))
 
-    # Upstream exports the step's number, and glibc keeps every value that a variable has had: 80 bytes a step. How much
-    # of that lands on fresh pages differs from run to run, and would pass for growth of ours.
-    with trainer_with(tool, NearlyEmpty(), steps, read) as trainer, mock.patch("os.putenv", lambda name, value: None):
+    with trainer_with(tool, NearlyEmpty(), steps, read) as trainer, mock.patch("os.putenv", export_nothing):
         trainer.train()
         read(0)
         return np.array(readings), read_trace(trainer.args.output_dir).path.stat().st_size if tool == "ours" else 0
