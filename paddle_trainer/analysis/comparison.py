@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
@@ -10,8 +9,9 @@ from msgspec.structs import asdict
 from paddle_trainer.analysis.figures import Figures, Finding, Status
 from paddle_trainer.analysis.layers import block_pattern
 from paddle_trainer.analysis.step_sample import StepSample, sample_steps
-from paddle_trainer.analysis.summary import Advance, Summary, summarize_traces
-from paddle_trainer.trace.reader import Trace, read_chunks
+from paddle_trainer.analysis.summary import Summary, summarize_traces
+from paddle_trainer.trace.lines import Advance
+from paddle_trainer.trace.reader import Trace, read_records
 from paddle_trainer.units import SECOND
 
 
@@ -27,7 +27,7 @@ def read_run(traces: list[Trace], advance: Advance = lambda size: None, *, is_on
     trace, rank = max(
         zip(traces, summary.ranks, strict=True), key=lambda pair: pair[1].steps.steady_seconds_per_step or 0
     )
-    records = chain.from_iterable(read_chunks(trace, advance))
+    records = read_records(trace, advance)
     return Run(summary, sample_steps(records, rank.steps.first or 1, rank.steps.count), is_one_file)
 
 

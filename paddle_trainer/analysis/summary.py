@@ -1,7 +1,7 @@
 """`summarize`: all that is known of a run, merged from its ranks' traces."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from paddle_trainer.analysis.digest import Digest
@@ -25,10 +25,10 @@ from paddle_trainer.analysis.layers import layer_figures
 from paddle_trainer.analysis.rank_summary import summarize_rank
 from paddle_trainer.analysis.ranks import Rank, failure_order, first_to_fail
 from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.trace.lines import Advance
 from paddle_trainer.trace.reader import Trace, find_run, read_chunks
 from paddle_trainer.trace.records import Model
 
-Advance = Callable[[int], None]
 _MOST_RANKS = 1_000_000
 
 

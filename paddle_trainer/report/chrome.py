@@ -1,7 +1,6 @@
 """A run in the Trace Event Format, for Perfetto and chrome://tracing. Each rank is a process."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +10,8 @@ from paddle_trainer.analysis.readings import peak_of, step_peak, step_wall
 from paddle_trainer.analysis.spans import Span, Spans
 from paddle_trainer.analysis.thinning import extreme_steps
 from paddle_trainer.trace.errors import TraceError
-from paddle_trainer.trace.reader import Trace, read_chunks
+from paddle_trainer.trace.lines import Advance
+from paddle_trainer.trace.reader import Trace, read_records
 from paddle_trainer.trace.records import (
     AnyRecord,
     Checkpoint,
@@ -41,13 +41,13 @@ _TRACK_NAMES = {_STAGES: "Stages", _STEPS: "Steps", _PHASES: "Phase totals"}
 _PHASE_ORDER = ("other", "data", "forward", "backward", "optimizer")
 
 
-def chrome_trace(traces: list[Trace], advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
-    """The file's bytes, piece by piece. `advance` is told the bytes read."""
+def chrome_trace(traces: list[Trace], advance: Advance = lambda size: None) -> Iterator[bytes]:
+    """The file's bytes, piece by piece."""
     stride = _stride(sum(trace.path.stat().st_size for trace in traces))
     yield b'{"displayTimeUnit":"ms","otherData":{"steps_per_sample":%d},"traceEvents":[' % stride
     separator = b"\n"
     for trace, header, offset in _aligned(traces):
-        records: Iterable[AnyRecord] = chain.from_iterable(read_chunks(trace, advance))
+        records = read_records(trace, advance)
         for event in _Rank(header, offset).events(extreme_steps(records, stride) if stride > 1 else records):
             yield separator + msgspec.json.encode(event)
             separator = b",\n"

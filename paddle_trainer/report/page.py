@@ -1,9 +1,7 @@
 """The report as one HTML file that needs nothing else."""
 
-from collections.abc import Callable
 from datetime import datetime, timezone
 from importlib import resources
-from itertools import chain
 from typing import Any, NamedTuple
 
 import jinja2
@@ -16,7 +14,8 @@ from paddle_trainer.analysis.series import Series
 from paddle_trainer.analysis.summary import Summary
 from paddle_trainer.analysis.wording import advice_after, describe_place
 from paddle_trainer.report.charts import layer_chart, memory_chart, time_chart
-from paddle_trainer.trace.reader import Trace, read_chunks
+from paddle_trainer.trace.lines import Advance
+from paddle_trainer.trace.reader import Trace, read_records
 from paddle_trainer.units import SECOND, format_bytes, format_duration
 
 _MOST_RANKS_CHARTED = 8
@@ -38,12 +37,12 @@ def charted(summary: Summary, traces: list[Trace]) -> list[Trace]:
     return [by_rank[rank] for rank in ranks][:_MOST_RANKS_CHARTED]
 
 
-def render_page(summary: Summary, traces: list[Trace], advance: Callable[[int], None] = lambda size: None) -> str:
-    """`traces` are the ranks to chart over time. `advance` is told the bytes read."""
+def render_page(summary: Summary, traces: list[Trace], advance: Advance = lambda size: None) -> str:
+    """`traces` are the ranks to chart over time."""
     stretches = min(_STRETCHES // len(traces), _MOST_STRETCHES_A_RANK)
     ranks = []
     for trace in traces:
-        series = Series(chain.from_iterable(read_chunks(trace, advance)), stretches)
+        series = Series(read_records(trace, advance), stretches)
         rank = trace.header.rank if trace.header else 0
         ranks.append({"rank": rank, "memory": memory_chart(series), "time": time_chart(series)})
     templates = resources.files(__package__) / "templates"

@@ -1,11 +1,12 @@
 """A progress bar for reading long traces."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from paddle_trainer.report.terminal_text import open_console
+from paddle_trainer.trace.lines import Advance
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import MIB
 
@@ -13,8 +14,8 @@ _WORTH_A_BAR = 8 * MIB
 
 
 @contextlib.contextmanager
-def reading_progress(traces: Iterable[Trace]) -> Iterator[Callable[[int], None]]:
-    """Gives the `advance` of `read_chunks`. The bar shows only on a terminal, on standard error, and leaves no mark."""
+def reading_progress(traces: Iterable[Trace]) -> Iterator[Advance]:
+    """The bar shows only on a terminal, on standard error, and leaves no mark."""
     console, total = open_console(stderr=True), sum(map(_size, traces))
     if total < _WORTH_A_BAR or not console.file.isatty():
         yield lambda size: None

@@ -13,6 +13,8 @@ from paddle_trainer.trace.errors import TraceError
 from paddle_trainer.trace.records import FORMAT, VERSION, AnyRecord, Header
 from paddle_trainer.units import MIB
 
+Advance = Callable[[int], None]  # is told the bytes read, for a progress bar
+
 MAX_LINE = MIB
 _CHUNK = MIB // 4
 _REWRITTEN_LINES = (2, 3)
@@ -106,7 +108,7 @@ def _check_identity(path: Path, identity: _Identity) -> None:
         raise _error(path, 1, problem)
 
 
-def read_body(path: Path, file: BinaryIO, advance: Callable[[int], None]) -> Iterator[list[AnyRecord]]:
+def read_body(path: Path, file: BinaryIO, advance: Advance) -> Iterator[list[AnyRecord]]:
     """The records after the header, a chunk at a time. `advance` is told each chunk's size."""
     number = 2
     while chunk := file.read(_CHUNK):

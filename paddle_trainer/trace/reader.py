@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from paddle_trainer.trace.errors import TraceError
-from paddle_trainer.trace.lines import read_body, read_header
+from paddle_trainer.trace.lines import Advance, read_body, read_header
 from paddle_trainer.trace.records import AnyRecord, Header
 
 _RANK_FILE = re.compile(r".+\.rank\d+\.jsonl")
@@ -34,11 +34,15 @@ class Trace:
     header: Header | None  # None if the file was cut inside its first line
 
     def __iter__(self) -> Iterator[AnyRecord]:
-        return chain.from_iterable(read_chunks(self))
+        return read_records(self)
 
 
-def read_chunks(trace: Trace, advance: Callable[[int], None] = lambda size: None) -> Iterator[list[AnyRecord]]:
-    """The records, about a thousand at a time. `advance` is told the bytes read, for a progress bar."""
+def read_records(trace: Trace, advance: Advance = lambda size: None) -> Iterator[AnyRecord]:
+    return chain.from_iterable(read_chunks(trace, advance))
+
+
+def read_chunks(trace: Trace, advance: Advance = lambda size: None) -> Iterator[list[AnyRecord]]:
+    """The records, about a thousand at a time."""
     with _opened(trace.path) as file:
         header = read_header(trace.path, file)
         if header is not None:
