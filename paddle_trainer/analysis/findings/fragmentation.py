@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary
-from paddle_trainer.analysis.headroom import tightest
+from paddle_trainer.analysis.headroom import ceiling
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.units import MIB, format_bytes
 
@@ -20,9 +20,9 @@ def check(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     if rank.status == "out_of_memory" or digest.micro_batches:
         return
     retries = rank.steps.allocator_retries
-    limit = tightest(digest.room.limits, on_device=True)
+    most = ceiling(digest.room.limits, on_device=True)
     cache = reserved - tensors
-    crowds = limit and reserved > _FAR_ABOVE * tensors and cache > _SHARE_OF_DEVICE * (limit.bytes - limit.taken)
+    crowds = most is not None and reserved > _FAR_ABOVE * tensors and cache > _SHARE_OF_DEVICE * most
     if not (retries or crowds or (reserved > _VERY_FAR_ABOVE * tensors and cache > _LARGE_CACHE)):
         return
     retried = f" It ran short, released its cache and retried at least {count_of(retries, 'time')}." if retries else ""
