@@ -111,6 +111,7 @@ def _answer(config: ModelConfig, options: argparse.Namespace, progress: Callable
 
 def _describe(job: "Job", estimate: "Estimate", options: argparse.Namespace) -> dict[str, Any]:
     plan, room = estimate.plan, estimate.plan._room
+    peak, margin = plan.peak(), plan.margin()
     answer = {
         "architecture": job.config.architecture,
         "layers": job.config.depth,
@@ -118,16 +119,16 @@ def _describe(job: "Job", estimate: "Estimate", options: argparse.Namespace) -> 
         **{name: getattr(options, name) for name in ("batch_size", "seq_len", "recompute", "optimizer", "precision")},
         "lora_rank": job.lora_rank,
         "measured": {"device": room.device, "precision": "float32", "layers": job.depths, "error": plan.error},
-        "peak_bytes": plan.peak(),
+        "peak_bytes": peak,
         "breakdown": asdict(plan.breakdown()),
         "calculated": ["parameters", "gradients", "optimizer"] if job.half_precision else ["optimizer"],
         "upper_bounds": ["activations", "temporaries"] if job.half_precision else [],
-        "margin_bytes": plan.margin(),
-        "margin": room.describe(plan.margin()),
+        "margin_bytes": margin,
+        "margin": room.describe(margin),
     }
     if options.budget:
         budget = room.resolve(options.budget)
-        fits = plan.peak() + plan.margin() <= budget
+        fits = peak + margin <= budget
         answer |= {"budget_bytes": budget, "fits": fits, "largest_batch_size": plan.largest_batch(budget)}
     return answer
 

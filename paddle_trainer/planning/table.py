@@ -14,14 +14,14 @@ _CELL = 15
 
 
 def describe_plan(plan: "MemoryPlan") -> str:
-    room = plan._room
+    room, margin = plan._room, plan.margin()
     shape = f"batch size {plan.batch_size}" + (f", length {plan.seq_len}" if plan.seq_len else "")
     parts = (f"{name} {format_bytes(size)}" for name, size in asdict(plan.breakdown()).items() if size)
     lines = [
         f"Peak on {room.device} at {shape}: {format_bytes(plan.peak())} of tensors",
         f"  {', '.join(parts)}",
-        f"Margin on top: {format_bytes(plan.margin())}",
-        f"  {room.describe(plan.margin())}",
+        f"Margin on top: {format_bytes(margin)}",
+        f"  {room.describe(margin)}",
     ]
     if plan.evaluation_peak is not None:
         lines.append(f"Evaluation during training: {format_bytes(plan.evaluation_peak)} of tensors")
