@@ -1,6 +1,5 @@
 import os
 import re
-import runpy
 import signal
 import subprocess
 import sys
@@ -8,19 +7,13 @@ import sys
 import pytest
 
 from paddle_trainer.analysis.summary import summarize
+from tests.examples.test_scripts import EXAMPLES, run_example
 from tests.support.isolation import REPOSITORY
 from tests.support.ranks import free_ports
 
-EXAMPLES = REPOSITORY / "examples"
-
-
-def run_example(name):
-    sys.path.insert(0, str(EXAMPLES))
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-
 
 def test_the_callback_logs_more_activations_for_longer_batches(isolated, capsys):
-    isolated(run_example, "activation_callback.py")
+    isolated(run_example, "activation_callback")
 
     found = re.findall(r"Activations for 4 x (\d+) tokens: ([\d.]+) MiB", capsys.readouterr().err)
     sizes = [size for _, size in sorted((int(length), float(size)) for length, size in found)]
@@ -29,7 +22,7 @@ def test_the_callback_logs_more_activations_for_longer_batches(isolated, capsys)
 
 
 def test_the_plain_loop_shows_lower_peaks_for_smaller_batches(isolated, capsys):
-    isolated(run_example, "monitor_loop.py")
+    isolated(run_example, "monitor_loop")
 
     large, medium, small = map(float, re.findall(r"Peak on cpu .*allocated ([\d.]+) MiB", capsys.readouterr().out))
     assert large > medium > small

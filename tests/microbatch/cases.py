@@ -200,7 +200,6 @@ def build(output_dir, case, **arguments):
         **arguments,
     }
     if stack.FORMERS:
-        paddle.device.synchronize = lambda *_: None  # it calls this when it accumulates, and a CPU refuses
         arguments = {"sharding": "", "split_param": False} | arguments  # its defaults need mixed precision
     trainer = make_trainer(output_dir, **arguments)
     if trainer.args.world_size == 1:

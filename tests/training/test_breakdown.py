@@ -203,12 +203,16 @@ class Tower(paddle.nn.Layer):
         return self.last(values).mean()
 
 
+def count_hooks(model):
+    return sum(len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) for layer in model.sublayers(True))
+
+
 def train_tower(output_dir, recompute=False, **arguments):
     model = Tower(recompute)
     make_trainer(
         output_dir, model, models.mlp_rows(1024, features=256), per_device_train_batch_size=1024, **arguments
     ).train()
-    return sum(len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) for layer in model.sublayers(True))
+    return count_hooks(model)
 
 
 @stack.needs_peak_reset
@@ -353,7 +357,7 @@ def train_altered(output_dir, alter):
     model = models.Mlp()
     alter(model)
     make_trainer(output_dir, model).train()
-    return sum(len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) for layer in model.sublayers(True))
+    return count_hooks(model)
 
 
 @pytest.mark.parametrize(("alter", "reason"), [(with_a_pipeline, "pipeline parallel"), (with_stage_3, "stage 3")])
