@@ -3,23 +3,26 @@
 BIN := .envs/main/bin
 DEPENDENCIES := setup.py paddle_trainer/stacks.py requirements.txt requirements-dev.txt
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
-TRAINER_TESTS := $(wildcard tests/training tests/capture tests/microbatch tests/support) \
-	tests/commands/test_run.py tests/commands/test_doctor.py
+TRAINER_TESTS := $(wildcard tests/training tests/capture tests/session tests/fitting tests/support) \
+	tests/commands/test_run.py tests/commands/test_doctor.py tests/planning/test_estimate.py
 OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirements(), sep="\n")
 
 # uv installs no bytecode. If Python may not write it either, each import of the stack takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-older test-formers example lint format hooks clean
+.PHONY: test test-slow test-older test-formers test-toolkit example lint format hooks clean
 
 test: .envs/main/ready
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .envs/main/ready
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-older test-formers: test-%: .envs/%/ready
 	.envs/$*/bin/python $(PYTEST) -m "not slow" $(or $(ARGS),$(TRAINER_TESTS))
+
+test-toolkit: .envs/toolkit/ready
+	.envs/toolkit/bin/python -m pytest tests/examples/test_segmentation.py
 
 example: .envs/main/ready
 	$(BIN)/python examples/finetune_classifier.py --output_dir output/classifier \
@@ -47,6 +50,13 @@ clean:
 
 .envs/formers/ready: $(DEPENDENCIES)
 	@scripts/install $(@D) -e '.[formers]' -r requirements-dev.txt
+	@touch $@
+
+# Paddle with a toolkit that has a loop of its own, and no PaddleNLP. PaddleSeg's OpenCV is built for NumPy 1,
+# and needs libGL until the headless build overwrites it.
+.envs/toolkit/ready: $(DEPENDENCIES)
+	@scripts/install $(@D) -e . paddlepaddle==3.3.1 paddleseg==2.8.0 'numpy<2' setuptools pytest pytest-timeout
+	@scripts/install $(@D) --no-deps opencv-python-headless==4.5.5.64
 	@touch $@
 
 # The stack of the [gpu] extra, with the CPU build of Paddle.

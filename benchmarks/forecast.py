@@ -1,14 +1,12 @@
 """Compares forecasts with real runs. From the repository's root:
 
-    python -m benchmarks.forecast [accuracy] [evaluation] [budget] [margin] [time] [estimate]
+    python -m benchmarks.forecast [accuracy] [evaluation] [margin] [time]
 
-With no names it runs all but `estimate`, which fetches two configurations from huggingface.co and needs 8 GiB. Every
-run has a fresh process, and the real peaks are Paddle's own counter under upstream's Trainer.
+Every run has a fresh process, and the real peaks are Paddle's own counter under upstream's Trainer.
 """
 
 import argparse
 import contextlib
-import json
 import logging
 import os
 import sys
@@ -16,12 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import paddle
-
-from paddle_trainer.capture.oom import is_out_of_memory
 from paddle_trainer.host.resident import lifetime_peak_bytes
-from paddle_trainer.units import MIB, format_bytes
-from tests.planning.common import counted_peak, rows_of_each_pass
+from paddle_trainer.units import format_bytes
+from tests.planning.common import counted_peak
 from tests.support import device, models, stack
 from tests.support.isolation import ForkServer
 from tests.support.training import callback
@@ -30,9 +25,6 @@ from tests.support.training import callback
 BATCH, LENGTH = 32, 128
 VOCABULARY = 1000
 CASES = ("BERT", "ERNIE", "GPT", "Llama", "Qwen2", "T5", "Llama, recompute", "Llama, LoRA", "Llama, LoRA, recompute")
-BUDGET_CASES = ("Llama", "Llama, recompute", "Llama, mixed lengths", "BERT")
-BUDGETS = (24 * MIB, 36 * MIB, 50 * MIB)
-PRETRAINED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased")
 TIMEOUT_SECONDS = 1800
 
 
@@ -111,40 +103,6 @@ def evaluation(runners):
         print(f"  {label:<24}{'    '.join(cells)}", flush=True)
 
 
-def train_within(case, capacity, size=None):
-    """The rows of the largest pass, or None if memory ran out. `size` overrules the budget's choice."""
-    from paddle_trainer.planning.plan import MemoryPlan
-
-    if size:
-        MemoryPlan.largest_batch = lambda *_: size
-    device.set_device_capacity(capacity)
-    trainer = make_trainer(case, ours=True, batch=64, length=64, memory_budget="100%")
-    if "mixed" in case:  # longer with each step, which is the worst order for the allocator
-        steps = (models.causal_rows(64, length, shortest=16, vocabulary=VOCABULARY) for length in (32, 48, 64))
-        trainer.train_dataset = rows = models.Rows(row for step in steps for row in step.rows)
-        trainer._get_train_sampler = lambda: paddle.io.BatchSampler(rows, batch_size=64)
-    passes = rows_of_each_pass(trainer)
-    try:
-        trainer.train()
-    except Exception as failure:
-        if not is_out_of_memory(failure):
-            raise
-        return None
-    return max(rows for rows, _ in passes)
-
-
-def budget(runners):
-    run = runners[device.NAME]
-    print("\nmemory_budget on a device of just that size. Target: never out of memory, at least 85% of the largest.")
-    for case in BUDGET_CASES:
-        for capacity in BUDGETS:
-            chosen = largest = run(train_within, case, capacity)
-            while largest and largest < 64 and run(train_within, case, capacity, largest + 1):
-                largest += 1
-            outcome = f"{chosen} of {largest} rows, {chosen / largest:.0%}" if chosen else "OUT OF MEMORY"
-            print(f"  {case:<24}{format_bytes(capacity):>10}  {outcome}", flush=True)
-
-
 def resident_peak(case, width, shortest):
     trainer = make_trainer(case, ours=True, model=build(case, width), shortest=shortest, max_steps=4)
     plan = trainer.plan_memory()
@@ -177,47 +135,16 @@ def timing(runners):
         print(f"  {case:<24}{planning:.1f} s, {planning / step:.2f} steps", flush=True)
 
 
-def estimated_peak(config, batch, length):
-    from paddle_trainer import cli
-
-    with Path("answer.json").open("w") as answer, contextlib.redirect_stdout(answer):
-        cli.main(["estimate", config, "--batch-size", str(batch), "--seq-len", str(length), "--json"])
-    answer = json.loads(Path("answer.json").read_text())
-    return answer["peak_bytes"], answer["peak_bytes"] + answer["margin_bytes"]
-
-
-def real_peak_of(config, batch, length):
-    library = stack.upstream("transformers")
-    model_class = getattr(library, json.loads(Path(config).read_text())["architectures"][0])
-    settings = model_class.config_class.from_pretrained(str(Path(config).parent), dtype="float32", use_cache=False)
-    return real_peak(
-        "Llama", model=model_class(settings), batch=batch, length=length, max_steps=2
-    ), lifetime_peak_bytes()
-
-
-def estimate(runners):
-    from huggingface_hub import hf_hub_download
-
-    print("\nestimate at 4 x 128 on the CPU, against training the whole model. Target: within 3%.")
-    for name in PRETRAINED:
-        config = hf_hub_download(name, "config.json")
-        forecast, real = (runners["cpu"](function, config, 4, 128) for function in (estimated_peak, real_peak_of))
-        tensors, resident = (f"{format_bytes(r)} {error(f, r)}" for f, r in zip(forecast, real, strict=True))
-        print(f"  {name:<40}tensors {tensors}    with the margin, against resident memory {resident}", flush=True)
-
-
 PARTS = {
     "accuracy": accuracy,
     "evaluation": evaluation,
-    "budget": budget,
     "margin": margin,
     "time": timing,
-    "estimate": estimate,
 }
 
 
 @contextlib.contextmanager
-def open_runners(folder):
+def open_runners(folder, names=("cpu", device.NAME)):
     """For each device, a function that calls its argument in a fresh process."""
 
     def runner(start):
@@ -229,7 +156,8 @@ def open_runners(folder):
 
     with contextlib.ExitStack() as servers:
         runners = {}
-        for name, environment in (("cpu", None), (device.NAME, device.build(device.find_compiler(), folder))):
+        for name in names:
+            environment = None if name == "cpu" else device.build(device.find_compiler(), folder)
             (folder / name).mkdir()
             server = servers.enter_context(ForkServer(folder / name, name, environment))
             runners[name] = runner(servers.enter_context(server.children(folder)))
@@ -239,7 +167,7 @@ def open_runners(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parts = parser.parse_args().parts or [name for name in PARTS if name != "estimate"]
+    parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")

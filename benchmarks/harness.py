@@ -57,6 +57,7 @@ class NearlyEmpty(paddle.nn.Layer):
     def __init__(self, work: Callable[[], object] | None = None) -> None:
         super().__init__()
         self.weight = self.create_parameter([1])
+        self.layers = paddle.nn.Sequential(*(paddle.nn.Identity() for _ in range(50)))  # as many calls as it makes
         self.work = work
         if work:
             self.weight.register_hook(self._work)
@@ -67,7 +68,7 @@ class NearlyEmpty(paddle.nn.Layer):
 
     def forward(self, input_ids: Any, attention_mask: Any, labels: Any) -> Any:
         self._work()
-        return self.weight.sum()
+        return self.layers(self.weight.sum())
 
 
 class Rows(paddle.io.Dataset):

@@ -1,21 +1,78 @@
-"""What tracing costs in time: `python benchmarks/overhead.py`. Exits 1 if it is over 1% of the small BERT's step.
+"""What tracing costs in time: `python benchmarks/overhead.py`. Exits 1 if a target is missed.
 
 Whole runs vary by more than the cost, so that is also taken on a nearly empty model. There every cache is warm, which
 flatters it. So it is taken once more with the caches swept in forward and backward, as real kernels sweep them.
+Beside it runs the floor: only the calls into Paddle and the kernel that any tracer with these figures must make.
 """
 
 import argparse
+import contextlib
+import itertools
+import os
 import statistics
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 
-from harness import CORES, NearlyEmpty, Stopwatch, Turn, in_lockstep, in_turn, ratios, small_bert, spread, trainer_with
+from harness import (
+    BATCH,
+    CORES,
+    NearlyEmpty,
+    Rows,
+    Stopwatch,
+    Turn,
+    collate,
+    in_lockstep,
+    in_turn,
+    ratios,
+    small_bert,
+    spread,
+    trainer_with,
+)
 
 # isort: split
 
 import numpy as np
+import paddle
+from paddlenlp.trainer import TrainerCallback
 
-LIMIT_PERCENT = 1.0
+from paddle_trainer import Tracer
+from paddle_trainer.compat.device import Device
+from paddle_trainer.host.resident import KernelResident
+
+TARGET_PERCENT = {"warm caches": 0.25, "swept caches": 0.5}
+
+
+class Floor(TrainerCallback):
+    """Seven boundaries a step, at the moments of ours. It keeps nothing."""
+
+    def __init__(self) -> None:
+        self._counter, self._resident = Device("cpu").allocated(), KernelResident()
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def boundary(self, *_: object, **__: object) -> None:
+        time.perf_counter_ns(), self._counter.current(), self._counter.peak(), self._counter.reset_peak()
+        os.pwrite(self._file.fileno(), b" " * 255, 0)
+
+    on_step_begin = on_optimizer_begin = on_step_end = boundary
+
+    def on_load_data_end(self, *_: object, inputs: dict, **__: object) -> None:
+        self.boundary()
+        np.count_nonzero(inputs["attention_mask"].numpy())
+
+    def on_optimizer_end(self, *_: object, **__: object) -> None:
+        self.boundary()
+        self._resident.take()
+        self._file.write(b" " * 211)
+
+    def follow(self, trainer: object) -> None:
+        trainer.add_callback(self)
+        for name in ("compute_loss", "_prepare_inputs"):  # upstream inspects `training_step`, which calls both
+            setattr(trainer, name, self._ending_a_phase(getattr(trainer, name)))
+
+    def _ending_a_phase(self, method: Callable) -> Callable:
+        return lambda *args: (method(*args), self.boundary())[0]
 
 
 def bert_step(tool: str, threads: int) -> float:
@@ -23,6 +80,19 @@ def bert_step(tool: str, threads: int) -> float:
     with trainer_with(tool, small_bert(), 35, stopwatch, threads) as trainer:
         trainer.train()
     return stopwatch.wall
+
+
+def train_in_own_loop(model: NearlyEmpty, steps: int, turn: Turn, *, is_traced: bool) -> None:
+    paddle.base.core.set_num_threads(1)
+    optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+    loader = paddle.io.DataLoader(Rows(), batch_size=BATCH, collate_fn=collate)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    with tempfile.TemporaryDirectory() as folder, Tracer(folder) if is_traced else contextlib.nullcontext():
+        for step, batch in zip(range(1, steps + 1), batches, strict=False):
+            model(**batch).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            turn(step)
 
 
 def train_nearly_empty(tool: str, turn: Turn, steps: int, sweep: bool) -> None:
@@ -33,7 +103,13 @@ def train_nearly_empty(tool: str, turn: Turn, steps: int, sweep: bool) -> None:
         np.add(memory, 1, out=memory)
         turn.left_out += time.perf_counter() - started
 
-    with trainer_with(tool, NearlyEmpty(sweep_caches if sweep else None), steps, turn, threads=1) as trainer:
+    model = NearlyEmpty(sweep_caches if sweep else None)
+    if tool.endswith("loop"):
+        train_in_own_loop(model, steps, turn, is_traced=tool == "traced loop")
+        return
+    with trainer_with(tool, model, steps, turn, threads=1) as trainer:
+        if tool == "floor":
+            Floor().follow(trainer)
         trainer.train()
 
 
@@ -45,12 +121,16 @@ def whole_runs(label: str, threads: int, rounds: int) -> float:
     return statistics.median(steps["untraced"])
 
 
-def cost_per_step(label: str, sweep: bool, bert_seconds: float) -> float:
-    steps = in_lockstep(("untraced", "ours"), 1500, 100, train_nearly_empty, sweep)
-    costs = [traced - untraced for traced, untraced in zip(steps["ours"], steps["untraced"], strict=True)]
-    percents = [100 * cost / bert_seconds for cost in costs]
-    print(f"Our cost, {label}: {spread([1e6 * cost for cost in costs], '.0f')} µs, {spread(percents)}% of that step")
-    return statistics.median(percents)
+def meets_target(label: str, bert_seconds: float) -> bool:
+    baselines = {"floor": "untraced", "ours": "untraced", "traced loop": "loop"}
+    steps = in_lockstep(("untraced", "loop", *baselines), 1000, 100, train_nearly_empty, label == "swept caches")
+    medians = {}
+    for tool, baseline in baselines.items():
+        costs = [traced - untraced for traced, untraced in zip(steps[tool], steps[baseline], strict=True)]
+        percents = [100 * cost / bert_seconds for cost in costs]
+        medians[tool] = statistics.median(percents)
+        print(f"{label}, {tool}: {spread([1e6 * cost for cost in costs], '.0f')} µs, {spread(percents)}% of that step")
+    return medians["traced loop"] <= medians["ours"] <= TARGET_PERCENT[label]
 
 
 def main() -> int:
@@ -60,8 +140,8 @@ def main() -> int:
     fastest = min(
         whole_runs("every core busy", CORES, rounds), whole_runs("a core to spare", max(CORES - 1, 1), rounds)
     )
-    costs = cost_per_step("warm caches", False, fastest), cost_per_step("swept caches", True, fastest)
-    return int(max(costs) > LIMIT_PERCENT)
+    met = [meets_target(label, fastest) for label in TARGET_PERCENT]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

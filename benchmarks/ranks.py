@@ -10,9 +10,9 @@ from reading import MOST_MEMORY, MOST_SUPERLINEAR, header, least_costs, run_of, 
 
 # isort: split
 
-from rich.console import Console
 
 from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.terminal import HEIGHT, print_summary
 from paddle_trainer.units import KIB, MIB
 
@@ -28,7 +28,7 @@ def gather(folder: Path, ranks: int, steps: int) -> Path:
 
 def screen_of(folder: Path) -> list[str]:
     text = io.StringIO()
-    print_summary(summarize(folder), Console(file=text))
+    print_summary(summarize(folder), Screen(text))
     return text.getvalue().splitlines()
 
 

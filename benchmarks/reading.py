@@ -20,7 +20,7 @@ import msgspec
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import summarize
-from paddle_trainer.host.cgroup import read_counters
+from paddle_trainer.host.limits import read_counters
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import Breakdown, Phases, Usage
 from paddle_trainer.units import GIB, KIB, MIB, MILLISECOND

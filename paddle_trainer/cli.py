@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from paddle_trainer import __version__
+from paddle_trainer.commands import BAD_INPUT, CommandError
+from paddle_trainer.trace.reader import TraceError
 
 _COMMANDS = {
     "summary": "Show a run's status, peak, time and findings on one screen.",
+    "watch": "Follow a run as it goes, and exit with its verdict.",
     "report": "Write a run as one HTML page, or as a trace for Perfetto.",
     "compare": "Show what changed between two runs, and fail on a regression.",
-    "run": "Trace an unchanged training script.",
+    "run": "Trace an unchanged Paddle program, and its children.",
     "estimate": "Forecast the memory that training a model needs, without loading it.",
     "doctor": "Check the installation, and prove the figures on this hardware.",
 }
@@ -33,5 +36,11 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser(next(iter(arguments), None)).parse_args(arguments)
-    status: int = options.main(options)
+    try:
+        status: int = options.main(options)
+    except (CommandError, TraceError) as error:
+        from paddle_trainer.report.screen import Screen
+
+        Screen(sys.stderr).print([f"paddle-trainer: {error}"])
+        return BAD_INPUT
     return status

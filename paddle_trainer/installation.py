@@ -1,10 +1,13 @@
 """Explains a missing or broken Paddle stack from package metadata, without importing any of it."""
 
+import functools
 import os
 import shlex
 import shutil
+import site
 import subprocess
 import sys
+import sysconfig
 import warnings
 import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded before it.
 from collections.abc import Iterator
@@ -18,8 +21,10 @@ from packaging.requirements import Requirement
 from paddle_trainer import stacks
 
 PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
-TRAINERS = ("paddlenlp", "paddleformers")
+TRAINER_MODULES = {"paddlenlp": "paddle_trainer.nlp", "paddleformers": "paddle_trainer.formers"}
+TRAINERS = tuple(TRAINER_MODULES)
 TITLES = {"paddle": "Paddle", "paddlenlp": "PaddleNLP", "paddleformers": "PaddleFormers"}
+INSTALLED_UNDER = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), site.getusersitepackages())
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Problem:
     breaks_import: bool = True
 
     def __str__(self) -> str:
-        return f"{self.cause}. To mend it:\n    {self.remedy}"
+        return f"{self.cause}. To fix it:\n    {self.remedy}"
 
 
 class BrokenStackError(ImportError):
@@ -176,3 +181,12 @@ def _applicable(texts: tuple[str, ...]) -> list[str]:
 
 def _shell(*words: str) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+@functools.cache
+def is_users_module(module: object) -> bool:
+    """A script, a notebook or a checkout, as opposed to what is installed."""
+    package = str(module).partition(".")[0]
+    if package in (*TITLES, "paddle_trainer") or package in sys.stdlib_module_names:
+        return False
+    return not (getattr(sys.modules.get(package), "__file__", None) or "").startswith(INSTALLED_UNDER)

@@ -2,12 +2,15 @@
 
 import functools
 import logging
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
+RAISE_FAULTS = "PADDLE_TRAINER_RAISE_FAULTS"  # the tests set it
 
 
 class _FallbackHandler(logging.Handler):
@@ -33,15 +36,18 @@ def _make_logger() -> logging.Logger:
 
 
 logger = _make_logger()
-_reported: set[str] = set()
+_reported: set[tuple[object, ...]] = set()
 
 
 def report_fault(error: Exception, where: str) -> None:
-    """Warn once for each kind of fault: one that repeats at every step, in several places, is one cause."""
+    """Warn once for each line that raises: a fault that repeats at every step, through several callers, is one."""
+    if os.environ.get(RAISE_FAULTS):
+        raise error
     kind = type(error).__qualname__
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     logger.debug("Fault in %s", where, exc_info=error)
-    if kind not in _reported:
-        _reported.add(kind)
+    if (fault := (kind, frame.f_code, line)) not in _reported:
+        _reported.add(fault)
         logger.warning("Tracing failed in %s (%s: %s). Training goes on; some figures are missing.", where, kind, error)
 
 

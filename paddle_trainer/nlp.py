@@ -7,8 +7,8 @@ from paddle_trainer.installation import explained_imports
 with explained_imports("paddlenlp"):
     from paddlenlp import trainer as upstream
 
-from paddle_trainer.training.arguments import TracingArguments
-from paddle_trainer.training.events import ComputeLossEvent
+from paddle_trainer.arguments import TracingArguments
+from paddle_trainer.training.callbacks import ComputeLossEvent
 from paddle_trainer.training.mixin import TracingMixin
 
 

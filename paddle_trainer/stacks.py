@@ -4,7 +4,6 @@ setup.py makes the extras from these, and `installation` explains a broken envir
 file before anything is installed, so it imports only the standard library.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -42,24 +41,3 @@ FAULTS = (
     Fault(("datasets>=5.1", "huggingface_hub<1"), "it needs a newer huggingface_hub"),
     Fault(("huggingface_hub>=2",), "it lacks names that PaddleNLP 2 imports"),
 )
-
-# The arguments that turn on a mode of training: PaddleNLP's name, then PaddleFormers' where that differs.
-SHARDING_DEGREE = ("sharding_parallel_degree", "sharding_parallel_size")
-# In these modes the ranks talk to each other inside every pass.
-SPLIT_MODEL_MODES = {
-    "tensor parallelism": ("tensor_parallel_degree", "tensor_model_parallel_size"),
-    "pipeline parallelism": ("pipeline_parallel_degree", "pipeline_model_parallel_size"),
-    "segment parallelism": ("sep_parallel_degree", "sep_parallel_size"),
-    "context parallelism": ("context_parallel_degree", "context_parallel_size"),
-    "expert parallelism": ("use_expert_parallel",),
-    "automatic parallelism": ("enable_auto_parallel",),
-}
-
-
-def split_model_modes(arguments: Mapping[str, object]) -> list[str]:
-    """Those that these training arguments turn on, by a flag or by a degree above 1."""
-    return [mode for mode, names in SPLIT_MODEL_MODES.items() if any(_is_on(arguments.get(name)) for name in names)]
-
-
-def _is_on(value: object) -> bool:
-    return value is True or (isinstance(value, int) and value > 1)

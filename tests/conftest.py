@@ -16,9 +16,9 @@ in a module-level function, return plain data, and assert in the test:
 | Fixture                        | What it does                                                                  |
 |--------------------------------|-------------------------------------------------------------------------------|
 | `isolated(fn, *a, **k)`        | Returns the result of `fn` from a fresh process, or raises its exception      |
-| `on_device(fn, *a, **k)`       | The same with the plug-in device current (see `support/device.py`)            |
+| `on_device(fn, *a, **k)`       | The same with the test device current (see `support/device.py`)               |
 | `start_child(fn, *a, **k)`     | Returns the running `Child`, to signal it or read its exit status and output  |
-| `start_on_device(fn, *a, **k)` | The same with the plug-in device current                                      |
+| `start_on_device(fn, *a, **k)` | The same with the test device current                                         |
 | `device_environment`           | The variables that load the plug-in, for a process that a test starts itself  |
 
 A child has the test's environment variables (so `monkeypatch.setenv` reaches it, too late for what Paddle reads on
@@ -30,21 +30,32 @@ import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.
 
 import pytest
 
+from paddle_trainer.log import RAISE_FAULTS
 from tests.support import device, stack
 from tests.support.isolation import ForkServer
 
 # One thread makes results repeatable, and leaves the other cores to the other test workers.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ[RAISE_FAULTS] = "1"
+
+
+def pytest_itemcollected(item):
+    """Marks the tests that take a device fixture, directly or by its name in a parameter."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+    if {"on_device", "start_on_device"} & {*item.fixturenames, *filter(lambda name: isinstance(name, str), parameters)}:
+        item.add_marker("device")
 
 
 @pytest.fixture(scope="session")
 def device_environment(tmp_path_factory):
+    if device.CARD:
+        return {}
     compiler = device.find_compiler()
     if compiler is None:
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("the plug-in device needs a C++ compiler: install g++ or set CXX")
-    return device.build(compiler, tmp_path_factory.mktemp("plugin"))
+    return device.build(compiler, tmp_path_factory.mktemp("mailbox"))
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +66,8 @@ def cpu_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def device_server(tmp_path_factory, device_environment):
-    with ForkServer(tmp_path_factory.mktemp("device_server"), device.NAME, device_environment) as server:
+    folder = tmp_path_factory.mktemp("device_server")
+    with ForkServer(folder, device.CARD or device.NAME, device_environment) as server:
         yield server
 
 
@@ -67,10 +79,16 @@ def start_child(cpu_server, tmp_path):
 
 @pytest.fixture
 def start_on_device(request, tmp_path):
-    if stack.OLD_PADDLE:
+    if stack.OLD_PADDLE and not device.CARD:
         pytest.skip("Paddle 2 does not count a plug-in device's memory")
     with request.getfixturevalue("device_server").children(tmp_path) as start:
         yield start
+
+
+@pytest.fixture
+def faults_only_warn(monkeypatch):
+    """As they do in use. In every other test, a fault in our guarded code raises."""
+    monkeypatch.setenv(RAISE_FAULTS, "")
 
 
 @pytest.fixture

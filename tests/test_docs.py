@@ -9,7 +9,8 @@ import paddle_trainer
 from tests.support import stack
 from tests.support.isolation import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+ENGLISH, CHINESE = REPOSITORY / "README.md", REPOSITORY / "README.zh-CN.md"
+PAGES = [ENGLISH, CHINESE, *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def snippets(page):
@@ -22,7 +23,7 @@ def run_snippets(page):
     from tests.support.training import make_trainer
 
     namespace = {"__name__": "__main__"}
-    if page.name != "README.md":
+    if page not in (ENGLISH, CHINESE):
         dataset = models.classification_rows(64)
         trainer = make_trainer("output", models.bert(), dataset, max_steps=2)
         trainer.train()
@@ -54,3 +55,19 @@ def test_the_reference_has_every_public_name_and_argument():
     reference = (REPOSITORY / "docs/arguments.md").read_text(encoding="utf-8")
     names = [*paddle_trainer.__all__, *(field.name for field in fields(paddle_trainer.TracingArguments))]
     assert [name for name in names if f"`{name}" not in reference] == []
+
+
+def commands_and_figures(page):
+    text = page.read_text(encoding="utf-8")
+    shell = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    figures = next(section for section in text.split("\n## ") if "docs/limits.md" in section)
+    return (
+        [line.partition("#")[0].strip() for line in shell.splitlines()],
+        re.findall(r"`((?:paddle-trainer |\w+=(?!False))[^`]*)`", text),
+        sorted(re.findall(r"\d[\d.,]*\d%?|\d%?", figures.partition("```")[0])),
+    )
+
+
+def test_both_readmes_give_the_same_commands_and_figures():
+    assert all(commands_and_figures(ENGLISH))
+    assert commands_and_figures(CHINESE) == commands_and_figures(ENGLISH)

@@ -1,34 +1,93 @@
-"""What changed between two runs, as `compare --json` prints it and docs/compare.md describes it."""
+"""What changed between two runs, as `compare --json` prints it and docs/commands.md describes it."""
 
+import math
+import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 from msgspec.structs import asdict
 
-from paddle_trainer.analysis.figures import Figures, Finding, Status
-from paddle_trainer.analysis.layers import block_pattern
-from paddle_trainer.analysis.step_sample import StepSample, sample_steps
-from paddle_trainer.analysis.summary import Summary, summarize_traces
-from paddle_trainer.trace.lines import Advance
-from paddle_trainer.trace.reader import Trace, read_records
+from paddle_trainer.analysis.figures import Figures, Finding, Status, Summary, block_pattern
+from paddle_trainer.analysis.series import Buckets, StepBlock
+from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS
+from paddle_trainer.analysis.summary import summarize_traces
+from paddle_trainer.trace.reader import Trace
+from paddle_trainer.trace.records import AnyRecord, Layer, Step, Timing
+from paddle_trainer.trace.settings import ALWAYS_KEPT
 from paddle_trainer.units import SECOND
+
+FEWEST_STEADY_STEPS = 3
+# Neighbouring steps share their noise, so a run counts as this many observations however long it is.
+_BLOCKS = 10
+_STRETCHES = 1000
+_WARM_UP_SHARE = 10  # a long run's whole first tenth is left out
+_SURE = 2.576  # standard deviations, which chance exceeds once in 200 times
+
+
+@dataclass(frozen=True)
+class StepSample:
+    steps: int
+    blocks: list[float]  # the mean step of each, in nanoseconds
+    phases: dict[str, float]  # the median block's mean for each phase
+
+    @property
+    def typical(self) -> float:
+        return statistics.median(self.blocks)
+
+    def is_surely_slower_than(self, other: "StepSample") -> bool:
+        """By the Mann-Whitney test or, as a few steps can never pass it, by a gap wider than both runs' spread."""
+        pairs = len(self.blocks) * len(other.blocks)
+        slower = sum((ours > theirs) + (ours == theirs) / 2 for ours in self.blocks for theirs in other.blocks)
+        deviation = math.sqrt(pairs * (len(self.blocks) + len(other.blocks) + 1) / 12)
+        spread = sum(max(blocks) - min(blocks) for blocks in (self.blocks, other.blocks))
+        return slower - pairs / 2 > _SURE * deviation or min(self.blocks) - max(other.blocks) > spread
+
+
+def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> StepSample | None:
+    """None if too few steps are left after the warm-up and the step on which layers were measured."""
+    steady_from = first_step + max(WARM_UP_STEPS, count // _WARM_UP_SHARE)
+    stretches = Buckets(_STRETCHES, StepBlock.absorb)
+    layer_step = None
+    for record in records:
+        if isinstance(record, Step | Timing):
+            if record.step >= steady_from and record.step != layer_step:
+                stretches.add(record.step, StepBlock.of(record))
+        elif isinstance(record, Layer):
+            layer_step = record.step
+    blocks = _join([stretch for stretch in stretches.values() if stretch.steps and stretch.wall > 0])
+    if len(blocks) < FEWEST_STEADY_STEPS:
+        return None
+    timed = [block for block in blocks if block.timed]
+    phases = {
+        phase: statistics.median(block.phases[index] / block.timed for block in timed)
+        for index, phase in enumerate(PHASES if timed else ())
+    }
+    return StepSample(sum(block.steps for block in blocks), [block.wall / block.steps for block in blocks], phases)
+
+
+def _join(stretches: list[StepBlock]) -> list[StepBlock]:
+    size, count = len(stretches), min(len(stretches), _BLOCKS)
+    return [reduce(StepBlock.absorb, stretches[size * n // count : size * (n + 1) // count]) for n in range(count)]
 
 
 class Run(NamedTuple):
     summary: Summary
     steps: StepSample | None  # of its slowest rank
     is_one_file: bool  # as opposed to a folder, which should hold every rank
+    has_all_arguments: bool  # format 1.0 kept only a few
 
 
-def read_run(traces: list[Trace], advance: Advance = lambda size: None, *, is_one_file: bool = False) -> Run:
+def read_run(traces: list[Trace], *, is_one_file: bool = False) -> Run:
     """Reads every trace, and then the slowest rank's again."""
-    summary = summarize_traces(traces, advance)
+    summary = summarize_traces(traces)
     trace, rank = max(
         zip(traces, summary.ranks, strict=True), key=lambda pair: pair[1].steps.steady_seconds_per_step or 0
     )
-    records = read_records(trace, advance)
-    return Run(summary, sample_steps(records, rank.steps.first or 1, rank.steps.count), is_one_file)
+    steps = sample_steps(trace, rank.steps.first or 1, rank.steps.count)
+    return Run(summary, steps, is_one_file, has_all_arguments=trace.whole_header().version > (1, 0))
 
 
 class Side(Figures, kw_only=True, frozen=True):
@@ -40,8 +99,8 @@ class Side(Figures, kw_only=True, frozen=True):
 
 
 class Setting(Figures, kw_only=True, frozen=True):
-    a: Any
-    b: Any
+    a: object
+    b: object
 
 
 class Change(Figures, kw_only=True, frozen=True):
@@ -68,14 +127,14 @@ def compare(a: Run, b: Run) -> Comparison:
     return Comparison(
         a=_side(a),
         b=_side(b),
-        settings=_different(_settings(before), _settings(after)),
+        settings=_different(_settings(a, b), _settings(b, a)),
         peak=_changes(_peaks(before), _peaks(after)),
         breakdown=_changes(*(asdict(run.breakdown) if run.breakdown else {} for run in (before, after))),
         layers=_layer_changes(before, after),
         time=_changes(_times(a), _times(b)),
         new_findings=_findings_only_in(after, before),
         gone_findings=_findings_only_in(before, after),
-        notes=[*_caveats(before, after), *_gaps("A", a), *_gaps("B", b)],
+        notes=[*_caveats(before, after), *_older_format(a, b), *_gaps("A", a), *_gaps("B", b)],
     )
 
 
@@ -94,14 +153,23 @@ def _changes(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, Change
     return {name: _change(a.get(name), b.get(name)) for name in dict.fromkeys([*a, *b])}
 
 
-def _settings(summary: Summary) -> dict[str, Any]:
+def _comparable_arguments(run: Run, other: Run) -> dict[str, object]:
+    arguments = run.summary.settings.arguments
+    if other.has_all_arguments or not run.has_all_arguments:
+        return arguments
+    known = {*ALWAYS_KEPT, *other.summary.settings.arguments}
+    return {name: value for name, value in arguments.items() if name in known}
+
+
+def _settings(run: Run, other: Run) -> dict[str, object]:
+    summary = run.summary
     settings, model = summary.settings, summary.settings.model
     return {
         "model": model.name,
         "parameters": model.parameters,
         "trainable_parameters": model.trainable_parameters,
         **{f"config.{name}": value for name, value in model.config.items()},
-        **settings.arguments,
+        **_comparable_arguments(run, other),
         "chosen_micro_batch_size": summary.steps.micro_batch_size,
         "device": settings.device_name or settings.device.partition(":")[0],
         "world_size": summary.world_size,
@@ -109,7 +177,7 @@ def _settings(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _different(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Setting]:
+def _different(a: dict[str, object], b: dict[str, object]) -> dict[str, Setting]:
     return {name: Setting(a=a.get(name), b=b.get(name)) for name in a | b if a.get(name) != b.get(name)}
 
 
@@ -156,7 +224,7 @@ def _samples_per_step(summary: Summary) -> int | None:
 def _caveats(a: Summary, b: Summary) -> Iterator[str]:
     rows = _samples_per_step(a), _samples_per_step(b)
     if None not in rows and rows[0] != rows[1]:
-        yield f"A step takes {rows[0]} rows a device in A and {rows[1]} in B, so it does not do the same work."
+        yield f"A step takes {rows[0]} samples a device in A and {rows[1]} in B, so it does not do the same work."
     if a.status == b.status == "finished" and a.stages.keys() != b.stages.keys():
         yield f"The peaks cover different stages: {', '.join(a.stages)} in A; {', '.join(b.stages)} in B."
     if a.peak.tensor_bytes is b.peak.tensor_bytes is None:
@@ -165,6 +233,11 @@ def _caveats(a: Summary, b: Summary) -> Iterator[str]:
         yield f"In {'A' if a.steps.merged else 'B'}, forward's time includes backward's."
     if bool(a.layers) != bool(b.layers):
         yield f"Layers were not measured in {'B' if a.layers else 'A'}."
+
+
+def _older_format(a: Run, b: Run) -> Iterator[str]:
+    if a.has_all_arguments != b.has_all_arguments:
+        yield f"{'B' if a.has_all_arguments else 'A'} has a trace of format 1.0, so only some arguments are compared."
 
 
 def _gaps(name: str, run: Run) -> Iterator[str]:

@@ -3,23 +3,75 @@
 The same digest reads a file and follows a live run, so the two cannot disagree.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 
-from paddle_trainer.analysis.figures import Stage
-from paddle_trainer.analysis.floors import Floors
-from paddle_trainer.analysis.headroom import LeastRoom
-from paddle_trainer.analysis.readings import highest, peak_of
-from paddle_trainer.analysis.step_totals import StepTotals
+from msgspec.structs import replace
+
+from paddle_trainer.analysis.figures import DEVICE, Callback, Headroom, LayerFigures, Stage, headroom_under, highest
+from paddle_trainer.analysis.pauses import Pauses
+from paddle_trainer.analysis.step_totals import Floors, StepTotals, peak_of
+from paddle_trainer.layout import Layout
 from paddle_trainer.trace import records
-from paddle_trainer.trace.records import AnyRecord, Header, Step, Timing
+from paddle_trainer.trace.records import AnyRecord, Header, Limit, Step, Timing
 from paddle_trainer.units import SECOND
 
 _BATCH = 256
+_BUSY_SAMPLES = _SEARCHES = 16
 
 
 def expected_bytes(pile: records.Predictions) -> int:
     return pile.row_bytes * max(pile.total_rows or 0, pile.rows)
+
+
+def layer_figures(layer: records.Layer) -> LayerFigures:
+    return LayerFigures(
+        name=layer.name,
+        type=layer.type,
+        activation_bytes=layer.activations,
+        own_activation_bytes=layer.own_activations,
+        parameter_bytes=layer.parameter_bytes,
+        forward_seconds=layer.forward_time / SECOND,
+        backward_peak_bytes=layer.backward_peak,
+        calls=layer.calls,
+    )
+
+
+class LeastRoom:
+    """What others take of a limit changes, so each peak is held against the limits as they were last read."""
+
+    def __init__(self, limits: list[Limit]) -> None:
+        self.limits = limits
+        self._least: dict[str, Headroom] = {}
+
+    def observe(self, rss: int | None, reserved: int | None) -> None:
+        for limit in self.limits:
+            if own := reserved if limit.kind == DEVICE else rss:
+                self.observe_under(limit, own)
+
+    def observe_under(self, limit: Limit, own: int) -> None:
+        least = self._least.get(limit.kind)
+        if least is None or limit.bytes - limit.taken - own < least.free_bytes:
+            self._least[limit.kind] = headroom_under(limit, own)
+
+    def headroom(self) -> list[Headroom]:
+        return sorted(self._least.values(), key=lambda room: (room.kind != DEVICE, room.free_bytes))
+
+
+class Stalls:
+    """The one that has not ended, and sums over those that have."""
+
+    def __init__(self) -> None:
+        self.open: records.Stall | None = None
+        self.longest: records.Stall | None = None
+        self.count = self.time = 0
+
+    def add(self, stall: records.Stall) -> None:
+        self.open = None if stall.has_ended else stall
+        if stall.has_ended:
+            self.count += 1
+            self.time += stall.at - stall.since
+            self.longest = max(self.longest or stall, stall, key=lambda each: each.at - each.since)
 
 
 class Digest:
@@ -27,22 +79,34 @@ class Digest:
 
     def __init__(self, header: Header) -> None:
         self.header = header
+        self.layout = Layout.of_header(header)
         self.steps = StepTotals()
         self.room = LeastRoom(header.limits)
         self.schedule: records.Schedule | None = None
         self.position: records.Position | None = None
         self.pulse: records.Pulse | None = None
         self.failure: records.Failure | None = None  # unless the run got past it
-        self.micro_batches: dict[str, int] = {}  # by stage, the last size that the trainer chose
+        self.stalls = Stalls()
+        self.exhausted_after: int | None = None  # the last step after which a loader had no more batches
+        self.stacks: records.Stacks | None = None  # from the side file
+        self.choices: dict[str, records.MicroBatch] = {}  # by stage, the last sizes that the trainer chose
+        self.splitting: dict[str, str] = {}  # by stage, the last method
         self.open_stages: list[records.StageStart] = []
         self.last_stage: records.StageEnd | None = None
         self.stages: dict[str, Stage] = {}
         self.peaks: dict[str, records.Peak] = {}  # by stage
         self.predictions: dict[str, records.Predictions] = {}  # by stage, the largest
         self.layers: dict[str, records.Layer] = {}
+        self.lines: records.Lines | None = None
+        self.searches: deque[records.Holders] = deque(maxlen=_SEARCHES)
+        self.pauses = Pauses()
+        self.callbacks: dict[str, Callback] = {}
+        self.rest_before_layers: int | None = None  # tensors left by the step before they were measured
+        self.saved_step: int | None = None  # of the last checkpoint
         self.notes: dict[str, str] = {}
         self.apart: Counter[str] = Counter()  # nanoseconds
         self.worker_floors = Floors()
+        self.busy: deque[records.Busy] = deque(maxlen=_BUSY_SAMPLES)  # the latest
         self.rss_peak: int | None = None
         self.reserved_peak: int | None = None
         self.workers_peak: int | None = None
@@ -59,6 +123,37 @@ class Digest:
         value = self.header.arguments.get(name)
         return value if isinstance(value, int) else 0
 
+    @property
+    def workers(self) -> int:
+        return self.argument("dataloader_num_workers" if self.header.has_trainer else "num_workers")
+
+    @property
+    def last_move(self) -> int:
+        return max((move.at for move in (self.position, self.steps.last, *self.open_stages) if move), default=0)
+
+    @property
+    def seconds_in_stages(self) -> float:
+        """Evaluation during training is a stage too, and counts once."""
+        ended = sum(stage.seconds for name, stage in self.stages.items() if name != "init")
+        going = next((self.last_move - start.at for start in self.open_stages if start.stage != "init"), 0)
+        return ended + (going - self.apart["evaluation"]) / SECOND
+
+    @property
+    def last_sign_of_life(self) -> int:
+        return max(self.last_move, self.pulse.at if self.pulse else 0)
+
+    def micro_batch_size(self, stage: str) -> int:
+        """The last that was chosen, or else the one that was asked for. 0 if batches run whole."""
+        return self.choices[stage].size if stage in self.choices else self.argument("micro_batch_size")
+
+    def lever(self, name: str, stage: str = "train") -> int:
+        """Likewise for `loss_chunk_size` and `recompute_layers`."""
+        return getattr(self.choices.get(stage), name, None) or self.argument(name)
+
+    @property
+    def splits_batches(self) -> bool:
+        return any(map(self.header.arguments.get, ("micro_batch_size", "auto_micro_batch", "memory_budget")))
+
     def extend(self, chunk: Iterable[AnyRecord]) -> None:
         steps, timings = self._steps, self._timings
         for record in chunk:
@@ -74,6 +169,7 @@ class Digest:
     def settle(self) -> None:
         if steps := self._steps:
             self.steps.add_steps(steps)
+            self.pauses.add_steps(steps[0], steps[-1])
             self._observe(
                 max([step.rss.peak for step in steps if step.rss is not None], default=None),
                 max([step.reserved.peak for step in steps if step.reserved is not None], default=None),
@@ -92,12 +188,22 @@ class Digest:
         match record:
             case records.Workers():
                 self._add_workers(record)
+            case records.Setup():
+                self.header = replace(self.header, model=record.model, arguments=record.arguments)
+            case records.Lines():
+                self.lines = record
+            case records.Holders():
+                self.searches.append(record)
+            case records.Aside():
+                self._add_aside(record)
+            case records.Busy():
+                self.busy.append(record)
             case records.Limits():
                 self._add_limits(record)
             case records.Peak():
                 self.peaks[record.stage] = record
             case records.Layer():
-                self.layers[record.name] = record
+                self._add_layer(record)
             case records.Predictions():
                 self._add_predictions(record)
             case records.StageStart():
@@ -105,6 +211,9 @@ class Digest:
             case records.StageEnd():
                 self._end_stage(record)
             case records.Checkpoint():
+                self.settle()
+                self.pauses.add("save", record.step, record.tensors, record.rss)
+                self.saved_step = record.step
                 self.apart["saving"] += record.wall
                 self._observe(peak_of(record.rss), None)
             case records.Failure():
@@ -113,12 +222,36 @@ class Digest:
                 self.pulse = record
             case records.Position():
                 self.position = record
+            case records.Stall():
+                self.stalls.add(record)
+            case records.Exhausted():
+                self.exhausted_after = record.step
+            case records.Stacks():
+                self.stacks = record
             case records.Schedule():
                 self.schedule = record
             case records.MicroBatch():
-                self.micro_batches[record.stage] = record.size
+                self.choices[record.stage] = record
+            case records.Splitting():
+                self.splitting[record.stage] = record.method
             case records.Note():
                 self.notes[record.topic] = record.message
+
+    def _add_aside(self, aside: records.Aside) -> None:
+        if aside.callback is None:
+            self.apart["loading"] += aside.wall
+            return
+        self.apart["callbacks"] += aside.wall * aside.in_step
+        before = self.callbacks.get(aside.callback) or Callback(name=aside.callback, calls=0, seconds=0)
+        self.callbacks[before.name] = replace(
+            before, calls=before.calls + 1, seconds=before.seconds + aside.wall / SECOND
+        )
+
+    def _add_layer(self, layer: records.Layer) -> None:
+        if not self.layers:
+            self.settle()
+            self.rest_before_layers = self.steps.last.live if self.steps.last else None
+        self.layers[layer.name] = layer
 
     def _add_limits(self, reading: records.Limits) -> None:
         self.settle()  # first, or the result would depend on how the steps were batched
@@ -162,6 +295,8 @@ class Digest:
         if end.stage == "init":
             return
         self.last_stage = end
+        if end.stage != "train":
+            self.pauses.add("evaluation", end.step, end.tensors, end.rss)
         if end.stage == "train" and end.tensors and not self.failure:
             self.tensors_kept = end.tensors.end
         self.workers_peak = highest(self.workers_peak, end.workers_peak)

@@ -1,13 +1,13 @@
 """One rank's figures over time, thinned as they stream by, so that memory stays bounded and no peak is lost."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import astuple
 
-from paddle_trainer.analysis.headroom import ceiling
-from paddle_trainer.analysis.readings import peak_of, step_peak
-from paddle_trainer.analysis.spans import Span, Spans
-from paddle_trainer.analysis.thinning import Buckets, Curve, Point, StepBlock
+from paddle_trainer.analysis.figures import ceiling
+from paddle_trainer.analysis.step_totals import PHASES, peak_of, step_peak, step_wall
 from paddle_trainer.trace.records import (
     AnyRecord,
     Checkpoint,
@@ -15,16 +15,178 @@ from paddle_trainer.trace.records import (
     Header,
     Limit,
     Limits,
+    MicroBatch,
     Peak,
     Position,
     Predictions,
     Pulse,
+    Stacks,
     StageEnd,
     StageStart,
+    Stall,
     Step,
     Timing,
+    Usage,
     Workers,
 )
+
+T = TypeVar("T")
+Point = tuple[int, int, int, str]  # bytes, at, step, stage. Bytes come first, so that points compare by size.
+CHECKPOINT = "checkpoint"  # shown like a stage
+_DEEPEST_NESTING = 16
+
+
+class Buckets(Generic[T]):
+    """At most `most` equal stretches of an axis, each with one value. Stretches double in width to make room."""
+
+    def __init__(self, most: int, merge: Callable[[T, T], T]) -> None:
+        self._most = max(most, 2)  # no widening ever joins the two sides of zero
+        self._merge = merge
+        self._shift = 0
+        self._values: dict[int, T] = {}
+
+    @property
+    def is_thinned(self) -> bool:
+        return self._shift > 0
+
+    def add(self, position: int, value: T) -> None:
+        self._put(position >> self._shift, value)
+        while len(self._values) > self._most:
+            narrow, self._values = self._values, {}
+            self._shift += 1
+            for key, kept in narrow.items():
+                self._put(key >> 1, kept)
+
+    def _put(self, key: int, value: T) -> None:
+        earlier = self._values.get(key)
+        self._values[key] = value if earlier is None else self._merge(earlier, value)
+
+    def values(self) -> list[T]:
+        return [self._values[key] for key in sorted(self._values)]
+
+
+def _extremes(one: tuple[Point, Point], other: tuple[Point, Point]) -> tuple[Point, Point]:
+    return (one[0] if one[0] < other[0] else other[0], one[1] if one[1] > other[1] else other[1])
+
+
+class Curve:
+    """Bytes over time. Thinning keeps the lowest and the highest point of each stretch, and the latest point."""
+
+    def __init__(self, stretches: int) -> None:
+        self._buckets = Buckets(stretches, _extremes)
+        self._latest: Point | None = None
+
+    @property
+    def is_thinned(self) -> bool:
+        return self._buckets.is_thinned
+
+    def add(self, size: int | None, at: int, step: int, stage: str = "train") -> None:
+        if size is not None:
+            point = (size, at, step, stage)
+            self._buckets.add(at, (point, point))
+            if self._latest is None or at >= self._latest[1]:
+                self._latest = point
+
+    def points(self) -> list[Point]:
+        if self._latest is None:
+            return []
+        kept = {self._latest, *(point for pair in self._buckets.values() for point in pair)}
+        return sorted(kept, key=lambda point: point[1:])
+
+
+@dataclass(slots=True)
+class StepBlock:
+    """The times of neighbouring steps. On an accelerator, fewer steps may have phase times than have a wall time."""
+
+    first: int
+    last: int
+    steps: int
+    wall: int
+    slowest: int
+    timed: int
+    phases: list[int]
+
+    @classmethod
+    def of(cls, record: Step | Timing) -> "StepBlock":
+        wall = step_wall(record) if isinstance(record, Step) else None
+        times = record.times
+        phases = list(astuple(times)) if times else [0] * len(PHASES)
+        return cls(record.step, record.step, wall is not None, wall or 0, wall or 0, times is not None, phases)
+
+    def absorb(self, other: "StepBlock") -> "StepBlock":
+        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
+        self.steps += other.steps
+        self.wall += other.wall
+        self.slowest = max(self.slowest, other.slowest)
+        self.timed += other.timed
+        self.phases = [ours + theirs for ours, theirs in zip(self.phases, other.phases, strict=True)]
+        return self
+
+
+_EXTREMES: tuple[Callable[[Step], int | None], ...] = (
+    step_wall,
+    step_peak,
+    lambda step: peak_of(step.rss),
+    lambda step: peak_of(step.reserved),
+)
+
+
+def extreme_steps(records: Iterable[AnyRecord], stride: int) -> Iterator[AnyRecord]:
+    """Of every `stride` steps, only the slowest and those that hold a memory peak. Other kinds of record all pass."""
+    held: list[Step | Timing] = []
+    steps = 0
+    for record in records:
+        if not isinstance(record, Step | Timing):
+            yield record
+            continue
+        held.append(record)
+        steps += isinstance(record, Step)
+        if steps == stride:
+            yield from _extremes_among(held)
+            held, steps = [], 0
+    yield from _extremes_among(held)
+
+
+def _extremes_among(held: list[Step | Timing]) -> Iterator[Step | Timing]:
+    steps = [record for record in held if isinstance(record, Step)]
+    kept = set()
+    for figure in _EXTREMES if steps else ():
+        sizes = [figure(step) or 0 for step in steps]
+        kept.add(steps[sizes.index(max(sizes))].step)
+    return (record for record in held if isinstance(record, Timing) or record.step in kept)
+
+
+class Span(NamedTuple):
+    """A stage or a checkpoint."""
+
+    name: str
+    start: int
+    end: int
+    step: int
+    tensors: Usage | None = None
+    rss: Usage | None = None
+    finished: bool = True
+
+
+class Spans:
+    """Pairs each stage's start with its end."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, StageStart] = {}
+
+    def follow(self, record: StageStart | StageEnd | Checkpoint) -> Span | None:
+        if isinstance(record, StageStart):
+            if len(self._open) < _DEEPEST_NESTING:
+                self._open[record.stage] = record
+            return None
+        name = record.stage if isinstance(record, StageEnd) else CHECKPOINT
+        opened = self._open.pop(name, None)
+        # The trace's clock starts after "init", so that stage has a length but no time of its own.
+        start = opened.at if opened and name != "init" else record.at - record.wall
+        return Span(name, start, record.at, record.step, record.tensors, record.rss)
+
+    def unfinished(self, now: int) -> list[Span]:
+        return [Span(name, start.at, now, start.step, finished=False) for name, start in self._open.items()]
 
 
 def _longest_of_each(one: dict[str, Span], other: dict[str, Span]) -> dict[str, Span]:
@@ -32,6 +194,17 @@ def _longest_of_each(one: dict[str, Span], other: dict[str, Span]) -> dict[str, 
         if name not in one or span.end - span.start > one[name].end - one[name].start:
             one[name] = span
     return one
+
+
+class Event(NamedTuple):
+    """What the memory chart marks."""
+
+    at: int
+    record: Checkpoint | MicroBatch | Stall | Failure
+
+
+def _latest_of_each(one: dict[type, Event], other: dict[type, Event]) -> dict[type, Event]:
+    return one | other
 
 
 class Series:
@@ -46,8 +219,13 @@ class Series:
         self.times = Buckets(stretches // 4, StepBlock.absorb)
         self.highest: Point | None = None  # of tensors, wherever it fell
         self.end = 0
-        self._step = self._last_step = 0
+        self.held_the_gil = False  # in a stall, which then leaves only stacks
+        self._step = 0
+        self._last_place = 0, "train"
         self._undated_peak: Peak | None = None
+        self._undated_choice: MicroBatch | None = None
+        self._events = Buckets(stretches // 4, _latest_of_each)
+        self._open_stall: Stall | None = None
         self._open_spans = Spans()
         self._spans = Buckets(stretches // 4, _longest_of_each)
         for record in records:
@@ -55,9 +233,17 @@ class Series:
         self._reach(self.end)
         for span in self._open_spans.unfinished(self.end):
             self._spans.add(span.start, {span.name: span})
+        if self._open_stall:
+            self._mark(self.end, self._open_stall)
+
+    def events(self) -> list[Event]:
+        return sorted((event for events in self._events.values() for event in events.values()), key=lambda e: e.at)
 
     def spans(self) -> list[Span]:
         return [span for spans in self._spans.values() for span in spans.values()]
+
+    def _mark(self, at: int, record: Checkpoint | MicroBatch | Stall | Failure) -> None:
+        self._events.add(at, {type(record): Event(at, record)})
 
     def _add(self, record: AnyRecord) -> None:
         if isinstance(record, Step):
@@ -66,9 +252,10 @@ class Series:
             self.times.add(record.step, StepBlock.of(record))
         elif isinstance(record, StageStart | StageEnd | Checkpoint):
             self._add_span(record)
-        elif isinstance(record, Peak):
-            if record.bytes > (self.highest[0] if self.highest else 0):
-                self.highest, self._undated_peak = (record.bytes, self.end, record.step), record
+        elif isinstance(record, Peak | MicroBatch):
+            self._add_undated(record)
+        elif isinstance(record, Stall | Stacks):
+            self._add_stall(record)
         elif isinstance(record, Header):
             self._add_limits(record.limits, 0, 0)
         elif isinstance(record, Position | Pulse):
@@ -76,11 +263,29 @@ class Series:
         elif isinstance(record, Limits | Workers | Predictions | Failure):
             self._add_reading(record)
 
+    def _add_undated(self, record: Peak | MicroBatch) -> None:
+        if isinstance(record, MicroBatch):
+            self._undated_choice = record
+        elif record.bytes > (self.highest[0] if self.highest else 0):
+            self.highest, self._undated_peak = (record.bytes, self.end, record.step, record.stage), record
+
+    def _add_stall(self, stall: Stall | Stacks) -> None:
+        if isinstance(stall, Stacks):
+            self.held_the_gil = stall.crash is None
+            return
+        self.end = max(self.end, stall.at)
+        self._open_stall = None if stall.has_ended else stall
+        if stall.has_ended:
+            self._mark(stall.at, stall)
+
     def _reach(self, at: int) -> None:
-        """A peak carries no time, so it takes that of the next record which does."""
+        """A peak or a choice of sizes carries no time, so it takes that of the next record which does."""
         self.end = max(self.end, at)
         if peak := self._undated_peak:
-            self.highest, self._undated_peak = (peak.bytes, at, peak.step), None
+            self.highest, self._undated_peak = (peak.bytes, at, peak.step, peak.stage), None
+        if choice := self._undated_choice:
+            self._mark(at, choice)
+            self._undated_choice = None
 
     def _add_step(self, step: Step) -> None:
         at, number = step.at, step.step
@@ -89,7 +294,7 @@ class Series:
         peak = step_peak(step)
         self.peaks.add(peak, at, number)
         if peak and peak > (self.highest[0] if self.highest else 0):  # small rises get no Peak until the stage ends
-            self.highest = (peak, at, number)
+            self.highest = (peak, at, number, "train")
         self.live.add(step.live, at, number)
         self.rss.add(peak_of(step.rss), at, number)
         self.reserved.add(peak_of(step.reserved), at, number)
@@ -98,14 +303,15 @@ class Series:
     def _add_span(self, record: StageStart | StageEnd | Checkpoint) -> None:
         self._reach(record.at)
         self._step = record.step
+        if isinstance(record, Checkpoint):
+            self._mark(record.at, record)
         if span := self._open_spans.follow(record):
             self._spans.add(span.start, {span.name: span})
             if span.name != "train":
-                self.peaks.add(peak_of(span.tensors), span.end, span.step)
-                self.rss.add(peak_of(span.rss), span.end, span.step)
-                self.reserved.add(
-                    peak_of(record.reserved) if isinstance(record, StageEnd) else None, span.end, span.step
-                )
+                place = span.end, span.step, span.name
+                self.peaks.add(peak_of(span.tensors), *place)
+                self.rss.add(peak_of(span.rss), *place)
+                self.reserved.add(peak_of(record.reserved) if isinstance(record, StageEnd) else None, *place)
 
     def _add_reading(self, record: Limits | Workers | Predictions | Failure) -> None:
         self._reach(record.at)
@@ -114,22 +320,24 @@ class Series:
         elif isinstance(record, Workers):
             self.workers.add(record.bytes, record.at, record.step)
         elif isinstance(record, Predictions):
-            self.live.add(record.tensors, record.at, self._step)
-            self.rss.add(record.rss, record.at, self._step)
+            self.live.add(record.tensors, record.at, self._step, record.stage)
+            self.rss.add(record.rss, record.at, self._step, record.stage)
         else:
-            self.peaks.add(sum(astuple(record.parts)) if record.parts else None, record.at, record.step)
-            self.rss.add(record.rss, record.at, record.step)
-            self.reserved.add(record.reserved, record.at, record.step)
+            place = record.at, record.step, record.stage
+            self.peaks.add(sum(astuple(record.parts)) if record.parts else None, *place)
+            self.rss.add(record.rss, *place)
+            self.reserved.add(record.reserved, *place)
+            self._mark(record.at, record)
             self._add_limits(record.limits, record.at, record.step)
 
     def _add_last_sign(self, record: Position | Pulse) -> None:
         """These come first in the file, yet are its latest records: all that a killed run leaves of its last step."""
         self.end = max(self.end, record.at)
         if isinstance(record, Position):
-            self._last_step = record.step
+            self._last_place = record.step, record.stage
         else:
-            self.rss.add(record.rss, record.at, self._last_step)
-            self._add_limits([record.limit] if record.limit else [], record.at, self._last_step)
+            self.rss.add(record.rss, record.at, *self._last_place)
+            self._add_limits([record.limit] if record.limit else [], record.at, self._last_place[0])
 
     def _add_limits(self, limits: list[Limit], at: int, step: int) -> None:
         self.device_ceiling.add(ceiling(limits, on_device=True), at, step)

@@ -1,15 +1,58 @@
 """Sums over steps. Every step of a run passes through here, so each figure is taken from a whole batch at once."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
-from paddle_trainer.analysis.floors import Floors
-from paddle_trainer.trace.records import Phases, Step, Timing
+from paddle_trainer.trace.records import Phases, Step, Timing, Usage
 
+_MOST_POINTS = 128
 PHASES = Phases.__struct_fields__
 _FORWARD = PHASES.index("forward")
+_FEW_LENGTHS = 2
 WARM_UP_STEPS = 3  # they fill caches, make the optimizer's state and measure the layers
+
+
+def peak_of(usage: Usage | None) -> int | None:
+    return usage.peak if usage else None
+
+
+def step_wall(step: Step) -> int | None:
+    return sum(astuple(step.times)) if step.times else step.wall
+
+
+def step_peak(step: Step) -> int | None:
+    return max(astuple(step.peaks)) if step.peaks else None
+
+
+class Floors:
+    """The lowest value in each of at most 128 equal windows. A leak lifts the floor; spikes and sawteeth do not."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []  # where each window begins
+        self.values: list[int] = []
+        self._width = 1
+        self._room = 0  # in the last window
+
+    def extend(self, steps: Sequence[int], values: Sequence[int]) -> None:
+        start = 0
+        while start < len(values):
+            if not self._room:
+                self._open_window(steps[start], values[start])
+            window = values[start : start + self._room]
+            self.values[-1] = min(self.values[-1], *window)
+            self._room -= len(window)
+            start += len(window)
+
+    def _open_window(self, step: int, value: int) -> None:
+        if len(self.values) == _MOST_POINTS:
+            self.steps = self.steps[::2]
+            self.values = list(map(min, self.values[::2], self.values[1::2]))
+            self._width *= 2
+        self.steps.append(step)
+        self.values.append(value)
+        self._room = self._width
 
 
 def _columns(rows: Sequence[Phases]) -> list[tuple[int, ...]]:
@@ -57,9 +100,12 @@ class StepTotals:
         self.warm_up, self.steady = Times(), Times()
         self.phase_peaks = [0] * len(PHASES)
         self.tensor_floors, self.rss_floors = Floors(), Floors()
-        self.log = self.retries = 0
-        self.tokens = self.inspected_tokens = self.padding = self.inspected_steps = 0
+        self.time_floors = {phase: Floors() for phase in PHASES}
+        self.work_floors = Floors()
+        self.log = self.retries = self.samples = 0
+        self.tokens = self.inspected_tokens = self.padding = self.overhang = self.inspected_steps = 0
         self.merged = False
+        self._lengths: set[int] = set()  # of batches, until it is plain that they vary
         self._lowest_forward_peak = 0
 
     @property
@@ -79,9 +125,16 @@ class StepTotals:
         return self.padding / self.inspected_tokens if self.inspected_tokens else None
 
     @property
+    def has_many_lengths(self) -> bool:
+        return len(self._lengths) > _FEW_LENGTHS
+
+    @property
     def peak_spread(self) -> int:
         """How much more the largest steady step needed than the smallest."""
-        return self.phase_peaks[_FORWARD] - self._lowest_forward_peak
+        return self.phase_peak("forward") - self._lowest_forward_peak
+
+    def phase_peak(self, phase: str) -> int:
+        return self.phase_peaks[PHASES.index(phase)]
 
     def add_steps(self, steps: Sequence[Step]) -> None:
         self.first, self.last = self.first or steps[0], steps[-1]
@@ -93,6 +146,7 @@ class StepTotals:
         self._add_peaks(steps[early:], steady=True)
         self._add_tokens(steps)
         self.log += sum([step.log for step in steps])
+        self.samples += sum([step.samples for step in steps])
         self.retries += sum([step.retries for step in steps])
         self.merged |= steps[-1].merged
 
@@ -100,6 +154,7 @@ class StepTotals:
         steady_from = (self.first.step if self.first else 1) + WARM_UP_STEPS
         self.warm_up.add_times([timing.times for timing in timings if timing.step < steady_from])
         self.steady.add_times([timing.times for timing in timings if timing.step >= steady_from])
+        self._add_time_floors([(timing.step, timing.times) for timing in timings if timing.step >= steady_from])
 
     def time_by_phase(self) -> list[float] | None:
         """Steps that were not timed by phase are shared out like the steady ones that were."""
@@ -112,8 +167,18 @@ class StepTotals:
 
     def _add_floors(self, steps: Sequence[Step]) -> None:
         numbers = [step.step for step in steps]
-        self.tensor_floors.extend(numbers, [step.live for step in steps if step.live is not None])
+        self.tensor_floors.extend(numbers, [step.live - step.new_state for step in steps if step.live is not None])
         self.rss_floors.extend(numbers, [step.rss.end for step in steps if step.rss is not None])
+        self._add_time_floors([(step.step, step.times) for step in steps if step.times is not None])
+        # Attention takes time in proportion to the tokens times the length of a row.
+        work = [(step.tokens or math.prod(step.shape)) * step.shape[-1] for step in steps if step.shape]
+        self.work_floors.extend(numbers, work)
+
+    def _add_time_floors(self, timed: list[tuple[int, Phases]]) -> None:
+        if timed:
+            numbers, times = zip(*timed, strict=True)
+            for floors, column in zip(self.time_floors.values(), _columns(times), strict=True):
+                floors.extend(numbers, column)
 
     def _add_peaks(self, steps: Sequence[Step], *, steady: bool) -> None:
         columns = _columns([step.peaks for step in steps if step.peaks is not None])
@@ -131,8 +196,11 @@ class StepTotals:
         tokens = sum([step.tokens or 0 for step in steps])
         padding = [step.padding for step in steps if step.padding is not None]
         self.tokens += tokens
+        if tokens and len(self._lengths) <= _FEW_LENGTHS:
+            self._lengths |= {step.shape[-1] for step in steps if step.shape}
         if len(padding) < len(steps):
             tokens = sum([step.tokens or 0 for step in steps if step.padding is not None])
         self.inspected_tokens += tokens
         self.inspected_steps += len(padding)
         self.padding += sum(padding)
+        self.overhang += sum([step.overhang for step in steps])

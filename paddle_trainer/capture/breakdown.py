@@ -1,80 +1,200 @@
-"""Explains a phase's tensor peak from what was alive at the phase's edges."""
+"""Gives each phase its tensor peak, and explains a stage's highest from what was alive at the phase's edges."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
-from paddle_trainer.capture.census import Census
-from paddle_trainer.trace.records import Breakdown
+from paddle_trainer.capture.census import Census, Tally, notice_buckets
+from paddle_trainer.capture.meter import Level
+from paddle_trainer.capture.recorder import Recorder
+from paddle_trainer.capture.timers import IN_STEP, SLOTS
+from paddle_trainer.compat.device import Device
+from paddle_trainer.log import harmless
+from paddle_trainer.nesting import tensors_in
+from paddle_trainer.protocols import Layer, Shape
+from paddle_trainer.trace.records import AnyRecord, Breakdown, Peak, Phases
 from paddle_trainer.units import KIB
 
 # The loader's thread makes batches ahead, so the live bytes between steps are never quite still.
 _NOISE_SHARE = 0.0025
 _NOISE_BYTES = 64 * KIB
+_WORTH_A_RECORD = 1.005  # so that slow growth costs neither a census nor a line at every step
 
-# Live bytes, the census, and the activations at one boundary between phases. A plain tuple: it is made very often.
-Edge = tuple[int, Census, int]
+# At one boundary: the live bytes, the census, and the bytes outside the census when the open pass began.
+Edge = tuple[int, Census, int | None]
 
 
-class Edges:
-    """Follows the boundaries between phases.
+class Where(Protocol):
+    stage: str
+    step: int
+    phase: str
+    callback: str | None
+    shape: Shape | None
+    in_pass: bool
+    passes: int
+    backwards: int
 
-    A census walks every tensor, which is too slow for each boundary. Steady steps repeat, so a census is kept for each
-    kind of boundary, and `verify` takes it again when a peak is about to be explained or the memory at rest moves.
+
+class PhaseMemory:
+    """A census walks every tensor, which is too slow for each boundary. Steady steps repeat, so one is kept for each
+    kind of boundary, and taken again when a peak is about to be explained or the memory at rest moves.
     """
 
-    def __init__(self, take_census: Callable[[], Census]) -> None:
-        self._take_census = take_census
+    def __init__(
+        self, recorder: Recorder, take_census: Callable[[Device], Census], add: Callable[[AnyRecord], object]
+    ) -> None:
+        self.batch: object = None
+        self.live: int | None = None  # at the last boundary
+        self._recorder = recorder
+        self._take_census = partial(take_census, recorder.device)
+        self._add = add
+        self._level: Level | None = None
+        self._inputs: object = None
         self._kept: dict[object, Census] = {}
-        self._before_pass: Edge | None = None
         self._kind: object = None
+        self._before_pass: int | None = None
+        self._before_batch: int | None = None
+        self._first_state: int | None = None
         self._at_rest: int | None = None
-        self.previous: Edge = (0, Census(0, 0, 0), 0)
-        self.latest = self.previous
+        self._previous: Edge = (0, Census(0, 0, 0), None)
+        self._latest: Edge = self._previous
+        self._step_peaks = [0] * IN_STEP
+        self._highest: defaultdict[str, int] = defaultdict(int)  # by stage, as are the next two
+        self._written: defaultdict[str, int] = defaultdict(int)
+        self._unwritten: dict[str, Peak] = {}
 
-    def begin_pass(self) -> None:
+    def close_phase(self, where: Where) -> None:
+        meter, reserved, closed = self._recorder.tensors, self._recorder.reserved, self._level
+        if meter is None:
+            return
+        if reserved:
+            reserved.poll()  # the more often it is read, the fewer of the allocator's retries go unseen
+        level = self._level = meter.switch(closed) if closed else meter.open()
+        live = self.live = level.start
+        # Gradients may not exist before a step's first backward, so those boundaries are of kinds of their own.
+        kind = self._kind = (where.stage, where.phase, where.passes, where.backwards, where.in_pass)
+        census = self._kept.get(kind) or self._kept.setdefault(kind, self._take_census())
+        self._previous, self._latest = self._latest, (live, census, self._before_pass)
+        if closed:
+            peak, slot = closed.peak, SLOTS[where.phase]
+            if slot < IN_STEP and peak > self._step_peaks[slot] and where.stage == "train":
+                self._step_peaks[slot] = peak
+            if peak > self._highest[where.stage]:
+                self._keep_peak(peak, where)
+        if not where.in_pass:
+            self._inputs = None
+
+    def _keep_peak(self, size: int, where: Where) -> None:
+        stage = where.stage
+        is_notable = size > self._written[stage] * _WORTH_A_RECORD
+        if is_notable:
+            self._verify()
+        self._highest[stage] = size
+        self._unwritten[stage] = Peak(
+            stage=stage,
+            step=where.step,
+            phase=where.phase,
+            bytes=size,
+            parts=self._explain(size),
+            shape=where.shape,
+            callback=where.callback,
+        )
+        if is_notable:
+            self._write_peaks()
+
+    def _write_peaks(self) -> None:
+        while self._unwritten:
+            stage, peak = self._unwritten.popitem()
+            self._written[stage] = peak.bytes
+            self._add(peak)
+
+    def _verify(self) -> None:
+        live, kept, before_pass = self._latest
+        if (census := self._take_census()) != kept:
+            self._kept = {self._kind: census}
+            self._latest = (live, census, before_pass)
+
+    def _explain(self, peak: int) -> Breakdown:
+        """The parts of the peak between the last two edges."""
+        edge = live, census, _ = max(self._latest, self._previous, key=lambda edge: edge[0])
+        activations = _activations(edge)
+        rest = live - sum(census) - activations
+        # A batch from the loader's workers lies in shared memory, which Paddle does not count.
+        inputs = min(Tally(self._recorder.device).add(tensors_in([self.batch, self._inputs])), max(rest, 0))
+        return Breakdown(*census, activations=activations, temporaries=peak - live, inputs=inputs, other=rest - inputs)
+
+    @harmless
+    def explain_failed_phase(self, where: Where) -> Breakdown | None:
+        closed, inputs = self._level, self._inputs
+        self._kept.clear()
+        self.close_phase(where)
+        self._write_peaks()
+        self._inputs = inputs
+        return self._explain(closed.peak) if closed else None
+
+    def begin_pass(self, inputs: object, set_aside: object) -> None:
         """From the latest edge on, what the census does not explain of any rise is activations."""
-        self._before_pass = self.latest
+        # A pipeline takes the tensors out of their batches.
+        self._inputs = list(tensors_in([inputs, set_aside])) if set_aside else inputs
+        live, census, _ = self._latest
+        self._before_pass = live - sum(census)
 
-    def end_pass(self) -> None:
+    def continue_activations(self, left_over: int, *, from_earlier_passes: bool) -> None:
+        """Some of what was alive as this pass began is activations too."""
+        if self._before_pass is not None:
+            self._before_pass -= left_over
+            if from_earlier_passes and self._before_batch is not None:
+                self._before_pass = min(self._before_pass, self._before_batch)
+            self._before_batch = self._before_pass
+
+    def end_pass(self, trained: Layer | None = None) -> None:
+        """What outlives a pass is no activation."""
+        if trained is not None and notice_buckets(trained, self._left_over, self._recorder.device):
+            self._kept.clear()
         self._before_pass = None
 
-    def forget(self) -> None:
-        self._kept.clear()
+    def _left_over(self) -> int:
+        return _activations((self._recorder.tensor_count(), self._take_census(), self._before_pass))
+
+    def doubt_census_in_first_step(self) -> None:
+        if self._at_rest is None:
+            self._kept.clear()
 
     def end_step(self) -> None:
         """Memory that stays after a step may be new gradients or optimizer state, as it is after the first."""
-        live = self.latest[0]
+        live = self._latest[0]
         if self._at_rest is None:
-            self.forget()
+            self._kept.clear()
+            self._verify()
         elif abs(live - self._at_rest) > max(live * _NOISE_SHARE, _NOISE_BYTES):
-            self.verify()
+            self._verify()
         else:
             return
         self._at_rest = live
 
-    def add(self, live: int, kind: object) -> None:
-        census = self._kept.get(kind)
-        if census is None:
-            census = self._kept[kind] = self._take_census()
-        self._kind = kind
-        self.previous, self.latest = self.latest, self._edge(live, census)
+    def new_state(self) -> int:
+        """Gradients and optimizer state beyond what the first step left."""
+        census = self._latest[1]
+        state = census.gradients + census.optimizer
+        self._first_state = state if self._first_state is None else self._first_state
+        return state - self._first_state
 
-    def verify(self) -> None:
-        live, kept, _ = self.latest
-        census = self._take_census()
-        if census != kept:
-            self._kept = {self._kind: census}
-            self.latest = self._edge(live, census)
+    def take_step_peaks(self) -> Phases | None:
+        peaks, self._step_peaks = self._step_peaks, [0] * IN_STEP
+        return Phases(*peaks) if self._level else None
 
-    def _edge(self, live: int, census: Census) -> Edge:
-        if self._before_pass is None:
-            return live, census, 0
-        live_before, census_before, _ = self._before_pass
-        return live, census, max(live - live_before - (sum(census) - sum(census_before)), 0)
+    def end_stage(self, *, is_last: bool) -> None:
+        self.end_pass()  # in case it raised
+        self._write_peaks()
+        if is_last:
+            level, self._level = self._level, None
+            self.batch = self._inputs = self._at_rest = None
+            self._kept.clear()
+            if level and self._recorder.tensors:
+                self._recorder.tensors.close(level)
 
-    def explain(self, peak: int, inputs: int) -> Breakdown:
-        """The parts of the peak between the last two edges."""
-        live, census, activations = max(self.latest, self.previous, key=lambda edge: edge[0])
-        rest = live - sum(census) - activations
-        # A batch from the loader's workers lies in shared memory, which Paddle does not count.
-        inputs = min(inputs, max(rest, 0))
-        return Breakdown(*census, activations=activations, temporaries=peak - live, inputs=inputs, other=rest - inputs)
+
+def _activations(edge: Edge) -> int:
+    live, census, before_pass = edge
+    return 0 if before_pass is None else max(live - sum(census) - before_pass, 0)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from paddle_trainer.capture.card import read_card
-from paddle_trainer.capture.oom import is_out_of_memory
 from paddle_trainer.capture.recorder import Recorder, Span, get_recorder
+from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.log import logger
 from paddle_trainer.units import format_bytes
@@ -53,7 +53,7 @@ class MemoryStats:
             for label, size in (
                 ("allocated", self.allocated),
                 ("reserved", self.reserved),
-                ("whole card", self.card_used),
+                ("whole GPU", self.card_used),
                 ("other processes", self.other_processes),
             )
             if size is not None

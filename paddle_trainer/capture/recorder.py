@@ -1,24 +1,19 @@
 """The one owner of the process's peak counters. Trackers, clocks and monitors are all views of it."""
 
+import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
-from typing import Any
-
-from paddle.base import core
+from collections.abc import Callable, Iterator
 
 from paddle_trainer.capture.card import read_card
-from paddle_trainer.capture.device import Device, current_device
-from paddle_trainer.capture.gauges import open_gauges
-from paddle_trainer.capture.meter import Level, Meter
-from paddle_trainer.capture.oom import is_out_of_memory
+from paddle_trainer.capture.meter import Level, Meter, open_gauges
+from paddle_trainer.compat.device import Device, current_device, hear_of_empty_cache
+from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import KernelResident, SampledResident, open_resident_gauge
 from paddle_trainer.log import harmless
-from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Limit
-
-_EMPTY_CACHE_CALLS = ("cuda_empty_cache", "xpu_empty_cache", "device_empty_cache")
+from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Limit, StageEnd, Usage
 
 
 class ProcessMeter:
@@ -62,7 +57,7 @@ class Span:
     """A stretch of time on every counter. A counter that is unavailable, failed, or was not asked for, is None."""
 
     def __init__(self, recorder: "Recorder", process: Level | None) -> None:
-        self._recorder = recorder
+        self.recorder = recorder
         self.process = process
         self.tensors, self.reserved = _open(recorder.tensors), _open(recorder.reserved)
         self._earlier_peak = recorder.tensors.peak_so_far if recorder.tensors else 0
@@ -74,23 +69,41 @@ class Span:
     @property
     def tensor_peak_is_exact(self) -> bool:
         """Without a reset it is, only if it is the highest yet. Otherwise it is a lower bound."""
-        return self._recorder.tensor_quality == EXACT or bool(self.tensors and self.tensors.peak > self._earlier_peak)
+        return self.recorder.tensor_quality == EXACT or bool(self.tensors and self.tensors.peak > self._earlier_peak)
 
     def refresh(self) -> "Span":
         if self.process:
-            self._recorder.process.meter.refresh(self.process)
+            self.recorder.process.meter.refresh(self.process)
         return self._update(Meter.refresh)
 
     def close(self) -> "Span":
         if self.process:
-            self.process = self._recorder.process.close(self.process)
+            self.process = self.recorder.process.close(self.process)
         return self._update(Meter.close)
 
+    def usages(self) -> tuple[Usage | None, ...]:
+        """Resident, tensor and reserved bytes."""
+        return tuple(level.usage() if level else None for level in (self.process, self.tensors, self.reserved))
+
+    def as_stage_end(self, at: int, stage: str, step: int, workers_peak: int | None = None) -> StageEnd:
+        rss, tensors, reserved = self.usages()
+        return StageEnd(
+            at=at,
+            stage=stage,
+            step=step,
+            wall=self.wall,
+            rss=rss,
+            tensors=tensors,
+            reserved=reserved,
+            workers_peak=workers_peak,
+            retries=self.retries,
+        )
+
     def _update(self, update: Callable[[Meter, Level], object]) -> "Span":
-        self.tensors = _updated(update, self._recorder.tensors, self.tensors)
-        self.reserved = _updated(update, self._recorder.reserved, self.reserved)
+        self.tensors = _updated(update, self.recorder.tensors, self.tensors)
+        self.reserved = _updated(update, self.recorder.reserved, self.reserved)
         self.wall = time.perf_counter_ns() - self._started
-        self.retries = self._recorder.retries - self._earlier_retries
+        self.retries = self.recorder.retries - self._earlier_retries
         return self
 
 
@@ -121,10 +134,11 @@ class Recorder:
             UNAVAILABLE if gauge is None else EXACT if gauge.resets else SAMPLED
             for gauge in (self._tensor_gauge, self._reserved_gauge)
         )
+        for stat, meter in (("Allocated", self.tensors), ("Reserved", self.reserved)):
+            if meter and self.tensor_quality == EXACT and not device.is_cpu:
+                device.answer_for_peak(stat, *_scripts_peak(meter))
         if self.reserved:
-            for name in _EMPTY_CACHE_CALLS:
-                if hasattr(core, name):
-                    setattr(core, name, self._not_a_retry(getattr(core, name)))
+            hear_of_empty_cache(self.releasing)
 
     def open(self, *, process: bool = False, may_reset_process_peak: bool = True) -> Span:
         return Span(self, self.process.open(may_reset=may_reset_process_peak) if process else None)
@@ -149,7 +163,7 @@ class Recorder:
         return bool(self._reserved_gauge and self._reserved_gauge.falls_are_retries)
 
     def lifetime_peaks(self) -> tuple[int | None, int | None]:
-        """Allocated and reserved, as Paddle's own maxima would read had we never reset them."""
+        """Allocated and reserved, whoever has reset Paddle's peaks since."""
         allocated, reserved = (
             meter.refresh(meter.lifetime).peak if meter else None for meter in (self.tensors, self.reserved)
         )
@@ -171,22 +185,41 @@ class Recorder:
         taken = card.used - (self.reserved_bytes() or 0) - (card.total - capacity) if card else 0
         return [Limit(kind="device", bytes=capacity, taken=max(taken, 0)), *host_limits()]
 
-    def _not_a_retry(self, empty_cache: Callable[..., Any]) -> Callable[..., Any]:
-        """A release that someone asked for looks just like a retry, so we have to hear of it."""
-
-        @functools.wraps(empty_cache)
-        def noticed(*args: Any, **kwargs: Any) -> Any:
-            gauge, meter = self._reserved_gauge, self.reserved
-            assert gauge and meter
+    @contextlib.contextmanager
+    def releasing(self) -> Iterator[None]:
+        """A release that someone asked for looks just like a retry."""
+        gauge, meter = self._reserved_gauge, self.reserved
+        assert gauge and meter
+        meter.poll()
+        gauge.releases_expected += 1
+        try:
+            yield
+        finally:
             meter.poll()
-            retries = gauge.retries
-            try:
-                return empty_cache(*args, **kwargs)
-            finally:
-                meter.poll()
-                gauge.retries = retries
+            gauge.releases_expected -= 1
 
-        return noticed
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Tensors that come and go inside are in no peak. That takes a counter that can be reset."""
+        assert self.tensors
+        self.tensors.poll()
+        try:
+            yield
+        finally:
+            self.device.allocated().reset_peak()
+
+
+def _scripts_peak(meter: Meter) -> tuple[Callable[[], int], Callable[[], None]]:
+    """Reads and resets `max_memory_allocated()` and its kin for the user's script, as one more level of the meter."""
+    level = meter.lifetime
+
+    def reset() -> None:
+        nonlocal level
+        earlier, level = level, meter.open()
+        if earlier is not meter.lifetime:
+            meter.close(earlier)
+
+    return lambda: meter.refresh(level).peak, reset
 
 
 @functools.cache

@@ -4,11 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import paddle
 
-from paddle_trainer.capture.device import Device
+from paddle_trainer.compat.device import Device
 from paddle_trainer.trace.records import EXACT, SAMPLED, Phases, Timing
 from paddle_trainer.units import MILLISECOND
 
@@ -20,6 +20,8 @@ SLOTS = {
     "backward": 2,
     "optimizer": 3,
     "other": 4,
+    "callback": 4,
+    "load": 6,
     "log": 5,
     "eval": 6,
     "save": 6,
@@ -28,6 +30,28 @@ IN_STEP = len(Phases.__struct_fields__)
 _SLOT_COUNT = max(SLOTS.values()) + 1
 _FIRST_STEPS = 3
 _OCCASIONAL_EVERY = 10
+
+
+class Stamp(Protocol):
+    """A moment on the stream that computes, in the terms of Paddle's events."""
+
+    def query(self) -> bool:
+        """Whether the device has got there."""
+
+    def elapsed_time(self, later: Any, /) -> float:
+        """In milliseconds."""
+
+
+class Event(Stamp, Protocol):
+    def record(self) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+def time_by_slot(marks: list[tuple[int, Stamp]], slots: int = _SLOT_COUNT) -> list[int]:
+    spent = [0] * slots
+    for (slot, start), (_, end) in pairwise(marks):
+        spent[slot] += round(start.elapsed_time(end) * MILLISECOND)
+    return spent
 
 
 class StepTime(NamedTuple):
@@ -111,14 +135,14 @@ class EventTimer(_DeviceTimer):
 
     def __init__(
         self,
-        make_event: Callable[[], Any],
+        make_event: Callable[[], Event],
         synchronize: Callable[[], None],
         now: Callable[[], int] = time.perf_counter_ns,
     ) -> None:
         super().__init__(synchronize, now)
         self._make_event = make_event
-        self._marks: list[tuple[int, Any]] = []
-        self._unread: deque[tuple[int, list[tuple[int, Any]]]] = deque()
+        self._marks: list[tuple[int, Stamp]] = []
+        self._unread: deque[tuple[int, list[tuple[int, Stamp]]]] = deque()
         self.mark(self._slot)
 
     def mark(self, slot: int) -> None:
@@ -141,18 +165,16 @@ class EventTimer(_DeviceTimer):
         timings = []
         while self._unread and self._unread[0][1][-1][1].query():
             step, marks = self._unread.popleft()
-            spent = [0] * _SLOT_COUNT
-            for (slot, start), (_, end) in pairwise(marks):
-                spent[slot] += round(start.elapsed_time(end) * MILLISECOND)
-            timings.append(Timing(step=step, times=Phases(*spent[:IN_STEP])))
+            timings.append(Timing(step=step, times=Phases(*time_by_slot(marks)[:IN_STEP])))
         return timings
 
 
-def _timing_event() -> Any:
-    return paddle.device.Event(enable_timing=True)
+def timing_event() -> Event:
+    event: Event = paddle.device.Event(enable_timing=True)
+    return event
 
 
-def events_work(make_event: Callable[[], Any]) -> bool:
+def events_work(make_event: Callable[[], Event]) -> bool:
     """Paddle 2.6 has the calls, but answers 0."""
     try:
         start, end = make_event(), make_event()
@@ -166,9 +188,9 @@ def events_work(make_event: Callable[[], Any]) -> bool:
         return False
 
 
-def open_timer(device: Device) -> HostTimer:
+def open_timer(device: Device, *, in_pipeline: bool = False) -> HostTimer:
     if device.is_cpu:
         return HostTimer()
-    if device.is_cuda and events_work(_timing_event):
-        return EventTimer(_timing_event, device.synchronize)
-    return SyncTimer(device.synchronize)
+    if device.is_cuda and events_work(timing_event):
+        return EventTimer(timing_event, device.synchronize)
+    return SyncTimer(device.wait_for_compute if in_pipeline else device.synchronize)

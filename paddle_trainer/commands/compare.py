@@ -7,12 +7,10 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from paddle_trainer.analysis.comparison import Run, compare, read_run
-from paddle_trainer.analysis.thresholds import Check, check_memory, check_time
-from paddle_trainer.commands._output import RUN_HELP, print_json, refuse
-from paddle_trainer.report.comparison_screen import print_comparison
-from paddle_trainer.report.terminal_progress import reading_progress
-from paddle_trainer.report.terminal_text import open_console
-from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.analysis.regression import Check, check_memory, check_time
+from paddle_trainer.commands import RUN_HELP, CommandError
+from paddle_trainer.report.screen import Screen, showing_progress
+from paddle_trainer.report.terminal import print_comparison
 from paddle_trainer.trace.reader import find_run
 
 _REGRESSION = 1
@@ -38,26 +36,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(path: str) -> Run:
-    traces = find_run(path)
-    with reading_progress([*traces, traces[0]]) as advance:  # one rank is read twice
-        return read_run(traces, advance, is_one_file=Path(path).is_file())
+    found = find_run(path)
+    with showing_progress(found, read_twice=found[:1]) as traces:
+        return read_run(traces, is_one_file=Path(path).is_file())
 
 
 def main(options: argparse.Namespace) -> int:
-    try:
-        a, b = _read(options.a), _read(options.b)
-    except TraceError as error:
-        return refuse(error)
+    a, b = _read(options.a), _read(options.b)
     comparison = compare(a, b)
     checks: list[Check] = []
     for check, limit in ((check_memory, options.max_memory_increase), (check_time, options.max_time_increase)):
         if limit is not None:
             checks += check(a, b, comparison, limit)
     if options.json:
-        print_json(asdict(comparison) | {"checks": checks})
+        Screen().print_json(asdict(comparison) | {"checks": checks})
     else:
-        print_comparison(comparison, checks, open_console())
+        print_comparison(comparison, checks, Screen())
     if any(check.verdict == "regression" for check in checks):
         return _REGRESSION
-    unknown = [check.message for check in checks if check.verdict == "unknown"]
-    return refuse(" ".join(unknown)) if unknown else 0
+    if unknown := [check.message for check in checks if check.verdict == "unknown"]:
+        raise CommandError(" ".join(unknown))
+    return 0

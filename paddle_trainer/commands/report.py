@@ -6,25 +6,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from paddle_trainer.analysis.summary import summarize_traces
-from paddle_trainer.commands._output import RUN_HELP, print_line, refuse
+from paddle_trainer.commands import RUN_HELP, CommandError
 from paddle_trainer.report.chrome import chrome_trace
 from paddle_trainer.report.page import charted, render_page
-from paddle_trainer.report.terminal_progress import reading_progress
-from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.report.screen import Screen, showing_progress
 from paddle_trainer.trace.reader import Trace, find_run
 
 
 def _html(traces: list[Trace]) -> Iterator[bytes]:
-    with reading_progress(traces) as advance:
-        summary = summarize_traces(traces, advance)
-    shown = charted(summary, traces)
-    with reading_progress(shown) as advance:
-        yield render_page(summary, shown, advance).encode()
+    with showing_progress(traces) as watched:
+        summary = summarize_traces(watched)
+    with showing_progress(charted(summary, traces)) as watched:
+        yield render_page(summary, watched).encode()
 
 
 def _chrome(traces: list[Trace]) -> Iterator[bytes]:
-    with reading_progress(traces) as advance:
-        yield from chrome_trace(traces, advance)
+    with showing_progress(traces) as watched:
+        yield from chrome_trace(watched)
 
 
 _FORMATS = {"html": (_html, "paddle-trainer-report.html"), "chrome": (_chrome, "paddle-trainer-trace.json")}
@@ -45,14 +43,12 @@ def main(options: argparse.Namespace) -> int:
         if output.is_dir():
             output /= default_name
         if output.exists() and (output.suffix == ".jsonl" or any(output.samefile(trace.path) for trace in traces)):
-            return refuse(f"Will not write over {output}, which may be a trace: give -o another name")
+            raise CommandError(f"Will not write over {output}, which may be a trace: give -o another name")
         _write(output, render(traces))
-    except TraceError as error:
-        return refuse(error)
     except OSError as error:
-        return refuse(f"Cannot write {output}: {error.strerror}")
+        raise CommandError(f"Cannot write {output}: {error.strerror}") from None
     if output.is_file():
-        print_line(f"Wrote {output}")
+        Screen().print([f"Wrote {output}"])
     return 0
 
 

@@ -3,11 +3,9 @@
 import argparse
 
 from paddle_trainer.analysis.summary import summarize_traces
-from paddle_trainer.commands._output import RUN_HELP, print_json, refuse
+from paddle_trainer.commands import RUN_HELP
+from paddle_trainer.report.screen import Screen, showing_progress
 from paddle_trainer.report.terminal import print_summary
-from paddle_trainer.report.terminal_progress import reading_progress
-from paddle_trainer.report.terminal_text import open_console
-from paddle_trainer.trace.errors import TraceError
 from paddle_trainer.trace.reader import find_run
 
 
@@ -17,14 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    try:
-        traces = find_run(options.run)
-        with reading_progress(traces) as advance:
-            summary = summarize_traces(traces, advance)
-    except TraceError as error:
-        return refuse(error)
+    with showing_progress(find_run(options.run)) as traces:
+        summary = summarize_traces(traces)
     if options.json:
-        print_json(summary)
+        Screen().print_json(summary)
     else:
-        print_summary(summary, open_console())
+        print_summary(summary, Screen())
     return 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from paddle_trainer.host.ticker import Ticker
+from paddle_trainer.host.processes import Ticker
 from paddle_trainer.units import KIB, MIB
 
 _SELF_TEST_BYTES = 6 * MIB

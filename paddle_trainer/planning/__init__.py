@@ -1,3 +1,17 @@
-"""Forecasts a step's memory from a few small probes. It knows Paddle, but no trainer."""
+"""Forecasts a step's memory from a few small probes, and holds training to a budget. Its errors are here."""
 
-import paddle_trainer.capture  # noqa: F401 - explains a missing or broken Paddle
+import textwrap
+
+
+class PlanningError(RuntimeError):
+    """No forecast can be made or trusted, or training cannot fit its budget. The message says why."""
+
+
+class ProbeTooLargeError(PlanningError):
+    """Even a probe ran out of memory."""
+
+
+def in_brief(error: BaseException) -> str:
+    """Paddle's messages run to pages, with the cause after the C++ traceback."""
+    cause = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
+    return textwrap.shorten(f"{type(error).__name__}: {cause}", 300, placeholder=" ...")

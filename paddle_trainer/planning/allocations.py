@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from paddle import profiler
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.planning.errors import PlanningError
+from paddle_trainer.planning import PlanningError
 
 _BACKWARD = profiler.TracerEventType.Backward
 _STEP = profiler.TracerEventType.ProfileStep
+_CONTEXT = 3
 _EARLIER = "allocated before the pass"
 
 
@@ -55,7 +56,7 @@ class _Event(NamedTuple):
 
 def record(run: Callable[[], object]) -> Recording:
     recorder = get_recorder()
-    session = _new_profiler()
+    session = new_profiler()
     collects = gc.isenabled()
     gc.disable()  # a collection would free tensors at a different point in each pass
     session.start()
@@ -73,12 +74,12 @@ def record(run: Callable[[], object]) -> Recording:
     events = sorted(_events(nodes, f"Place({recorder.device})"), key=lambda event: event.at)
     if not events or span.tensors is None:
         raise PlanningError(f"This Paddle does not report its allocations on {recorder.device}.")
-    backward = min((node.start_ns for node in nodes if node.type == _BACKWARD), default=events[-1].at + 1)
+    backward = min((node.start_ns for node, _ in nodes if node.type == _BACKWARD), default=events[-1].at + 1)
     turn = sum(event.at < backward for event in events)
     return Recording(*_name(events), turn, span.tensors.peak - span.tensors.start)
 
 
-def _new_profiler() -> Any:
+def new_profiler() -> Any:
     session = profiler.Profiler(
         targets=[profiler.ProfilerTarget.CPU], profile_memory=True, on_trace_ready=lambda _: None
     )
@@ -87,22 +88,30 @@ def _new_profiler() -> Any:
     return session
 
 
-def _own_nodes(result: Any) -> list[Any]:
-    """The calls of this thread, in order. A loader's thread has a tree of its own."""
-    nodes = [root for root in result.get_data().values() if any(node.type == _STEP for node in root.children_node)]
-    for node in nodes:
-        nodes.extend(node.children_node)
-    return sorted(nodes, key=lambda node: node.start_ns)
+def _own_nodes(result: Any) -> list[tuple[Any, int]]:
+    """The calls of this thread, each with a number that it has in every pass. A loader's thread has a tree of its own.
+
+    A call is known by its caller and by the few calls before it, and counted only among its like. So a loop over the
+    rows, as in DPO's criterion, does not shift the calls that come after it.
+    """
+    roots = [root for root in result.get_data().values() if any(node.type == _STEP for node in root.children_node)]
+    nodes = [(root, 0) for root in roots]
+    for caller, number in nodes:
+        callees = sorted(caller.children_node, key=lambda node: node.start_ns)
+        names = ["" if node.type == _STEP else node.name for node in callees]
+        seen: Counter[tuple[str, ...]] = Counter()
+        for index, node in enumerate(callees):
+            context = tuple(names[max(index - _CONTEXT, 0) : index + 1])
+            seen[context] += 1
+            nodes.append((node, hash((number, context, seen[context]))))
+    return nodes
 
 
-def _events(nodes: list[Any], place: str) -> Iterator[_Event]:
-    calls: Counter[str] = Counter()
-    for node in nodes:
-        name = node.name
-        calls[name] += 1
+def _events(nodes: list[tuple[Any, int]], place: str) -> Iterator[_Event]:
+    for node, call in nodes:
         for event in node.mem_node:
             if event.place == place and not event.type.name.startswith("Reserved"):
-                yield _Event(event.timestamp_ns, event.addr, event.increase_bytes, name, calls[name], node.end_ns)
+                yield _Event(event.timestamp_ns, event.addr, event.increase_bytes, node.name, call, node.end_ns)
 
 
 def _name(events: list[_Event]) -> tuple[dict[Key, int], list[tuple[Key, int]]]:

@@ -1,62 +1,85 @@
-"""Reads rows from a data set without changing what training will read from it."""
+"""Takes the rows for probes from a trainer's data, without changing what training will read from it."""
 
-import copy
 import heapq
-import inspect
 import itertools
 import pickle
-import random
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from functools import partial
 
 import numpy as np
 import paddle
+from paddle.io.dataloader.collate import default_collate_fn
 
-from paddle_trainer.microbatch.nesting import ARRAYS, children, leaves, rebuild
-from paddle_trainer.microbatch.random_state import preserved_random_state
-from paddle_trainer.planning.errors import PlanningError
+from paddle_trainer.compat.random_state import preserved_random_state
+from paddle_trainer.log import logger
+from paddle_trainer.nesting import ARRAYS, children, leaves, rebuild
+from paddle_trainer.planning import PlanningError
+from paddle_trainer.planning.data_copies import is_read_once, twin
+from paddle_trainer.planning.forecast import Shape
+from paddle_trainer.planning.samples import Collate, Samples
+from paddle_trainer.protocols import Trainer
 
-T = TypeVar("T")
-
-MOST_ROWS_READ = 10_000
+_MOST_ROWS_READ = 10_000
 _ROWS_PEEKED = 64
 _ROWS_KEPT = 16
-_STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, Iterator)
 
 
-def twin(original: T) -> T:
-    """A copy with counters, orders and generators of its own, which shares the data itself.
+def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
+    """With notes on what was not read."""
+    if trainer.train_dataset is None:
+        raise PlanningError("Probes are made from the training data, and this trainer has no train_dataset.")
+    loader = trainer.get_train_dataloader()
+    collate = _collator(loader, trainer)
+    notes = []
+    if trainer._is_iterable_dataset(trainer.train_dataset):
+        replace = partial(setattr, trainer, "train_dataset")
+        rows = _peek(trainer.train_dataset, replace, has_workers=trainer.args.dataloader_num_workers > 0)
+        notes.append(f"The data is iterable: its length is the longest of the first {len(rows)} samples.")
+    else:
+        # The loader's data set has lost the columns that the model does not take.
+        dataset = twin(getattr(loader, "dataset", trainer.train_dataset))
+        rows = _longest_rows(_spread_over(dataset))
+        if len(dataset) > _MOST_ROWS_READ:
+            notes.append(f"The length is the longest of {_MOST_ROWS_READ:,} samples, out of {len(dataset):,}.")
+    if not rows:
+        raise PlanningError("Probes are made from the training data, and it has no samples.")
+    samples = Samples(_longest_rows(rows), collate, trainer.args.per_device_train_batch_size)
+    if samples.packs:
+        notes.append(
+            "The collator packs a batch into one row, which micro-batches cannot split. Each counts as the longest."
+        )
+    return samples, notes if samples.length else []
 
-    Raises TypeError for one that holds something that can be read only once, such as a generator or an open file.
-    """
-    if inspect.isroutine(original) or not hasattr(original, "__dict__"):
-        return original
-    made = copy.copy(original)
-    for name, value in vars(original).items():
-        if isinstance(value, paddle.io.Dataset):
-            vars(made)[name] = twin(value)
-        elif isinstance(value, _STATEFUL):
-            vars(made)[name] = copy.deepcopy(value)
-        elif type(value) in (list, dict):
-            vars(made)[name] = copy.copy(value)
-    return made
+
+def evaluation_data(trainer: Trainer, dataset: object) -> tuple[Samples, list[Shape]]:
+    """With the shape of every batch: one long batch pads all predictions to its length."""
+    if trainer._is_iterable_dataset(dataset):
+        raise PlanningError("its data is iterable")
+    loader = trainer.get_eval_dataloader(dataset)
+    collate, dataset = _collator(loader, trainer), twin(loader.dataset)
+    samples = Samples(_longest_rows(_spread_over(dataset)), collate, trainer.args.per_device_eval_batch_size)
+
+    def shape(indices: list[int]) -> Shape:
+        if samples.length is None:
+            return Shape(len(indices), 1)
+        return samples.shape_of(collate([dataset[index] for index in indices]), len(indices))
+
+    return samples, [shape(indices) for indices in loader.batch_sampler]
 
 
-def twin_if_possible(original: T) -> T:
-    try:
-        return twin(original)
-    except TypeError:
-        return original
+def _collator(loader: object, trainer: Trainer) -> Collate:
+    collate = twin(getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn)
+    return lambda rows: collate([_fresh(row) for row in rows])
 
 
-def spread_over(dataset: Any) -> Iterator[Any]:
+def _spread_over(dataset: Sequence[object]) -> Iterator[object]:
     """All rows of a small data set, and evenly spaced ones of a large one."""
     count = len(dataset)
-    indices = np.linspace(0, count - 1, min(count, MOST_ROWS_READ)).round().astype(int)
+    indices = np.linspace(0, count - 1, min(count, _MOST_ROWS_READ)).round().astype(int)
     return (dataset[index] for index in indices.tolist())
 
 
-def fresh(row: object) -> Any:
+def _fresh(row: object) -> object:
     """A copy for a collator, which may pop a row's fields or pad them in place."""
     if (pairs := children(row)) is None:
         return row
@@ -68,10 +91,10 @@ def _field_lengths(row: object) -> list[int]:
     return [len(field) if isinstance(field, Sized) and getattr(field, "ndim", 1) > 0 else 0 for field in fields]
 
 
-def longest_rows(rows: Iterable[Any]) -> list[Any]:
+def _longest_rows(rows: Iterable[object]) -> list[object]:
     """The longest few, and the longest in each field."""
-    overall: list[tuple[int, int, Any]] = []
-    by_field: dict[int, tuple[int, int, Any]] = {}
+    overall: list[tuple[int, int, object]] = []
+    by_field: dict[int, tuple[int, int, object]] = {}
     for index, row in enumerate(rows):
         lengths = _field_lengths(row)
         (heapq.heappush if len(overall) < _ROWS_KEPT else heapq.heappushpop)(overall, (sum(lengths), -index, row))
@@ -80,24 +103,29 @@ def longest_rows(rows: Iterable[Any]) -> list[Any]:
     return list({index: row for _, index, row in (*sorted(overall, reverse=True), *by_field.values())}.values())
 
 
-def peek(dataset: Any, replace: Callable[[Any], object], *, has_workers: bool) -> list[Any]:
+def _peek(dataset: Iterable[object], replace: Callable[[object], object], *, has_workers: bool) -> list[object]:
     """The first rows of iterable data. If reading used them up, `replace` gets a data set that yields them again."""
-    try:
-        first, second = twin(dataset), twin(dataset)
-    except TypeError:
-        if has_workers:  # each would go on from where this process stopped, in place of reading its own share
-            raise PlanningError(
-                "This iterable data can be read only once, so planning cannot look at it before the loader's workers "
-                "do. Open its source inside __iter__, or set dataloader_num_workers=0."
-            ) from None
-        first, second = dataset, None
+    first, second = (dataset, None) if is_read_once(dataset) else (twin(dataset), twin(dataset))
+    if second is None and has_workers:
+        raise PlanningError(
+            "This iterable data can be read only once, so planning cannot look at it before the loader's workers "
+            "do. Open its source inside __iter__, or set dataloader_num_workers=0."
+        )
     with preserved_random_state():
         stream = iter(first)
         rows = list(itertools.islice(stream, _ROWS_PEEKED))
     with preserved_random_state():
         again = [] if second is None else list(itertools.islice(second, 1))
-    if rows and not (again and _contents(again[0]) == _contents(rows[0])):
-        replace(Resumed(dataset, itertools.chain(rows + again, stream)))
+    if not rows or (again and _contents(again[0]) == _contents(rows[0])):
+        return rows
+    if has_workers:  # each would go on from where this process stopped, in place of reading its own share
+        logger.warning(
+            "This iterable data gives other samples each time. If reading uses them up, training will miss the %d that "
+            "planning has read. With dataloader_num_workers=0 it would get them back.",
+            len(rows + again),
+        )
+    else:
+        replace(_Resumed(dataset, itertools.chain(rows + again, stream)))
     return rows
 
 
@@ -106,19 +134,19 @@ def _contents(row: object) -> object:
     return [np.asarray(leaf).tobytes() if isinstance(leaf, ARRAYS) else pickle.dumps(leaf) for leaf in leaves(row)]
 
 
-class Resumed(paddle.io.IterableDataset):  # type: ignore[misc]
+class _Resumed(paddle.io.IterableDataset):  # type: ignore[misc]
     """Iterable data whose next pass has already begun."""
 
-    def __init__(self, dataset: Any, begun: Iterator[Any]) -> None:
+    def __init__(self, dataset: Iterable[object], begun: Iterator[object]) -> None:
         self._dataset = dataset
-        self._begun: Iterator[Any] | None = begun
+        self._begun: Iterator[object] | None = begun
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         # A generator, because the loader makes iterators that it never reads.
         begun, self._begun = self._begun, None
         yield from self._dataset if begun is None else begun
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataset, name)

@@ -1,17 +1,14 @@
 """A run in the Trace Event Format, for Perfetto and chrome://tracing. Each rank is a process."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from paddle_trainer.analysis.headroom import ceiling
-from paddle_trainer.analysis.readings import peak_of, step_peak, step_wall
-from paddle_trainer.analysis.spans import Span, Spans
-from paddle_trainer.analysis.thinning import extreme_steps
-from paddle_trainer.trace.errors import TraceError
-from paddle_trainer.trace.lines import Advance
-from paddle_trainer.trace.reader import Trace, read_records
+from paddle_trainer.analysis.figures import ceiling
+from paddle_trainer.analysis.series import Span, Spans, extreme_steps
+from paddle_trainer.analysis.step_totals import peak_of, step_peak, step_wall
+from paddle_trainer.trace.reader import Trace
 from paddle_trainer.trace.records import (
     AnyRecord,
     Checkpoint,
@@ -30,7 +27,7 @@ from paddle_trainer.trace.records import (
 )
 from paddle_trainer.units import MIB
 
-Event = dict[str, Any]
+Event = dict[str, object]
 
 _BYTES_SHOWN_WHOLE = 16 * MIB  # of trace files: about 80,000 steps, which become 80 MB of events
 _MOST_KEPT_OF_A_STRIDE = 4
@@ -41,14 +38,13 @@ _TRACK_NAMES = {_STAGES: "Stages", _STEPS: "Steps", _PHASES: "Phase totals"}
 _PHASE_ORDER = ("other", "data", "forward", "backward", "optimizer")
 
 
-def chrome_trace(traces: list[Trace], advance: Advance = lambda size: None) -> Iterator[bytes]:
+def chrome_trace(traces: list[Trace]) -> Iterator[bytes]:
     """The file's bytes, piece by piece."""
-    stride = _stride(sum(trace.path.stat().st_size for trace in traces))
+    stride = _stride(sum(trace.size for trace in traces))
     yield b'{"displayTimeUnit":"ms","otherData":{"steps_per_sample":%d},"traceEvents":[' % stride
     separator = b"\n"
     for trace, header, offset in _aligned(traces):
-        records = read_records(trace, advance)
-        for event in _Rank(header, offset).events(extreme_steps(records, stride) if stride > 1 else records):
+        for event in _Rank(header, offset).events(extreme_steps(trace, stride) if stride > 1 else trace):
             yield separator + msgspec.json.encode(event)
             separator = b",\n"
     yield b"\n]}\n"
@@ -66,9 +62,7 @@ class _Opening(NamedTuple):
 
 
 def _opening(trace: Trace) -> _Opening:
-    header, init = trace.header, 0
-    if header is None:
-        raise TraceError(f"{trace.path}, line 1: the file ends inside its header")
+    header, init = trace.whole_header(), 0
     for record in trace:
         if isinstance(record, StageEnd):
             init = max(init, record.wall - record.at)
@@ -191,9 +185,8 @@ class _Rank:
         return event
 
     def _slice(self, track: int, label: str, start: int, end: int, **details: object) -> Event:
-        event = self._event("X", track, label, start, details)
-        event["dur"] = max(self._microseconds(end) - event["ts"], 0)
-        return event
+        length = max(self._microseconds(end) - self._microseconds(start), 0)
+        return self._event("X", track, label, start, details) | {"dur": length}
 
     def _instant(self, label: str, at: int, **details: object) -> Event:
         return self._event("i", _STAGES, label, at, details) | {"s": "p"}

@@ -4,12 +4,17 @@ Sizes are bytes and times are nanoseconds. `at` counts from `Header.started`. St
 not be measured is None. Released traces must keep opening: add fields with defaults, and never change a meaning.
 """
 
-from typing import Any, Final
+from typing import Final
 
 from msgspec import Struct
 
 FORMAT: Final = "paddle-trainer"
-VERSION: Final = (1, 0)
+VERSION: Final = (1, 1)
+
+SIDE_FILE_SUFFIX: Final = ".stacks"  # in place of ".jsonl"
+
+PULSE_SECONDS: Final = 0.5
+STALL_SECONDS: Final = 30  # no shorter pause is a stall, unless `trace_stall_seconds` says so
 
 # How good a source is. Strings on disk, so that a reader accepts a quality that a later release adds.
 EXACT: Final = "exact"
@@ -74,15 +79,82 @@ class Process(_Named, frozen=True):
     cgroup: str | None = None  # the folder of its memory controller
     cgroup_oom_kills: int | None = None
     host_oom_kills: int | None = None
+    namespace_started: int | None = None  # its process 1. A restarted container may get the same namespace number.
+    cgroup_inode: int | None = None  # likewise for a cgroup that is made anew
+    thread: int | None = None  # the one that trains, as faulthandler numbers it
+
+
+class Frame(_Named, frozen=True):
+    file: str
+    line: int
+    function: str
+
+
+class Stack(_Named, frozen=True):
+    """Where one thread, or one loader worker, is. The innermost frame comes first."""
+
+    name: str
+    frames: list[Frame]
+
+
+class ModelPart(_Named, frozen=True):
+    """One pipeline stage of a model, over all its tensor parallel ranks. The stages add up to the model."""
+
+    stage: int
+    stages: int
+    parameters: int
+    trainable_parameters: int
+    parameter_bytes: int
 
 
 class Model(_Named, frozen=True):
+    """With a `part`, the ranks split the model, and the counts here are only this rank's."""
+
     name: str
     parameters: int
     trainable_parameters: int
     parameter_bytes: int
     can_recompute: bool = False
-    config: dict[str, Any] = {}
+    can_split: bool = True  # whether micro-batches would split anything while the whole batch fits
+    splits_loss: bool = False  # whether micro-batches are known to split the loss too, and not only the backbone
+    blocks: list[str] = []  # the layers that `recompute_layers` counts, in its order
+    words: int = 0  # logits for each token on this rank, if it has a head for words
+    can_chunk: bool = False  # whether `loss_chunk_size` is known to work
+    has_our_arguments: bool = True  # upstream's own class of arguments rejects them
+    config: dict[str, object] = {}
+    part: ModelPart | None = None
+
+
+class Line(_Named, frozen=True):
+    file: str
+    line: int
+    function: str
+    text: str
+    layer: str  # that ran it
+    bytes: int
+
+
+class Holder(_Named, frozen=True):
+    """A container, an array or a tensor, by the shortest path to it."""
+
+    path: str
+    type: str
+    count: int  # its items. 0 if it is no container.
+    item: str  # the type of its last item, or else its own
+    shape: tuple[int, ...] | None = None  # of that
+    tensor_bytes: int = 0  # on the device that trains, without any graph
+    host_bytes: int = 0
+    has_graph: bool = False
+    added: float | None = None  # in each step: items or, if it has none, bytes
+
+    def size(self, *, in_tensors: bool) -> int:
+        return self.tensor_bytes if in_tensors else self.host_bytes
+
+
+class LongRow(_Named, frozen=True):
+    index: int  # in its batch
+    length: int
+    others: int  # their median length
 
 
 class Record(_Named, tag_field="kind", frozen=True):
@@ -100,10 +172,18 @@ class Header(Record, tag="header", frozen=True):
     software: dict[str, str]
     device: str  # "cpu", "gpu:0", ...
     model: Model
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     limits: list[Limit]
     sources: dict[str, str]  # "process", "tensors", "reserved", "timing", "workers" -> a quality
     device_name: str | None = None
+    has_trainer: bool = True
+
+
+class Setup(Record, tag="setup", frozen=True):
+    """Takes the place of the header's, in a program that shows its models and loaders only as it runs."""
+
+    model: Model
+    arguments: dict[str, object]
 
 
 class Position(Record, tag="position", frozen=True):
@@ -112,7 +192,7 @@ class Position(Record, tag="position", frozen=True):
     at: int
     stage: str
     step: int
-    phase: str  # a field of Phases, or "forward_backward", "log" or "save"
+    phase: str  # a field of Phases, or "forward_backward", "log", "save" or "load"
     tensors: int | None = None
     shape: tuple[int, ...] | None = None
 
@@ -123,6 +203,7 @@ class Pulse(Record, tag="pulse", frozen=True):
     at: int
     rss: int
     limit: Limit | None = None  # the host's tightest
+    utilisation: int | None = None  # of the card, in percent
 
 
 class StageStart(Record, tag="stage_start", frozen=True):
@@ -161,11 +242,14 @@ class Step(Record, tag="step", frozen=True, gc=False):
     wall: int | None = None  # only where `times` is absent
     peaks: Phases | None = None  # of tensors
     live: int | None = None  # tensors left at its end
+    new_state: int = 0  # of those, the gradients and optimizer state beyond the first step's, as after unfreezing
     rss: Usage | None = None
     reserved: Usage | None = None
     shape: tuple[int, ...] | None = None  # of its largest pass
     tokens: int | None = None  # padding included
+    samples: int = 0  # rows of the batches that have no tokens
     padding: int | None = None
+    overhang: int = 0  # padding beyond each batch's longest row, counted where half of a batch is padding
     log: int = 0  # time spent logging since the step before
     retries: int = 0
     merged: bool = False  # compute_loss was bypassed, so `forward` holds backward too
@@ -178,6 +262,15 @@ class Timing(Record, tag="timing", frozen=True, gc=False):
     times: Phases
 
 
+class Busy(Record, tag="busy", frozen=True, gc=False):
+    """A sampled step on one of several ranks: its own work, and the rest, in which it waited in collectives."""
+
+    step: int
+    times: Phases
+    waited: int
+    pipeline_stage: int = 0
+
+
 class Peak(Record, tag="peak", frozen=True):
     """A new highest tensor peak for a stage. Rises under 0.5% wait for the stage's end or a failure."""
 
@@ -187,6 +280,7 @@ class Peak(Record, tag="peak", frozen=True):
     bytes: int
     parts: Breakdown
     shape: tuple[int, ...] | None = None
+    callback: str | None = None  # in the phase of that name
 
 
 class Layer(Record, tag="layer", frozen=True):
@@ -201,6 +295,37 @@ class Layer(Record, tag="layer", frozen=True):
     parameter_bytes: int
     forward_time: int
     backward_peak: int | None = None  # all tensors alive, not this layer's share
+    output_bytes: int = 0  # of the first tensor that it returns, over all its calls
+    own_trained_bytes: int = 0  # of its own parameters that get a gradient. A tied one counts for each owner.
+    reruns: int = 0  # calls in backward, as under recompute
+    shape: tuple[int, ...] | None = None  # of the batch, given for the model itself
+
+
+class Lines(Record, tag="lines", frozen=True):
+    """The source lines whose tensors are alive in the pass whose layers were measured."""
+
+    step: int
+    at_peak: bool  # the pass peaks in forward, and they are those of that moment. Otherwise, of forward's end.
+    lines: list[Line]
+
+
+class Holders(Record, tag="holders", frozen=True):
+    """A search that a suspicion of growth set off."""
+
+    step: int
+    compared: int  # steps since the counts were first taken. 0 if they never were.
+    grown: list[Holder] = []
+    large: list[Holder] = []
+    in_worker: bool = False  # one of the loader's
+
+
+class Aside(Record, tag="aside", frozen=True, gc=False):
+    """Time in a callback, if it is over a millisecond, or in loading a checkpoint."""
+
+    step: int
+    wall: int
+    callback: str | None = None  # its class and its event
+    in_step: bool = False  # it is part of the step's `other`
 
 
 class Limits(Record, tag="limits", frozen=True):
@@ -243,12 +368,23 @@ class Predictions(Record, tag="predictions", frozen=True):
 
 
 class MicroBatch(Record, tag="micro_batch", frozen=True):
-    """The micro-batch size was chosen or changed."""
+    """The micro-batch size, the loss chunk or the recomputed blocks were chosen or changed."""
 
     stage: str
     step: int
     size: int
-    reason: str  # "out_of_memory", "grown" or "budget"
+    reason: str  # "out_of_memory", "grown", "budget" or "refused"
+    loss_chunk_size: int | None = None
+    recompute_layers: int = 0
+
+
+class Splitting(Record, tag="splitting", frozen=True):
+    """How batches are split into micro-batches from this step on, and why."""
+
+    stage: str
+    step: int
+    method: str  # "backbone", "weights", "unproved_weights" or "whole"
+    reason: str
 
 
 class Failure(Record, tag="failure", frozen=True):
@@ -269,6 +405,38 @@ class Failure(Record, tag="failure", frozen=True):
     reserved: int | None = None
     limits: list[Limit] = []
     signal: str | None = None  # that ended a worker, such as "SIGKILL"
+    stack: list[Frame] = []
+    callback: str | None = None  # in the phase of that name
+    holders: list[Holder] = []
+    long_row: LongRow | None = None
+    is_resumed: bool = False
+
+
+class Stall(Record, tag="stall", frozen=True):
+    """Nothing has moved `since`. Written when that is noticed, and again when it has ended or an exception cuts it."""
+
+    at: int
+    since: int
+    stage: str
+    step: int
+    phase: str
+    threads: list[Stack] = []  # the one that trains first
+    workers: list[Stack] = []
+    held_gil: bool = False
+    has_ended: bool = False
+
+
+class Exhausted(Record, tag="exhausted", frozen=True):
+    """On one of several ranks, a loader of training has no more batches."""
+
+    step: int
+
+
+class Stacks(Record, tag="stacks", frozen=True):
+    """Not a line of the trace: the reader makes it of the side file, into which faulthandler writes."""
+
+    threads: list[Stack]  # the one that crashed first, or else the one that trains
+    crash: str | None = None  # such as "Segmentation fault". Without one, native code held the GIL for too long.
 
 
 class Note(Record, tag="note", frozen=True):
@@ -280,6 +448,7 @@ class Note(Record, tag="note", frozen=True):
 
 AnyRecord = (
     Header
+    | Setup
     | Position
     | Pulse
     | StageStart
@@ -287,13 +456,21 @@ AnyRecord = (
     | Schedule
     | Step
     | Timing
+    | Busy
     | Peak
     | Layer
+    | Lines
+    | Holders
+    | Aside
     | Limits
     | Workers
     | Checkpoint
     | Predictions
     | MicroBatch
+    | Splitting
     | Failure
+    | Stall
+    | Exhausted
+    | Stacks
     | Note
 )

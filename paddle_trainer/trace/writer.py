@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-import weakref
+import time
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,10 @@ from paddle_trainer.trace.records import Header, Note, Position, Pulse, Record
 # Lines 2 and 3 are rewritten in place. A slot never straddles a page, so SIGKILL cannot cut a write to it in two.
 # They are not mapped into memory, because a truncated file or a full disk would then end training with SIGBUS.
 _SLOT = 256
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+_SECONDS_BETWEEN_SYNCS = 10
+_REST_PER_SECOND_OF_SYNC = 20  # some mounts upload the whole file each time
+_SECONDS_BETWEEN_APPENDED_PULSES = 5
 _encode = msgspec.json.Encoder().encode
 
 
@@ -26,33 +29,105 @@ class TraceWriter:
     """After a failure to write it warns once, and does nothing more."""
 
     def __init__(self, folder: Path, header: Header) -> None:
-        self.path = folder / f"{header.run}.rank{header.rank}.jsonl"
+        self.path = folder.absolute() / f"{header.run}.rank{header.rank}.jsonl"
         self.stopped = False
-        self._seeking = threading.Lock()
+        self._seeking = threading.RLock()  # a signal handler may save a checkpoint in the middle of a write
         self._descriptor = -1
         line = _encode(header)
         self._position_offset = (len(line) // _SLOT + 1) * _SLOT
         self._pulse_offset = self._position_offset + _SLOT
         self._has_slots = False
         self._write_at = getattr(os, "pwrite", self._seek_and_write)
+        self._can_rewrite = True
+        self._position: Position | None = None  # where it cannot, the latest
+        self._next_delivery = time.monotonic() + _SECONDS_BETWEEN_SYNCS
+        self._new_folders = [each for each in self.path.parents if not os.path.lexists(each)]
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(self.path, _NEW_FILE, 0o666)
+            self._open(os.O_CREAT | os.O_EXCL)
+            self._try_rewriting()
         except OSError as error:
             self._stop(error)
-            return
-        weakref.finalize(self, os.close, self._descriptor)
         self._append(_padded(line, self._position_offset) + 2 * _padded(b"", _SLOT))
-        self._has_slots = not self.stopped
+        self._has_slots = self._can_rewrite and not self.stopped
+
+    def _try_rewriting(self) -> None:
+        """On a file of its own: an object store's mount drops the whole file at the first write out of order."""
+        probe = self.path.with_suffix(".probe")
+        with contextlib.suppress(OSError), probe.open("xb", buffering=0) as file:
+            file.write(b"  ")
+            self._can_rewrite = False
+            self._write_at(file.fileno(), b" ", 0)
+            self._can_rewrite = True
+        with contextlib.suppress(OSError):
+            probe.unlink()
+        if not self._can_rewrite:
+            self._next_delivery = 0
+            logger.warning(
+                "%s takes only sequential writes, so the trace may not show until the run ends. To follow the run, or "
+                "to explain a kill, set trace_dir to a local folder.",
+                self.path.parent,
+            )
+
+    def _open(self, flags: int = 0) -> None:
+        self._descriptor = os.open(self.path, _WRITING | flags, 0o666)
+        os.lseek(self._descriptor, 0, os.SEEK_END)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        try:
+            if descriptor >= 0:
+                os.close(descriptor)
+        except OSError as error:  # NFS reports a failed write only now
+            self._stop(error)
+
+    def remove(self, *, keeps_folder: bool) -> None:
+        with contextlib.suppress(OSError):  # another rank's trace may be in the folder
+            self.path.unlink()
+            for folder in () if keeps_folder else self._new_folders:
+                folder.rmdir()
+
+    def reopen(self) -> bool:
+        """For a later stage of the same run. False if the file has gone, or is an object that was closed for good."""
+        if not self._can_rewrite:
+            return False
+        try:
+            if not self.stopped:
+                self._open()
+        except OSError:
+            return False
+        return True
 
     def append(self, record: Record) -> None:
         self._append(_encode(record) + b"\n")
 
     def set_position(self, position: Position) -> None:
-        self._fill_slot(position, self._position_offset)
+        if self._can_rewrite:
+            self._fill_slot(position, self._position_offset)
+        else:
+            self._position = position
 
     def set_pulse(self, pulse: Pulse) -> None:
-        self._fill_slot(pulse, self._pulse_offset)
+        """Now and then it also makes sure that other hosts get to see the run."""
+        if self._can_rewrite:
+            self._fill_slot(pulse, self._pulse_offset)
+        if self.stopped or time.monotonic() < self._next_delivery:
+            return
+        if self._can_rewrite:
+            self._next_delivery = float("inf")
+            with contextlib.suppress(RuntimeError):  # no thread can be started
+                threading.Thread(target=self._sync, name="paddle-trainer-sync", daemon=True).start()
+        else:  # a sync would close the object
+            self._next_delivery = time.monotonic() + _SECONDS_BETWEEN_APPENDED_PULSES
+            self._append(b"".join(_encode(record) + b"\n" for record in (self._position, pulse) if record))
+
+    def _sync(self) -> None:
+        """In a thread of its own, since it may take long. A failure to write shows in the next write, or at close."""
+        began = time.monotonic()
+        with contextlib.suppress(OSError):
+            os.fsync(self._descriptor)
+        rest = _REST_PER_SECOND_OF_SYNC * (time.monotonic() - began)
+        self._next_delivery = time.monotonic() + max(_SECONDS_BETWEEN_SYNCS, rest)
 
     def _append(self, data: bytes) -> None:
         # The kernel keeps the offset. One of our own would go stale if Ctrl-C came just after a write.
@@ -82,7 +157,11 @@ class TraceWriter:
 
     def _stop(self, error: OSError) -> None:
         self.stopped = True
-        logger.warning("Cannot write the trace %s (%s). Training goes on without it.", self.path, error.strerror)
+        logger.warning(
+            "Cannot write the trace %s (%s): set trace_dir to a local folder with room. Training goes on without it.",
+            self.path,
+            error.strerror,
+        )
         if self._has_slots:
             # A slot needs no new disk space. Without this note the trace would read as that of a killed run.
             note = Note(topic="trace", message=f"Writing stopped while the run went on: {error.strerror}"[:128])

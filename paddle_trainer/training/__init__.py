@@ -1,1 +1,1 @@
-"""Hooks into a trainer: the mixin, its arguments, the tracker, the clock and the events."""
+"""Joins a trainer to the rest: the mixin, and the adapter that holds every hook."""

@@ -1,51 +1,39 @@
-"""Wraps a trainer's methods on the instance, so that overrides in any subclass are wrapped too."""
+"""A trainer's method with hooks around it. It is made at each lookup and stored nowhere, so it cannot go stale."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import operator
+from collections.abc import Sequence
 
-Call = Callable[..., Any]
+from paddle_trainer.compat.patching import is_muted
+from paddle_trainer.protocols import Call
 
 
-class Hooks:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._arounds: dict[str, list[Call]] = {}
-        self._methods: dict[str, Call] = {}
-        self._wrappers: dict[str, Call] = {}
-        self._muted = False
+class Hooked:
+    """Each hook is called as `hook(call, *args, **kwargs)`, the first one outermost."""
 
-    def around(self, name: str, around: Call) -> None:
-        """Route the method through `around(call, *args, **kwargs)`. One added later lies further out."""
-        self._arounds.setdefault(name, []).append(around)
-        self._install(name, self._methods.get(name) or getattr(self._trainer, name))
+    __slots__ = ("__wrapped__", "_hooks", "_name", "_trainer")
 
-    def refresh(self) -> None:
-        """Wrap again each method that has since been replaced on the instance."""
-        for name, wrapper in list(self._wrappers.items()):
-            if (method := getattr(self._trainer, name)) is not wrapper:
-                self._install(name, method)
+    def __init__(self, trainer: object, name: str, method: Call, hooks: Sequence[Call]) -> None:
+        self.__wrapped__ = method  # upstream inspects the signature of `training_step`
+        self._trainer, self._name, self._hooks = trainer, name, hooks
 
-    @contextlib.contextmanager
-    def muted(self) -> Iterator[None]:
-        """Inside, the trainer's methods run bare: no clock, trace, event or splitting sees them."""
-        before, self._muted = self._muted, True
-        try:
-            yield
-        finally:
-            self._muted = before
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        call = self.__wrapped__
+        # A replacement may call the method that it replaced, which must not fire a second time.
+        if not is_muted() and object.__getattribute__(self._trainer, self._name) == call:
+            for hook in reversed(self._hooks):
+                call = functools.partial(hook, call)
+        return call(*args, **kwargs)
 
-    def _install(self, name: str, method: Call) -> None:
-        hooked = method
-        for around in self._arounds[name]:
-            hooked = functools.partial(around, hooked)
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__wrapped__, name)
 
-        @functools.wraps(method)  # upstream inspects the signature of `training_step`
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # A replacement may call the wrapper that it replaced, which must not fire a second time.
-            bare = self._muted or self._wrappers[name] is not wrapper
-            return (method if bare else hooked)(*args, **kwargs)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Hooked) and self.__wrapped__ == other.__wrapped__
 
-        self._methods[name], self._wrappers[name] = method, wrapper
-        setattr(self._trainer, name, wrapper)
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy is of the bare method."""
+        return operator.getitem, ([self.__wrapped__], 0)

@@ -65,6 +65,8 @@ def test_the_straggler_is_the_slow_rank_not_those_that_wait_for_it(tmp_path, pha
     ("arguments", "waiting"),
     [
         ({"recompute": True}, {"other": 100}),
+        ({"micro_batch_size": 2}, {"other": 110}),
+        ({"memory_budget": "1GiB"}, {"other": 110}),
         ({"sharding": ["stage1"]}, {"optimizer": 105}),
         ({"tensor_parallel_degree": 2}, {"forward": 130}),
         ({"context_parallel_size": 2}, {"forward": 130}),
@@ -74,6 +76,33 @@ def test_the_straggler_is_the_slow_rank_not_those_that_wait_for_it(tmp_path, pha
 def test_waiting_is_known_wherever_the_mode_puts_it(tmp_path, arguments, waiting):
     summary = gather(tmp_path, [spending(**waiting), spending(data=105)], arguments=arguments)
     assert finding(summary, "straggler").rank == 1
+
+
+def busy(*backwards, stage=0):
+    """Every step takes a second, of which backward has the given milliseconds of work."""
+    works = [Phases(0, 100 * MILLISECOND, backward * MILLISECOND, 0, 0) for backward in backwards]
+    samples = [
+        records.Busy(step=step, times=work, waited=SECOND - work.forward - work.backward, pipeline_stage=stage)
+        for step, work in enumerate(works, 4)
+    ]
+    return [*spending(), *samples]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "slow"),
+    [
+        ([busy(*[200] * 8), busy(*[800] * 8), busy(*[700] * 8), busy(*[210] * 8)], [1]),
+        ([busy(*[200] * 8), busy(200, 900, 900, 200, 900, 200, 900, 200)], []),
+        ([busy(200, 200), busy(900, 900)], []),
+        ([busy(*[400] * 8), busy(*[700] * 8, stage=1)], []),
+        ([busy(*[200] * 8), busy(*[800] * 8, stage=1)], [1]),
+        ([busy(*[200] * 8), busy(*[200] * 8), busy(*[800] * 8, stage=1), busy(*[800] * 8, stage=1)], []),
+        ([busy(*[200] * 8), busy(*[500] * 8), busy(*[800] * 8, stage=1), busy(*[800] * 8, stage=1)], [1]),
+    ],
+    ids=["two slow", "by luck", "too few steps", "a larger stage", "a far larger one", "like its peer", "unlike it"],
+)
+def test_a_straggler_nearly_always_works_longer_than_its_peers(tmp_path, ranks, slow):
+    assert [each.rank for each in gather(tmp_path, ranks).findings if each.id == "straggler"] == slow
 
 
 @pytest.mark.parametrize(
@@ -90,7 +119,7 @@ def test_waiting_is_known_wherever_the_mode_puts_it(tmp_path, arguments, waiting
 def test_the_first_to_fail_is_found_without_trusting_clocks(tmp_path, first, second, status):
     for culprit in (0, 1):
         ranks = [ending(*first), ending(*second)][:: -1 if culprit else 1]
-        summary = gather(tmp_path / str(culprit), ranks)
+        summary = gather(tmp_path / str(culprit), ranks, process=runs.dead_process())
         assert (summary.first_failed_rank, summary.status) == (culprit, status)
         assert summary.last == summary.ranks[culprit].last
         assert {item.rank for item in summary.findings if item.id in ("killed", "out_of_memory")} <= {culprit}
@@ -98,7 +127,19 @@ def test_the_first_to_fail_is_found_without_trusting_clocks(tmp_path, first, sec
 
 def test_of_two_killed_ranks_the_one_that_got_to_the_exchange_died_second(tmp_path):
     stalled = [replace(r, phase="forward") if isinstance(r, records.Position) else r for r in ending(10, 5.2)]
-    assert gather(tmp_path, [ending(10, 4.9), stalled]).first_failed_rank == 1
+    assert gather(tmp_path, [ending(10, 4.9), stalled], process=runs.dead_process()).first_failed_rank == 1
+
+
+@pytest.mark.parametrize(("device", "culprit"), [("cpu", 1), ("gpu:0", 0)])
+def test_an_abort_in_backward_follows_a_peers_death_only_under_gloo(tmp_path, device, culprit):
+    gather(tmp_path, [ending(10, 0.1), ending(10, 0.2)], process=runs.dead_process(), device=device)
+    (trace,) = tmp_path.glob("host0/*.jsonl")
+    trace.with_suffix(".stacks").write_text(
+        "Fatal Python error: Aborted\n\nCurrent thread 0x01 (most recent call first):\n"
+        '  File "/site-packages/paddle/base/dygraph/tensor_patch_methods.py", line 370 in backward\n'
+    )
+    summary = summarize(tmp_path)
+    assert summary.first_failed_rank == finding(summary, "killed").rank == culprit
 
 
 def test_a_finding_that_all_ranks_share_is_given_once(tmp_path):

@@ -1,4 +1,4 @@
-"""Each rule on a real run with its fault planted, on healthy runs, and after taking its advice."""
+"""Each rule on a real run with its fault planted, and on healthy runs. test_proved_advice.py follows the advice."""
 
 import gc
 import os
@@ -22,14 +22,6 @@ from tests.support.training import callback, make_trainer, plant, tensor_of
 
 QUIET = {"logging_steps": 1000}
 WIDE = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
-RECOMPUTE = {"recompute=True": {"recompute": True}}
-if stack.FORMERS:
-    _FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    RECOMPUTE = {'recompute_granularity="full"': {"config": _FULL}}
-
-
-def advised(found, argument):
-    return int(re.search(rf"{argument}=(\d+)", found.advice)[1])
 
 
 def memory_alarms(folder):
@@ -90,14 +82,12 @@ def keep_losses(folder, as_numbers=False, capacity=None):
     make_trainer(folder, callbacks=[callback(on_step_end=keep)], max_steps=100 if capacity else 30, **QUIET).train()
 
 
-def test_a_callback_that_keeps_losses_is_found_once_and_keeping_numbers_mends_it(isolated, tmp_path, capsys):
+def test_a_callback_that_keeps_losses_is_found_once(isolated, tmp_path, capsys):
     isolated(keep_losses, tmp_path / "leak")
     summary = summarize(tmp_path / "leak")
     evidence = finding(summary, "memory_growth").evidence
     assert evidence["memory"] == "tensors" and evidence["bytes_per_step"] == pytest.approx(2 * MIB, rel=0.02)
     assert len(logged(capsys.readouterr().err, "memory_growth")) == 1
-    isolated(keep_losses, tmp_path / "mended", as_numbers=True)
-    assert memory_alarms(tmp_path / "mended") == []
 
 
 def test_the_warning_of_growth_comes_early_and_foretells_the_end(start_on_device, tmp_path):
@@ -108,7 +98,7 @@ def test_the_warning_of_growth_comes_early_and_foretells_the_end(start_on_device
     summary = summarize(tmp_path)
     assert summary.status == "out_of_memory" and step < summary.last.step / 2
     assert step + left == pytest.approx(summary.last.step, abs=2)
-    assert "had been growing" in finding(summary, "out_of_memory").advice
+    assert "had been growing" in finding(summary, "out_of_memory").message
 
 
 class Caching(models.Rows):
@@ -124,8 +114,10 @@ class Caching(models.Rows):
 
 
 def cache_rows(folder, workers, cache=True):
-    rows = Caching(models.mlp_rows(200), cache)
-    make_trainer(folder, rows=rows, max_steps=32, dataloader_num_workers=workers, **QUIET).train()
+    """Steps are slower than the loader, so that its lead stays the same."""
+    trainer = plant(folder, "forward", lambda: time.sleep(0.02), max_steps=32, dataloader_num_workers=workers, **QUIET)
+    trainer.train_dataset = Caching(models.mlp_rows(200), cache)
+    trainer.train()
 
 
 @pytest.mark.parametrize(("workers", "memory"), [(0, "process"), (2, "workers")])
@@ -133,8 +125,6 @@ def test_a_data_set_that_caches_is_found_where_it_runs(isolated, tmp_path, worke
     isolated(cache_rows, tmp_path / "leak", workers)
     evidence = finding(summarize(tmp_path / "leak"), "memory_growth").evidence
     assert evidence["memory"] == memory and evidence["bytes_per_step"] == pytest.approx(4 * MIB, rel=0.3)
-    isolated(cache_rows, tmp_path / "mended", workers, cache=False)
-    assert "memory_growth" not in alarms(summarize(tmp_path / "mended"))
 
 
 class Slow(models.Rows):
@@ -143,20 +133,15 @@ class Slow(models.Rows):
         return super().__getitem__(index)
 
 
-def load_slowly(folder, workers):
-    trainer = plant(folder, "forward", lambda: time.sleep(0.03), max_steps=14, dataloader_num_workers=workers, **QUIET)
-    trainer.train_dataset = Slow(models.mlp_rows(200).rows)
+def load_slowly(folder, prepared=False, **arguments):
+    trainer = plant(folder, "forward", lambda: time.sleep(0.03), max_steps=14, **arguments, **QUIET)
+    trainer.train_dataset = (models.Rows if prepared else Slow)(models.mlp_rows(200).rows)
     trainer.train()
 
 
-def test_waiting_for_data_is_found_and_the_workers_advised_end_it(isolated, tmp_path):
-    isolated(load_slowly, tmp_path / "slow", 0)
-    found = finding(summarize(tmp_path / "slow"), "input_bound")
-    isolated(load_slowly, tmp_path / "mended", advised(found, "dataloader_num_workers"))
-    assert alarms(summarize(tmp_path / "mended")) == []
-
-
-def evaluate_logits(folder, reduce=False, **arguments):
+def evaluate_logits(folder, reduce=False, capacity=None, **arguments):
+    if capacity:
+        set_device_capacity(capacity)
     extras = {"compute_metrics": lambda _: {}}
     if reduce:
         extras["preprocess_logits_for_metrics"] = lambda logits, labels: logits.argmax(-1)
@@ -165,15 +150,13 @@ def evaluate_logits(folder, reduce=False, **arguments):
     return make_trainer(folder, model, rows, extras=extras, callbacks=[marker], **arguments).evaluate()
 
 
-def test_piling_predictions_are_announced_early_with_their_size_and_the_fix_works(on_device, tmp_path, capsys):
+def test_piling_predictions_are_announced_early_with_their_size(on_device, tmp_path, capsys):
     peak = on_device(evaluate_logits, tmp_path / "pile")["eval_mem_tensor_peak"]
     output = capsys.readouterr().err
     assert len(logged(output, "eval_accumulation")) == 1
     assert output.partition("eval_accumulation:")[0].count("batch done") <= 3
     evidence = finding(summarize(tmp_path / "pile"), "eval_accumulation").evidence
     assert evidence["memory"] == "device" and evidence["peak_bytes"] == pytest.approx(peak, rel=0.05)
-    assert on_device(evaluate_logits, tmp_path / "mended", reduce=True)["eval_mem_tensor_peak"] < peak / 10
-    assert alarms(summarize(tmp_path / "mended")) == []
 
 
 def test_accumulation_steps_only_move_the_pile_to_the_host(on_device, tmp_path):
@@ -191,30 +174,6 @@ def train_llama(folder, capacity=None, lora=False, length=64, **arguments):
     make_trainer(folder, model, models.causal_rows(32, length), **arguments, **QUIET).train()
 
 
-def saving_named(advice, remedy):
-    number, unit = re.search(rf"{remedy}[^.]*? saves (?:up to|about) ([\d.]+) (KiB|MiB)", advice).groups()
-    return float(number) * (MIB if unit == "MiB" else 1024)
-
-
-@stack.needs_peak_reset
-@pytest.mark.parametrize(
-    ("length", "part", "remedies"),
-    [
-        (64, "activations", {"micro_batch_size=4": {"micro_batch_size": 4}, **RECOMPUTE}),
-        (2, "optimizer", {"LoRA": {"lora": True}}),
-    ],
-)
-def test_each_remedy_for_the_largest_part_saves_about_what_it_says(isolated, tmp_path, length, part, remedies):
-    isolated(train_llama, tmp_path / "plain", length=length)
-    before = summarize(tmp_path / "plain")
-    found = finding(before, "dominant_part")
-    assert found.evidence["part"] == part
-    for remedy, changes in remedies.items():
-        isolated(train_llama, tmp_path / "mended", length=length, **changes)
-        saved = before.peak.tensor_bytes - summarize(tmp_path / "mended").peak.tensor_bytes
-        assert saved == pytest.approx(saving_named(found.advice, remedy), rel=0.15), remedy
-
-
 def fill_device(folder, fragmented=False, **arguments):
     set_device_capacity(68 * MIB)
     if not fragmented:
@@ -228,13 +187,12 @@ def _spike(mebibytes):
     tensor_of(mebibytes)
 
 
-def test_a_nearly_full_device_is_announced_once_and_the_advice_makes_room(on_device, tmp_path, capsys):
+def test_a_nearly_full_device_is_announced_once(on_device, tmp_path, capsys):
     on_device(fill_device, tmp_path / "full")
     assert len(logged(capsys.readouterr().err, "near_limit")) == 1
     found = finding(summarize(tmp_path / "full"), "near_limit")
     assert found.evidence["memory"] == "device" and found.evidence["free_bytes"] == pytest.approx(4 * MIB, rel=0.05)
-    on_device(fill_device, tmp_path / "mended", micro_batch_size=advised(found, "micro_batch_size"))
-    assert alarms(summarize(tmp_path / "mended")) == []
+    assert "micro_batch_size" not in found.advice  # this model has no block to split
 
 
 def train_under_an_rlimit(folder):
@@ -279,13 +237,11 @@ def train_padded(folder, length):
     return sum(len(row["input_ids"]) for row in rows.rows)
 
 
-def test_padding_to_a_fixed_length_is_found_and_padding_to_the_longest_mends_it(isolated, tmp_path):
+def test_padding_to_a_fixed_length_is_found(isolated, tmp_path):
     tokens = isolated(train_padded, tmp_path / "fixed", 96)
-    before = summarize(tmp_path / "fixed")
-    assert finding(before, "padding_waste").evidence["share"] == pytest.approx(1 - tokens / (16 * 96))
-    isolated(train_padded, tmp_path / "mended", 0)
-    after = summarize(tmp_path / "mended")
-    assert alarms(after) == [] and after.peak.tensor_bytes < before.peak.tensor_bytes / 2
+    assert finding(summarize(tmp_path / "fixed"), "padding_waste").evidence["share"] == pytest.approx(
+        1 - tokens / (16 * 96)
+    )
 
 
 def slow_down_rank_1(folder, phase):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from paddle_trainer.analysis.step_sample import sample_steps
+from paddle_trainer.analysis.comparison import sample_steps
 from paddle_trainer.trace.records import Step
 
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from msgspec.structs import asdict, astuple, replace
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.findings import killed
-from paddle_trainer.analysis.floors import Floors
-from paddle_trainer.analysis.layers import group_layers
+from paddle_trainer.analysis.figures import group_layers
+from paddle_trainer.analysis.findings import post_mortems
+from paddle_trainer.analysis.step_totals import Floors
 from paddle_trainer.analysis.summary import merge, summarize
-from paddle_trainer.host.identity import this_process
+from paddle_trainer.host.processes import this_process
 from paddle_trainer.trace import records
-from paddle_trainer.trace.errors import TraceError
+from paddle_trainer.trace.reader import TraceError
 from paddle_trainer.trace.records import Limit, Phases, Usage
 from paddle_trainer.units import GIB, MIB, MILLISECOND
 from tests.analysis.helpers import alarms, finding, stepping, summary_of
@@ -96,9 +96,17 @@ def test_a_live_run_is_told_from_a_dead_one_whose_number_was_reused(tmp_path):
 def test_a_trace_from_another_host_admits_that_it_cannot_tell(tmp_path):
     run = runs.unfinished(runs.training())
     old, fresh = summary_of(tmp_path, run), summary_of(tmp_path, run, started=time.time_ns())
-    assert (old.status, fresh.status) == ("killed", "running")
+    assert (old.status, fresh.status) == ("running", "running")  # a stale file is as silent as a killed run
     assert "Cannot tell" in old.status_doubt and "Cannot tell" in fresh.status_doubt
-    assert finding(old, "killed").severity == "warning"
+    assert alarms(old) == []
+
+
+def test_the_steps_that_zeros_hide_are_counted(tmp_path):
+    (path,) = runs.write(tmp_path).iterdir()
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([*lines[:-9], bytes(len(b"".join(lines[-9:-4]))), *lines[-4:]]))
+    summary = summarize(tmp_path)
+    assert (summary.status, summary.steps.count) == ("finished", 15) and "lack 5 steps" in summary.notes["zeros"]
 
 
 def test_a_full_disk_is_not_taken_for_a_kill(tmp_path):
@@ -119,8 +127,9 @@ def test_a_full_disk_is_not_taken_for_a_kill(tmp_path):
     ],
 )
 def test_the_kernel_is_blamed_only_on_evidence(tmp_path, monkeypatch, rss, kills, blamed):
-    monkeypatch.setattr(killed, "oom_kills_since_start", lambda process: kills)
-    summary = summary_of(tmp_path, [records.Pulse(at=1, rss=rss), *runs.unfinished(runs.training())])
+    monkeypatch.setattr(post_mortems, "oom_kills_since_start", lambda process: kills)
+    run = [records.Pulse(at=1, rss=rss), *runs.unfinished(runs.training())]
+    summary = summary_of(tmp_path, run, process=runs.dead_process())
     assert ("out-of-memory killer" in finding(summary, "killed").message) == blamed
 
 

@@ -119,9 +119,9 @@ def test_predictions_that_cannot_fit_are_an_error(tmp_path, row_bytes, severitie
 
 
 def test_advice_leaves_out_what_the_run_already_uses(tmp_path):
-    model = records.Model(name="Net", parameters=10, trainable_parameters=10, parameter_bytes=40, can_recompute=True)
+    model = replace(runs.header().model, blocks=["blocks.0", "blocks.1"])
     plain, recomputing = (
-        finding(summary_of(tmp_path, model=model, arguments={"recompute": on}), "dominant_part").advice
-        for on in (False, True)
+        finding(summary_of(tmp_path, model=model, arguments={"recompute_layers": count}), "dominant_part").advice
+        for count in (None, 2)
     )
-    assert "recompute=True" in plain and "recompute" not in recomputing
+    assert "recompute_layers=2" in plain and "recompute" not in recomputing

@@ -7,8 +7,8 @@ from unittest import mock
 import paddle
 import pytest
 
-from paddle_trainer.capture import card, gauges, timers
-from paddle_trainer.capture.device import Counter, Device, current_device
+from paddle_trainer.capture import card, meter, timers
+from paddle_trainer.compat.device import Counter, Device, current_device
 from paddle_trainer.units import GIB, MIB
 from tests.support import stack
 from tests.support.training import keep_logs, make_trainer, step_logs, tensor_of
@@ -20,18 +20,21 @@ def pretend_cuda(cards=4):
     """Card 3 is current. Its counters are the real ones of the plug-in device, and any other card is an error."""
     core, cuda = paddle.base.core, paddle.device.cuda
 
-    def replace(name, function):
-        def on_card(device=None):
-            assert device in (CARD, None), f"{name} was asked about card {device}"
-            return function()
+    def on_card(function):
+        def checked(stat, device):
+            assert device == CARD, f"{function.__name__} was asked about card {device}"
+            return function(stat, 0)
 
-        setattr(cuda, name, mock.create_autospec(getattr(cuda, name), side_effect=on_card))
+        return checked
 
-    for stat in ("Allocated", "Reserved"):
-        replace(f"memory_{stat.lower()}", lambda stat=stat: core.device_memory_stat_current_value(stat, 0))
-        replace(f"max_memory_{stat.lower()}", lambda stat=stat: core.device_memory_stat_peak_value(stat, 0))
-        replace(f"reset_max_memory_{stat.lower()}", lambda stat=stat: core.device_memory_stat_reset_peak_value(stat, 0))
-    replace("get_device_properties", lambda: SimpleNamespace(name="Fake card", total_memory=2 * GIB))
+    def properties(device):
+        assert device == CARD
+        return SimpleNamespace(name="Fake card", total_memory=2 * GIB)
+
+    for name in (f"device_memory_stat_{call}_value" for call in ("current", "peak", "reset_peak")):
+        setattr(core.libpaddle, name, on_card(getattr(core.libpaddle, name)))
+    cuda.extract_cuda_device_id = lambda device, op_name: CARD if device is None else device
+    cuda.get_device_properties = mock.create_autospec(cuda.get_device_properties, side_effect=properties)
     cuda.device_count = mock.create_autospec(cuda.device_count, return_value=cards)
     cuda.empty_cache = mock.create_autospec(cuda.empty_cache)
     paddle.device.synchronize = mock.create_autospec(paddle.device.synchronize)
@@ -46,15 +49,15 @@ def monitor_on_cuda():
         tensor_of(64)
         monitor.reset_peak_stats()
         tensor_of(8)
-    return monitor.get_peak_stats(), paddle.device.cuda.reset_max_memory_reserved.call_args.args
+    return monitor.get_peak_stats()
 
 
 def test_the_cuda_calls_are_asked_about_the_current_card(on_device):
-    stats, last_reset = on_device(monitor_on_cuda)
+    stats = on_device(monitor_on_cuda)
 
     assert (stats.device, stats.name, stats.capacity, stats.exact) == ("gpu:3", "Fake card", 2 * GIB, True)
     assert stats.allocated == pytest.approx(8 * MIB, abs=1024)
-    assert last_reset == (CARD,)
+    assert stats.reserved >= stats.allocated
 
 
 def train_on_cuda(output_dir):
@@ -75,6 +78,31 @@ def test_upstreams_cuda_log_keys_keep_their_lifetime_values(on_device, tmp_path)
     assert logs["gpu_max_memory_reserved"] >= 64
 
 
+def limits_on_an_xpu():
+    from paddle_trainer.capture.recorder import get_recorder
+
+    core, xpu = paddle.base.core, paddle.device.xpu
+    kept = tensor_of(64)  # noqa: F841
+    ours = core.device_memory_stat_current_value("Reserved", 0)
+    core.is_compiled_with_xpu = lambda: True
+    xpu.extract_xpu_device_id = lambda device, op_name: device
+    core.get_xpu_device_total_memory = {0: 32 * GIB}.__getitem__
+    core.get_xpu_device_used_memory = {0: ours + GIB}.__getitem__
+    recorder = get_recorder()
+    recorder.device = Device("xpu")
+    return recorder.limits()[0]
+
+
+def test_an_xpu_has_a_capacity_of_which_others_may_hold_a_part(on_device):
+    limit = on_device(limits_on_an_xpu)
+    assert (limit.kind, limit.bytes) == ("device", 32 * GIB)
+    assert limit.taken == pytest.approx(GIB, abs=MIB)
+
+
+def test_an_xpu_that_does_not_answer_has_no_capacity(isolated):
+    assert isolated(Device("xpu").capacity) is None
+
+
 def device_without_a_card():
     paddle.get_device = lambda: "gpu:0"
     paddle.device.cuda.device_count = mock.create_autospec(paddle.device.cuda.device_count, return_value=0)
@@ -86,7 +114,7 @@ def test_a_gpu_build_without_a_card_falls_back_to_the_cpu(isolated):
 
 
 def test_cuda_calls_that_raise_are_unavailable_not_zero(isolated):
-    assert isolated(gauges.open_gauges, Device("gpu")) == (None, None)
+    assert isolated(meter.open_gauges, Device("gpu")) == (None, None)
 
 
 @pytest.mark.parametrize(("answer", "works"), [(2.1, True), (0, False)])
@@ -193,8 +221,36 @@ def test_an_older_pynvml_that_answers_in_bytes_costs_only_the_cards_figures(nvml
 @pytest.mark.parametrize(("resets", "fall", "retries"), [(True, MIB, 1), (False, MIB, 0), (False, GIB // 2, 1)])
 def test_what_paddle_2_forgets_of_an_ended_thread_is_no_retry(resets, fall, retries):
     counter = Counter(current=iter([GIB, GIB - fall]).__next__, peak=lambda: GIB, reset_peak=lambda: None)
-    gauge = gauges.ReservedGauge(counter, resets=resets, earlier_peak=GIB)
+    gauge = meter.ReservedGauge(counter, resets=resets, earlier_peak=GIB)
     gauge.falls_are_retries = True
     gauge.take()
     gauge.take()
     assert gauge.retries == retries
+
+
+@pytest.mark.parametrize(
+    ("error", "visible", "used"),
+    [
+        ("NO_PERMISSION", "0", 1),
+        ("NO_PERMISSION", "1", 3),
+        ("GPU_IS_LOST", "0", 1),
+        ("GPU_IS_LOST", "GPU-cc", 3),
+        ("GPU_IS_LOST", "1", None),
+    ],
+)
+def test_a_card_that_does_not_open_hides_no_other(nvml, monkeypatch, error, visible, used):
+    def open_card(index):
+        if index == 1:
+            raise nvml.NVMLError(getattr(pytest.importorskip("pynvml"), f"NVML_ERROR_{error}"))
+        return index
+
+    nvml.nvmlDeviceGetHandleByIndex.side_effect = open_card
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    use = card.read_card(Device("gpu"))
+    assert (use and use.used) == (used and used * GIB)
+
+
+def test_the_utilisation_is_that_of_our_card_where_the_driver_tells_it(nvml):
+    assert card.Utilisation(Device("gpu", 2)).read() is None
+    nvml.nvmlDeviceGetUtilizationRates = lambda handle: SimpleNamespace(gpu=40 + handle)
+    assert card.Utilisation(Device("gpu", 2)).read() == 42

@@ -1,9 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.capture.device import Counter
-from paddle_trainer.capture.gauges import ReservedGauge, TensorGauge
-from paddle_trainer.capture.meter import Meter
+from paddle_trainer.capture.meter import Meter, ReservedGauge, TensorGauge
+from paddle_trainer.compat.device import Counter
 
 
 class Allocator:

@@ -4,7 +4,7 @@ import pytest
 
 from paddle_trainer import GPUMemoryMonitor
 from paddle_trainer.units import GIB, MIB
-from tests.support import stack
+from tests.support import device, stack
 from tests.support.device import set_device_capacity
 from tests.support.training import callback, keep_logs, make_trainer, plant, step_logs, tensor_of
 
@@ -31,6 +31,7 @@ def test_on_a_cpu_it_reports_host_tensors_against_the_hosts_limit(isolated):
     assert "allocated 4.0 MiB" in text
 
 
+@device.needs_plugin
 def test_on_a_device_it_reports_reserved_bytes_and_shares_of_capacity(on_device):
     now, peak, _, _ = on_device(watch_a_spike)
 

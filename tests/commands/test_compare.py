@@ -35,6 +35,15 @@ def verdicts(result):
     return status, [check["verdict"] for check in figures["checks"]]
 
 
+def test_arguments_that_format_1_0_did_not_keep_are_no_difference(compare, tmp_path):
+    runs.write(tmp_path / "a", version=(1, 0), arguments={"max_steps": 20, "bf16": False})
+    newer = {"max_steps": 20, "bf16": True, "micro_batch_size": 2, "learning_rate": 0.1}
+    runs.write(tmp_path / "b", version=(1, 1), arguments=newer)
+    _, figures = compare()
+    assert figures["settings"].keys() == {"bf16", "micro_batch_size"}
+    assert "A has a trace of format 1.0" in figures["notes"][0]
+
+
 def test_it_shows_what_changed(compare, tmp_path):
     wider = LAYERS | {f"blocks.{n}.attention": ("Attention", 80, 80) for n in range(2)} | {"new": ("Linear", 1, 1)}
     arguments = {"per_device_train_batch_size": 8, "recompute": False}
@@ -53,7 +62,7 @@ def test_it_shows_what_changed(compare, tmp_path):
     ]
     assert figures["time"]["step"] == {"a": 0.1, "b": 0.2, "percent": 100}
     assert figures["time"]["backward"] == {"a": 0.04, "b": 0.08, "percent": 100}
-    assert "4 rows a device in A and 8 in B" in figures["notes"][0]
+    assert "4 samples a device in A and 8 in B" in figures["notes"][0]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import pytest
 from tests.support import stack
 from tests.support.programs import run_python, write_distribution
 
+TRAINING = ("forecast", "chunked loss", "micro-batches", "OOM recovery")
+
 
 def doctor(*arguments, **options):
     finished = run_python("-m", "paddle_trainer", "doctor", *arguments, **options)
@@ -27,6 +29,7 @@ def test_a_healthy_cpu_passes():
         "host limit": "ok",
         "device limit": "unavailable",
         "PaddleFormers" if stack.FORMERS else "PaddleNLP": "ok",
+        **dict.fromkeys(TRAINING, "ok"),
     }
     assert "Known problems\n  none" in finished.stdout
 
@@ -50,11 +53,11 @@ def test_a_paddle_that_cannot_be_imported_still_gets_an_answer(tmp_path, source,
 
 
 def verdicts_with(fault, *names):
-    from paddle_trainer.diagnosis.checks import CHECKS
+    from paddle_trainer.commands import doctor_checks, doctor_training
 
     if fault:
         fault(pytest.MonkeyPatch())
-    return {name: CHECKS[name]()[0] for name in names}
+    return {name: (doctor_checks.CHECKS | doctor_training.CHECKS)[name]()[0] for name in names}
 
 
 def test_a_healthy_device_passes(on_device):
@@ -65,12 +68,13 @@ def test_a_healthy_device_passes(on_device):
         "reserved memory": "exact",
         "phase times": "sampled",
         "device limit": "ok",
+        **dict.fromkeys(TRAINING, "ok"),
     }
     assert on_device(verdicts_with, None, *expected) == expected
 
 
 def count_double(patch):
-    from paddle_trainer.capture.device import Device
+    from paddle_trainer.compat.device import Device
 
     true = Device.allocated
 
@@ -96,9 +100,36 @@ def blame_the_next_phase(patch):
 
 
 def understate_capacity(patch):
-    from paddle_trainer.capture.device import Device
+    from paddle_trainer.compat.device import Device
 
     patch.setattr(Device, "capacity", lambda _: 1 << 20)
+
+
+def forecast_too_little(patch):
+    from paddle_trainer.planning.plan import MemoryPlan
+
+    true = MemoryPlan.peak
+    patch.setattr(MemoryPlan, "peak", lambda plan: 0.95 * true(plan))
+
+
+def ignore_the_settings(patch):
+    true = stack.TrainingArguments
+
+    def without(*args, loss_chunk_size=None, micro_batch_size=None, **kwargs):
+        return true(*args, **kwargs)
+
+    patch.setattr(stack.ours(), "TrainingArguments", without)
+
+
+def accumulate_instead(patch):
+    """As people do by hand, which weighs all parts alike."""
+    true = stack.TrainingArguments
+
+    def accumulating(*args, micro_batch_size=None, auto_micro_batch=False, **kwargs):
+        halves = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        return true(*args, **kwargs | (halves if micro_batch_size or auto_micro_batch else {}))
+
+    patch.setattr(stack.ours(), "TrainingArguments", accumulating)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +139,9 @@ def understate_capacity(patch):
         (forget_process_peaks, ["process peak"]),
         (blame_the_next_phase, ["phase times"]),
         (understate_capacity, ["device limit"]),
+        (forecast_too_little, ["forecast"]),
+        pytest.param(ignore_the_settings, ["chunked loss", "micro-batches"], marks=stack.needs_peak_reset),
+        pytest.param(accumulate_instead, ["micro-batches", "OOM recovery"], marks=stack.needs_paddlenlp),
     ],
 )
 def test_a_wrong_figure_is_called_wrong(isolated, fault, names):

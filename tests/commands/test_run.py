@@ -1,11 +1,17 @@
 import json
+import os
 import pickle
+import runpy
+import signal
+import subprocess
 import sys
 
 import pytest
 
+from paddle_trainer.analysis.summary import summarize
 from tests.support import stack
 from tests.support.programs import run_python
+from tests.support.ranks import free_ports
 
 RUN = ("-m", "paddle_trainer", "run")
 
@@ -21,6 +27,7 @@ atexit.register(lambda: print(pickle.loads(pickle.dumps(Mine())).__class__))
     "exception": "def load():\n    open('absent.txt')\nload()",
     "syntax error": "def load(:",
     "terminated": "import os, signal, time\nos.kill(os.getpid(), signal.SIGTERM)\ntime.sleep(60)",
+    "children": "import os\nos.wait()",
     "interrupted": "raise KeyboardInterrupt",
     "saved on Windows": "\ufeffprint(ascii('é'))\r\n",
 }
@@ -33,13 +40,179 @@ def test_a_script_behaves_as_under_plain_python(tmp_path, case):
     (tmp_path / "code" / "job.py").write_bytes(LIKE_PYTHON[case].encode())
     command = ("code/job.py", "--help", "--", "-x", "two words", "--version")
     plain, ours = (run_python(*prefix, *command, cwd=tmp_path) for prefix in ((), RUN))
-    assert (ours.returncode, ours.stdout, ours.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.removeprefix(plain.stderr).startswith("paddle-trainer: nothing was traced: no Python process")
+    assert ours.stderr.count("\n") == plain.stderr.count("\n") + 1
 
 
 def test_a_missing_script_gets_one_line(tmp_path):
     finished = run_python(*RUN, "absent.py", cwd=tmp_path)
     assert finished.returncode == 2
     assert finished.stderr == "paddle-trainer run: cannot open 'absent.py': No such file or directory\n"
+
+
+WHO_AM_I = (
+    "import sys; print(sys.argv[1:], __name__, [name for name in sys.modules if name.startswith(('paddle', 'wrapt'))])"
+)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [("-m", "job"), ("python", "job.py"), ("tool",), ("./tool",), ("job.sh",), ("--", "job.py")],
+    ids=" ".join,
+)
+def test_each_way_to_name_a_program_and_none_pays_without_paddle(tmp_path, program):
+    (tmp_path / "job.py").write_text(WHO_AM_I)
+    (tmp_path / "job.sh").write_text('python job.py "$@"')
+    (tmp_path / "bin").mkdir()
+    for tool in (tmp_path / "bin" / "tool", tmp_path / "tool")[: 1 + (program == ("./tool",))]:
+        tool.write_text(f"#!{sys.executable}\n{WHO_AM_I}")
+        tool.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path / "bin"), os.path.dirname(sys.executable), os.defpath])  # noqa: PTH120
+    finished = run_python(*RUN, *program, "-m", "--trace-dir", cwd=tmp_path, PATH=path)
+    assert finished.stdout == "['-m', '--trace-dir'] __main__ []\n"
+    assert finished.stderr.startswith("paddle-trainer: nothing was traced") and finished.stderr.count("\n") == 1
+    assert not (tmp_path / "trace").exists()
+
+
+def test_the_users_own_sitecustomize_runs_and_so_do_pythons_flags(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("MINE = 1")
+    (tmp_path / "job.py").write_text("import sys, sitecustomize; print(sitecustomize.MINE, __debug__, sys.path)")
+    plain, ours = (
+        run_python("-O", *run, "job.py", cwd=tmp_path, first_on_path=[tmp_path / "site"]) for run in ((), RUN)
+    )
+    assert ours.stdout == plain.stdout and ours.stdout.startswith("1 False")
+
+
+def test_pythons_flags_may_be_joined(tmp_path):
+    (tmp_path / "job.py").write_text("import sys; print(__debug__, sys.warnoptions)")
+    ours = run_python("-Wignore::ImportWarning", "-uOm", *RUN[1:], "job.py", cwd=tmp_path)
+    assert ours.stdout == "False ['ignore::ImportWarning']\n"
+
+
+OLD_FINDER = """
+import sys
+class Finder:
+    find_module = staticmethod(lambda *_: None)
+sys.meta_path.insert(1, Finder)
+import paddle
+print(paddle.NAME)
+"""
+
+
+def test_paddle_is_imported_whatever_is_wrong_with_the_jobs_python(tmp_path):
+    (tmp_path / "paddle.py").write_text("NAME = 'a stand-in'")
+    (tmp_path / "wrapt.py").write_text("raise TypeError('too old')")
+    (tmp_path / "job.py").write_text(OLD_FINDER)
+    finished = run_python(*RUN, "job.py", cwd=tmp_path)
+    assert (finished.returncode, finished.stdout) == (0, "a stand-in\n")
+    assert "does not load in the job's Python (TypeError: too old)" in finished.stderr
+
+
+LOOP = """
+import zlib, os, sys, paddle
+from tests.session import loops
+"""
+
+
+def run_loop(folder, source, *before):
+    (folder / "job.py").write_text(LOOP + source)
+    return run_python(*RUN, *before, "job.py", cwd=folder)
+
+
+def test_a_child_is_traced_and_its_workers_are_not(tmp_path):
+    (tmp_path / "parent.py").write_text(
+        "import subprocess, sys; sys.exit(subprocess.call([sys.executable, sys.argv[1]]))"
+    )
+    checks = "assert not {'paddlenlp', 'paddleformers'} & sys.modules.keys(); print('done'); sys.exit(3)"
+    finished = run_loop(tmp_path, f"os.chdir('/'); loops.with_workers(); {checks}", "parent.py")
+    assert (finished.returncode, finished.stdout) == (3, "done\n")
+    assert finished.stderr.endswith(
+        f"the trace is in {tmp_path}/trace. To read it: paddle-trainer summary {tmp_path}/trace\n"
+    )
+    assert len(list((tmp_path / "trace").iterdir())) == 1
+    summary = summarize(tmp_path)
+    assert (summary.status, summary.steps.count, summary.settings.arguments["num_workers"]) == ("finished", 6, 2)
+    assert summary.peak.workers_bytes
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "exit_status"),
+    [
+        ("paddle.nn.Linear(1 << 22, 1 << 22)", "out_of_memory", 1),
+        pytest.param("loops.Net(); os.kill(os.getpid(), 9)", "killed", -signal.SIGKILL, marks=pytest.mark.slow),
+    ],
+)
+def test_a_death_while_the_model_is_built_has_a_post_mortem(tmp_path, source, status, exit_status):
+    finished = run_loop(tmp_path, source, "--trace-dir", "my traces")
+    assert finished.returncode == exit_status
+    assert finished.stderr.endswith(f"summary '{tmp_path}/my traces'\n")
+    summary = summarize(tmp_path / "my traces")
+    assert summary.status == status
+    assert "while building or loading the model" in summary.findings[0].message
+    assert "batch" not in summary.findings[0].advice
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_the_trace_and_the_program_dies_by_it(tmp_path):
+    finished = run_loop(tmp_path, "loops.plain(); raise KeyboardInterrupt")
+    assert finished.returncode == -signal.SIGINT and "the trace is in" in finished.stderr
+    assert summarize(tmp_path).error == "KeyboardInterrupt"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [("loops.Net()", "no paddle.nn.Layer with parameters was called"), ("paddle.enable_static()", "a static graph")],
+)
+def test_it_says_why_nothing_was_traced(tmp_path, source, reason):
+    assert reason in run_loop(tmp_path, source).stderr.splitlines()[-1]
+    assert not (tmp_path / "trace").exists()
+
+
+IN_A_CHILD = """
+import multiprocessing
+def train():
+    loops.plain()
+    1 / 0
+if __name__ == "__main__":
+    child = multiprocessing.get_context("{}").Process(target=train)
+    child.start()
+    child.join()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_of_multiprocessing_is_traced_to_its_end(tmp_path, method):
+    run_loop(tmp_path, IN_A_CHILD.format(method))
+    summary = summarize(tmp_path)
+    assert (summary.steps.count, summary.error) == (6, "ZeroDivisionError")
+
+
+@pytest.mark.slow
+def test_the_launchers_ranks_form_one_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launch = ("-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--ips", "127.0.0.1", "--nproc_per_node", "2")
+    source = "paddle.distributed.init_parallel_env(); loops.plain(paddle.DataParallel(loops.Net()))"
+    finished = run_loop(tmp_path, source, *launch, "--start_port", *free_ports(1))
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stderr.count("the trace is in") == 1
+    assert [rank.steps.count for rank in summarize(tmp_path).ranks] == [6, 6]
+    assert len(list((tmp_path / "trace").iterdir())) == 2
+
+
+def test_a_signal_to_the_command_reaches_the_program_once(tmp_path):
+    handler = "signal.signal(signal.SIGINT, lambda *_: print('heard'))"
+    (tmp_path / "job.py").write_text(f"import signal, sys; {handler}; print(flush=True); sys.stdin.read()")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, *RUN, tmp_path / "job.py"], start_new_session=True, text=True, **pipes
+    ) as job:
+        job.stdout.readline()
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.communicate()[0] == "heard\n"
 
 
 SCRIPT = f"""
@@ -82,26 +255,32 @@ def test_an_unchanged_script_with_its_own_subclasses_is_traced(tmp_path):
     metrics = metrics_in(tmp_path)
     assert metrics["train_loss"] == 0
     assert metrics["train_mem_tensor_peak"] > 0 and metrics["init_mem_cpu_peak"] > 0
-    assert len(list((tmp_path / "elsewhere").rglob("*.jsonl"))) == 1
+    assert [path.parent for path in tmp_path.rglob("*.jsonl")] == [tmp_path / "elsewhere"]
+    assert not (tmp_path / "trace").exists()
+    assert finished.stderr.endswith(f"paddle-trainer summary {tmp_path / 'elsewhere'}\n")
     assert b"paddle_trainer" not in (tmp_path / "out" / "training_args.bin").read_bytes()
-
-
-def run_command(*words):
-    from paddle_trainer.cli import main
-
-    return main(["run", *words])
 
 
 @pytest.mark.parametrize(("flags", "is_traced"), [(["--skip_memory_metrics"], 0), (["--no_skip_memory_metrics"], 1)])
 def test_the_scripts_flags_decide(isolated, tmp_path, flags, is_traced):
     (tmp_path / "job.py").write_text(SCRIPT)
-    assert isolated(run_command, "job.py", *FLAGS, *flags) == 0
+    isolated(as_under_run, "job.py", *FLAGS, *flags)
     assert ("train_mem_tensor_peak" in metrics_in(tmp_path)) == is_traced
-    assert (tmp_path / "out" / "trace").exists() == is_traced
+    assert [path.parent for path in tmp_path.rglob("*.rank0.jsonl")] == [tmp_path / "out" / "trace"] * is_traced
+
+
+def as_under_run(*argv):
+    """In a process that has Paddle already, and so starts at once."""
+    from paddle_trainer.session.tracer import trace_this_process
+
+    retrofit()
+    trace_this_process()
+    sys.argv = list(argv)
+    runpy.run_path(argv[0], run_name="__main__")
 
 
 def retrofit():
-    from paddle_trainer.retrofit import trace_upstream_trainers
+    from paddle_trainer.training.retrofit import trace_upstream_trainers
 
     trace_upstream_trainers()
 
@@ -165,6 +344,46 @@ def parse_with_a_clashing_name():
 
 def test_a_flag_that_the_script_already_has_stays_the_scripts(isolated):
     assert isolated(parse_with_a_clashing_name) == ("given", None, 3)
+
+
+def train_with_a_name_like_ours(way):
+    import dataclasses
+
+    from tests.support import models
+
+    def derive(self):
+        stack.StockTrainingArguments.__post_init__(self)
+        self.micro_batch_size = -1
+
+    retrofit()
+    fields = [("micro_batch_size", int, -1), ("note", "OnlyForTypeCheckers", None)] if way == "field" else []
+    namespace = {"property": {"micro_batch_size": property(lambda _: -1)}, "derived": {"__post_init__": derive}}
+    own = dataclasses.make_dataclass("Own", fields, bases=(stack.StockTrainingArguments,), namespace=namespace.get(way))
+    args, model, rows = own(**stack.settings("out")), models.Mlp(), set()
+    model.hidden.register_forward_pre_hook(lambda _, inputs: rows.add(len(inputs[0])))
+    stack.StockTrainer(model, args=args, train_dataset=models.mlp_rows(), data_collator=models.collate).train()
+    return args.micro_batch_size, rows == {args.per_device_train_batch_size}
+
+
+@pytest.mark.parametrize("way", ["field", "property", "derived"])
+def test_an_argument_that_the_script_already_has_stays_the_scripts(isolated, tmp_path, way):
+    assert isolated(train_with_a_name_like_ours, way) == (-1, True)
+    summary = summarize(tmp_path / "out")
+    assert summary.steps.count and "micro_batch_size" not in summary.settings.arguments
+
+
+WITHOUT_OUR_NEEDS = """
+import sys
+sys.modules["msgspec"] = None
+from {}.trainer import Trainer
+print(type(Trainer.__new__(Trainer)) is Trainer)
+"""
+
+
+def test_a_trainer_is_left_alone_where_we_cannot_load(tmp_path):
+    (tmp_path / "job.py").write_text(WITHOUT_OUR_NEEDS.format(stack.UPSTREAM))
+    finished = run_python(*RUN, "job.py", cwd=tmp_path)
+    assert finished.stdout.endswith("True\n") and "cannot import msgspec" in finished.stderr
 
 
 def train_seq2seq():

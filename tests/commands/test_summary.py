@@ -47,6 +47,39 @@ def on_a_terminal(folder, **changes):
     return shown.decode()
 
 
+def on_a_device(folder, *, capacity, rss=GIB, ran_out=None):
+    def edit(record):
+        if isinstance(record, records.Step):
+            return replace(record, reserved=Usage(GIB, GIB))
+        return replace(record, on_device=ran_out == "device") if isinstance(record, records.Failure) else record
+
+    run = runs.unfinished(runs.training(rss=rss), "out_of_memory") if ran_out else runs.training(rss=rss)
+    limits = [records.Limit(kind="physical", bytes=21 * GIB)]
+    limits += [records.Limit(kind="device", bytes=capacity)] if capacity else []
+    return runs.write(folder, map(edit, run), device="npu:0", limits=limits)
+
+
+@pytest.mark.parametrize(
+    ("run", "first", "has_host"),
+    [
+        ({"capacity": None}, "unknown on npu:0", True),
+        ({"capacity": None, "ran_out": "device"}, "unknown on npu:0", False),
+        ({"capacity": 4 * GIB}, "3.00 GiB", True),
+        ({"capacity": 4 * GIB, "ran_out": "device"}, "3.00 GiB", False),
+        ({"capacity": 4 * GIB, "ran_out": "host"}, "20.00 GiB", True),
+        ({"capacity": 4 * GIB, "rss": 20 * GIB}, "1.00 GiB", True),
+    ],
+)
+def test_the_headroom_is_that_of_the_limit_that_matters(tmp_path, capsys, run, first, has_host):
+    folder = on_a_device(tmp_path / "run", **run)
+    screen = show(capsys, folder)
+    assert f"Headroom  {first}" in screen
+    assert ("physical memory, on the host" in screen) == has_host
+    assert main(["report", str(folder), "-o", str(tmp_path / "page.html")]) == 0
+    tile = (tmp_path / "page.html").read_text(encoding="utf-8").partition("Least headroom")[2].partition("Mean step")[0]
+    assert first in tile
+
+
 def test_the_screen_has_every_part(tmp_path, capsys):
     screen = show(capsys, runs.write(tmp_path, runs.training(spikes={7: 800 * MIB})))
     check_tidy(screen, height=26)
@@ -60,13 +93,20 @@ def test_a_remedy_that_two_findings_share_is_shown_once(tmp_path, capsys):
     peak = records.Peak(stage="train", step=20, phase="forward", bytes=2 * GIB, parts=Breakdown(*[0] * 6, 2 * GIB))
     folder = runs.write(tmp_path, [*stepping(20, lambda step: {"live": step * 50 * MIB}), peak])
     screen = show(capsys, folder)
-    assert screen.count("Look for tensors") == 1 and "Follow the advice for memory_growth." in screen
-    assert show(capsys, folder, "--json").count("Look for tensors") == 2
+    assert screen.count("Look for tensors") == 1 and "Follow the advice for memory growth." in screen
+    findings = json.loads(show(capsys, folder, "--json"))["findings"]
+    assert sum("Look for tensors" in finding["advice"] for finding in findings) == 2
 
 
 def test_json_has_the_promised_keys(tmp_path, capsys):
     summary = json.loads(show(capsys, runs.write(tmp_path), "--json"))
-    assert summary["status"] == "finished" and set(summary["last"]) == {"stage", "step", "phase"}
+    assert summary["status"] == "finished" and set(summary["last"]) == {
+        "stage",
+        "step",
+        "phase",
+        "seconds_ago",
+        "stack",
+    }
     assert {"tensor_bytes", "rss_bytes", "stage", "step", "phase"} <= set(summary["peak"])
     assert list(summary["breakdown"]) == list(Breakdown.__struct_fields__)
     assert sum(summary["breakdown"].values()) == summary["peak"]["tensor_bytes"] == runs.PEAK
@@ -148,3 +188,16 @@ def test_a_terminal_gets_colour_unless_it_declines_and_a_progress_bar_for_a_long
     assert colour.search(short) and "Reading" not in short
     long = on_a_terminal(runs.write(tmp_path / "long", runs.training((runs.STEP,) * 50_000)), NO_COLOR="1")
     assert not colour.search(long) and "Reading" in long
+
+
+def test_a_scripts_own_file_for_each_rank_does_not_hide_the_trace(tmp_path, capsys):
+    runs.write(tmp_path / "trace")
+    (tmp_path / "predictions.rank0.jsonl").write_text('{"label": 1}\n')
+    assert main(["summary", str(tmp_path)]) == 0 and "finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("given", ["", "trace"])
+def test_a_folder_without_a_trace_points_to_a_run_nearby(tmp_path, capsys, given):
+    runs.write(tmp_path / "bert" / "trace")
+    assert main(["summary", str(tmp_path / given)]) == 2
+    assert f"There is one in {tmp_path / 'bert'}" in capsys.readouterr().err

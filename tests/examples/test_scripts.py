@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 
+from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.cli import main
 from tests.support import stack
 from tests.support.isolation import REPOSITORY, ChildError
 from tests.support.programs import run_python
@@ -15,6 +17,7 @@ from tests.support.programs import run_python
 pytestmark = stack.needs_paddlenlp
 
 EXAMPLES = REPOSITORY / "examples"
+SFT_ARGUMENTS = EXAMPLES / "finetune_sft.json"
 TRACED = ["--skip_memory_metrics", "false"]
 
 
@@ -102,6 +105,57 @@ def test_lora_and_recompute_each_lower_the_peak(isolated, tmp_path, family):
     assert lora["train_mem_tensor_peak"] < 0.95 * full["train_mem_tensor_peak"]
     assert recompute["train_mem_tensor_peak"] < 0.8 * full["train_mem_tensor_peak"]
     assert recompute["train_loss"] == pytest.approx(full["train_loss"])
+
+
+def tune_a_tiny_chat_model(folder, *flags):
+    from tests.support import models
+
+    models.llama().save_pretrained(str(folder))
+    tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "Ċ", *"abcdefghijklmnopqrstuvwxyz"]  # "Ċ" is a newline
+    (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    options = ["--model_name_or_path", folder, "--train_file", "chat.jsonl", "--output_dir", folder / "out"]
+    run_example("finetune_sft", SFT_ARGUMENTS, *options, "--max_seq_length", 96, *flags)
+    return results(folder / "out")
+
+
+@stack.needs_paddlenlp_3
+def test_sft_learns_the_answers_packed_or_not_and_compare_tells_which(isolated, tmp_path, capsys):
+    questions = [{"src": "why" * (1 + n % 5), "tgt": "yes"} for n in range(40)]
+    (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, [*questions, {"src": "x" * 99, "tgt": "no"}])))
+    for packed in ("true", "false"):
+        metrics = isolated(tune_a_tiny_chat_model, tmp_path / packed, "--zero_padding", packed, "--learning_rate", 0.03)
+        assert metrics["eval_loss"] < 1 and metrics["train_mem_tensor_peak"] > 0  # It starts at ln(128), or 4.9.
+    assert "40 of 41 samples" in capsys.readouterr().out
+    assert main(["compare", str(tmp_path / "true/out"), str(tmp_path / "false/out"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["settings"]["zero_padding"] == {"a": True, "b": None}
+
+
+@stack.needs_paddlenlp_3
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("job.json", '{"output_dir": ', r"cannot use the arguments in job\.json"),
+        ("chat.jsonl", '{"src": "a", "tgt": "b"}\n\n{"src": "a"}', r"chat\.jsonl, line 3: expected"),
+    ],
+)
+def test_sft_names_the_file_that_it_cannot_use(isolated, tmp_path, name, content, message):
+    (tmp_path / "job.json").write_text(SFT_ARGUMENTS.read_text())
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ChildError, match=f"SystemExit: error: {message}"):
+        isolated(run_example, "finetune_sft", "job.json", "--train_file", "chat.jsonl")
+
+
+@stack.needs_paddlenlp_3
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_smollm2_learns_to_answer_from_the_shipped_arguments(tmp_path):
+    options = ["--output_dir", tmp_path, "--max_steps", 3, "--per_device_train_batch_size", 1, "--held_out", 0.008]
+    finished = run_python(EXAMPLES / "finetune_sft.py", SFT_ARGUMENTS, *options, timeout=580)
+    assert finished.returncode == 0, finished.stderr
+    metrics, summary = results(tmp_path), summarize(tmp_path)
+    assert metrics["eval_loss"] < metrics["train_loss"] < 9  # Random weights give ln(49152), or 10.8.
+    assert summary.settings.model.parameters == 134_515_008 and summary.settings.arguments["zero_padding"]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from paddle_trainer.host import limits
-from paddle_trainer.host.cgroup import own_cgroups
+from paddle_trainer.host.limits import own_cgroups
 from paddle_trainer.units import GIB, MIB
 
 V2 = "30 1 0:26 {root} {mount} rw - cgroup2 cgroup2 rw\n"
@@ -76,3 +76,21 @@ def headroom_under_an_rlimit():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_the_headroom_under_an_rlimit_is_what_can_really_be_allocated(isolated):
     assert isolated(headroom_under_an_rlimit) == "rlimit_as"
+
+
+def test_v1_has_the_limit_of_an_ancestor_that_a_container_cannot_see(tmp_path):
+    files = {"memory.limit_in_bytes": 9223372036854771712, "memory.stat": f"hierarchical_memory_limit {3 * GIB}"}
+    (group,) = lay_out(tmp_path, "4:memory:/\n", V1, files)
+    assert group.limit() == 3 * GIB
+
+
+@pytest.mark.parametrize(("most", "high", "limit"), [("max", GIB, GIB), (2 * GIB, GIB, GIB), (GIB, "max", GIB)])
+def test_v2_takes_the_lower_of_its_two_limits(tmp_path, most, high, limit):
+    (group,) = lay_out(tmp_path, "0::/\n", V2, {"memory.max": most, "memory.high": high})
+    assert group.limit() == limit
+
+
+def test_slab_that_can_be_reclaimed_is_not_used(tmp_path):
+    stat = f"anon {2 * GIB}\nslab_reclaimable {5632 * MIB}\nslab_unreclaimable 0"
+    (group,) = lay_out(tmp_path, "0::/\n", V2, {"memory.current": 7680 * MIB, "memory.stat": stat})
+    assert group.used() == 2 * GIB

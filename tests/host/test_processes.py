@@ -1,4 +1,4 @@
-"""Hosts that mount /proc with `hidepid`, as clusters do."""
+"""Hosts that mount /proc with `hidepid`, as clusters do, and containers that restart."""
 
 import multiprocessing
 import os
@@ -10,8 +10,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from paddle_trainer.host.identity import is_running, this_process
-from paddle_trainer.host.workers import measure_workers
+from paddle_trainer.host.processes import is_running, measure_workers, oom_kills_since_start, this_process
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs /proc")
 
@@ -45,3 +44,16 @@ def count_workers_with_others_unreadable():
 
 def test_workers_are_found_where_other_processes_may_not_be_read(isolated):
     assert isolated(count_workers_with_others_unreadable) == 1
+
+
+@pytest.mark.parametrize("renewed", ["namespace_started", "cgroup_inode"])
+def test_a_restarted_containers_count_of_kills_is_not_the_old_ones(tmp_path, renewed):
+    (tmp_path / "memory.events").write_text("oom_kill 0\n")
+    now = replace(this_process(), cgroup=str(tmp_path), cgroup_inode=tmp_path.stat().st_ino, cgroup_oom_kills=0)
+    now = replace(now, host_oom_kills=now.host_oom_kills - 1)
+    old = replace(now, **{renewed: getattr(now, renewed) - 1})
+
+    assert oom_kills_since_start(now)[0] == 0
+    in_cgroup, on_host = oom_kills_since_start(old)
+    assert in_cgroup is None and on_host >= 1
+    assert is_running(old) == (renewed == "cgroup_inode")

@@ -4,9 +4,10 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.capture.recorder import existing_recorder
 from tests.support import models, stack
 from tests.support.training import callback, make_trainer
+
+CLAIMED = 0.008  # the README's bound on a forecast's error
 
 needs_recompute = pytest.mark.skipif(stack.OLD_PADDLE, reason="Paddle 2 cannot recompute on a CPU")
 
@@ -20,11 +21,9 @@ def llama_trainer(rows=None, model=None, *, batch=16, evaluates=False, extras=No
 
 
 def counted_peak():
-    """Paddle's own. Once something has reset it, the recorder knows the highest that it was."""
-    core = paddle.base.core
-    read = core.host_memory_stat_peak_value if paddle.get_device() == "cpu" else core.device_memory_stat_peak_value
-    recorder = existing_recorder()
-    return recorder.lifetime_peaks()[0] if recorder else read("Allocated", 0)
+    """Paddle's counter, from its extension module. On a device, read it in a process that has not planned."""
+    memory = "host" if paddle.get_device() == "cpu" else "device"
+    return getattr(paddle.base.libpaddle, f"{memory}_memory_stat_peak_value")("Allocated", 0)
 
 
 def rows_of_each_pass(trainer):

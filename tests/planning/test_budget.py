@@ -1,12 +1,17 @@
+import collections
+
 import numpy as np
 import paddle
 import pytest
 
 from paddle_trainer.units import MIB
-from tests.planning.common import Stream, branching_trainer, counted_peak, llama_trainer, rows_of_each_pass
+from tests.fitting import test_backbone as jobs
+from tests.planning.common import CLAIMED, Stream, branching_trainer, counted_peak, llama_trainer, rows_of_each_pass
 from tests.support import device, models, stack
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.training import records
+
+ONLY_ROWS = {"loss_chunk_size": 0, "recompute_layers": 0}
 
 
 def train_on_small_device(capacity, rows=None, **arguments):
@@ -18,9 +23,9 @@ def train_on_small_device(capacity, rows=None, **arguments):
 
 
 def test_a_batch_that_does_not_fit_trains_in_the_largest_parts_that_do(on_device, capsys):
-    passes, weights = on_device(train_on_small_device, 8 * MIB, memory_budget="100%")
+    passes, weights = on_device(train_on_small_device, 8 * MIB, memory_budget="100%", **ONLY_ROWS)
     size = max(rows for rows, _ in passes)
-    assert f"micro-batches of {size} rows of length 96" in capsys.readouterr().err
+    assert f"micro-batches of {size} samples of length 96" in capsys.readouterr().err
     with pytest.raises((MemoryError, OSError), match=r"Out of memory|ResourceExhausted"):
         on_device(train_on_small_device, 8 * MIB, micro_batch_size=int(size / 0.85) + 1)
     np.testing.assert_equal(weights, on_device(train_on_small_device, 64 * MIB, micro_batch_size=size)[1])
@@ -47,7 +52,7 @@ def test_a_longer_row_than_planning_saw_shrinks_the_micro_batch(on_device):
 
 
 def refusal(kind):
-    from paddle_trainer.planning.errors import PlanningError
+    from paddle_trainer.planning import PlanningError
 
     device.set_device_capacity(8 * MIB)
     trainer = {
@@ -66,7 +71,7 @@ def refusal(kind):
     ("kind", "phrases"),
     [
         ("weights", ["8.0 MiB", "weights 5.0 MiB", "gradients 5.0 MiB", "optimizer state 10.0 MiB", "LoRA"]),
-        ("row", ["one row of length 500", "recompute", "shorter"]),
+        ("row", ["one sample of length 500", "The least that would", "shorter samples"]),
         ("branching", ["missed a probe", "auto_micro_batch"]),
     ],
 )
@@ -87,7 +92,7 @@ def peak_of_train_stage(**arguments):
 def test_the_trace_has_the_choice_but_not_the_probes(isolated):
     peak, reasons = isolated(peak_of_train_stage, memory_budget="90%")
     assert reasons == ["budget"]
-    assert peak == pytest.approx(isolated(peak_of_train_stage)[0], rel=0.02)  # a probe has four times the rows
+    assert peak == pytest.approx(isolated(peak_of_train_stage)[0], rel=CLAIMED)  # a probe has four times the rows
 
 
 def parse(*words):
@@ -119,7 +124,7 @@ def train_rank(short_budget):
 def test_only_the_rank_that_is_short_splits_and_the_weights_are_the_same(start_child):
     (rows, weights, accuracy), (short_rows, short_weights, _) = run_ranks(start_child, train_rank, 64 * MIB)
     assert short_rows < rows == 16
-    assert accuracy == pytest.approx(1, abs=0.02)
+    assert accuracy == pytest.approx(1, abs=CLAIMED)
     np.testing.assert_equal(short_weights, weights)
 
 
@@ -134,11 +139,91 @@ def test_all_ranks_stop_if_one_cannot_meet_its_budget(start_child):
 def train_where_no_probe_fits():
     model = models.llama(num_hidden_layers=1, hidden_size=16, vocab_size=4000, tie_word_embeddings=False)
     trainer_class = type("Weighted", (stack.Trainer,), {"micro_batch_weight": lambda *_: 0.5})
-    return train_on_small_device(
-        5 * MIB, models.causal_rows(4, 32), model=model, batch=2, memory_budget="100%", trainer_class=trainer_class
-    )
+    arguments = {"batch": 2, "memory_budget": "100%", "trainer_class": trainer_class} | ONLY_ROWS
+    return train_on_small_device(5 * MIB, models.causal_rows(4, 32), model=model, **arguments)
 
 
 def test_if_even_a_probe_runs_out_it_trains_one_row_at_a_time(on_device, capsys):
     assert on_device(train_where_no_probe_fits)[0] == [(1, 32)] * 4
-    assert "micro-batches of one row, with no forecast" in capsys.readouterr().err
+    assert "micro-batches of one sample, with no forecast" in capsys.readouterr().err
+
+
+def contrastive_trainer(backbone, length=128, **arguments):
+    trainer = jobs.build("output", backbone, jobs.contrastive, **arguments)
+    trainer.train_dataset, trainer.eval_dataset = models.classification_rows(12 * jobs.BATCH, length), None
+    return trainer
+
+
+def forecast_a_backbone(backbone, length, size):
+    trainer = contrastive_trainer(backbone, length, micro_batch_size=size)
+    plan = trainer.plan_memory()
+    trainer.train()
+    return plan.peak(), counted_peak()
+
+
+@stack.needs_peak_reset
+@pytest.mark.parametrize(("backbone", "length", "size"), [("upstream", 128, 5), ("own", 512, 4)])
+def test_the_forecast_of_a_backbone_in_parts(isolated, backbone, length, size):
+    forecast, real = isolated(forecast_a_backbone, backbone, length, size)
+    assert forecast == pytest.approx(real, rel=CLAIMED)
+
+
+def train_contrastive(capacity, **arguments):
+    device.set_device_capacity(capacity)
+    return jobs.update(contrastive_trainer("upstream", **arguments))
+
+
+def test_a_budget_splits_the_backbone_of_a_contrastive_loss(on_device, capsys):
+    with pytest.raises((MemoryError, OSError), match=r"Out of memory|ResourceExhausted"):
+        on_device(train_contrastive, 8 * MIB)
+    found = on_device(train_contrastive, 8 * MIB, memory_budget="100%")
+    jobs.assert_same_update(found, on_device(train_contrastive, 64 * MIB, stock=True))
+    assert "runs in parts and the loss on the whole batch" in capsys.readouterr().err
+
+
+def train_with_large_logits(capacity, **arguments):
+    class Own(stack.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            return super().compute_loss(model, inputs, return_outputs)
+
+    model = models.llama(num_hidden_layers=1, vocab_size=2000)
+    return train_on_small_device(capacity, models.causal_rows(32, 64), model=model, trainer_class=Own, **arguments)[1]
+
+
+@pytest.mark.parametrize("arguments", [{"memory_budget": "100%"}, {"micro_batch_size": 4}, {"auto_micro_batch": True}])
+def test_a_users_loss_whose_logits_do_not_fit_falls_back_to_weights(on_device, capsys, arguments):
+    found = on_device(train_with_large_logits, 14 * MIB, loss_chunk_size=0, **arguments)
+    assert capsys.readouterr().err.count("That is unproved") == 1
+    for name, expected in on_device(train_with_large_logits, 128 * MIB).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-4)
+
+
+def train_with_a_budget_then_without():
+    trainer = llama_trainer(memory_budget="90%")
+    passes = rows_of_each_pass(trainer)
+    trainer.train()
+    trainer.args.per_device_train_batch_size = 8
+    planned = trainer.plan_memory().micro_batch_size or 8
+    trainer.args.memory_budget, trainer.args.micro_batch_size = None, 2
+    trainer.train()
+    return planned, collections.Counter(rows for rows, _ in passes).most_common(1)[0][0]
+
+
+def test_a_budgets_pick_does_not_outlive_its_arguments(isolated):
+    assert isolated(train_with_a_budget_then_without) == (8, 2)
+
+
+def step_an_optimizer_without_moments():
+    from paddle_trainer.planning.steady import has_stepped
+
+    model = paddle.nn.Linear(4, 4).to(dtype="bfloat16")
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters(), multi_precision=True)
+    before = has_stepped(optimizer)
+    model(paddle.ones([2, 4], "bfloat16")).sum().backward()
+    optimizer.step()
+    return before, has_stepped(optimizer)
+
+
+@stack.needs_paddlenlp_3
+def test_master_weights_alone_show_that_the_state_exists(on_device):
+    assert on_device(step_an_optimizer_without_moments) == (False, True)

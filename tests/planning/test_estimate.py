@@ -1,156 +1,268 @@
+"""`estimate` against real runs, against published counts, and on models that it must refuse."""
+
 import json
-import socket
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
-from paddle_trainer import cli
-from paddle_trainer.estimation.config import read_config
-from tests.planning.common import counted_peak, llama_trainer, needs_recompute
-from tests.support import models, stack
+from tests.planning import estimates
+from tests.planning.estimates import BATCH, MIXTRAL, PUBLISHED, SMALL, answer, real_peak
+from tests.support import stack
+from tests.support.device import set_device_capacity
+from tests.support.modes import PRECISIONS
+from tests.support.ranks import run_ranks
 
-LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 2000,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 512,
-    "torch_dtype": "bfloat16",
-    "fuse_rms_norm": False,
-    "tie_word_embeddings": False,
-}
-SHAPE = ("--batch-size", "4", "--seq-len", "96")
+LLAMA = SMALL["Llama"]
+SHAPE = ("--batch-size", 4, "--seq-len", 96)
+HALF = ("--precision", "bfloat16")
+ONE_CARD, LAYOUTS = 0.02, 0.05
+ALL_LEVERS = {"recompute_layers": 4, "loss_chunk_size": 80, "micro_batch_size": 2}
+TENSOR = {"tensor_parallel_degree": 2, "tensor_parallel_output": False}
+slow = pytest.mark.slow
 
 
-def write(folder, **changes):
-    values = {key: value for key, value in (LLAMA | changes).items() if value is not None}
-    (folder / "config.json").write_text(json.dumps(values))
-    return str(folder)
-
-
-def estimate(*words):
-    def no_network(*_):
-        raise AssertionError("estimate used the network")
-
-    socket.socket.connect = socket.getaddrinfo = no_network
-    return cli.main(["estimate", *SHAPE, *words])
-
-
-def train_whole(batch, length, *, lora, recompute):
-    from paddle_trainer.planning.recompute import recompute_set
-
-    model = models.llama(lora=lora, vocab_size=2000, num_hidden_layers=8, tie_word_embeddings=False)
-    with recompute_set(model, recompute):
-        llama_trainer(models.causal_rows(4 * batch, length), model, batch=batch).train()
-    return counted_peak()
-
-
-@pytest.mark.parametrize(
-    ("batch", "length", "options"),
-    [
-        (4, 96, ""),
-        (1, 8, ""),  # a shallow copy peaks in the embedding's backward, and the whole model does not
-        pytest.param(4, 96, "--recompute --lora 4 --lora-targets q_proj,v_proj", marks=needs_recompute),
-    ],
-)
-def test_against_training_the_whole_model(isolated, tmp_path, capsys, batch, length, options):
-    shape = ("--batch-size", str(batch), "--seq-len", str(length))
-    assert isolated(estimate, write(tmp_path), *shape, "--json", *options.split()) == 0
-    printed = capsys.readouterr()
-    answer = json.loads(printed.out)
-    assert "Probing a copy with 3 layers" in printed.err
-    assert sum(answer["breakdown"].values()) == answer["peak_bytes"]
-    real = isolated(train_whole, batch, length, lora=bool(options), recompute=bool(options))
-    assert answer["peak_bytes"] == pytest.approx(real, rel=0.01)
-
-
-T5 = {"vocab_size": 128, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 5, "num_heads": 2}
-
-
-def train_whole_t5():
-    library = stack.upstream("transformers")
-    model = library.T5ForConditionalGeneration(library.T5Config(bos_token_id=0, use_cache=False, **T5))
-    llama_trainer(models.causal_rows(32, 96), model, batch=4, recompute=True).train()
-    return counted_peak()
+def case(*values, marks=()):
+    words = (",".join(f"{k}={v}" for k, v in each.items()) if isinstance(each, dict) else str(each) for each in values)
+    return pytest.param(*values, marks=marks, id="-".join(filter(None, words)))
 
 
 @stack.needs_paddlenlp_3
-def test_an_encoder_and_a_decoder(isolated, tmp_path, capsys):
-    config = T5 | {"architectures": ["T5ForConditionalGeneration"], "decoder_start_token_id": 0}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert isolated(estimate, str(tmp_path), "--recompute", "--json") == 0
-    forecast = json.loads(capsys.readouterr().out)["peak_bytes"]
-    assert forecast == pytest.approx(isolated(train_whole_t5), rel=0.01)
+@pytest.mark.parametrize(
+    ("model", "precision", "arguments"),
+    [
+        case("Llama, fused", "bf16-O2-master-grad", {}),
+        case("Qwen2, tied", "bf16-O2", {"lora": True, "lora_rank": 8, "recompute": True}),
+        case("BERT", "fp16-O1", {}, marks=slow),
+        case("T5", "fp32", {"recompute_layers": 10}, marks=slow),
+        case("T5", "fp32", {"recompute_layers": 7}, marks=[slow, pytest.mark.xfail(strict=True, reason="2.1% high")]),
+        case("GPT-2", "fp16-O2", {}, marks=slow),
+        case("Qwen2, tied", "fp32", ALL_LEVERS),
+    ],
+)
+def test_one_card(isolated, on_device, model, precision, arguments):
+    arguments = PRECISIONS[precision] | arguments
+    found = isolated(estimates.for_the_test_device, SMALL[model], arguments)
+    assert found["peak_bytes"] == pytest.approx(on_device(real_peak, SMALL[model], arguments), rel=ONE_CARD)
+    assert sum(found["breakdown"].values()) == found["peak_bytes"]
+    assert (found["status"], found["upper_bounds"], found["missing"]) == (0, [], [])
 
 
-def test_the_text_says_what_was_measured_and_what_fits(isolated, tmp_path, capsys):
-    assert isolated(estimate, write(tmp_path), "--precision", "bfloat16", "--budget", "1MiB") == 1
+@slow
+@stack.needs_paddlenlp_3
+@pytest.mark.parametrize(
+    ("precision", "arguments"),
+    [
+        case("bf16-O2-master-grad", {"sharding": "stage2"}),
+        case("bf16-O2", {"sharding": "stage3"}),
+        case("fp32", TENSOR),
+        case("fp32", {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 4}),
+    ],
+)
+def test_the_fullest_of_two_cards(isolated, start_on_device, precision, arguments):
+    arguments = PRECISIONS[precision] | arguments
+    real = max(run_ranks(start_on_device, real_peak, LLAMA, arguments, world_size=2))
+    assert isolated(estimates.for_the_test_device, LLAMA, arguments, 2)["peak_bytes"] == pytest.approx(
+        real, rel=LAYOUTS
+    )
+
+
+def with_heavier_odd_layers(function, *args, **kwargs):
+    import paddle
+
+    modeling = stack.upstream("transformers.llama.modeling")
+    build = modeling.LlamaModel.__init__
+
+    def build_two_kinds(model, config):
+        build(model, config)
+        for layer in list(model.layers)[1::2]:
+            layer.mlp = paddle.nn.Sequential(layer.mlp, paddle.nn.Tanh(), type(layer.mlp)(config))
+
+    modeling.LlamaModel.__init__ = build_two_kinds
+    return function(*args, **kwargs)
+
+
+def test_layers_of_two_kinds_on_a_cpu(isolated):
+    config = LLAMA | {"num_hidden_layers": 9}
+    found = isolated(with_heavier_odd_layers, answer, config, *SHAPE, "--device", "cpu")
+    assert found["peak_bytes"] == pytest.approx(isolated(with_heavier_odd_layers, real_peak, config, {}), rel=ONE_CARD)
+    assert max(found["measured"]["layers"]) < 9 and "of Python" in found["margin"]
+
+
+@pytest.mark.skipif(not stack.OLD_PADDLE, reason="PaddleNLP's Mixtral cannot train on Paddle 3.3")
+def test_a_mixture_of_experts(isolated):
+    found = isolated(answer, MIXTRAL, *SHAPE, "--device", "cpu")
+    assert found["peak_bytes"] == pytest.approx(isolated(real_peak, MIXTRAL, {}), rel=ONE_CARD)
+    assert found["worst_routing_peak_bytes"] >= found["peak_bytes"]
+
+
+def planned_peak():
+    from tests.planning.common import llama_trainer
+    from tests.support import models
+
+    library = stack.upstream("transformers")
+    model = library.LlamaForCausalLM(library.LlamaConfig.from_dict(LLAMA | {"use_cache": False}))
+    return llama_trainer(models.causal_rows(16, 96), model, batch=4).plan_memory().peak(16, 256)
+
+
+def test_it_agrees_with_a_plan(isolated):
+    found = isolated(answer, LLAMA, "--batch-size", 16, "--seq-len", 256, "--device", "cpu")
+    assert found["peak_bytes"] == pytest.approx(isolated(planned_peak), rel=0.005)
+
+
+def count_parameters(folder):
+    from paddle_trainer.planning.twins import config, job, skeleton, upstream
+
+    counts = {}
+    for name, (values, _) in PUBLISHED.items():
+        (folder / "config.json").write_text(json.dumps(values))
+        read = config.read_config(folder)
+        read = replace(read, architecture=upstream.trainable_class(read.architecture))
+        counts[name] = skeleton.make_skeleton(job.Job(config=read, batch_size=1, seq_len=8)).parameters
+    return counts
+
+
+@stack.needs_paddlenlp_3
+def test_published_parameter_counts(isolated, tmp_path):
+    assert isolated(count_parameters, tmp_path) == {name: count for name, (_, count) in PUBLISHED.items()}
+
+
+def answer_and_resident_peak(*args):
+    import resource
+
+    return answer(*args), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+@stack.needs_paddlenlp_3
+def test_72_billion_parameters_take_little_memory(isolated):
+    config, count = PUBLISHED["Qwen2-72B"]
+    words = ("--batch-size", 1, "--seq-len", 4096, *HALF, "--cards", 8, "--sharding", "stage1", "--budget", "80GiB")
+    found, resident = isolated(answer_and_resident_peak, config, *words)
+    assert resident < 1.5 * 2**30
+    assert (found["status"], found["fits"], found["largest_batch_size"]) == (1, False, 0)
+    assert found["breakdown"]["parameters"] == pytest.approx(2 * count, rel=1e-3)
+    assert found["breakdown"]["optimizer"] == pytest.approx(12 * count / 8, rel=0.02)
+
+
+def test_stage_3_needs_room_for_the_whole_model_at_first(isolated):
+    config, count = PUBLISHED["Llama-2-7B"]
+    found = isolated(answer, config, "--batch-size", 1, "--seq-len", 8, "--cards", 64, "--sharding", "stage3")
+    assert found["breakdown"]["parameters"] == pytest.approx(4 * count / 64, rel=0.01)
+    assert found["peak_bytes"] == pytest.approx(4 * count, rel=0.01)
+    assert any("builds the whole model" in note for note in found["notes"])
+
+
+@stack.needs_paddlenlp_3
+def test_flash_attention_keeps_no_scores(isolated):
+    config, words = PUBLISHED["Qwen2-0.5B"][0], ("--batch-size", 1, "--seq-len", 4096, *HALF, "--lora", 8)
+    plain = isolated(answer, config, *words)
+    flash = isolated(answer, config | {"use_flash_attention": True}, *words, "--budget", "24GB")
+    scores = 24 * 14 * 4096**2  # which plain attention keeps in float32, and again in half precision
+    assert plain["breakdown"]["activations"] - flash["breakdown"]["activations"] == pytest.approx(6 * scores, rel=0.05)
+    assert flash["fits"] and "CUDA's context" in flash["margin"]
+    assert any("calculated: scaled_dot_product_attention" in note for note in flash["notes"])
+
+
+def real_peak_within(capacity, arguments):
+    set_device_capacity(capacity)
+    return real_peak(LLAMA, arguments)
+
+
+def as_for_the_test_device(function, *args, **kwargs):
+    import paddle
+
+    from paddle_trainer.planning import margin
+
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    margin._ASSUMED_CUDA_CONTEXT = 0  # the test device has neither
+    return function(*args, **kwargs)
+
+
+@stack.needs_paddlenlp_3
+def test_the_levers_that_it_offers_fit_a_card_of_that_size(isolated, on_device):
+    found = isolated(as_for_the_test_device, answer, LLAMA, *SHAPE, "--budget", "84MiB")
+    assert (found["status"], found["fits"]) == (1, False)
+    peak = on_device(real_peak_within, 84 * 2**20, found["fit"]["arguments"])
+    assert peak == pytest.approx(found["fit"]["peak_bytes"], rel=ONE_CARD)
+    with pytest.raises((MemoryError, OSError)):
+        on_device(real_peak_within, 84 * 2**20, {})
+
+
+@stack.needs_paddlenlp_3
+def test_listed_layouts_fit_when_pasted_into_a_file_of_arguments(isolated):
+    config, budget = PUBLISHED["Qwen2-7B"][0], ("--cards", 8, "--budget", "40GB")
+    found = isolated(answer, config, "--batch-size", 1, "--seq-len", 2048, *HALF, "--flash-attention", *budget)
+    first, *_, last = found["layouts"]
+    assert found["fits"] and found["arguments"] == first["arguments"]
+    assert "tensor_parallel_degree" not in first["arguments"] and last["arguments"]["tensor_parallel_degree"] > 1
+    pasted = isolated(answer, config, *budget, arguments=last["arguments"] | {"max_length": 2048})
+    assert pasted["fits"] and pasted["peak_bytes"] == last["peak_bytes"]
+
+
+def test_flags_win_over_a_file_of_arguments(isolated):
+    arguments = BATCH | PRECISIONS["bf16-O2"] | {"release_grads": True}
+    found = isolated(answer, LLAMA, "--precision", "float32", "--batch-size", 2, arguments=arguments)
+    assert (found["precision"], found["batch_size"], found["seq_len"]) == ("float32", 2, 96)
+    assert any('"release_grads" is not modelled' in note for note in found["notes"])
+
+
+def test_the_text_and_the_released_keys(isolated, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    assert isolated(estimates.run, tmp_path, *SHAPE, *HALF, "--budget", "1MiB", "--accumulation", 2) == 1
     lines = capsys.readouterr().out.splitlines()
-    parameters = 2 * 2000 * 32 + 8 * (4 * 32 * 32 + 3 * 32 * 64 + 2 * 32) + 32
-    assert lines[0] == f"LlamaForCausalLM: {parameters:,} parameters in 8 layers"
+    parameters = 2 * 4000 * 192 + 6 * (2 * 192 * 192 + 2 * 192 * 64 + 3 * 192 * 512 + 2 * 192) + 192
+    assert lines[0] == f"LlamaForCausalLM: {parameters:,} parameters in 6 layers"
     assert ["optimizer", f"{12 * parameters / 2**20:.1f}", "MiB", "calculated"] in map(str.split, lines)
-    assert any(line.startswith("Measured on cpu in float32") for line in lines)
-    assert lines[-1] == "It does not fit in 1.0 MiB. Not even one row does."
+    assert any(line.startswith("  activations") and line.endswith("measured on twins") for line in lines)
+    assert any(line.startswith("--accumulation changes the peak only") for line in lines)
+    assert lines[-1] == "It does not fit in 1.0 MiB. Not even one sample does."
+    found = isolated(answer, LLAMA, *SHAPE, "--budget", "1GiB", "--optimizer", "momentum")
+    assert found.keys() >= {
+        *("architecture", "layers", "parameters", "batch_size", "seq_len", "recompute", "optimizer", "precision"),
+        *("lora_rank", "measured", "peak_bytes", "breakdown", "calculated", "upper_bounds", "margin_bytes", "margin"),
+        *("budget_bytes", "fits", "largest_batch_size"),
+    }
+    assert found["measured"].keys() >= {"device", "precision", "layers", "error"}
+    assert found["breakdown"]["optimizer"] == 4 * parameters
+
+
+def test_no_flat_verdict_rests_on_a_bound(isolated):
+    config = LLAMA | {"use_fused_linear_cross_entropy": True}
+    found = isolated(answer, config, "--batch-size", 64, "--seq-len", 256, "--budget", "1GiB")
+    assert (found["fits"], found["status"], found["upper_bounds"]) == (None, 2, ["activations", "temporaries"])
+
+
+def branches_on_length(values):
+    return values.tanh() if values.shape[1] > 40 else values
+
+
+def branches_on_what_only_the_third_twin_has(values):
+    return values.tanh() if values.shape[1] > 100 else values
+
+
+def follows_the_data(values):
+    return values + values[values > 0].tanh().mean()
+
+
+def pads_to_a_multiple(values):
+    import paddle
+
+    return values + paddle.tile(values[:, :1], [1, -(-values.shape[1] // 64) * 64, 1]).mean()
+
+
+def with_in_each_layer(extra, *args):
+    mlp = getattr(stack.upstream("transformers.llama.modeling"), "MLP" if stack.FORMERS else "LlamaMLP")
+    forward = mlp.forward
+    mlp.forward = lambda layer, values: forward(layer, extra(values))
+    return answer(*args)
 
 
 @pytest.mark.parametrize(
-    ("changes", "words", "cause"),
-    [
-        ({"hidden_size": 1 << 20, "num_attention_heads": 1 << 13}, (), "Its probes, with 3 of 8 layers, need about"),
-        ({"architectures": ["LamaForCausalLM"]}, (), "has no model 'LamaForCausalLM'"),
-        ({"architectures": ["LlamaModel"]}, (), "--architecture"),
-        ({"num_attention_heads": 5}, (), "LlamaForCausalLM cannot train with it"),
-        ({}, ("--lora", "4", "--lora-targets", "query"), "There are: down_proj"),
-        ({}, ("--seq-len", "513"), "it allows 512 positions"),
-    ],
+    "extra", [branches_on_length, branches_on_what_only_the_third_twin_has, follows_the_data, pads_to_a_multiple]
 )
-def test_a_model_that_cannot_be_probed(isolated, tmp_path, capsys, changes, words, cause):
-    assert isolated(estimate, write(tmp_path, **changes), *words) == 2
-    assert cause in capsys.readouterr().err
-
-
-@stack.needs_paddlenlp
-def test_recompute_that_the_model_ignores_is_refused(isolated, tmp_path, capsys):
-    folder = write(tmp_path, architectures=["GPT2LMHeadModel"], model_type="gpt2", recompute_granularity="none")
-    assert isolated(estimate, folder, "--recompute") == 2
-    assert "recompute changes nothing" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (None, "Give a local config.json"),
-        ("", "not JSON"),
-        pytest.param("[" * 100_000, "not JSON", id="nested"),
-        ("[]", "not an object"),
-        ({"num_hidden_layers": None}, 'no "num_hidden_layers"'),
-        ({"hidden_size": None}, 'no "hidden_size"'),
-        ({"hidden_size": "32"}, '"hidden_size" must be a whole number'),
-        ({"num_hidden_layers": 10**9}, "the limit is 1,000"),
-        ({"num_decoder_layers": 2}, "differ in depth"),
-        ({"architectures": None}, "--architecture"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
-    ],
-)
-def test_a_file_that_cannot_be_used(tmp_path, capsys, content, cause):
-    if isinstance(content, dict):
-        write(tmp_path, **content)
-    elif content is not None:
-        (tmp_path / "config.json").write_text(content)
-    assert cli.main(["estimate", str(tmp_path), *SHAPE]) == 2
-    assert cause in capsys.readouterr().err
-
-
-def test_a_models_name_is_not_looked_up(isolated, capsys):
-    assert isolated(estimate, "meta-llama/Llama-2-7b") == 2
-    assert "No such file or directory" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_encodings_that_editors_save_in(tmp_path, encoding):
-    file = tmp_path / "saved.json"
-    file.write_text(json.dumps(LLAMA | {"note": "café"}, indent=2, ensure_ascii=False), encoding, newline="\r\n")
-    assert read_config(file).values.items() >= read_config(Path(write(tmp_path))).values.items()
+def test_a_model_that_defeats_its_twins_gets_only_what_is_known(isolated, capsys, extra):
+    found = isolated(with_in_each_layer, extra, LLAMA, *SHAPE, "--budget", "80GiB")
+    assert "does not follow from its shape alone" in capsys.readouterr().err
+    assert (found["status"], found["fits"], found["peak_bytes"]) == (2, None, None)
+    weights = 4 * found["parameters"]
+    assert found["breakdown"] == {"parameters": weights, "gradients": weights, "optimizer": 2 * weights}
+    assert "activations" in found["missing"]

@@ -5,32 +5,109 @@ import re
 import paddle
 import pytest
 
+from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.units import MIB
-from tests.planning.common import Stream, branching_trainer, counted_peak, llama_trainer, needs_recompute
+from tests.planning.common import (
+    CLAIMED,
+    Stream,
+    branching_trainer,
+    counted_peak,
+    llama_trainer,
+    needs_recompute,
+    rows_of_each_pass,
+)
 from tests.support import device, models, stack
 from tests.support.ranks import run_ranks
 
 
-def forecast_and_train(kind):
-    from paddle_trainer.planning.recompute import recompute_set
+def model_and_rows(kind):
+    if kind == "bert":
+        return models.bert(dropout=0.1), models.classification_rows
+    return models.llama(lora=kind == "lora"), models.causal_rows
 
-    model = models.bert(dropout=0.1) if kind == "bert" else models.llama(lora=kind == "lora")
-    rows = models.classification_rows if kind == "bert" else models.causal_rows
-    plan = llama_trainer(rows(8, 32), model, batch=2).plan_memory()
+
+def forecast_larger(kind):
+    model, rows = model_and_rows(kind)
+    return llama_trainer(rows(8, 32), model, batch=2).plan_memory().peak(16, 128, recompute=kind == "recompute")
+
+
+def train_larger(kind):
+    from paddle_trainer.planning.rehearsal import recompute_set
+
+    model, rows = model_and_rows(kind)
     with recompute_set(model, kind == "recompute"):
-        llama_trainer(rows(64, 128), model).train()
-    return plan.peak(batch_size=16, seq_len=128, recompute=kind == "recompute"), counted_peak()
+        llama_trainer(rows(256, 128), model).train()
+    return counted_peak()
 
 
 @pytest.mark.parametrize("kind", ["llama", "bert", "lora", pytest.param("recompute", marks=needs_recompute)])
 def test_the_peak_at_a_larger_batch_and_length(isolated, kind):
-    forecast, real = isolated(forecast_and_train, kind)
-    assert forecast == pytest.approx(real, rel=0.01)
+    assert isolated(forecast_larger, kind) == pytest.approx(isolated(train_larger, kind), rel=CLAIMED)
 
 
 def test_the_peak_on_a_device(on_device):
-    forecast, real = on_device(forecast_and_train, "llama")
-    assert forecast == pytest.approx(real, rel=0.02)
+    assert on_device(forecast_larger, "llama") == pytest.approx(on_device(train_larger, "llama"), rel=CLAIMED)
+
+
+def plan_micro_batches(size):
+    trainer = llama_trainer(models.causal_rows(256, 128), micro_batch_size=size)
+    plan = trainer.plan_memory()
+    trainer.train()
+    parts = plan.breakdown()
+    assert sum(getattr(parts, name) for name in parts.__struct_fields__) == plan.peak()
+    return plan.peak(), counted_peak(), plan.peak(16), plan.margin() < plan.margin(16), str(plan)
+
+
+def test_a_plan_gives_the_peak_of_the_trainers_own_micro_batches(isolated):
+    forecast, real, whole, has_less_margin, text = isolated(plan_micro_batches, 5)
+    assert forecast == pytest.approx(real, rel=CLAIMED)
+    assert has_less_margin and "batch size 16 in micro-batches of 5" in text and "runs whole" in text
+    forecast, real, _, has_less_margin, text = isolated(plan_micro_batches, 16)
+    assert forecast == whole == pytest.approx(real, rel=CLAIMED)
+    assert not has_less_margin and "micro-batches" not in text
+
+
+def plan_or_train(case, *, plans):
+    if case == "gradient hook":  # so the loss runs on the whole batch
+        trainer = llama_trainer(models.causal_rows(256, 128), models.llama(vocab_size=4000), micro_batch_size=2)
+        trainer.model.parameters()[0].register_hook(lambda gradient: None)
+    else:  # inputs that outweigh all else
+        settings = {"auto_micro_batch": case == "batches kept", "recompute_layers": int(case == "batches not kept")}
+        blocks = paddle.nn.Sequential(*(paddle.nn.Sequential(paddle.nn.Linear(64, 64)) for _ in range(2)))
+        model, rows = models.Mlp(features=16384, hidden=64), models.mlp_rows(1024, features=16384)
+        model.activation = blocks
+        trainer = llama_trainer(rows, model, gradient_accumulation_steps=16, **settings)
+    if plans:
+        return trainer.plan_memory().peak()
+    trainer.args.skip_memory_metrics = False  # Paddle's own peak misses large batches, which another thread allocates
+    trainer.train()
+    return summarize("output").peak.tensor_bytes
+
+
+@stack.needs_peak_reset
+@pytest.mark.parametrize("case", ["gradient hook", "batches kept", "batches not kept"])
+def test_a_plan_is_of_the_way_that_training_takes(on_device, case):
+    forecast, real = (on_device(plan_or_train, case, plans=plans) for plans in (True, False))
+    assert forecast == pytest.approx(real, rel=CLAIMED)
+
+
+def plan_under_a_budget():
+    trainer = llama_trainer(models.causal_rows(64, 128))
+    trainer.args.memory_budget = "11MiB"
+    plan, passes = trainer.plan_memory(), rows_of_each_pass(trainer)
+    trainer.train()
+    return plan.micro_batch_size, max(rows for rows, _ in passes), plan.peak()
+
+
+def train_in_parts_of(size):
+    llama_trainer(models.causal_rows(64, 128), micro_batch_size=size).train()
+    return counted_peak()
+
+
+def test_a_plan_gives_the_peak_of_the_micro_batches_that_a_budget_set_later_will_pick(on_device):
+    planned, picked, forecast = on_device(plan_under_a_budget)
+    assert planned == picked < 16
+    assert forecast == pytest.approx(on_device(train_in_parts_of, picked), rel=CLAIMED)
 
 
 def wide_mlp(optimizer_name):
@@ -50,6 +127,36 @@ def test_the_calculated_optimizer_state_is_what_training_makes(isolated, optimiz
     assert calculated == pytest.approx(measured, abs=64)
 
 
+class HalfWeights(paddle.nn.Layer):
+    """Keeps bfloat16 weights, and computes in float32, for which a CPU has kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = paddle.nn.LayerList(paddle.nn.Linear(512, 512) for _ in range(16)).to(dtype="bfloat16")
+
+    def forward(self, features, labels):
+        return sum((features * layer.weight[0].astype("float32")).mean() for layer in self.layers)
+
+
+def plan_master_gradients():
+    add = paddle.Tensor.add_
+    paddle.Tensor.add_ = lambda total, more: add(total, more.astype(total.dtype))  # on a CPU, Paddle 2 cannot mix them
+    model, schedule = HalfWeights(), paddle.optimizer.lr.StepDecay(0.01, 1000)
+    only_clipping = type("OnlyClipping", (paddle.optimizer.SGD,), {"_append_optimize_op": lambda *_: None})
+    optimizer = only_clipping(schedule, parameters=model.parameters(), grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0))
+    extras = {"optimizers": (optimizer, schedule)}
+    trainer = llama_trainer(models.mlp_rows(64, 512), model, batch=2, extras=extras, bf16=True, amp_master_grad=True)
+    plan = trainer.plan_memory()
+    trainer.train()
+    return plan.peak(), counted_peak()
+
+
+@stack.needs_paddlenlp
+def test_clipping_copies_master_gradients_where_paddle_does(isolated):
+    forecast, real = isolated(plan_master_gradients)
+    assert forecast == pytest.approx(real, rel=CLAIMED)
+
+
 def evaluate(shortest, argmax):
     extras = {"compute_metrics": lambda _: {}}
     if argmax:
@@ -67,7 +174,7 @@ def evaluate(shortest, argmax):
 @pytest.mark.parametrize(("shortest", "argmax"), [(None, False), (8, False), (8, True)])
 def test_evaluations_peak_counts_predictions_and_one_late_long_batch(isolated, shortest, argmax):
     forecast, real = isolated(evaluate, shortest, argmax)
-    assert forecast == pytest.approx(real, rel=0.04)
+    assert forecast == pytest.approx(real, rel=CLAIMED)
 
 
 def ask_the_plan():
@@ -97,7 +204,7 @@ def test_a_plan_inverts_adds_up_and_prints(on_device):
 
 
 def plan_branching():
-    from paddle_trainer.planning.errors import PlanningError
+    from paddle_trainer.planning import PlanningError
 
     plan = branching_trainer().plan_memory()
     with pytest.raises(PlanningError, match="missed a probe by"):
@@ -121,7 +228,7 @@ class FixedLength(paddle.nn.Layer):
 
 
 def plan_fixed_length():
-    from paddle_trainer.planning.errors import PlanningError
+    from paddle_trainer.planning import PlanningError
 
     trainer = llama_trainer(models.classification_rows(256, 200), FixedLength(), batch=64)
     plan = trainer.plan_memory()
@@ -155,11 +262,11 @@ def plan_t5():
 @stack.needs_paddlenlp
 def test_targets_keep_their_own_length(isolated):
     forecast, real = isolated(plan_t5)
-    assert forecast == pytest.approx(real, rel=0.01)
+    assert forecast == pytest.approx(real, rel=CLAIMED)
 
 
 def refusal(change):
-    from paddle_trainer.planning.errors import PlanningError
+    from paddle_trainer.planning import PlanningError
 
     trainer = llama_trainer()
     profiler = paddle.profiler.Profiler() if change == "profiler" else None
@@ -169,8 +276,10 @@ def refusal(change):
         trainer.train_dataset, trainer.args.dataloader_num_workers = Stream(row for row in models.causal_rows().rows), 1
     if change == "compiled":
         trainer.model = paddle.jit.to_static(models.Mlp())
-    if change == "stage2":
-        trainer.args.sharding = ["stage2"]
+    if change == "fleet":
+        trainer.using_fleet_model = True
+    if change == "no backward":
+        trainer.training_step = lambda model, inputs: paddle.zeros([])
     with pytest.raises(PlanningError) as refused:
         trainer.plan_memory()
     del profiler
@@ -182,7 +291,8 @@ def refusal(change):
     [
         ("profiler", "one profiler"),
         ("no data", "no train_dataset"),
-        ("stage2", "stage2"),
+        ("fleet", "PaddleFleet"),
+        ("no backward", "made no gradient"),
         ("compiled", "to_static"),
         ("workers", "only once"),
     ],
@@ -200,5 +310,5 @@ def plan_sharded():
 
 
 @stack.needs_paddlenlp_3
-def test_under_sharding_stage_1_the_forecast_is_a_close_upper_bound(start_child):
-    assert all(1 <= ratio < 1.08 for ratio in run_ranks(start_child, plan_sharded))
+def test_under_sharding_stage_1_the_forecast_holds_on_the_cpu(start_child):
+    assert run_ranks(start_child, plan_sharded) == pytest.approx([1, 1], abs=CLAIMED)

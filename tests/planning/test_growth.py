@@ -16,7 +16,8 @@ SIZES = {
 def extrapolate(alignment, sizes):
     import numpy as np
 
-    from paddle_trainer.planning.growth import Growth, Shape
+    from paddle_trainer.planning.forecast import Shape
+    from paddle_trainer.planning.growth import Growth
     from paddle_trainer.planning.probes import sequence_shapes
 
     shapes = sequence_shapes(2048)[:-1]

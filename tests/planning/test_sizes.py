@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.sizes import parse_budget
-from paddle_trainer.units import GIB, KIB, MIB, TIB, format_bytes
+from paddle_trainer.units import GIB, KIB, MIB, TIB, format_bytes, parse_budget
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

@@ -42,9 +42,20 @@ class Page:
         self.resize(1280)
         driver.get(self._address)
 
-    def resize(self, width):
-        size = {"width": width, "height": 3000, "deviceScaleFactor": 1, "mobile": False}
+    def resize(self, width, height=3000, is_phone=False):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": is_phone}
         self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        self.driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": is_phone})
+
+    def swipe(self, x, y, up):
+        moves = [("touchMove", [{"x": x, "y": y - up * part / 10}]) for part in range(1, 11)]
+        for kind, points in [("touchStart", [{"x": x, "y": y}]), *moves, ("touchEnd", [])]:
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    def boxes(self, selector):
+        return self.evaluate(
+            f"[...document.querySelectorAll('{selector}')].map((node) => node.getBoundingClientRect())"
+        )
 
     def find(self, selector):
         return self.driver.find_element("css selector", selector)

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
+from paddle_trainer.host.processes import this_process
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import Breakdown, Phases, Usage
 from paddle_trainer.units import GIB, MIB, MILLISECOND
@@ -30,12 +31,20 @@ def header(**changes):
         process=records.Process(host="node", pid=1, started=1, boot="another"),
         software={"paddle": "3.3.1"},
         device="cpu",
-        model=records.Model(name="Net", parameters=1000, trainable_parameters=1000, parameter_bytes=4000),
+        model=records.Model(
+            name="Net", parameters=1000, trainable_parameters=1000, parameter_bytes=4000, splits_loss=True
+        ),
         arguments={"per_device_train_batch_size": 4},
         limits=[records.Limit(kind="cgroup", bytes=16 * GIB, taken=GIB)],
         sources={"process": "exact", "tensors": "exact", "timing": "exact"},
     )
     return replace(usual, **changes)
+
+
+def dead_process():
+    """One of this host, whose number another process now has."""
+    process = this_process()
+    return replace(process, started=process.started - 1)
 
 
 def phases(wall):

@@ -1,10 +1,11 @@
+import itertools
 import json
 import random
 import re
 
 import pytest
 from msgspec.structs import replace
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
 from paddle_trainer.analysis.summary import summarize
@@ -69,9 +70,11 @@ def test_a_real_run_shows_the_figures_of_its_summary_wide_and_narrow(open_report
     assert summary.findings[0].id == "out_of_memory"
     assert page.texts(".finding p") == [text for one in summary.findings for text in (one.message, one.advice)]
     assert page.texts(".tile b")[:2] == [format_bytes(summary.peak.tensor_bytes), format_bytes(summary.peak.rss_bytes)]
-    assert format_bytes(summary.breakdown.activations) in page.texts("#breakdown td")
+    assert format_bytes(summary.breakdown.activations) in page.texts(".breakdown td")
     assert format_bytes(summary.peak.tensor_bytes) in page.texts("#memory-chart .annotation-text")
-    assert {"Eval", "Checkpoint", "Loader workers"} <= set(page.texts("#memory-legend span"))
+    assert {"Evaluation", "Checkpoint", "Loader workers"} <= {
+        text.lstrip("■") for text in page.texts("#memory-legend span")
+    }
     assert "per_device_train_batch_size" in page.texts("#settings dt")
     page.resize(360)
     page.wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 360)
@@ -85,16 +88,184 @@ def test_dragging_zooms_and_the_buttons_rescale(open_report, tmp_path):
 
     assert extent("xaxis") == [0, 3]
     plot = page.find("#memory-chart .draglayer .xy2 .nsewdrag")
+    width = plot.size["width"]
     drag = ActionChains(page.driver, duration=50).move_to_element(plot).click_and_hold()
     drag.move_by_offset(100, 0).move_by_offset(100, 0).release().perform()
     page.wait_until(lambda: extent("xaxis") != [0, 3])
-    assert extent("xaxis") == pytest.approx([1.5, 1.5 + 3 * 200 / plot.size["width"]], abs=0.02)
+    assert extent("xaxis") == pytest.approx([1.5, 1.5 + 3 * 200 / width], abs=0.02)
     page.find("#memory-reset").click()
     assert extent("xaxis") == [0, 3]
 
     assert extent("yaxis3")[1] < 2048 and curve(page, "Limit")[0] == 15 * 1024
     page.find("#to-limit").click()
     assert extent("yaxis3")[1] > 15 * 1024
+
+
+def point_at(page, name, x):
+    """Returns what the page then reads out."""
+    chart = page.find(f"#{name}-chart")
+    axis = f"byId('{name}-chart')._fullLayout.xaxis"
+    offset = page.evaluate(f"{axis}._offset + {axis}.l2p({x})") - chart.size["width"] / 2
+    ActionChains(page.driver, duration=0).move_to_element_with_offset(chart, round(offset), 0).perform()
+    return page.texts(f"#{name}-readout > *")
+
+
+def table(page, name):
+    page.find(f"#{name}-figures summary").send_keys(Keys.ENTER)
+    rows = (
+        f"[...document.querySelectorAll('#{name}-figures tr')].map((row) => [...row.cells].map((c) => c.textContent))"
+    )
+    return page.wait_until(lambda: page.evaluate(rows))
+
+
+def test_the_pointer_gives_the_step_under_it_and_the_axis_has_steps(open_report, tmp_path):
+    page = open_report(runs.write(tmp_path, runs.training(spikes={7: 500 * MIB}, eval_every=10)))
+    for step in range(1, 21):
+        start = (step - 1) / 10 + 0.5 * (step > 10)
+        assert [point_at(page, "memory", start + part)[0] for part in (0.01, 0.09)] == [f"Step {step}"] * 2
+    assert "Tensor peak 500.00 MiB" in point_at(page, "memory", 0.61)
+    assert point_at(page, "memory", 1.1)[::2] == ["Evaluation after step 10", "Tensor peak 250.00 MiB"]
+    assert point_at(page, "time", 6.6)[:3] == ["Step 7", "Data 10.00 ms", "Forward 30.00 ms"]
+    assert {"0.5 sstep 5", "2 sstep 15"} <= set(page.texts("#memory-chart .xtick"))
+
+
+def test_the_keyboard_reaches_every_figure(open_report, tmp_path):
+    page = open_report(runs.write(tmp_path, runs.training(spikes={19: 500 * MIB})))
+    page.find("#memory-reset").send_keys(Keys.TAB)
+    ActionChains(page.driver).send_keys(Keys.END, Keys.LEFT, "++").perform()
+    assert page.texts("#memory-readout > *")[:3] == ["Step 19", "At 1.90 s", "Tensor peak 500.00 MiB"]
+    assert page.evaluate("byId('memory-chart').layout.xaxis.range") == pytest.approx([1.5, 2])
+    ActionChains(page.driver).send_keys(Keys.HOME).perform()
+    assert page.evaluate("byId('memory-chart').layout.xaxis.range") == pytest.approx([0, 0.5])
+    ActionChains(page.driver).send_keys("+" * 25).perform()
+    start, end = page.evaluate("byId('memory-chart').layout.xaxis.range")
+    assert end - start == pytest.approx(2e-6)
+    ActionChains(page.driver).send_keys(Keys.ESCAPE).perform()
+    assert page.evaluate("byId('memory-chart').layout.xaxis.range") == [0, 2]
+
+    assert table(page, "memory")[19] == ["Step 19", "1.90 s", "500.00 MiB", "200.00 MiB", "1,024.00 MiB"]
+    assert table(page, "time")[20] == ["Step 20", "10.00 ms", "30.00 ms", "40.00 ms", "10.00 ms", "10.00 ms"]
+    assert ["head", "Linear", "20.0 MiB", "1.0 MiB", "20.0 ms"] in table(page, "layer")
+    page.find("#layer-figures tbody tr:nth-child(3) button").send_keys(Keys.ENTER)
+    assert page.texts("#layer-path button") == ["Net", "Block ×2"]  # noqa: RUF001
+
+
+def eventful():
+    """A save, a smaller micro-batch and a stall, and then an OOM."""
+    stack = [records.Stack(name="main", frames=[records.Frame(file="/job/data.py", line=41, function="read_image")])]
+    for record in runs.unfinished(runs.training([STEP] * 11 + [10 * STEP] + [STEP] * 8), "out_of_memory"):
+        step = record.step if isinstance(record, records.Step) else None
+        if step == 8:
+            yield records.MicroBatch(stage="train", step=8, size=2, reason="out_of_memory", loss_chunk_size=64)
+        if step == 12:
+            stall = records.Stall(at=15 * STEP, since=11 * STEP, stage="train", step=12, phase="data", threads=stack)
+            yield from (stall, replace(stall, at=20 * STEP, has_ended=True))
+        yield record
+        if step == 5:
+            yield records.Checkpoint(at=record.at + 1000, step=5, wall=1000, tensors=records.Usage(MIB, MIB))
+
+
+def test_saves_sizes_stalls_and_failures_are_marked_where_they_happened(open_report, tmp_path):
+    page = open_report(runs.write(tmp_path, eventful()))
+    marks = page.evaluate(
+        "byId('memory-chart').data.filter((one) => one.mode === 'text').map((one) => [one.name, ...one.x])"
+    )
+    assert {name: round(x, 2) for name, x in marks} == {
+        "Checkpoint": 0.5,
+        "Micro-batch change": 0.8,
+        "Stall": 1.55,
+        "Failure": 2.9,
+    }
+    assert (
+        point_at(page, "memory", 0.75)[-1]
+        == "Event Micro-batches of 2 samples from step 8, loss_chunk_size=64, after an OOM"
+    )
+    assert point_at(page, "memory", 1.5)[-1] == "Event Stalled for 900.0 ms at step 12, while loading data"
+    assert table(page, "memory")[-1][-1] == "Out of memory at step 21, in forward"
+
+
+def test_a_run_killed_in_a_stall_shows_its_stack(open_report, tmp_path):
+    frames = [records.Frame(file="/job/data.py", line=41, function="read_image")]
+    threads = [records.Stack(name="main", frames=frames)]
+    stall = records.Stall(at=90 * STEP, since=21 * STEP, stage="train", step=21, phase="backward", threads=threads)
+    page = open_report(runs.write(tmp_path, [*runs.unfinished(runs.training()), stall], process=runs.dead_process()))
+    assert page.find("#stack li").text == "read_image data.py:41"
+    assert point_at(page, "memory", 5)[-1] == (
+        "Event Stalled for 6.9 s at step 21, in backward. Killed at step 21, in backward"
+    )
+
+
+def test_a_leak_lists_its_holders_and_no_id_is_left_in_the_prose(open_report, tmp_path):
+    holder = records.Holder(
+        path="History.values", type="list", count=40, item="Tensor", tensor_bytes=4000 * MIB, added=1
+    )
+    leaking = [
+        replace(record, live=100 * MIB * record.step) if isinstance(record, records.Step) else record
+        for record in runs.training([STEP] * 40)
+    ]
+    run = runs.write(
+        tmp_path, [records.Holders(step=40, compared=2, grown=[holder]), *runs.unfinished(leaking, "out_of_memory")]
+    )
+    page = open_report(run)
+    assert page.texts(".holders tbody tr > *")[-3:] == ["History.values", "40", "3.91 GiB"]
+    prose = page.find("#findings").text
+    assert "Follow the advice for out of memory." in prose
+    assert not [finding.id for finding in summarize(run).findings if finding.id in prose]
+
+
+def test_an_untimed_step_has_a_bar_and_the_tensor_line_lies_on_the_reserved_one(open_report, tmp_path):
+    run = [
+        replace(record, reserved=records.Usage(PEAK, PEAK)) if isinstance(record, records.Step) else record
+        for record in runs.timed_late(runs.training())
+        if not (isinstance(record, records.Timing) and record.step == 7)
+    ]
+    page = open_report(runs.write(tmp_path, run))
+    assert point_at(page, "time", 7) == ["Step 7", "Not timed by phase 100.00 ms"]
+    assert page.evaluate("byId('time-chart').data.at(-1).y.slice(5, 8)") == [None, 100, None]
+    assert "only their whole time" in page.find("#time-note").text
+    drawn = page.evaluate("byId('memory-chart').data.slice(0, 2).map((trace) => [trace.name, trace.line.width])")
+    assert drawn == [["Reserved", 4], ["Tensor peak", 1.75]]
+
+
+def two_ranks(folder):
+    runs.write(folder, runs.training(peak=2 * PEAK), rank=0, world_size=2)
+    return runs.write(folder, rank=1, world_size=2)
+
+
+def test_another_rank_keeps_the_zoom_brings_its_breakdown_and_survives_back(open_report, tmp_path):
+    page = open_report(two_ranks(tmp_path))
+    page.find("#memory-in").click()
+    Select(page.find("#rank")).select_by_visible_text("Rank 1")
+    assert page.evaluate("byId('memory-chart').layout.xaxis.range") == [0.5, 1.5]
+    breakdown = page.find("[data-rank]:not([hidden]) .breakdown").text
+    assert "rank 1" in breakdown and "Activations 200.0 MiB" in " ".join(breakdown.split())
+    page.driver.get("about:blank")
+    page.driver.back()
+    chosen = Select(page.find("#rank")).first_selected_option.text
+    assert max(curve(page, "Tensor peak")) == {"Rank 0": 800, "Rank 1": 400}[chosen]
+
+
+def test_on_a_phone_a_swipe_scrolls_and_nothing_is_clipped_or_overprinted(open_report, tmp_path):
+    page = open_report(two_ranks(tmp_path))
+    page.resize(390, height=800, is_phone=True)
+    page.wait_until(lambda: page.evaluate("byId('memory-chart')._fullLayout.width") < 390)
+    page.evaluate("byId('memory-chart').scrollIntoView({block: 'center'})")
+    before = page.evaluate("scrollY")
+    page.swipe(200, 450, up=150)
+    page.wait_until(lambda: page.evaluate("scrollY") > before + 100)
+    assert page.evaluate("byId('memory-chart').layout.xaxis.range") == [0, 2]
+
+    titles = page.boxes("#memory-chart :is(.annotation-text, .xtick)")
+    for one, other in itertools.combinations(titles, 2):
+        apart = (
+            max(one[low], other[low]) >= min(one[high], other[high])
+            for low, high in (("left", "right"), ("top", "bottom"))
+        )
+        assert any(apart)
+    highest, half = page.boxes("#ranks td:nth-child(5) i")
+    assert highest["right"] < 390 and half["width"] == pytest.approx(highest["width"] / 2, abs=1)
+    page.evaluate("openLayer(charts.layers.length - 1)")
+    assert page.find("#layer-path").text.split() == ["Net", "Block", "×2", "attention", "×2"]  # noqa: RUF001
 
 
 def test_a_click_opens_a_layer(open_report, tmp_path):
@@ -160,7 +331,7 @@ def test_each_rank_has_a_row_and_can_be_charted(open_report, tmp_path):
 def test_what_was_not_measured_is_not_shown_as_zero(open_report, tmp_path, run):
     page = open_report(runs.write(tmp_path, run))
     assert page.texts(".tile b")[0] == "n/a"
-    assert "not measured" in page.find("#breakdown").text and "not measured" in page.find("#layers").text
+    assert "not measured" in page.find(".breakdown").text and "not measured" in page.find("#layers").text
 
 
 def test_a_long_run_stays_small_and_keeps_its_spike(tmp_path):

@@ -1,8 +1,11 @@
-"""An accelerator for machines that have none: builds the plug-in in `device.cc`.
+"""The device that tests run on: the one that `TEST_DEVICE` names, such as "gpu", or else the plug-in in `plugin/`.
 
-Paddle runs its real caching allocator on it, with the "Allocated" and "Reserved" counters, release and retry, and the
-real `MemoryError`. Kernels fall back to the CPU. It has no asynchronous work, no event timing and no
-`paddle.device.cuda`.
+Paddle runs its real caching allocator on the plug-in, with "Allocated" and "Reserved", release and retry, and the
+real `MemoryError`. It has float16, bfloat16 and collectives. It has no asynchronous work, no event timing, no fused
+attention and no `paddle.device.cuda`.
+
+An operator that `plugin/kernels.cc` lacks falls back to the CPU, which distorts: an in-place result gets a new buffer,
+and some results stay on the host. Suspect that first when a figure is odd only on this device.
 
 It holds 1 GiB, or `TESTDEV_CAPACITY` bytes, until `set_device_capacity` changes that. Paddle reports the capacity as
 `paddle.base.core.get_device_properties("testdev", 0).total_memory`; the public `paddle.device.get_device_properties`
@@ -10,31 +13,102 @@ refuses such a device, and no call gives the free memory.
 """
 
 import ctypes
+import fcntl
+import hashlib
 import importlib.util
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support import stack
 
 NAME = "testdev"
+CARD = os.environ.get("TEST_DEVICE")
 LIBRARY = f"lib{NAME}.so"
+SOURCES = Path(__file__).with_name("plugin")
+CACHE = Path(__file__).parents[2] / "build" / NAME
+
+needs_plugin = pytest.mark.skipif(bool(CARD), reason="knows the plug-in's name or size")
 
 
 def find_compiler():
     return shutil.which(os.environ.get("CXX", "g++"))
 
 
-def build(compiler, folder):
-    """Compile the plug-in into `folder`, and return the environment variables that make Paddle load it."""
-    headers = Path(importlib.util.find_spec("paddle").origin).with_name("include")
-    options = ["-std=c++17", "-shared", "-fPIC", f"-I{headers}"]
+def build(compiler, mailbox):
+    """Compile the plug-in unless it is cached, and return the environment variables that make Paddle load it.
+
+    Ranks leave their messages to each other in the folder `mailbox`.
+    """
+    paddle = Path(importlib.util.find_spec("paddle").origin).resolve().parent
+    command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w", f"-I{paddle / 'include'}"]
+    sources, libraries = [SOURCES / "device.cc"], []
     if not stack.OLD_PADDLE:
-        options.append("-DHAS_DEVICE_PROPERTIES")
-    subprocess.run([compiler, *options, Path(__file__).with_suffix(".cc"), "-o", folder / LIBRARY], check=True)
-    # Strided views need kernels that the fallback to the CPU does not provide.
-    return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}
+        command.append("-DPADDLE_3")
+        sources = sorted(SOURCES.glob("*.cc"))
+        libraries = [f"-L{paddle / 'libs'}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{paddle / 'libs'}"]
+    version = paddle / "version" / "__init__.py"
+    objects = [_cached("part.o", [*command, "-c", source], source, version) for source in sources]
+    library = _cached(LIBRARY, [compiler, "-shared", *objects, *libraries])
+    return {
+        "CUSTOM_DEVICE_ROOT": str(library.parent),
+        "TESTDEV_MAILBOX": str(mailbox),
+        "FLAGS_use_stride_kernel": "0",  # Strided views need kernels that the fallback to the CPU does not provide.
+    }
+
+
+def _cached(name, command, *inputs):
+    """What the compiler's `command` makes, in a folder named after the command and the contents of `inputs`."""
+    key = hashlib.sha256(repr([command, *(path.read_bytes() for path in inputs)]).encode()).hexdigest()[:16]
+    product, draft = CACHE / key / name, CACHE / f"{key}.draft"
+    product.parent.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Each test worker comes here.
+        if not product.exists():
+            subprocess.run([*command, "-o", draft], check=True)
+            draft.rename(product)
+    return product
+
+
+def select(name):
+    """Make the device `name` current in this process."""
+    import paddle
+
+    paddle.set_device(name)
+    if name == NAME:
+        _allow_bfloat16(paddle)
+        _group_transfers(paddle)
+        # Sharding stage 1 fuses tensors only on the devices in this table.
+        importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper").alignment[NAME] = 512
+
+
+def _allow_bfloat16(paddle):
+    """Paddle's autocast and its sharded gradient clip take bfloat16 only on custom devices that they know by name."""
+
+    class PaddleWithoutCustomDevices:
+        CustomPlace = type("NoPlace", (), {})
+
+        def __getattr__(self, name):
+            return getattr(paddle, name)
+
+    importlib.import_module("paddle.amp.auto_cast")._is_custom_device_bfloat16_supported = lambda: True
+    clip = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer"
+    importlib.import_module(clip).paddle = PaddleWithoutCustomDevices()
+
+
+def _group_transfers(paddle):
+    """Paddle does not tell a custom device that transfers form a group, and an interleaved pipeline would deadlock."""
+    groups = paddle.base.core.ProcessGroup
+    start, end, plugin = groups._start_coalescing, groups._end_coalescing, _plugin()
+    groups._start_coalescing = lambda group: (start(group), plugin.GroupStart())
+    groups._end_coalescing = lambda group, *tasks: (plugin.GroupEnd(), end(group, *tasks))
+
+
+def _plugin():
+    return ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY)))
 
 
 def set_device_capacity(size):
@@ -43,4 +117,6 @@ def set_device_capacity(size):
     The limit applies to what Paddle reserves from now on. Blocks in its cache stay usable, so call
     `paddle.device.empty_cache()` first when lowering it.
     """
-    ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY))).SetCapacity(ctypes.c_size_t(size))
+    if CARD:
+        pytest.skip("only the plug-in's capacity can be set")
+    _plugin().SetCapacity(ctypes.c_size_t(size))

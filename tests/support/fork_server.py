@@ -13,12 +13,14 @@ import pickle
 import reprlib
 import signal
 import sys
+import threading
 import traceback
 from multiprocessing.connection import Connection
 
 import pytest
 
 from tests.support import stack
+from tests.support.device import CARD, select
 
 
 def preload():
@@ -95,8 +97,13 @@ def become_own_process(folder, working_dir, environment):
 def call(request, device):
     try:
         function, args, kwargs = pickle.loads(request.read_bytes())
-        sys.modules["paddle"].set_device(device)
-        return "returned", function(*args, **kwargs), ""
+        select(device)
+        lost = []  # a thread's exception would otherwise only be printed
+        threading.excepthook = lambda raised: lost.append(raised) if "paddle-trainer" in raised.thread.name else None
+        result = function(*args, **kwargs)
+        if lost:
+            raise lost[0].exc_value
+        return "returned", result, ""
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg, ""
     except BaseException as error:
@@ -121,7 +128,8 @@ def describe(error):
 
 
 if __name__ == "__main__":
-    preload()
+    if sys.argv[2] != CARD:  # Importing Paddle starts a real card's driver, which does not survive a fork.
+        preload()
     sys.stdout.flush()
     serve(Connection(int(sys.argv[1])), sys.argv[2])
     os._exit(0)  # Unloading Paddle takes a second and serves nothing.

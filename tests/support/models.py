@@ -62,15 +62,21 @@ def gpt(*, dropout=0.0, seed=0, **config):
     return _build("GPT", "ForCausalLM", seed, {"ignore_index": IGNORED} | _dropout(dropout) | config)
 
 
-def llama(*, lora=False, seed=0, **config):
+def llama(*, lora=False, pipeline=False, seed=0, **config):
     """A `LlamaForCausalLM`, or with `lora` a `LoRAModel` of rank 4 on its query and value projections."""
     on_cpu = {"fuse_rms_norm": False} if stack.FORMERS else {}
-    model = _build("Llama", "ForCausalLM", seed, on_cpu | config)
+    model = _build("Llama", "ForCausalLMPipe" if pipeline else "ForCausalLM", seed, on_cpu | config)
     if lora:
         peft = stack.upstream("peft")
         model = peft.LoRAModel(model, peft.LoRAConfig(target_modules=[".*q_proj.*", ".*v_proj.*"], r=4, lora_alpha=8))
         model.mark_only_lora_as_trainable()
     return model
+
+
+def sentence_embedder(*, seed=0, **config):
+    """A `Qwen2SentenceEmbedding`, for the batches of `tuning.embedding`."""
+    own = {"num_key_value_heads": 2, "embedding_negatives_cross_device": False}
+    return _build("Qwen2", "SentenceEmbedding", seed, own | config)
 
 
 def _dropout(rate):

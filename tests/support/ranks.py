@@ -1,4 +1,4 @@
-"""Runs a function in two real processes, joined over gloo on 127.0.0.1.
+"""Runs a function in several real processes that meet on 127.0.0.1.
 
     def train(output_dir):  # runs in each rank; making `TrainingArguments` joins them
         ...
@@ -6,6 +6,8 @@
     def test_ranks_agree(start_child, tmp_path):
         first, second = run_ranks(start_child, train, tmp_path)
 
+With `start_child` the ranks are on the CPU and use gloo, which has data parallel and sharding stage 1. With
+`start_on_device` they are on the device, which has every mode. There are two unless you pass `world_size`.
 `start_ranks` gives the running children instead, for ranks that fail or are killed.
 """
 
@@ -13,7 +15,9 @@ import contextlib
 import os
 import socket
 
-WORLD_SIZE = 2
+import pytest
+
+from tests.support import device
 
 
 def free_ports(count):
@@ -21,13 +25,27 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def _backend(kind, rank):
+    """The variables that give a rank its device and its collectives."""
+    if kind == "cpu":
+        return {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"}
+    if kind == "gpu":
+        return {"PADDLE_DISTRI_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo", "FLAGS_selected_gpus": str(rank)}
+    index = 0 if kind == device.NAME else rank  # Each process has a plug-in device of its own.
+    return {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": kind, f"FLAGS_selected_{kind}s": str(index)}
+
+
 def _as_rank(rank, ports, function, args, kwargs):
     import paddle
 
+    kind = paddle.get_device().partition(":")[0]
+    if kind == "gpu":
+        if paddle.device.cuda.device_count() < len(ports):
+            pytest.skip(f"needs {len(ports)} cards")
+        paddle.set_device(f"gpu:{rank}")
     endpoints = [f"127.0.0.1:{port}" for port in ports]
     os.environ.update(
-        GLOO_SOCKET_IFNAME="lo",
-        PADDLE_DISTRI_BACKEND="gloo",
+        _backend(kind, rank),
         PADDLE_MASTER=endpoints[0],
         PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
         PADDLE_CURRENT_ENDPOINT=endpoints[rank],
@@ -41,11 +59,23 @@ def _as_rank(rank, ports, function, args, kwargs):
     return function(*args, **kwargs)
 
 
-def start_ranks(start_child, function, /, *args, **kwargs):
-    ports = free_ports(WORLD_SIZE)
-    return [start_child(_as_rank, rank, ports, function, args, kwargs) for rank in range(WORLD_SIZE)]
+def start_ranks(start_child, function, /, *args, world_size=2, **kwargs):
+    if world_size == 1:
+        return [start_child(function, *args, **kwargs)]
+    ports = free_ports(world_size)
+    return [start_child(_as_rank, rank, ports, function, args, kwargs) for rank in range(world_size)]
 
 
-def run_ranks(start_child, function, /, *args, **kwargs):
-    """Each rank's result."""
-    return [child.result() for child in start_ranks(start_child, function, *args, **kwargs)]
+def run_ranks(start_child, function, /, *args, world_size=2, **kwargs):
+    """Each rank's result. A rank's failure is raised at once, since the others may wait for it for ever."""
+    __tracebackhide__ = True
+    children = start_ranks(start_child, function, *args, world_size=world_size, **kwargs)
+
+    def failed():
+        return [child for child in children if child.poll()]
+
+    for child in children:
+        child.wait_until(lambda child=child: child.poll() is not None or failed())
+    for child in failed():
+        child.result()
+    return [child.result() for child in children]

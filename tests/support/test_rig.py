@@ -7,8 +7,9 @@ import time
 import psutil
 import pytest
 
-from tests.support import stack
-from tests.support.isolation import ChildError, set_device_capacity
+from tests.support import device, stack
+from tests.support.isolation import REPOSITORY, ChildError, set_device_capacity
+from tests.support.programs import run_python
 
 MIB = 1 << 20
 
@@ -74,6 +75,16 @@ def fill_device():
 
 def test_the_device_has_the_capacity_it_is_given(on_device):
     assert on_device(fill_device) == ("Place(testdev:0)", 40 * MIB, 64 * MIB)
+
+
+@pytest.mark.slow
+@stack.needs_paddlenlp_3
+def test_the_device_tests_run_on_a_card_that_is_named(device_environment):
+    """The plug-in stands in for the card, and is treated as one: no build, no preloading, no setting of capacity."""
+    chosen = ["-m", "device", "-k", "capacity_it_is_given or repeatably and mlp", "-p", "no:cacheprovider", __file__]
+    card = device_environment | {"TEST_DEVICE": device.CARD or device.NAME}
+    done = run_python("-m", "pytest", *chosen, cwd=REPOSITORY, **card)
+    assert "1 passed, 1 skipped" in done.stdout, done.stdout
 
 
 def losses_of_two_runs(name):

@@ -3,6 +3,7 @@
 import paddle
 
 from paddle_trainer import read_trace
+from paddle_trainer.trace.reader import find_run
 from paddle_trainer.units import MIB
 from tests.support import models, stack
 
@@ -44,6 +45,11 @@ def tensor_of(mebibytes):
 
 def records(folder, kind):
     return [record for record in read_trace(folder) if isinstance(record, kind)]
+
+
+def records_by_rank(folder, kind):
+    traces = sorted(find_run(folder), key=lambda trace: trace.header.rank)
+    return [records(trace.path, kind) for trace in traces]
 
 
 class PlantedMlp(models.Mlp):

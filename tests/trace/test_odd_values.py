@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from paddle_trainer.cli import main
-from paddle_trainer.host.cgroup import read_counters
+from paddle_trainer.host.limits import read_counters
 from tests.trace.test_reader import LINES, VERSION_1
 
 RECORDS = [json.loads(line) for line in LINES]

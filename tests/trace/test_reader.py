@@ -1,6 +1,7 @@
 import codecs
+import dataclasses
+import itertools
 import json
-import os
 import tracemalloc
 from pathlib import Path
 from typing import get_args
@@ -11,14 +12,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from paddle_trainer import read_trace
-from paddle_trainer.trace.errors import TraceError
-from paddle_trainer.trace.reader import find_run, read_chunks
+from paddle_trainer.cli import main
+from paddle_trainer.trace.reader import TraceError, find_run
 from paddle_trainer.trace.records import AnyRecord, Position, Step
 from paddle_trainer.trace.writer import TraceWriter
-from paddle_trainer.units import MIB
+from paddle_trainer.units import MIB, format_bytes
 from tests.support.programs import run_python
 
-# Never rewrite this file: it stands for the traces that users already have.
+# Never rewrite these: they stand for the traces that users already have. The folder holds a run and its summary, byte
+# for byte and figure for figure as that release wrote them.
+RELEASED = Path(__file__).with_name("release_0_1_0")
 VERSION_1 = Path(__file__).with_name("version1.jsonl")
 CONTENT = VERSION_1.read_bytes()
 LINES = CONTENT.splitlines()
@@ -57,7 +60,10 @@ def write_run(folder, run, started, rank=0):
     return TraceWriter(folder, replace(HEADER, run=run, started=started, rank=rank)).path
 
 
-def test_a_version_1_trace_opens_with_every_field_as_it_was_written():
+@pytest.mark.parametrize(
+    ("path", "kinds"), [(VERSION_1, 17), (*RELEASED.glob("*.jsonl"), 15)], ids=["every kind", "0.1.0"]
+)
+def test_a_version_1_trace_opens_with_every_field_as_it_was_written(path, kinds):
     def plain(value):
         if hasattr(value, "__struct_fields__") and value.__struct_config__.array_like:
             return [getattr(value, name) for name in value.__struct_fields__]
@@ -70,9 +76,26 @@ def test_a_version_1_trace_opens_with_every_field_as_it_was_written():
             return all(agrees(*pair) for pair in zip(value, written, strict=True))
         return plain(value) == written
 
-    for record, line in zip(RECORDS, LINES, strict=True):
+    trace = read_trace(path)
+    for record, line in zip(trace, path.read_bytes().splitlines(), strict=True):
         assert agrees(record, json.loads(line)), line
-    assert len({type(record) for record in RECORDS}) == 17
+    assert trace.header.version == (1, 0) and len(set(map(type, trace))) == kinds
+
+
+def test_a_released_trace_gives_every_figure_that_its_release_gave_and_both_reports(tmp_path, capsys):
+    def kept(now, then):
+        """`now`, without the keys that were added since."""
+        if isinstance(then, dict):
+            return {key: kept(now[key], value) for key, value in then.items()}
+        return [kept(*pair) for pair in zip(now, then, strict=True)] if isinstance(then, list) else now
+
+    then = json.loads((RELEASED / "summary.json").read_bytes())
+    for finding in then["findings"]:
+        del finding["message"], finding["advice"]  # words may improve
+    assert main(["summary", str(RELEASED), "--json"]) == 0
+    assert kept(json.loads(capsys.readouterr().out), then) == then
+    for form in ("html", "chrome"):
+        assert main(["report", str(RELEASED), "--format", form, "-o", str(tmp_path / form)]) == 0
 
 
 def test_the_order_inside_version_1_arrays_keeps_its_meaning(scratch):
@@ -120,7 +143,7 @@ def test_a_trace_that_is_still_being_written_shows_more_each_time(tmp_path):
 
 def test_a_line_that_is_finished_during_the_read_is_not_taken_for_damage(scratch):
     scratch.write_bytes(CONTENT + b'{"kind":"step",')
-    chunks = read_chunks(read_trace(scratch))
+    chunks = read_trace(scratch).chunks()
     records = next(chunks) + next(chunks)
     with scratch.open("ab") as file:
         file.write(b'"step":9,"at":9}\n')
@@ -134,7 +157,11 @@ def test_a_position_that_is_rewritten_during_the_read_is_skipped(scratch):
         if size > len(LINES[0]) + 1:
             scratch.write_bytes(CONTENT)
 
-    records = [record for chunk in read_chunks(read_trace(scratch), finish_rewriting) for record in chunk]
+    records = [
+        record
+        for chunk in dataclasses.replace(read_trace(scratch), on_read=finish_rewriting).chunks()
+        for record in chunk
+    ]
     assert records == [HEADER, *RECORDS[2:]]
 
 
@@ -198,7 +225,6 @@ def test_a_damaged_header_is_named(scratch):
     "damage",
     [
         b'{"kind":"step","st',
-        b"\x00" * 50,
         b'{"kind":"step","step":"one","at":1}',
         b'{"kind":"step"}',
         b'{"kind":"note","topic":"\xff","message":""}',
@@ -206,7 +232,7 @@ def test_a_damaged_header_is_named(scratch):
         b"\x1b[2J",
         b'{"kind":"step","step":1,"at":%d}' % 10**400,
     ],
-    ids=["cut", "zeros", "wrong type", "missing field", "not utf-8", "deep", "escape", "past any float"],
+    ids=["cut", "wrong type", "missing field", "not utf-8", "deep", "escape", "past any float"],
 )
 @pytest.mark.parametrize("steps_before", [0, 20_000])
 def test_damage_in_the_middle_is_refused_with_its_line(scratch, damage, steps_before):
@@ -217,8 +243,7 @@ def test_damage_in_the_middle_is_refused_with_its_line(scratch, damage, steps_be
 
 @pytest.mark.parametrize(("before", "line"), [(b"", 1), (CONTENT, len(LINES) + 1)], ids=["first", "last"])
 def test_an_absurdly_long_line_is_refused_without_being_read(scratch, before, line):
-    scratch.write_bytes(before + b"{")
-    os.truncate(scratch, 256 * MIB)
+    scratch.write_bytes(before + b"{" + b" " * (32 * MIB))
     tracemalloc.start()
     with pytest.raises(TraceError, match=f"line {line}: the line is longer than 1 MiB"):
         list(read_trace(scratch))
@@ -227,10 +252,26 @@ def test_an_absurdly_long_line_is_refused_without_being_read(scratch, before, li
     assert peak < 8 * MIB
 
 
+@pytest.mark.parametrize("size", [1, 4096, 3 * MIB])
+@pytest.mark.parametrize("start", [0, 7, 300_000, 2 * MIB])
+def test_a_range_of_zeros_costs_only_the_records_under_it(scratch, start, size):
+    lines = [b'{"kind":"step","step":%d,"at":1,"x":"%s"}\n' % (step, b"." * 200) for step in range(18_000)]
+    body, ends = bytearray(b"".join(lines)), list(itertools.accumulate(map(len, lines)))
+    size = min(size, len(body) - start)
+    body[start : start + size] = bytes(size)
+    untouched = [n for n, end in enumerate(ends) if end - 1 <= start or end - len(lines[n]) >= start + size]
+
+    records = read(scratch, CONTENT + body)[len(RECORDS) :]
+
+    assert [record.step for record in records if type(record).__name__ == "Step"] == untouched
+    notes = [record for record in records if type(record).__name__ == "Note"]
+    assert notes[-1].message.startswith(f"{format_bytes(size)} of the trace are zeros")
+
+
 def test_progress_adds_up_to_the_file(scratch):
     scratch.write_bytes(CONTENT + b'{"kind":"step","step":1,"at":1}\n' * 20_000)
     sizes = []
-    assert sum(map(len, read_chunks(read_trace(scratch), sizes.append))) == len(RECORDS) + 20_000
+    assert len(list(dataclasses.replace(read_trace(scratch), on_read=sizes.append))) == len(RECORDS) + 20_000
     assert len(sizes) > 2 and sum(sizes) == scratch.stat().st_size
 
 

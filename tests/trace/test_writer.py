@@ -117,3 +117,19 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, caplog, fol
     use(writer)
     (warning,) = caplog.messages
     assert writer.stopped and warning.endswith("Training goes on without it.")
+
+
+@pytest.mark.timeout(20)
+def test_a_signal_handler_may_append_in_the_middle_of_an_append(tmp_path, monkeypatch):
+    writer, write = TraceWriter(tmp_path, HEADER), os.write
+
+    def interrupted(descriptor, data):
+        monkeypatch.undo()
+        written = write(descriptor, data)
+        writer.append(Step(step=2, at=2))
+        return written
+
+    monkeypatch.setattr(os, "write", interrupted)
+    writer.append(Step(step=1, at=1))
+    writer.close()
+    assert [record.step for record in read_trace(writer.path) if isinstance(record, Step)] == [1, 2]

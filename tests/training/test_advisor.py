@@ -98,6 +98,7 @@ def train_with_a_broken_digest(folder):
     return train(folder)
 
 
+@pytest.mark.usefixtures("faults_only_warn")
 def test_a_fault_in_the_advisor_costs_one_warning_and_nothing_of_the_trace(isolated, tmp_path, capsys):
     assert isolated(train_with_a_broken_digest, tmp_path) == 4
     assert capsys.readouterr().err.count("Tracing failed") == 1

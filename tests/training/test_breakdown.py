@@ -12,7 +12,8 @@ from msgspec.structs import astuple
 from paddle_trainer.trace.records import Layer, Note, Peak, Step
 from paddle_trainer.units import MIB
 from tests.support import models, stack
-from tests.support.training import callback, make_trainer, records, tensor_of
+from tests.support.ranks import run_ranks
+from tests.support.training import callback, make_trainer, records, records_by_rank, tensor_of
 
 BATCH, LENGTH, HIDDEN = 8, 64, 64
 SIZE = {"hidden_size": HIDDEN, "intermediate_size": 4 * HIDDEN, "vocab_size": 512}
@@ -140,7 +141,7 @@ def test_released_gradients_are_not_counted_where_they_do_not_exist(isolated, tm
 
 def count_master_weights():
     from paddle_trainer.capture.census import take_census
-    from paddle_trainer.capture.device import Device
+    from paddle_trainer.compat.device import Device
 
     layer = paddle.nn.Linear(256, 256, bias_attr=False)
     layer.to(dtype="float16")
@@ -292,7 +293,7 @@ def test_under_to_static_layers_step_aside_and_say_so(isolated, tmp_path):
 def count_shards():
     """Frees the weight and keeps its shards as sharding stage 3 does, which itself refuses a CPU."""
     from paddle_trainer.capture.census import take_census
-    from paddle_trainer.capture.device import Device
+    from paddle_trainer.compat.device import Device
 
     layer = paddle.nn.Linear(1024, 1024, bias_attr=False)
     optimizer = paddle.optimizer.SGD(parameters=layer.parameters())
@@ -308,8 +309,8 @@ def test_stage_3_shards_are_parameters_and_gradients(isolated):
 
 def look_at_auto_parallel_tensors():
     from paddle_trainer.capture.census import Tally
-    from paddle_trainer.capture.device import Device
-    from paddle_trainer.training.batches import count_tokens
+    from paddle_trainer.capture.tokens import count_tokens
+    from paddle_trainer.compat.device import Device
 
     mesh = paddle.distributed.ProcessMesh([0], dim_names=["x"])
     spread = paddle.Tensor(paddle.ones([64, 64]), process_mesh=mesh, placements=[paddle.distributed.Replicate()])
@@ -338,11 +339,9 @@ def test_parameters_on_several_meshes_are_a_pipeline(isolated):
 
 def with_a_pipeline(model):
     pipeline = paddle.distributed.fleet.meta_parallel.PipelineLayer
-    model.stages = type("Unbuilt", (pipeline,), {"__init__": paddle.nn.Layer.__init__, "_num_stages": 2})()
-
-
-def with_stage_3(model):
-    model.head.weight.fw_storage = None
+    model.stages = type(
+        "Unbuilt", (pipeline,), {"__init__": paddle.nn.Layer.__init__, "_num_stages": 2, "_stage_id": 0}
+    )()
 
 
 def with_a_fault(model):
@@ -360,16 +359,17 @@ def train_altered(output_dir, alter):
     return count_hooks(model)
 
 
-@pytest.mark.parametrize(("alter", "reason"), [(with_a_pipeline, "pipeline parallel"), (with_stage_3, "stage 3")])
-def test_layers_step_aside_where_hooks_would_mislead_or_block(isolated, tmp_path, alter, reason):
-    isolated(train_altered, tmp_path, alter)
+def test_layers_step_aside_in_a_pipeline_whose_schedule_is_unknown(isolated, tmp_path):
+    isolated(train_altered, tmp_path, with_a_pipeline)
 
     assert records(tmp_path, Layer) == []
-    assert [reason in note.message for note in records(tmp_path, Note)] == [True]
+    assert ["pipeline parallel" in note.message for note in records(tmp_path, Note)] == [True]
 
 
 @pytest.mark.parametrize(("alter", "measured"), [(with_a_fault, False), (with_a_templates_parameters, True)])
-def test_an_odd_layer_leaves_no_hook_behind(isolated, tmp_path, alter, measured):
+def test_an_odd_layer_leaves_no_hook_behind(request, isolated, tmp_path, alter, measured):
+    if not measured:
+        request.getfixturevalue("faults_only_warn")
     assert isolated(train_altered, tmp_path, alter) == 0
     assert bool(records(tmp_path, Layer)) == measured
 
@@ -385,3 +385,88 @@ def test_layers_that_never_ran_are_not_reported_as_empty(isolated, tmp_path):
 
     assert records(tmp_path, Layer) == []
     assert ["called none" in note.message for note in records(tmp_path, Note)] == [True]
+
+
+def train_with_teachers(output_dir):
+    model = models.Mlp(hidden=16384)
+    trainer = make_trainer(output_dir, model, models.mlp_rows(1024))
+    trainer.teacher, trainer.judges = models.Mlp(hidden=32768), {"strict": models.Mlp(hidden=8192), "same": model}
+    trainer.train()
+
+
+def test_every_model_that_the_trainer_holds_is_parameters(isolated, tmp_path):
+    isolated(train_with_teachers, tmp_path)
+    parts = records(tmp_path, Peak)[-1].parts
+    assert parts.parameters == pytest.approx(4 * 20 * (16384 + 32768 + 8192), rel=0.001)
+    assert abs(parts.other) < 0.1 * MIB
+
+
+class SparseBag(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.embedding = paddle.nn.Embedding(20_000, 256, sparse=True)
+
+    def forward(self, input_ids, labels):
+        return self.embedding(input_ids).mean()
+
+
+def train_sparse(output_dir):
+    model = SparseBag()
+    schedule = paddle.optimizer.lr.StepDecay(0.01, step_size=1000)
+    optimizer = paddle.optimizer.SGD(schedule, parameters=model.parameters())
+    update = optimizer.step
+    optimizer.step = lambda: (tensor_of(64), update())  # puts the peak where the gradient is whole
+    make_trainer(output_dir, model, models.causal_rows(256, 512), extras={"optimizers": (optimizer, schedule)}).train()
+
+
+@stack.needs_paddlenlp
+def test_sparse_gradients_are_gradients(isolated, tmp_path):
+    isolated(train_sparse, tmp_path)
+    peak = records(tmp_path, Peak)[-1]
+    assert (peak.phase, peak.parts.gradients) == ("optimizer", 4 * 512 * 256 * 4)
+    assert abs(peak.parts.other) < 0.01 * peak.bytes
+
+
+def train_as_ranks_and_leak(output_dir, leak, held=[]):  # noqa: B006
+    leaking = callback(on_step_end=lambda state, **_: held.append(tensor_of(leak)) if state.global_step == 2 else None)
+    make_trainer(output_dir, models.Mlp(hidden=65536), models.mlp_rows(1024), callbacks=[leaking]).train()
+
+
+@stack.needs_paddlenlp_3
+def test_data_parallels_buckets_are_gradients_and_hide_no_leak(start_child, tmp_path):
+    run_ranks(start_child, train_as_ranks_and_leak, tmp_path, 3)
+    for peaks in records_by_rank(tmp_path, Peak):
+        parts = peaks[-1].parts
+        assert (parts.gradients, parts.other) == pytest.approx((2 * parts.parameters, 3 * MIB), rel=0.02)
+
+
+def train_as_a_fleet_model(output_dir):
+    """PaddleFleet's models are pipelines of one stage. The package needs CUDA, so this one is built here."""
+    from paddle.distributed import fleet
+    from paddle.distributed.fleet.base import topology
+
+    shape = topology.CommunicateTopology(["data", "pipe", "sharding", "sep", "model"], [1] * 5)
+    fleet.init(is_collective=True)
+    paddle.distributed.ParallelEnv.device_id = 0  # A CPU has none.
+    blocks = [Block(256), Block(256)]
+    model = fleet.meta_parallel.PipelineLayer(blocks, topology=shape, loss_fn=lambda values, _: values.mean())
+    model._prepare_pipeline_inputs_func = lambda batches: [[batch[key] for batch in batches] for key in batches[0]]
+    fleet.fleet._user_defined_strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 1024}
+    rows = models.mlp_rows(1024, features=256).rows * 2
+    settings = {"per_device_train_batch_size": 1024, "gradient_accumulation_steps": 2, "max_steps": 2}
+    trainer = make_trainer(output_dir, model, models.Rows(rows), remove_unused_columns=False, **settings)
+    trainer.using_fleet_model = True
+    stack.upstream("trainer.trainer").is_paddlefleet_available = lambda: True
+    trainer.train()
+
+
+@pytest.mark.skipif(not stack.FORMERS, reason="needs PaddleFormers")
+def test_a_fleet_model_has_its_activations_and_layers(isolated, tmp_path):
+    isolated(train_as_a_fleet_model, tmp_path)
+
+    assert all(step.merged for step in records(tmp_path, Step)) and records(tmp_path, Note) == []
+    assert records(tmp_path, Peak)[-1].parts.activations == pytest.approx(4 * MIB, rel=0.02)
+    blocks = [
+        (layer.calls, round(layer.activations / MIB)) for layer in records(tmp_path, Layer) if layer.type == "Block"
+    ]
+    assert blocks == [(1, 2), (1, 2)]

@@ -8,8 +8,8 @@ import pytest
 
 from paddle_trainer import StepClock
 from paddle_trainer.capture.timers import EventTimer, HostTimer, SyncTimer
+from paddle_trainer.session import steps as session_steps
 from paddle_trainer.trace.records import Peak, Step
-from paddle_trainer.training import clock_hooks
 from paddle_trainer.units import MIB, MILLISECOND, SECOND
 from tests.support import models, stack
 from tests.support.training import (
@@ -65,7 +65,7 @@ def train_on_a_fake_clock(output_dir, timer=HostTimer, resume=None, trainer_clas
     """A batch: data 1 s, forward 2 s, backward 4 s. A step: optimizer 8 s, a callback 16 s. All else: hours."""
     machine, logs = FakeMachine(), []
     work = machine.sleep if timer is HostTimer else machine.launch
-    clock_hooks.open_timer = lambda device: machine.timer(timer)
+    session_steps.open_timer = lambda device, **options: machine.timer(timer)
     # The loader's own thread runs ahead of the loop, so the wait is planted where the loop takes a batch.
     iterator = paddle.io.dataloader.dataloader_iter._DataLoaderIterSingleProcess
     take = iterator.__next__
@@ -223,7 +223,7 @@ def train_on_padded_rows(output_dir, mask):
         return models.collate(rows) | {"input_ids": ids} | ({"attention_mask": masks[mask]} if mask in masks else {})
 
     machine, logs = FakeMachine(), []
-    clock_hooks.open_timer = lambda device: machine.timer(HostTimer)
+    session_steps.open_timer = lambda device, **options: machine.timer(HostTimer)
     collate.tokenizer = type("Tokenizer", (), {"pad_token_id": 0, "eos_token_id": 1 if mask == "pad id" else 0})
     make_trainer(
         output_dir, Ignoring(), extras={"data_collator": collate}, callbacks=[keep_logs(logs)], logging_steps=2

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_trainer.log import RAISE_FAULTS
 from paddle_trainer.trace.records import Failure, StageEnd
 from paddle_trainer.units import GIB, MIB
 from tests.support import models, stack
@@ -238,13 +239,17 @@ def train_with_a_fault(output_dir, target):
     "target",
     [
         "host.resident.KernelResident.take",
-        "capture.gauges.TensorGauge.take",
-        "training.journal.Journal.add",
-        "training.phases.batch_shape",
-        "training.pulse.host_limits",
+        "capture.meter.TensorGauge.take",
+        "trace.writer.TraceWriter._append",
+        "trace.writer.TraceWriter.set_position",
+        "session.session.batch_shape",
+        "capture.process.host_limits",
     ],
 )
-def test_a_fault_of_our_own_gives_one_warning_and_training_goes_on(isolated, tmp_path, capsys, target):
+def test_a_fault_of_our_own_gives_one_warning_and_training_goes_on(isolated, tmp_path, capsys, monkeypatch, target):
+    with pytest.raises(PermissionError, match="planted"):  # as it does in every other test
+        isolated(train_with_a_fault, tmp_path / "raising", target)
+    monkeypatch.setenv(RAISE_FAULTS, "")
     weights = isolated(train_with_a_fault, tmp_path, target)
 
     assert capsys.readouterr().err.count("Tracing failed") == 1

@@ -1,4 +1,4 @@
-"""What went wrong and what to change. Each rule is one module, and docs/findings.md gives its thresholds."""
+"""What went wrong and what to change. Each rule is one function, and docs/findings.md gives its thresholds."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,51 +7,64 @@ from msgspec.structs import replace
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary
-from paddle_trainer.analysis.findings import (
+from paddle_trainer.analysis.findings.between_ranks import Rank, rank_imbalance, straggler
+from paddle_trainer.analysis.findings.growth import memory_growth
+from paddle_trainer.analysis.findings.own_loops import reworded
+from paddle_trainer.analysis.findings.post_mortems import killed, out_of_memory
+from paddle_trainer.analysis.findings.pressure import (
     dominant_part,
     eval_accumulation,
     fragmentation,
-    input_bound,
-    killed,
-    memory_growth,
+    idle_switch,
     near_limit,
-    out_of_memory,
-    padding_waste,
-    rank_imbalance,
-    straggler,
 )
-from paddle_trainer.analysis.ranks import Rank
+from paddle_trainer.analysis.findings.remedies import with_our_arguments
+from paddle_trainer.analysis.findings.slowdowns import slowdown
+from paddle_trainer.analysis.findings.waste import input_bound, padding_waste, slow_callback
 from paddle_trainer.analysis.wording import count_of
 
 Rule = Callable[[Digest, RankSummary], Iterator[Finding]]
 
-POST_MORTEMS: tuple[Rule, ...] = (out_of_memory.check, killed.check)
-URGENT: tuple[Rule, ...] = (memory_growth.check, eval_accumulation.check, near_limit.check)
-_ALL = (*POST_MORTEMS, *URGENT, fragmentation.check, input_bound.check, padding_waste.check, dominant_part.check)
+POST_MORTEMS: tuple[Rule, ...] = (out_of_memory, killed)
+URGENT: tuple[Rule, ...] = (memory_growth, eval_accumulation, near_limit)
+_ALL = (
+    *POST_MORTEMS,
+    *URGENT,
+    slowdown,
+    idle_switch,
+    fragmentation,
+    input_bound,
+    slow_callback,
+    padding_waste,
+    dominant_part,
+)
 _SEVERITIES = ("error", "warning", "info")
 
 
 def examine_rank(digest: Digest, rank: RankSummary, rules: Iterable[Rule] = _ALL) -> list[Finding]:
-    return [finding for rule in rules for finding in rule(digest, rank)]
+    findings = (finding for rule in rules for finding in rule(digest, rank))
+    return [with_our_arguments(reworded(finding, digest, rank), digest) for finding in findings]
 
 
 def kind_of(finding: Finding) -> tuple[object, ...]:
     """Findings of one kind differ only in their figures."""
-    return finding.id, finding.evidence.get("memory"), finding.evidence.get("stage")
+    return finding.id, *map(finding.evidence.get, ("memory", "stage", "switch"))
 
 
-def examine_run(ranks: list[Rank], digest: Digest, peak_rank: int, ending_rank: int) -> list[Finding]:
+def examine_run(
+    ranks: list[Rank], digest: Digest, peak_rank: int, ending_rank: int, stall: list[Finding]
+) -> list[Finding]:
     """Each kind of finding once, the gravest first. `digest` is any rank's, for the settings that all share."""
     if digest.header.world_size == 1:
         findings = ranks[0].findings
     else:
         telling_first = sorted(ranks, key=lambda r: (r.summary.rank != ending_rank, r.summary.rank != peak_rank))
+        between = (*straggler(ranks, digest), *rank_imbalance(ranks, digest))
         findings = [
             *_once_for_all(telling_first, peak_rank),
-            *straggler.check(ranks, digest),
-            *rank_imbalance.check(ranks, digest),
+            *(reworded(finding, digest, ranks[0].summary) for finding in between),
         ]
-    return sorted(findings, key=_gravity)
+    return sorted([*stall, *findings], key=_gravity)
 
 
 def _gravity(finding: Finding) -> int:
@@ -62,11 +75,15 @@ def _once_for_all(ranks: list[Rank], peak_rank: int) -> Iterator[Finding]:
     kinds: defaultdict[tuple[object, ...], list[Finding]] = defaultdict(list)
     for rank in ranks:
         for finding in rank.findings:
-            if not _is_beside_the_point(finding, rank.summary.rank, peak_rank, ranks[0]):
+            is_a_consequence = finding.id == "killed" and rank.standing.has_lost_a_peer and rank is not ranks[0]
+            if not (is_a_consequence or _is_beside_the_point(finding, rank.summary.rank, peak_rank, ranks[0])):
                 kinds[kind_of(finding)].append(replace(finding, rank=rank.summary.rank))
     for alike in kinds.values():
         gravest = min(alike, key=_gravity)
         more = f" Likewise on {count_of(len(alike) - 1, 'other rank')}." if len(alike) > 1 else ""
+        lost = [rank for rank in ranks if rank.standing.has_lost_a_peer and rank.summary.rank != gravest.rank]
+        if lost and gravest.id in ("killed", "out_of_memory") and not ranks[0].standing.has_lost_a_peer:
+            more += f" {count_of(len(lost), 'other rank')} then lost it in a collective."
         yield replace(gravest, message=gravest.message + more)
 
 

@@ -1,0 +1,162 @@
+"""Compares `paddle-trainer estimate` with real runs, and times it. From the repository's root:
+
+    python -m benchmarks.estimate [one-card] [levers] [layouts] [published] [sizes] [--only WORD]
+
+A real peak is Paddle's counter on the test device, in a steady step of upstream's Trainer on the whole model.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from paddle_trainer.planning import in_brief
+from paddle_trainer.units import format_bytes
+from tests.planning import estimates
+from tests.support import device
+from tests.support.isolation import ForkServer
+from tests.support.modes import PRECISIONS
+from tests.support.ranks import run_ranks
+
+COLUMNS = (("Llama", "fp16-O1"), ("Qwen2, tied", "bf16-O2"), ("Llama", "bf16-O2-master-grad"))
+LORA, RECOMPUTE = {"lora": True, "lora_rank": 8}, {"recompute": True}
+ACCUMULATE = {"gradient_accumulation_steps": 4}
+TENSOR = {"tensor_parallel_degree": 2, "tensor_parallel_output": False}  # the test device has no parallel loss
+PIPELINE = {"pipeline_parallel_degree": 2} | ACCUMULATE
+TIMEOUT_SECONDS = 900
+LEVERS = {
+    "recompute": RECOMPUTE,
+    "LoRA": LORA,
+    "LoRA, recompute": LORA | RECOMPUTE,
+    "3 layers recomputed": {"recompute_layers": 3},
+    "loss in chunks of 48": {"loss_chunk_size": 48},
+    "all three levers": {"recompute_layers": 6, "loss_chunk_size": 80, "micro_batch_size": 2},
+}
+LAYOUTS = {
+    "data parallel": (2, {}),
+    "data parallel, recompute": (2, RECOMPUTE),
+    "stage 1": (2, {"sharding": "stage1"}),
+    "stage 2": (2, {"sharding": "stage2"}),
+    "stage 2 on four": (4, {"sharding": "stage2"}),
+    "stage 2, recompute": (2, {"sharding": "stage2"} | RECOMPUTE),
+    "stage 2, 50,000 words": (2, {"sharding": "stage2", "words": 50_000}),  # larger than a bucket of gradients
+    "stage 3": (2, {"sharding": "stage3"}),
+    "stage 3, recompute": (2, {"sharding": "stage3"} | RECOMPUTE),
+    "stage 3 on four, accumulation": (4, {"sharding": "stage3", "gradient_accumulation_steps": 2}),
+    "tensor": (2, TENSOR),
+    "tensor, LoRA": (2, TENSOR | LORA),
+    "tensor and stage 1": (4, TENSOR | {"sharding": "stage1"}),
+    "pipeline": (2, PIPELINE),
+    "pipeline, recompute": (2, PIPELINE | RECOMPUTE),
+    "tensor and pipeline": (4, TENSOR | PIPELINE),
+}
+
+
+@contextlib.contextmanager
+def _silence():
+    with Path(os.devnull).open("w") as null, contextlib.redirect_stdout(null), contextlib.redirect_stderr(null):
+        yield
+
+
+class Comparer:
+    def __init__(self, on_cpu, on_device, only):
+        self._on_cpu, self._on_device, self._only = on_cpu, on_device, only
+
+    def table(self, title, columns, rows):
+        """`rows` has, for each label, the model, precision, arguments and cards of each cell."""
+        print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+        for label, cases in rows.items():
+            if any(word in label for word in self._only):
+                cells = [self._cell(model, PRECISIONS[name] | more, cards) for model, name, more, cards in cases]
+                print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+    def _cell(self, model, arguments, cards):
+        config = estimates.SMALL[model] | ({"vocab_size": arguments.pop("words")} if "words" in arguments else {})
+        with _silence():
+            forecast = self._on_cpu(estimates.for_the_test_device, config, arguments, cards).result().get("peak_bytes")
+            try:
+                real = max(run_ranks(self._on_device, estimates.real_peak, config, arguments, world_size=cards))
+            except Exception as error:
+                return "no kernel" if "is not registered" in str(error) else f"no real run: {in_brief(error)}"
+        return f"{format_bytes(real)}, " + (f"{forecast / real - 1:+.2%}" if forecast else "refused")
+
+    def on_cpu(self, config):
+        with _silence():
+            answer = self._on_cpu(estimates.answer, config, "--device", "cpu", arguments=estimates.BATCH).result()
+            real = self._on_cpu(estimates.real_peak, config, {}).result(TIMEOUT_SECONDS)
+        return f"{format_bytes(real)}, {answer['peak_bytes'] / real - 1:+.2%}"
+
+
+def one_card(compare):
+    precisions = ("fp32", "fp16-O1", "bf16-O2", "bf16-O2-master-grad")
+    rows = {model: [(model, name, {}, 1) for name in precisions] for model in estimates.SMALL}
+    compare.table("One card (target: 2%)", precisions, rows)
+
+
+def levers(compare):
+    rows = {label: [(*column, more, 1) for column in COLUMNS] for label, more in LEVERS.items()}
+    compare.table("One card (target: 2%)", [", ".join(column) for column in COLUMNS], rows)
+
+
+def layouts(compare):
+    rows = {label: [(*column, more, cards) for column in COLUMNS] for label, (cards, more) in LAYOUTS.items()}
+    compare.table("The fullest rank (target: 5%)", [", ".join(column) for column in COLUMNS], rows)
+
+
+def published(compare):
+    """At their full size, which takes 3 GiB."""
+    print("\n| On a CPU (target: 2%) | fp32 |\n|---|---|")
+    for name in ("BERT-base", "gpt2", "SmolLM2-135M"):
+        print(f"| {name} | {compare.on_cpu(estimates.PUBLISHED[name][0])} |", flush=True)
+
+
+def sizes(compare):
+    """Each in a process of its own, Paddle's import included."""
+    print("\n| Question (target: 20 s, 1.5 GiB) | Seconds of CPU | Resident peak |\n|---|---|---|")
+    half = "--precision bfloat16 --flash-attention"
+    for name, words in (
+        ("Qwen2-0.5B", f"{half} --lora 8 --budget 24GB"),
+        ("Qwen2-7B", f"{half} --cards 8 --sharding stage2 --budget 40GB"),
+        ("Qwen2-7B", f"{half} --cards 8 --budget 40GB"),
+        ("Qwen2-72B", f"{half} --budget 80GB"),
+        ("Qwen2-72B", f"{half} --cards 32 --budget 80GB"),
+    ):
+        with tempfile.NamedTemporaryFile("w") as file:
+            json.dump(estimates.PUBLISHED[name][0], file)
+            file.flush()
+            command = [sys.executable, "-m", "paddle_trainer", "estimate", file.name, "--batch-size", "1"]
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = subprocess.Popen([*command, "--seq-len", "4096", *words.split()], **quiet)
+            _, status, used = os.wait4(process.pid, 0)
+        outcome = "" if os.waitstatus_to_exitcode(status) in (0, 1) else " FAILED"
+        seconds, peak = used.ru_utime + used.ru_stime, format_bytes(used.ru_maxrss * 1024)
+        print(f"| {name} `{words}`{outcome} | {seconds:.1f} | {peak} |", flush=True)
+
+
+PARTS = {"one-card": one_card, "levers": levers, "layouts": layouts, "published": published, "sizes": sizes}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--only", action="append", help="the rows whose labels hold this")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder, starts = Path(name), []
+        for kind, environment in (("cpu", None), (device.NAME, device.build(device.find_compiler(), folder))):
+            (folder / kind).mkdir()
+            server = stack.enter_context(ForkServer(folder / kind, kind, environment))
+            starts.append(stack.enter_context(server.children(folder)))
+        for part in options.parts or PARTS:
+            PARTS[part](Comparer(*starts, options.only or [""]))
+
+
+if __name__ == "__main__":
+    main()

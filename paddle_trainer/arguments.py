@@ -1,0 +1,92 @@
+"""The arguments that this library adds to upstream's."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Optional
+
+from paddle_trainer.units import parse_budget, positive_number, whole_number
+
+
+# PdArgumentParser takes `Optional[X]`, but not `X | None`.
+@dataclass
+class TracingArguments:
+    """Mix into any upstream arguments: `@dataclass class Mine(TracingArguments, SFTConfig)`."""
+
+    skip_memory_metrics: bool = field(
+        default=True, metadata={"help": "False turns on all tracing: memory metrics, phase times and the trace file."}
+    )
+    trace_dir: Optional[str] = field(  # noqa: UP045
+        default=None, metadata={"help": "Where runs are recorded. Defaults to <output_dir>/trace."}
+    )
+    trace_layer_step: int = field(
+        default=2, metadata={"help": "Which step of this run measures every layer, counting from 1. 0 for none."}
+    )
+    trace_reset_rss_peak: bool = field(
+        default=True,
+        metadata={
+            "help": "Reset the kernel's high-water mark to get exact process peaks. False samples them instead, and "
+            "leaves intact the peak that /usr/bin/time reports."
+        },
+    )
+    micro_batch_size: Optional[int] = field(  # noqa: UP045
+        default=None, metadata={"help": "Samples in one forward pass. The batch and its gradient stay the same."}
+    )
+    auto_micro_batch: bool = field(
+        default=False, metadata={"help": "On running out of memory, redo the step in a way that needs less."}
+    )
+    memory_budget: Optional[str] = field(  # noqa: UP045
+        default=None,
+        # argparse reads a percent sign in a help text as a format.
+        metadata={"help": "Train in the fastest way that fits: 20GiB, 20GB, 512m or a percentage of the memory."},
+    )
+    loss_chunk_size: Optional[int] = field(  # noqa: UP045
+        default=None, metadata={"help": "Tokens whose logits exist at one time. 0 never chunks, even under a budget."}
+    )
+    recompute_layers: Optional[int] = field(  # noqa: UP045
+        default=None,
+        metadata={"help": "How many of the repeated blocks are recomputed. 0 recomputes none, even under a budget."},
+    )
+    trace_stall_seconds: Optional[float] = field(  # noqa: UP045
+        default=None, metadata={"help": "How long without progress is a stall. By default the run's own pace tells."}
+    )
+
+    def __post_init__(self) -> None:
+        if (seconds := option(self, "trace_stall_seconds")) is not None:
+            positive_number("trace_stall_seconds", seconds)
+        if (budget := option(self, "memory_budget")) is not None:
+            parse_budget(budget, "memory_budget")
+        for name, least in (("micro_batch_size", 1), ("loss_chunk_size", 0), ("recompute_layers", 0)):
+            if (size := option(self, name)) is not None:
+                whole_number(name, size, least=least)
+        whole_number("trace_layer_step", option(self, "trace_layer_step"), least=0)
+        if upstream := getattr(super(), "__post_init__", None):
+            upstream()
+        if _holds_only_traces(getattr(self, "output_dir", None)):
+            # Scripts refuse a folder that is not empty. Without us it would be, and no trace is ever overwritten.
+            self.overwrite_output_dir = True
+
+
+def _holds_only_traces(output_dir: str | None) -> bool:
+    """Apart from `runs`, where upstream's loggers write, and which its scripts allow."""
+    if not output_dir:
+        return False
+    names = {path.name for path in Path(output_dir).glob("*")} - {"runs"}
+    return names == {"trace"} and any(Path(output_dir, "trace").glob("*.rank*.jsonl"))
+
+
+_DEFAULTS = {argument.name: argument.default for argument in fields(TracingArguments)}
+
+
+def scripts_names(args: object) -> frozenset[str]:
+    """Those of our names that mean something else to a script under `paddle-trainer run`."""
+    return frozenset(getattr(args, "_scripts_names", ()))
+
+
+def option(args: object, name: str) -> Any:
+    """One of ours, from any arguments. It is at its default where they lack it."""
+    return _DEFAULTS[name] if name in scripts_names(args) else getattr(args, name, _DEFAULTS[name])
+
+
+def tracing_options(args: object) -> TracingArguments:
+    """All of ours, checked."""
+    return TracingArguments(**{name: option(args, name) for name in _DEFAULTS})

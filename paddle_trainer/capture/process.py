@@ -1,0 +1,197 @@
+"""What is read once a step or less: resident and reserved bytes, the loader's workers, the limits and the pulse."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from paddle_trainer.capture.card import Utilisation
+from paddle_trainer.capture.meter import Level, Meter
+from paddle_trainer.capture.recorder import Recorder
+from paddle_trainer.host.limits import host_limits
+from paddle_trainer.host.processes import Ticker, measure_workers
+from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.log import harmless
+from paddle_trainer.trace.records import PULSE_SECONDS, AnyRecord, Checkpoint, Limits, Pulse, Usage, Workers
+
+_REST_PER_SECOND_OF_WORK = 500  # measuring workers walks their page tables, so it gets 0.2% of the time
+_LONGEST_GAP_BETWEEN_LIMITS = 128
+
+
+class Sink(Protocol):
+    def now(self) -> int: ...
+    def add(self, record: AnyRecord) -> None: ...
+
+
+class Backoff:
+    """Says yes at 1, 2, 3, 4, 6, 9, ...: often while things settle, then rarely."""
+
+    def __init__(self, longest_gap: int = 1 << 62) -> None:
+        self.count = 0
+        self._next = 1
+        self._longest_gap = longest_gap
+
+    def is_due(self) -> bool:
+        self.count += 1
+        if self.count < self._next:
+            return False
+        self._next += max(1, min(self.count // 2, self._longest_gap))
+        return True
+
+
+class _WorkerGauge:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._peak = 0
+        self._next_sample = 0.0
+        self.unreported: tuple[int, int] | None = None
+
+    def sample(self) -> None:
+        with self._lock:
+            started = time.monotonic()
+            if measured := measure_workers():
+                self.unreported = measured
+                self._peak = max(self._peak, measured[0])
+            self._next_sample = started + (time.monotonic() - started) * _REST_PER_SECOND_OF_WORK
+
+    def sample_if_rested(self) -> None:
+        if time.monotonic() >= self._next_sample:
+            self.sample()
+
+    def take(self) -> tuple[int, int]:
+        with self._lock:
+            peak, self._peak = self._peak, 0
+        return 0, peak
+
+
+class _PerStep:
+    """One meter's usage in each step, leaving out the times when it is suspended."""
+
+    def __init__(self, meter: Meter | None) -> None:
+        self._meter = meter
+        self._level: Level | None = None
+        self._peak_so_far = 0
+
+    @harmless
+    def resume(self) -> None:
+        if self._meter and self._level is None:
+            self._level = self._meter.open()
+
+    @harmless
+    def suspend(self) -> bool:
+        """Whether it was running."""
+        level, self._level = self._level, None
+        if self._meter and level:
+            self._meter.close(level)
+            self._peak_so_far = max(self._peak_so_far, level.peak)
+        return level is not None
+
+    @harmless
+    def end_step(self) -> Usage | None:
+        level = self._level
+        if self._meter is None or level is None:
+            return None
+        self._level = self._meter.switch(level)
+        peak, self._peak_so_far = max(level.peak, self._peak_so_far), 0
+        return Usage(level.end, peak)
+
+
+class ProcessWatch:
+    """Lives while a stage is open. Its thread keeps the pulse fresh, even in the middle of a long operator."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        sink: Sink,
+        set_pulse: Callable[[Pulse], None],
+        on_tick: Callable[[], object],
+        *,
+        has_workers: bool,
+    ) -> None:
+        self._recorder = recorder
+        self._sink = sink
+        self._set_pulse, self._on_tick = set_pulse, on_tick
+        self._rss = _PerStep(None if recorder.process.meter.is_idle else recorder.process.meter)
+        self._reserved = _PerStep(recorder.reserved)
+        self._retries = recorder.retries
+        self._gauge = _WorkerGauge() if has_workers else None
+        self._workers = Meter(self._gauge) if self._gauge else None
+        self._workers_by_stage: dict[str, Level] = {}
+        self._worker_samples = Backoff()
+        self._limit_readings = Backoff(_LONGEST_GAP_BETWEEN_LIMITS)
+        self._utilisation = Utilisation(recorder.device)
+        self._beat()
+        self._ticker = Ticker("pulse", PULSE_SECONDS, self._tick)
+        self.thread = self._ticker.native_id
+
+    @harmless
+    def _beat(self) -> None:
+        busy = self._utilisation.read()
+        self._set_pulse(Pulse(at=self._sink.now(), rss=resident_bytes(), limit=host_limits()[0], utilisation=busy))
+
+    def _tick(self) -> None:
+        self._on_tick()
+        self._beat()
+        if self._gauge:
+            self._gauge.sample_if_rested()
+
+    def begin_stage(self, stage: str) -> None:
+        if self._workers:
+            self._workers_by_stage[stage] = self._workers.open()
+
+    def end_stage(self, stage: str) -> int | None:
+        """The workers' peak, if any was seen."""
+        level = self._workers_by_stage.pop(stage, None)
+        if not (level and self._workers):
+            return None
+        self._workers.close(level)
+        return level.peak or None
+
+    def begin_steps(self) -> None:
+        self._rss.resume()
+        self._reserved.resume()
+
+    @contextlib.contextmanager
+    def apart(self, saved_step: int | None) -> Iterator[None]:
+        """For evaluation and checkpoints, which are no part of a step."""
+        running = [meter for meter in (self._rss, self._reserved) if meter.suspend()]
+        span = None if saved_step is None else self._recorder.open(process=True)
+        try:
+            yield
+        finally:
+            if span:
+                span.close()
+            for meter in running:
+                meter.resume()
+        if span and saved_step is not None:
+            rss, tensors, _ = span.usages()
+            self._sink.add(Checkpoint(at=self._sink.now(), step=saved_step, wall=span.wall, rss=rss, tensors=tensors))
+
+    def end_step(self) -> tuple[Usage | None, Usage | None, int]:
+        """Resident bytes, reserved bytes, and the allocator's retries."""
+        rss, reserved = self._rss.end_step(), self._reserved.end_step()
+        earlier, self._retries = self._retries, self._recorder.retries
+        return rss, reserved, self._retries - earlier
+
+    @harmless
+    def after_step(self, step: int) -> None:
+        if self._gauge:
+            self.report_workers(step, sample_now=self._worker_samples.is_due())
+        if self._limit_readings.is_due():
+            self._sink.add(Limits(at=self._sink.now(), step=step, limits=self._recorder.limits()))
+
+    def report_workers(self, step: int, *, sample_now: bool) -> None:
+        if self._gauge is None:
+            return
+        if sample_now:
+            self._gauge.sample()
+        if measured := self._gauge.unreported:
+            self._gauge.unreported = None
+            self._sink.add(Workers(at=self._sink.now(), step=step, bytes=measured[0], count=measured[1]))
+
+    def stop(self) -> None:
+        self._rss.suspend()
+        self._reserved.suspend()
+        self._ticker.stop()
+        self._beat()

@@ -1,0 +1,197 @@
+"""Each check does something of a known size, and compares what the recorder reports with that size."""
+
+import mmap
+import time
+from collections.abc import Callable
+
+import paddle_trainer.capture  # noqa: F401 - first, so that a broken Paddle is explained
+
+# isort: split
+
+import paddle
+
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.capture.timers import SLOTS, open_timer
+from paddle_trainer.commands.doctor import OK, WRONG
+from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.host.limits import host_limits
+from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Phases
+from paddle_trainer.units import GIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
+
+_TENSOR_BYTES = 32 * MIB
+_TENSOR_TOLERANCE = 0.01
+_SPIKE_BYTES = 256 * MIB
+_SPIKE_TOLERANCE = 0.05  # The kernel counts resident pages in batches, one for each core.
+_PHASE = 50 * MILLISECOND
+_TIMING_TOLERANCE = 0.1
+_TIMING_TRIES = 3  # The system may pause us between two readings of the clock.
+_NO_COUNTER = (UNAVAILABLE, "Paddle does not count this device's memory")
+
+
+def use_device(name: str) -> str:
+    if name:
+        paddle.set_device(name)
+    device = get_recorder().device
+    described = f"{device} ({device.name()})" if device.name() else str(device)
+    no_card = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() == 0
+    described += f", CUDA {paddle.version.cuda()}, cuDNN {paddle.version.cudnn()}" if device.is_cuda else ""
+    return f"computes on {described}" + (", because this build finds no GPU" if no_card else "")
+
+
+def check_live_tensors() -> tuple[str, str]:
+    recorder = get_recorder()
+    if recorder.tensors is None:
+        return _NO_COUNTER
+    span = recorder.open()
+    tensor = _tensor(_TENSOR_BYTES)
+    level = span.close().tensors
+    del tensor
+    assert level
+    return _judge(EXACT, level.end - level.start, _TENSOR_BYTES, _TENSOR_TOLERANCE)
+
+
+def check_tensor_peak() -> tuple[str, str]:
+    """Larger than all before it, so exact even where peaks cannot be reset."""
+    size = 2 * _TENSOR_BYTES
+    rise = _peak_of_passing_tensor(size)
+    return _NO_COUNTER if rise is None else _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
+
+
+def check_peak_reset() -> tuple[str, str]:
+    size = _TENSOR_BYTES // 2
+    _peak_of_passing_tensor(_TENSOR_BYTES)
+    rise = _peak_of_passing_tensor(size)
+    if rise is None:
+        return _NO_COUNTER
+    if get_recorder().tensor_quality == SAMPLED and rise <= size:
+        return SAMPLED, "no reset: a peak below an earlier one is a lower bound"
+    return _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
+
+
+def check_reserved() -> tuple[str, str]:
+    recorder = get_recorder()
+    if recorder.reserved is None:
+        return (UNAVAILABLE, "a CPU keeps no cache of memory") if recorder.device.is_cpu else _NO_COUNTER
+    span = recorder.open()
+    _tensor(_TENSOR_BYTES)
+    level = span.close().reserved
+    assert level
+    verdict = recorder.reserved_quality if level.peak >= _TENSOR_BYTES else WRONG
+    return verdict, f"{format_bytes(level.peak)} reserved for {format_bytes(_TENSOR_BYTES)}"
+
+
+def check_process_peak() -> tuple[str, str]:
+    recorder = get_recorder()
+    tightest = host_limits()[0]
+    size = min(_SPIKE_BYTES, (tightest.bytes - tightest.taken - resident_bytes()) // 2)
+    span = recorder.open(process=True)
+    with mmap.mmap(-1, size) as spike:
+        for page in range(0, size, mmap.PAGESIZE):
+            spike[page] = 1
+        if recorder.process.quality == SAMPLED:
+            time.sleep(2 * _PHASE / SECOND)  # A sampler promises only to see what lasts.
+    level = span.close().process
+    if level is None:
+        return UNAVAILABLE, "this system does not give a process's memory"
+    return _judge(recorder.process.quality, level.peak - level.start, size, _SPIKE_TOLERANCE)
+
+
+def check_phase_times() -> tuple[str, str]:
+    device = get_recorder().device
+    work = _lasting_work(device)
+    for _ in range(_TIMING_TRIES):
+        measured, busy, idle = _time_two_phases(device, work)
+        is_right = max(abs(measured.forward - busy), abs(measured.backward - idle)) < _TIMING_TOLERANCE * _PHASE
+        if is_right:
+            break
+    detail = f"{format_duration(measured.forward)} for {format_duration(busy)} of work"
+    return open_timer(device).quality if is_right else WRONG, detail
+
+
+def check_host_limit() -> tuple[str, str]:
+    limit, used = host_limits()[0], resident_bytes()
+    room = limit.bytes - limit.taken - used
+    detail = f"{format_bytes(limit.bytes)} ({limit.kind}), {format_bytes(room)} left"
+    return OK if 0 <= room <= limit.bytes else WRONG, detail
+
+
+def check_device_limit() -> tuple[str, str]:
+    """Asking for more than the limit must fail, and in a way that we recognise. It fails at once, taking nothing."""
+    device = get_recorder().device
+    capacity = device.capacity()
+    if capacity is None:
+        return UNAVAILABLE, "on a CPU the host's limit applies" if device.is_cpu else "the device does not tell"
+    try:
+        paddle.empty([(capacity + min(capacity // 20, GIB)) // 4], dtype="float32")
+    except Exception as error:
+        if is_out_of_memory(error):
+            return OK, f"{format_bytes(capacity)}, and more is refused"
+        raise
+    return WRONG, f"{format_bytes(capacity)}, but more was granted"
+
+
+def _tensor(size: int) -> paddle.Tensor:
+    return paddle.zeros([size // 4], dtype="float32")
+
+
+def _peak_of_passing_tensor(size: int) -> int | None:
+    span = get_recorder().open()
+    _tensor(size)
+    level = span.close().tensors
+    return level.peak - level.start if level else None
+
+
+def _judge(quality: str, measured: int, truth: int, tolerance: float) -> tuple[str, str]:
+    verdict = quality if abs(measured - truth) <= tolerance * truth else WRONG
+    return verdict, f"{format_bytes(measured)} measured for {format_bytes(truth)}"
+
+
+def _lasting_work(device: Device) -> Callable[[], None]:
+    """Matrix products that keep this device busy for about one phase, however fast it is."""
+    matrix = paddle.ones([512 if device.is_cpu else 1024] * 2)
+    repeats = 1
+
+    def work() -> None:
+        for _ in range(repeats):
+            paddle.matmul(matrix, matrix)
+
+    work()  # The first product loads a library.
+    while True:
+        device.synchronize()
+        started = time.perf_counter_ns()
+        work()
+        device.synchronize()
+        if time.perf_counter_ns() - started >= _PHASE:
+            return work
+        repeats *= 2
+
+
+def _time_two_phases(device: Device, work: Callable[[], None]) -> tuple[Phases, int, int]:
+    """A busy forward and an idle backward: as the trainer's timer sees them, and by a clock that waits."""
+    timer = open_timer(device)
+    started = time.perf_counter_ns()
+    timer.mark(SLOTS["forward"])
+    work()
+    timer.mark(SLOTS["backward"])
+    device.synchronize()
+    worked = time.perf_counter_ns()
+    time.sleep(_PHASE / SECOND)
+    timer.mark(SLOTS["other"])
+    device.synchronize()
+    ended = time.perf_counter_ns()
+    phases = timer.end_step(1).phases or timer.late_timings()[0].times
+    return phases, worked - started, ended - worked
+
+
+CHECKS = {
+    "live tensors": check_live_tensors,
+    "tensor peak": check_tensor_peak,
+    "peak reset": check_peak_reset,
+    "reserved memory": check_reserved,
+    "process peak": check_process_peak,
+    "phase times": check_phase_times,
+    "host limit": check_host_limit,
+    "device limit": check_device_limit,
+}

@@ -1,0 +1,141 @@
+"""Each check trains a small Llama through the installed Trainer, and compares it with a plain run or a counter."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.commands.doctor import OK, WRONG
+from paddle_trainer.installation import TRAINER_MODULES, installed_trainers
+from paddle_trainer.planning.twins.upstream import small_llama
+from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.trace.records import EXACT, UNAVAILABLE
+from paddle_trainer.units import GIB, format_bytes
+
+_WORDS = 8000
+_ROWS, _LENGTH = 8, 128  # so that the peak is above those of the other checks, which Paddle 2 cannot reset
+_PART = 2
+_CHUNK = 64
+_IGNORED = -100
+_FORECAST_TOLERANCE = 0.02
+_MORE_THAN_ANY_MEMORY = 2**20 * GIB
+
+
+class Pass(NamedTuple):
+    gradient: NDArray[np.float64]
+    most_rows: int  # that went through the model together
+    peak: int | None  # of tensors, above what was there before. None unless it is exact.
+
+
+def check_forecast() -> tuple[str, str]:
+    recorder = get_recorder()
+    if recorder.tensors is None:
+        return UNAVAILABLE, "Paddle does not count this device's memory"
+    is_half = not recorder.device.is_cpu
+    with _trainer(small_llama(_WORDS), max_steps=2, fp16=is_half, fp16_opt_level="O1") as trainer:
+        forecast = trainer.plan_memory().peak()
+        span = recorder.open()
+        trainer.train()
+        level = span.close().tensors
+    assert level
+    verdict = OK if abs(forecast - level.peak) <= _FORECAST_TOLERANCE * level.peak else WRONG
+    precision = "float16" if is_half else "float32"
+    return verdict, f"{format_bytes(forecast)} forecast for {format_bytes(level.peak)}, in {precision}"
+
+
+def check_chunked_loss() -> tuple[str, str]:
+    whole, chunked = _whole_pass(), _one_pass(loss_chunk_size=_CHUNK)
+    if not (whole.peak and chunked.peak):
+        return _judge(chunked, True, f"chunks of {_CHUNK}")
+    return _judge(chunked, chunked.peak < whole.peak / 2, f"{chunked.peak / whole.peak:.0%} of the peak")
+
+
+def check_micro_batches() -> tuple[str, str]:
+    split = _one_pass(micro_batch_size=_PART)
+    return _judge(split, split.most_rows < _ROWS, f"{split.most_rows} of {_ROWS} samples at a time")
+
+
+def check_recovery() -> tuple[str, str]:
+    """The allocator's own error comes in the middle of backward, but the card is not filled to provoke it."""
+    refusals = 0
+
+    def exhaust(gradient: Tensor) -> None:
+        nonlocal refusals
+        if gradient.shape[0] == _ROWS:
+            refusals += 1
+            paddle.empty([_MORE_THAN_ANY_MEMORY // 4], dtype="float32")
+
+    recovered = _one_pass(exhaust, auto_micro_batch=True)
+    return _judge(recovered, refusals > 0, "the step redone after an OOM")
+
+
+def _judge(found: Pass, has_worked: bool, what: str) -> tuple[str, str]:
+    truth = _whole_pass().gradient
+    error = np.linalg.norm(found.gradient - truth) / np.linalg.norm(truth)
+    tolerance = 1e-3 if get_recorder().device.is_cuda else 1e-5  # a GPU multiplies in TF32
+    return OK if has_worked and error <= tolerance else WRONG, f"{what}, gradient off by {error:.0e}"
+
+
+@cache
+def _whole_pass() -> Pass:
+    return _one_pass()
+
+
+def _one_pass(in_backward: Callable[[Tensor], None] | None = None, **arguments: object) -> Pass:
+    model, recorder = small_llama(_WORDS), get_recorder()
+    rows: list[int] = []
+    gradients: list[NDArray[np.float64]] = []
+
+    def watch(_layer: Layer, _inputs: object, embedded: Tensor) -> None:
+        rows.append(embedded.shape[0])
+        if in_backward and not embedded.stop_gradient:
+            embedded.register_hook(in_backward)
+
+    class Recording(paddle.optimizer.AdamW):  # type: ignore[misc]
+        def step(self) -> None:
+            gradients.extend(each.grad.numpy().astype(np.float64).ravel() for each in model.parameters())
+
+    model.get_input_embeddings().register_forward_post_hook(watch)
+    schedule = paddle.optimizer.lr.StepDecay(0.01, step_size=1)
+    with _trainer(model, (Recording(schedule, parameters=model.parameters()), schedule), **arguments) as trainer:
+        span = recorder.open()
+        trainer.train()
+        level = span.close().tensors
+    peak = level.peak - level.start if level and recorder.tensor_quality == EXACT else None
+    return Pass(np.concatenate(gradients), max(rows), peak)
+
+
+@contextmanager
+def _trainer(model: Layer, optimizers: tuple[object, object] = (None, None), **arguments: object) -> Iterator[Any]:
+    ours = import_module(TRAINER_MODULES[installed_trainers()[0]])
+    quiet = {"save_strategy": "no", "report_to": ["none"], "disable_tqdm": True, "skip_memory_metrics": True}
+    plain = {"max_steps": 1, "per_device_train_batch_size": _ROWS, "amp_master_grad": False}
+    with tempfile.TemporaryDirectory() as folder:
+        args = ours.TrainingArguments(folder, device=paddle.get_device(), **quiet | plain | arguments)
+        yield ours.Trainer(model, args=args, train_dataset=_Rows(), optimizers=optimizers)
+
+
+class _Rows(paddle.io.Dataset):  # type: ignore[misc]
+    """Each has another number of labels, so that parts of a batch do not weigh the same."""
+
+    def __len__(self) -> int:
+        return _ROWS
+
+    def __getitem__(self, index: int) -> dict[str, NDArray[np.int64]]:
+        tokens = np.random.default_rng(index).integers(1, _WORDS, _LENGTH + 1)
+        return {"input_ids": tokens[:-1], "labels": np.where(np.arange(_LENGTH) < 12 * index, _IGNORED, tokens[1:])}
+
+
+CHECKS = {
+    "forecast": check_forecast,
+    "chunked loss": check_chunked_loss,
+    "micro-batches": check_micro_batches,
+    "OOM recovery": check_recovery,
+}

@@ -1,0 +1,157 @@
+"""The device that this process trains on, and the calls that read its allocator."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import paddle
+from paddle.base import core, libpaddle
+
+from paddle_trainer.protocols import Call, Tensor
+from paddle_trainer.units import MIB
+
+
+@dataclass(frozen=True)
+class Counter:
+    """One of Paddle's byte counters. Any call may raise on a build that lacks it."""
+
+    current: Callable[[], int]
+    peak: Callable[[], int]
+    reset_peak: Callable[[], None]
+
+
+def _missing(*_: object) -> NoReturn:
+    raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cpu", "gpu", "xpu", or a plug-in's name
+    index: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.is_cpu else f"{self.kind}:{self.index}"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.kind == "gpu"
+
+    def allocated(self) -> Counter:
+        return self._counter("Allocated")
+
+    def reserved(self) -> Counter:
+        return self._counter("Reserved")
+
+    def _counter(self, stat: str) -> Counter:
+        """Straight from the extension module: on `core`, `answer_for_peak` may have taken its place."""
+        memory = "host" if self.is_cpu else "device"
+        names = (f"{memory}_memory_stat_{call}_value" for call in ("current", "peak", "reset_peak"))
+        return Counter(*(partial(getattr(libpaddle, name, _missing), stat, self.index) for name in names))
+
+    def answer_for_peak(self, stat: str, read: Callable[[], int], reset: Callable[[], None]) -> None:
+        """For good. Every spelling (`paddle.device`, `.cuda`, `.xpu`, `paddle.cuda`) ends in these calls on `core`."""
+
+        def answer(ours: Callable[[], object], theirs: Call, *asked: object) -> object:
+            return ours() if asked == (stat, self.index) else theirs(*asked)
+
+        for name, ours in (("device_memory_stat_peak_value", read), ("device_memory_stat_reset_peak_value", reset)):
+            setattr(core, name, partial(answer, ours, getattr(core, name)))
+
+    def synchronize(self) -> None:
+        if not self.is_cpu:
+            paddle.device.synchronize(str(self))
+
+    def wait_for_compute(self) -> None:
+        """Not for transfers: a pipeline's peer may send only after this rank's next move."""
+        if not self.is_cpu:
+            paddle.device.current_stream().synchronize()
+
+    def empty_cache(self) -> None:
+        if self.is_cuda:
+            paddle.device.cuda.empty_cache()
+        elif not self.is_cpu and hasattr(paddle.device, "empty_cache"):
+            paddle.device.empty_cache()
+
+    def holds(self, tensor: Tensor) -> bool:
+        place = tensor.place
+        return bool(place.is_cpu_place()) if self.is_cpu else not (place.is_cpu_place() or place.is_cuda_pinned_place())
+
+    def name(self) -> str | None:
+        return getattr(self._properties(), "name", None) or None
+
+    def capacity(self) -> int | None:
+        """What Paddle may use of it. None for a CPU, and for a device that does not tell."""
+        total = self._xpu_memory("total") or getattr(self._properties(), "total_memory", 0)
+        allowed = (read_flag("FLAGS_gpu_memory_limit_mb") or 0) * MIB if self.is_cuda else 0
+        return min((size for size in (total, allowed) if size), default=None)
+
+    def used(self) -> int | None:
+        """By all processes, where Paddle itself can tell. A CUDA card is read through `card`."""
+        return self._xpu_memory("used")
+
+    def _xpu_memory(self, what: str) -> int | None:
+        if self.kind == "xpu":
+            with contextlib.suppress(Exception):  # Paddle 2 lacks the calls, and the driver may refuse
+                return int(getattr(paddle.device.xpu, f"memory_{what}")(self.index))
+        return None
+
+    def _properties(self) -> object:
+        with contextlib.suppress(Exception):  # each build fails in its own way
+            if self.is_cuda:
+                return paddle.device.cuda.get_device_properties(self.index)
+            if not self.is_cpu:
+                return core.get_device_properties(self.kind, self.index)  # the public call refuses plug-ins
+        return None
+
+
+def hear_of_empty_cache(around: Callable[[], contextlib.ContextDecorator]) -> None:
+    """For good."""
+    for name in ("cuda_empty_cache", "xpu_empty_cache", "device_empty_cache"):
+        if hasattr(core, name):
+            setattr(core, name, around()(getattr(core, name)))
+
+
+def read_flag(name: str) -> Any:
+    """None for a flag that this build lacks."""
+    try:
+        return paddle.get_flags(name)[name]
+    except (ValueError, RuntimeError):
+        return None
+
+
+def _free_idle_chunk() -> ctypes.c_bool | None:
+    """Python can set this flag only through the environment, at the start. The allocator reads it at each free."""
+    try:
+        return ctypes.c_bool.in_dll(ctypes.CDLL(libpaddle.__file__), "_ZN12paddle_flags21FLAGS_free_idle_chunkE")
+    except (OSError, ValueError):
+        return None
+
+
+def can_stop_caching() -> bool:
+    return _free_idle_chunk() is not None
+
+
+@contextlib.contextmanager
+def not_caching() -> Iterator[None]:
+    """Inside, the allocator gives a chunk back to the device as soon as it is empty."""
+    flag = _free_idle_chunk()
+    assert flag is not None
+    before, flag.value = flag.value, True
+    try:
+        yield
+    finally:
+        flag.value = before
+
+
+def current_device() -> Device:
+    kind, _, index = paddle.get_device().partition(":")
+    if kind == "gpu" and paddle.device.cuda.device_count() == 0:
+        return Device("cpu")
+    return Device(kind, int(index or 0))

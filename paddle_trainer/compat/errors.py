@@ -1,0 +1,91 @@
+"""Reads Paddle's exceptions: the many forms in which it runs out of memory, and loses a worker or a peer."""
+
+import re
+import signal
+import traceback
+
+from paddle_trainer.log import harmless
+from paddle_trainer.protocols import Layer
+from paddle_trainer.units import GIB, KIB, MIB, TIB
+
+# Forward raises MemoryError. Backward and some operators wrap the same failure in an OSError or a RuntimeError.
+_WRAPPED = re.compile(
+    r"ResourceExhausted|Out of memory error on|CUDA error\(2\)|_STATUS_ALLOC_FAILED|std::bad_alloc"
+    r"|failed to map segment from shared object|[Cc]annot allocate memory"
+)
+_ON_DEVICE = re.compile(r"Out of memory error on (?!CPU|cpu)|CUDA error\(2\)|_STATUS_ALLOC_FAILED")
+_REQUEST = re.compile(r"(?:Cannot allocate|Unable to allocate|Fail to alloc memory of) ([\d.]+) ?([kKMGT]?)")
+_WORKER_DIED = re.compile(r"DataLoader process \(pid .*?\) exited(?: is killed by signal: ([\w -]+))?", re.DOTALL)
+_SHARED_MEMORY_IS_FULL = "insufficient shared storage space"  # after a SIGBUS this stands where the pid should
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|gloo.*Timed out|NCCL error\([26]\)|ncclRemoteError")
+_UNITS = {"": 1, "K": KIB, "M": MIB, "G": GIB, "T": TIB}  # Paddle writes "MB" and means MiB
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    return isinstance(error, OSError | RuntimeError | SystemError) and _WRAPPED.search(str(error)) is not None
+
+
+def telling(error: BaseException) -> BaseException:
+    """The lack of memory that it was raised from, or while handling, if there was one."""
+    chain = [error]
+    for each in chain:
+        behind = each.__cause__ or (None if each.__suppress_context__ else each.__context__)
+        if behind is not None and all(behind is not known for known in chain):
+            chain.append(behind)
+    return next(filter(is_out_of_memory, reversed(chain)), error) if isinstance(error, Exception) else error
+
+
+def ran_out_on_device(error: BaseException) -> bool:
+    return _ON_DEVICE.search(str(error)) is not None
+
+
+def requested_bytes(error: BaseException) -> int | None:
+    match = _REQUEST.search(str(error))
+    return round(float(match[1].rstrip(".")) * _UNITS[match[2].upper()]) if match else None
+
+
+def cause_of(error: BaseException) -> tuple[str, str | None]:
+    """As a `Failure` names it, with the signal that ended a worker."""
+    worker_died, worker_signal = _dead_worker(error) or (False, None)
+    if worker_died:
+        return "worker_died", worker_signal
+    if is_out_of_memory(error):
+        return "out_of_memory", None
+    if not isinstance(error, Exception):
+        return "interrupted", None
+    return "peer_lost" if _PEER_IS_GONE.search(_message(error)) else "error", None
+
+
+def _message(error: BaseException) -> str:
+    """Only of the classes that Paddle's own code raises: any other's `__str__` may fail."""
+    return str(error) if isinstance(error, RuntimeError | SystemError | OSError) else ""
+
+
+@harmless
+def _dead_worker(error: BaseException) -> tuple[bool, str | None]:
+    """The words "Blocking queue is killed" prove nothing, since an exception in the data set gives them too."""
+    for owner in _owners(error):
+        if type(owner).__name__ == "_DataLoaderIterMultiProcess":
+            for worker in vars(owner).get("_workers", ()):
+                if status := worker.exitcode:
+                    return True, signal.Signals(-status).name if status < 0 else None
+    said = _WORKER_DIED.search(_message(error))
+    if said is None:
+        return False, None
+    if _SHARED_MEMORY_IS_FULL in said.string:
+        return True, "SIGBUS"
+    return True, next((known.name for known in signal.Signals if signal.strsignal(known) == said[1]), None)
+
+
+def _owners(error: BaseException) -> list[object]:
+    """The `self` of each frame, from the innermost outwards."""
+    return [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+
+
+@harmless
+def failing_layer(error: BaseException, model: Layer) -> str | None:
+    """The innermost layer in the traceback. Backward runs outside Python, so there it is known only under recompute."""
+    names = {id(layer): name for name, layer in model.named_sublayers()}
+    return next((names[id(owner)] for owner in _owners(error) if id(owner) in names), None)

@@ -1,1 +1,0 @@
-"""Proves the figures on the user's own hardware, for `paddle-trainer doctor`."""

@@ -1,0 +1,1 @@
+"""Makes a step fit in memory, with the same gradient. `Fitter` is where a trainer comes in."""

@@ -1,0 +1,178 @@
+"""Cuts a batch into micro-batches by rows, or names the field that it cannot cut."""
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from paddle_trainer.nesting import ARRAYS, children, has_rows, leaves, on_host, rebuild, select
+from paddle_trainer.protocols import Array, Batch, Call
+
+Rows = Sequence[int]
+_Taker = Callable[[Rows], Batch]
+POSITIONS = "masked_positions"
+# The names of the labels, each with the value that PaddleNLP's losses ignore under that name.
+_IGNORED = {"labels": -100, "masked_lm_labels": -1}
+
+
+class UnsplittableError(ValueError):
+    """Splitting would change the result. The message says why, and what to do."""
+
+
+class RedoError(UnsplittableError):
+    """A batch has shown that it was split wrongly. That has been corrected, and the work must be redone."""
+
+
+def refusing(reason: str) -> Call:
+    """To stand in for a function that split code must not call."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise UnsplittableError(reason)
+
+    return refuse
+
+
+def count_rows(batch: object) -> int:
+    """The length of `input_ids`, or else of the first array that is not shared by all rows. 1 if there is none."""
+    if isinstance(batch, Mapping) and has_rows(batch.get("input_ids")):
+        return int(batch["input_ids"].shape[0])
+    return next((int(leaf.shape[0]) for leaf in leaves(batch) if has_rows(leaf) and leaf.shape[0] != 1), 1)
+
+
+def most_rows(batch: object) -> int:
+    """Some fields may have more than others, as passages do beside their queries."""
+    matrices = (leaf for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim > 1 and leaf.shape[-1] > 1)
+    return max([count_rows(batch), *(int(matrix.shape[0]) for matrix in matrices)])
+
+
+def row_width(batch: object) -> int:
+    """How many values a row has: a rough measure of the memory that it needs."""
+    return sum(int(leaf.size) for leaf in leaves(batch) if has_rows(leaf)) // max(count_rows(batch), 1)
+
+
+def row_length(batch: object) -> int:
+    """The most tokens in a row, going by the longest matrix."""
+    return max((int(leaf.shape[1]) for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim == 2), default=1)
+
+
+def spans(rows: int, size: int) -> list[range]:
+    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+class Splitter:
+    """Decides once how each field of a batch is cut."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.rows = count_rows(batch)
+        self.arrays: dict[str, Array] = {}  # those with an entry for each row, by their path
+        self.positions: MaskedPositions | None = None
+        if isinstance(batch, Mapping) and has_rows(batch.get(POSITIONS)):
+            self.positions = MaskedPositions(batch, self.rows)
+        self.take = self._plan(batch, "")
+
+    def fillers(self, rows: Rows) -> int:
+        return self.positions.fillers(rows) if self.positions else 0
+
+    def _plan(self, value: Any, path: str) -> _Taker:
+        if (positions := self.positions) and path in positions.fields:
+            return lambda rows: positions.take(path, rows)
+        if isinstance(value, ARRAYS):
+            return self._plan_array(value, path)
+        pairs = children(value)
+        if pairs is None:
+            _refuse_hidden_rows(value, path)
+            return lambda rows: value
+        if path and self._is_list_of_rows(value):
+            return lambda rows: type(value)(value[row] for row in rows)
+        takers = [self._plan(item, f"{path}[{key!r}]" if path else str(key)) for key, item in pairs]
+        return lambda rows: rebuild(value, [take(rows) for take in takers])
+
+    def _plan_array(self, array: Array, path: str) -> _Taker:
+        if array.ndim and array.shape[0] == self.rows:
+            self.arrays[path] = array
+            return lambda rows: select(array, rows)
+        if array.ndim == 0 or array.shape[0] == 1:
+            return lambda rows: array
+        raise UnsplittableError(
+            f"Cannot split the field {path!r}: its shape is {list(array.shape)}, and the batch has {self.rows} "
+            f"samples. Give it a first axis of {self.rows}, or of 1 if all samples share it."
+        )
+
+    def _is_list_of_rows(self, value: Any) -> bool:
+        """As opposed to a group of fields, such as start and end positions, each of which has all rows."""
+        if isinstance(value, Mapping) or hasattr(value, "_fields") or len(value) != self.rows:
+            return False
+        lengths = {leaf.shape[0] if leaf.ndim else 0 for leaf in leaves(value) if isinstance(leaf, ARRAYS)}
+        return lengths != {self.rows}
+
+
+def _refuse_hidden_rows(value: object, path: str) -> None:
+    if isinstance(value, str | bytes):
+        return
+    if isinstance(value, Sized) or any(map(has_rows, leaves(getattr(value, "__dict__", None)))):
+        raise UnsplittableError(
+            f"Cannot split the field {path or 'batch'!r}: a {type(value).__name__} may hold samples. "
+            "Use dicts, lists, tuples and arrays."
+        )
+
+
+class MaskedPositions:
+    """BERT pre-training's `masked_positions`: indices into all of the batch's tokens, with one label each.
+
+    A model cannot gather no position at all, so rows that have none get fillers with an ignored label.
+    """
+
+    def __init__(self, batch: Mapping[str, Any], rows: int) -> None:
+        tokens = batch.get("input_ids")
+        if tokens is None or not has_rows(tokens) or tokens.ndim != 2:
+            raise UnsplittableError(f"Cannot split {POSITIONS!r} without 'input_ids' of shape [samples, length].")
+        self._length = int(tokens.shape[1])
+        positions = self._positions = on_host(batch[POSITIONS])
+        if positions.size != len(positions) or not ((positions >= 0) & (positions < rows * self._length)).all():
+            raise UnsplittableError(
+                f"Cannot split {POSITIONS!r}: it must be a flat list of indices into the {rows * self._length} tokens."
+            )
+        self.owners = positions.ravel() // self._length
+        self.fields = {
+            name: value
+            for name, value in batch.items()
+            if has_rows(value) and value.shape[0] == len(positions) and _follows_positions(name, value, rows)
+        }
+
+    def entries(self, rows: Rows) -> NDArray[np.intp]:
+        """Which positions lie in these rows."""
+        return np.flatnonzero(np.isin(self.owners, rows))
+
+    def fillers(self, rows: Rows) -> int:
+        """One more than there are rows, so that an output for each position cannot pass for one for each row."""
+        return 0 if len(self.entries(rows)) else len(rows) + 1
+
+    def take(self, name: str, rows: Rows) -> Any:
+        values, entries = self.fields[name], self.entries(rows)
+        if not len(entries):
+            return self._fill(name, self.fillers(rows))
+        if name != POSITIONS:
+            return select(values, entries)
+        place = {row: index for index, row in enumerate(rows)}
+        moves = [(place[owner] - owner) * self._length for owner in self.owners[entries]]
+        taken = (self._positions[entries].ravel() + moves).astype(self._positions.dtype).reshape(-1, *values.shape[1:])
+        return taken if isinstance(values, np.ndarray) else paddle.to_tensor(taken, values.dtype, values.place)
+
+    def _fill(self, name: str, count: int) -> Any:
+        """A label is ignored by the batch's own negative value, if it has one."""
+        values = self.fields[name]
+        library = np if isinstance(values, np.ndarray) else paddle
+        fillers = library.full([count, *values.shape[1:]], _IGNORED.get(name, 0), values.dtype)
+        if name not in _IGNORED or not len(self.owners):
+            return fillers
+        lowest = library.zeros_like(fillers) + values.min()
+        return library.where(lowest < 0, lowest, fillers)
+
+
+def _follows_positions(name: str, value: Array, rows: int) -> bool:
+    """Where there are as many positions as rows, or just one, only the name can tell."""
+    named = name in (POSITIONS, *_IGNORED) or (name.startswith("masked_lm_") and name != "masked_lm_scale")
+    return named or value.shape[0] not in (1, rows)

@@ -1,0 +1,169 @@
+"""What a parallel mode and a precision mean for a rank: what it shards, what it hides and what it refuses.
+
+A run and its trace get the same `Layout`, so advice that asks it never names a setting that the run would refuse.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_trainer.trace.records import Header
+
+# The arguments that turn a mode on: PaddleNLP's name, then PaddleFormers' where that differs.
+_SHARDING = ("sharding_parallel_degree", "sharding_parallel_size")
+TENSOR, PIPELINE = "tensor parallelism", "pipeline parallelism"
+SPLIT_MODEL_MODES = {
+    TENSOR: ("tensor_parallel_degree", "tensor_model_parallel_size"),
+    PIPELINE: ("pipeline_parallel_degree", "pipeline_model_parallel_size"),
+    "segment parallelism": ("sep_parallel_degree", "sep_parallel_size"),
+    "context parallelism": ("context_parallel_degree", "context_parallel_size"),
+    "expert parallelism": ("use_expert_parallel",),
+    "automatic parallelism": ("enable_auto_parallel",),
+}
+# These count backward passes to know when to communicate.
+_OVERLAPS = (
+    "stage1_overlap",
+    "stage2_overlap",
+    "sd_sharding_comm_overlap",
+    "sd_shardingv1_comm_overlap",
+    "dp_comm_overlap",
+)
+_OFFLOADS = ("offload_optim", "tensorwise_offload_optimizer")
+_FLEET_MODEL = "using_fleet_model"  # an attribute of the trainer, which a trace keeps among the arguments
+_ARGUMENTS = (
+    *("fp16", "bf16", "fp16_opt_level", "amp_master_grad"),
+    *("sharding", "sharding_parallel_config", *_SHARDING, *_OVERLAPS, *_OFFLOADS),
+    *("distributed_dataloader", "past_index", "sequence_parallel"),
+    *(name for names in SPLIT_MODEL_MODES.values() for name in names),
+)
+
+
+def layout_arguments(trainer: Any) -> dict[str, object]:
+    """All that a layout is read from. A trace's header keeps these, even at their defaults."""
+    found = {name: getattr(trainer.args, name, None) for name in _ARGUMENTS}
+    return found | {_FLEET_MODEL: getattr(trainer, _FLEET_MODEL, None)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    world_size: int
+    sharding_stage: int  # 0 for none. 1 shards the optimizer's state, 2 the gradients too, 3 the parameters too.
+    sharding_degree: int  # 1 when a mode is off, as are all degrees
+    tensor_degree: int
+    pipeline_degree: int
+    data_degree: int  # copies of the whole, which all-reduce their gradients
+    split_model_modes: tuple[str, ...]  # keys of SPLIT_MODEL_MODES
+    sequence_parallel: bool
+    precision: str  # "float32", "float16" or "bfloat16"
+    casts_parameters: bool  # AMP O2: the parameters are in half precision, and the optimizer has float32 masters
+    master_gradients: bool
+    offloads_optimizer: bool
+    overlap: str | None  # the option that moves sharding's communication into backward
+    distributed_loader: bool  # one rank of a group reads each batch, and broadcasts it
+    fleet_model: bool
+    carries_past: bool
+
+    @classmethod
+    def of_trainer(cls, trainer: Any) -> "Layout":
+        return cls.read(layout_arguments(trainer), trainer.args.world_size)
+
+    @classmethod
+    def of_header(cls, header: Header) -> "Layout":
+        return cls.read(header.arguments, header.world_size)
+
+    @classmethod
+    def read(cls, arguments: Mapping[str, object], world_size: int) -> "Layout":
+        """An argument that is absent, as on another stack or in an older trace, is off."""
+        options = _sharding_options(arguments.get("sharding"))
+        stage = next((stage for stage in (3, 2, 1) if f"stage{stage}" in options), 0)
+        degrees = {mode: _degree(arguments, names) for mode, names in SPLIT_MODEL_MODES.items()}
+        copies = max(world_size // math.prod(degrees.values()), 1)
+        shards = _degree(arguments, _SHARDING, default=copies) if stage else 1
+        precision = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
+        config, past = str(arguments.get("sharding_parallel_config")), arguments.get("past_index")
+        return cls(
+            world_size=world_size,
+            sharding_stage=stage,
+            sharding_degree=shards,
+            tensor_degree=degrees[TENSOR],
+            pipeline_degree=degrees[PIPELINE],
+            data_degree=max(copies // shards, 1),
+            split_model_modes=tuple(
+                mode
+                for mode, names in SPLIT_MODEL_MODES.items()
+                if degrees[mode] > 1 or any(arguments.get(name) is True for name in names)
+            ),
+            sequence_parallel=degrees[TENSOR] > 1 and bool(arguments.get("sequence_parallel")),
+            precision=precision,
+            casts_parameters=precision != "float32" and arguments.get("fp16_opt_level") == "O2",
+            master_gradients=precision != "float32" and bool(arguments.get("amp_master_grad")),
+            offloads_optimizer="offload" in options or any(map(arguments.get, _OFFLOADS)),
+            overlap=next((name for name in _OVERLAPS if stage and (name in config or arguments.get(name))), None),
+            distributed_loader=bool(arguments.get("distributed_dataloader")),
+            fleet_model=bool(arguments.get(_FLEET_MODEL)),
+            carries_past=isinstance(past, int) and past >= 0,
+        )
+
+    @property
+    def communicates_in_passes(self) -> bool:
+        """If so, all ranks must run the same passes, and none can go back on one that failed."""
+        return self.sharding_stage >= 2 or bool(self.split_model_modes)
+
+    @property
+    def may_shard(self) -> bool:
+        """Whether some ranks hold the same optimizer state, which `sharding="stage1"` would split."""
+        return self.data_degree > 1 and not self.sharding_stage
+
+    @property
+    def micro_batch_refusal(self) -> str | None:
+        """What rules micro-batches out, in words that follow "with"."""
+        return next(self._against_micro_batches(), None)
+
+    @property
+    def chunked_loss_refusal(self) -> str | None:
+        """What rules `loss_chunk_size` out, in words that follow "with"."""
+        modes = (mode for mode in self.split_model_modes if mode != TENSOR)
+        return next(modes, "a PaddleFleet model" if self.fleet_model else None)
+
+    @property
+    def planning_refusal(self) -> str | None:
+        """What rules a forecast out, in words that follow "with"."""
+        return next(self._against_planning(), None)
+
+    @property
+    def recovers_from_oom(self) -> bool:
+        """Whether `auto_micro_batch` can redo a step."""
+        return not (self.micro_batch_refusal or self.communicates_in_passes)
+
+    def _against_micro_batches(self) -> Iterator[str]:
+        yield from (mode for mode in self.split_model_modes if mode != TENSOR)
+        if self.sequence_parallel:  # its hooks count backward passes
+            yield "sequence parallelism"
+        if self.sharding_stage >= 2 and self.offloads_optimizer:
+            yield "offloaded gradients"
+        if self.overlap:
+            yield self.overlap
+        if self.fleet_model:
+            yield "a PaddleFleet model"
+        if self.carries_past:
+            yield "past_index, which carries state from each sample to the same sample of the next batch"
+
+    def _against_planning(self) -> Iterator[str]:
+        yield from (mode for mode in self.split_model_modes if mode not in (TENSOR, PIPELINE))
+        if self.distributed_loader:  # reading a batch is a collective
+            yield "a distributed data loader"
+        if self.offloads_optimizer:  # the trainer moves its state only when training starts
+            yield "an offloaded optimizer"
+        if self.fleet_model:  # its step is PaddleFleet's own schedule, which no probe has been checked against
+            yield "a PaddleFleet model"
+
+
+def _sharding_options(value: object) -> set[str]:
+    options = value.split() if isinstance(value, str) else value if isinstance(value, list | tuple) else ()
+    return {str(getattr(option, "value", option)) for option in options}
+
+
+def _degree(arguments: Mapping[str, object], names: tuple[str, ...], default: int = 1) -> int:
+    values = (arguments.get(name) for name in names)
+    return max((value for value in values if type(value) is int and value > 0), default=default)

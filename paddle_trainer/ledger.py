@@ -1,0 +1,74 @@
+"""What the processes of one `paddle-trainer run` share: where to trace, and a file in which each says what it did."""
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+LEDGER = "PADDLE_TRAINER_LEDGER"
+ROOT = "PADDLE_TRAINER_ROOT"  # the id of the process that `run` became
+_CHOSEN, _DEFAULT = "PADDLE_TRAINER_TRACE_DIR", "PADDLE_TRAINER_DEFAULT_DIR"
+NO_MODEL = "no paddle.nn.Layer with parameters was called in dynamic mode on the main thread"
+_NO_PADDLE = "no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own"
+_MOST_RUNS = 5
+
+
+def open_ledger(trace_dir: str | None) -> bool:
+    """For this process and its children. False if an outer `run` has one open already."""
+    if trace_dir:
+        os.environ[_CHOSEN] = str(Path(trace_dir).expanduser().absolute())
+    if Path(os.environ.get(LEDGER, "")).is_file():
+        return False
+    descriptor, path = tempfile.mkstemp(prefix="paddle-trainer-")
+    os.close(descriptor)
+    os.environ |= {LEDGER: path, ROOT: str(os.getpid()), _DEFAULT: str(Path("trace").absolute())}
+    return True
+
+
+def chosen_folder() -> Path | None:
+    return Path(os.environ[_CHOSEN]) if _CHOSEN in os.environ else None
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get(_DEFAULT, "trace"))
+
+
+def note_trace(path: Path) -> None:
+    _note("trace", str(path))
+
+
+def note_reason(reason: str) -> None:
+    """Why nothing may have been traced. The last one given is the most exact."""
+    _note("reason", reason)
+
+
+def _note(kind: str, text: str) -> None:
+    if path := os.environ.get(LEDGER):
+        with contextlib.suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file:
+            file.write(json.dumps([kind, text]) + "\n")
+
+
+def close_ledger() -> None:
+    """Say where the traces are. Of the processes that try, the one that removes the file speaks."""
+    with contextlib.suppress(OSError):
+        path = Path(os.environ[LEDGER])
+        entries = list(map(json.loads, path.read_text().splitlines()))
+        path.unlink()
+        traces = [Path(text) for kind, text in entries if kind == "trace" and Path(text).is_file()]
+        reasons = [text for kind, text in entries if kind == "reason"]
+        exact = [reason for reason in reasons if reason != NO_MODEL] or reasons or [_NO_PADDLE]
+        for line in _whereabouts(traces) if traces else [f"nothing was traced: {exact[-1]}."]:
+            print(f"paddle-trainer: {line if line.isprintable() else ascii(line)}", file=sys.stderr, flush=True)
+
+
+def _whereabouts(traces: list[Path]) -> Iterable[str]:
+    """A folder stands for its latest run, so an earlier one is named by its file."""
+    runs = list({(path.parent, path.name.partition(".")[0]): path for path in traces}.values())
+    latest = {path.parent: path for path in runs}
+    for path in runs[-_MOST_RUNS:]:
+        place = path.parent if latest[path.parent] == path else path
+        yield f"the trace is in {place}. To read it: paddle-trainer summary {shlex.quote(str(place))}"

@@ -1,1 +1,0 @@
-"""Runs a batch as micro-batches with the same gradient. Knows Paddle, but no trainer."""

@@ -1,0 +1,419 @@
+"""Makes a trainer's `Forecast` from probes, and leaves the trainer as it was."""
+
+import contextlib
+import copy
+import gc
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import NamedTuple
+
+import paddle
+
+from paddle_trainer.arguments import option, tracing_options
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.autograd import has_gradient_hooks
+from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.compat.parallel import is_static
+from paddle_trainer.compat.patching import muted
+from paddle_trainer.compat.random_state import preserved_random_state
+from paddle_trainer.fitting.choice import Choice
+from paddle_trainer.fitting.chunked_loss import chunking_refusal, find_head
+from paddle_trainer.fitting.provenance import unknown_code
+from paddle_trainer.fitting.recompute import recomputing, repeated_blocks
+from paddle_trainer.layout import Layout
+from paddle_trainer.log import logger
+from paddle_trainer.planning import PlanningError, ProbeTooLargeError, in_brief
+from paddle_trainer.planning.chooser import CHUNKS, Chooser, Fit, Menu
+from paddle_trainer.planning.forecast import TOLERANCE, Forecast, Shape, doubt
+from paddle_trainer.planning.growth import FittedPass
+from paddle_trainer.planning.lockstep import Lockstep
+from paddle_trainer.planning.margin import Chunks, measure_room
+from paddle_trainer.planning.pace import Pace
+from paddle_trainer.planning.plan import MemoryPlan
+from paddle_trainer.planning.probes import (
+    EvaluationForecast,
+    Fitted,
+    Piling,
+    fit_backbone,
+    fit_chunked,
+    fit_whole,
+    probe_shapes,
+)
+from paddle_trainer.planning.rehearsal import (
+    ProbeStep,
+    has_recompute,
+    recompute_set,
+    rehearsal,
+    uses_recompute,
+    wrapped_for_training,
+)
+from paddle_trainer.planning.rows import evaluation_data, training_samples
+from paddle_trainer.planning.samples import Samples
+from paddle_trainer.planning.steady import (
+    Steady,
+    batches_held,
+    sizes_to_come,
+    steady_after_probes,
+    steady_without_probes,
+)
+from paddle_trainer.protocols import Batch, Tensor, Trainer
+from paddle_trainer.session.tracer import unheard
+
+
+class _Kind(NamedTuple):
+    """Passes of one kind run the same operators, and differ only in their sizes."""
+
+    splits_backbone: bool
+    is_chunked: bool
+    recompute_layers: int
+    switches_recompute: bool = False  # upstream's, to the setting that the trainer does not have
+
+    @classmethod
+    def of(cls, choice: Choice, *, switches_recompute: bool = False) -> "_Kind":
+        return cls(
+            bool(choice.micro_batch_size), bool(choice.loss_chunk_size), choice.recompute_layers, switches_recompute
+        )
+
+    def __str__(self) -> str:
+        names = ("a backbone in parts", "a chunked loss", "recompute_layers", "the other setting of recompute")
+        return " with ".join(itertools.compress(names, self)) or "the plain pass"
+
+
+class _Stage:
+    """What the probes of one occasion share. Setting a rehearsal up is slow, so that waits for the first of them."""
+
+    def __init__(self, trainer: Trainer, lockstep: Lockstep, stack: contextlib.ExitStack) -> None:
+        self.lockstep = lockstep
+        self.set_aside: list[Tensor] = []
+        self._trainer, self._stack = trainer, stack
+
+    @cached_property
+    def step(self) -> ProbeStep:
+        gc.collect()
+        self._stack.enter_context(rehearsal(self._trainer))
+        self.set_aside = self._stack.enter_context(wrapped_for_training(self._trainer, self.lockstep))
+        return ProbeStep(self._trainer, self.lockstep)
+
+
+class Planner:
+    """Each kind of pass is probed once, when it is first asked for. Where probes communicate, every rank must ask."""
+
+    def __init__(self, trainer: Trainer, *, compare_recompute: bool = True, evaluation: bool = True) -> None:
+        _refuse_unsupported(trainer)
+        self._trainer, self._layout = trainer, Layout.of_trainer(trainer)
+        self._communicates = self._layout.communicates_in_passes
+        self._stage: _Stage | None = None
+        self._fitted: dict[_Kind, Fitted | PlanningError] = {}
+        self._evaluations: dict[bool, list[Callable[[Choice], tuple[int, int]]]] = {}  # by whether it is chunked
+        self._recompute = uses_recompute(trainer.model)
+        self._splits_backbone = {step: _splits_backbone(trainer, step) for step in ("training_step", "prediction_step")}
+        with self._probing() as stage:
+            with muted(), preserved_random_state():
+                self._samples, self.notes = training_samples(trainer)
+            self._samples.probe_up_to(-stage.lockstep.largest(-self._samples.longest_probe))
+            self._menu = self._make_menu(stage.lockstep)
+            first, fitted = self._first_pass()
+            # Now, because further probes add to what a trainer keeps, such as DPO's metrics.
+            steady = steady_after_probes(trainer, stage.set_aside, fitted.alignment, self.notes)
+            self._other_recompute = self._fit_other_recompute(first) if compare_recompute else None
+            self.evaluation_peak = self._evaluation_peak(first, steady) if evaluation else None
+            batches = stage.step.batches
+        del stage
+        gc.collect()  # the wrappers' buffers
+        self.forecast = self._forecast(steady, batches)
+        self.length = self._samples.length
+        self._error = max(each.error for each in (fitted, self._other_recompute) if each)
+        self._pace = Pace(trainer.model, self._layout.precision)
+
+    @property
+    def is_reliable(self) -> bool:
+        return self._error <= TOLERANCE
+
+    @property
+    def evaluates_in_training(self) -> bool:
+        strategy = getattr(self._trainer.args, "evaluation_strategy", "no")
+        return self.evaluation_peak is not None and getattr(strategy, "value", strategy) != "no"
+
+    def plan(self, fit: Fit | None = None) -> MemoryPlan:
+        """Of the trainer as its arguments have it, or under a budget's choice."""
+        choice = fit.choice if fit else Choice.of(self._trainer.args)
+        forecasts = {self._recompute: self._under_budget(fit) if fit else self.forecast}
+        if self._other_recompute:
+            switched = partial(self._pass, switches_recompute=True)
+            forecasts[not self._recompute] = replace(forecasts[self._recompute], passes=switched)
+        with self._probing():  # while all ranks are here
+            for forecast, each in itertools.product(
+                forecasts.values(), (choice, replace(choice, micro_batch_size=None))
+            ):
+                with contextlib.suppress(PlanningError):  # it is raised again when that figure is asked for
+                    forecast.peak(each)
+        return MemoryPlan(
+            forecasts,
+            choice,
+            recompute=self._recompute,
+            seq_len=self.length,
+            error=self._error,
+            fit=self.fit,
+            evaluation_peak=self.evaluation_peak,
+            notes=self.notes,
+        )
+
+    def fit(self, limit: int) -> Fit:
+        with self._probing() as stage:
+            if not self.is_reliable:
+                raise PlanningError(doubt(self._error))
+            forecast = self._under_budget()
+            chooser = Chooser(forecast, self._pace, self._menu_for(forecast), stage.lockstep.largest)
+            if (fit := chooser.fastest(limit)) is None:
+                raise PlanningError(" ".join([chooser.refusal(limit, self._layout), *self._levers_left_alone()]))
+            if self._communicates and fit.micro_batch_size:  # later, one rank may meet a longer row and cannot probe
+                with contextlib.suppress(PlanningError):
+                    forecast.peak(replace(fit.choice, micro_batch_size=1))
+            return self._with_evaluation_rows(fit, limit, stage.lockstep)
+
+    def _with_evaluation_rows(self, fit: Fit, limit: int, lockstep: Lockstep) -> Fit:
+        """Evaluation's piles of predictions do not shrink training's micro-batches: it takes smaller ones itself."""
+        if not self.evaluates_in_training:
+            return fit
+        for rows in (None, *reversed(range(1, fit.micro_batch_size or 1))):
+            fit = replace(fit, evaluation_rows=rows)
+            fit = replace(fit, margin=self._under_budget(fit).margin(fit.choice))
+            if lockstep.largest(fit.peak + fit.margin - limit) <= 0:
+                break
+        return fit
+
+    def refit(self, limit: int, fit: Fit, shape: Shape) -> Fit | None:
+        """For a longer batch, on this rank alone: fewer rows if that is enough, since it takes no probes."""
+        forecast = replace(self._under_budget(), shape=shape)
+        count = fit.recompute_layers
+        same_levers = Menu(fit.micro_batch_size, [fit.loss_chunk_size], range(count, count + 1))
+        if self._communicates:
+            found = Chooser(replace(forecast, passes=self._known_pass), self._pace, same_levers).fastest(limit)
+        else:
+            with self._probing():
+                choosers = (Chooser(forecast, self._pace, menu) for menu in (same_levers, self._menu_for(forecast)))
+                found = next(filter(None, (chooser.fastest(limit) for chooser in choosers)), None)
+        return found and replace(found, evaluation_rows=fit.evaluation_rows)
+
+    def chunks(self, fit: Fit, shape: Shape | None = None) -> Chunks:
+        return self._under_budget(fit).chunks(fit.choice, shape)
+
+    def _under_budget(self, fit: Fit | None = None) -> Forecast:
+        forecast = self.forecast
+        evaluation = partial(self._evaluation_room, fit.evaluation_rows) if fit else self._least_evaluation_room
+        return replace(
+            forecast,
+            is_laid_out=forecast.room.can_be_laid_out,
+            may_split_later=not self._layout.micro_batch_refusal,
+            splits_backbone=forecast.splits_backbone and (fit is None or fit.is_proved),
+            evaluation=evaluation if self.evaluates_in_training else None,
+        )
+
+    def _make_menu(self, lockstep: Lockstep) -> Menu:
+        trainer, asked = self._trainer, tracing_options(self._trainer.args)
+        has_head = not lockstep.largest(int(bool(chunking_refusal(trainer) or not find_head(trainer.model))))
+        chunks = [None, *CHUNKS * has_head] if asked.loss_chunk_size is None else [asked.loss_chunk_size or None]
+        blocks = -lockstep.largest(-len(repeated_blocks(trainer.model)))
+        count = asked.recompute_layers
+        counts = range(blocks + 1) if count is None else range(count, count + 1)
+        return Menu(asked.micro_batch_size, chunks, counts, keeps_rows=asked.micro_batch_size is not None)
+
+    def _menu_for(self, forecast: Forecast) -> Menu:
+        rows = forecast.batch_rows(forecast.shape.rows)
+        most = None if self._layout.micro_batch_refusal else min(self._menu.most_rows or rows, rows)
+        return replace(self._menu, most_rows=most)
+
+    def _levers_left_alone(self) -> Iterator[str]:
+        args = self._trainer.args
+        for name in ("loss_chunk_size", "recompute_layers"):
+            if (value := option(args, name)) is not None:
+                yield f"{name}={value} is left as you set it."
+        yield from dict.fromkeys(str(each) for each in self._fitted.values() if isinstance(each, PlanningError))
+
+    def _forecast(self, steady: Steady, batches_in_step: int) -> Forecast:
+        trainer, args, samples = self._trainer, self._trainer.args, self._samples
+        held = batches_held(args.dataloader_num_workers, are_tensors=samples.are_tensors) + batches_in_step - 1
+        kept = args.gradient_accumulation_steps - batches_in_step
+        if samples.length and not samples.can_resize:
+            self.notes.append(f"The probes have the data's own length, because {samples.why_not_resized}.")
+        return Forecast(
+            shape=Shape(args.per_device_train_batch_size, samples.length or 1),
+            steady=steady,
+            room=measure_room(sizes_to_come(trainer, steady)),
+            passes=self._pass,
+            input_bytes=lambda shape: held * samples.bytes_of(shape),
+            redo_bytes=lambda shape: kept * samples.bytes_of(shape),
+            may_split_later=option(args, "auto_micro_batch"),
+            can_resize=samples.can_resize,
+            data_rows=samples.rows_in,
+            splits_backbone=self._splits_backbone["training_step"],
+        )
+
+    @contextlib.contextmanager
+    def _probing(self) -> Iterator[_Stage]:
+        if self._stage:
+            yield self._stage
+            return
+        lockstep = Lockstep(is_needed=self._communicates)
+        with unheard(), lockstep.watching(), contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_stage", None)
+            self._stage = _Stage(self._trainer, lockstep, stack)
+            yield self._stage
+        self._communicates = lockstep.is_needed  # as a loss does that gathers its metrics
+
+    def _first_pass(self) -> tuple[Choice, FittedPass]:
+        """The user's own, or if that is too large even to probe, a smaller one."""
+        chunks, counts = self._menu.chunks, self._menu.counts
+        own, *smaller = dict.fromkeys(
+            Choice(None, *pair) for pair in ((chunks[0], counts[0]), (chunks[-1], counts[0]), (chunks[-1], counts[-1]))
+        )
+        try:
+            return own, self._pass(own)
+        except ProbeTooLargeError:
+            for choice in smaller:
+                with contextlib.suppress(PlanningError):
+                    return choice, self._pass(choice)
+            raise
+
+    def _pass(self, choice: Choice, *, switches_recompute: bool = False) -> FittedPass:
+        kind = _Kind.of(choice, switches_recompute=switches_recompute)
+        if kind not in self._fitted:
+            with self._probing() as stage:
+                self._fitted[kind] = self._fit_or_refuse(kind, stage.step)
+        return self._known_pass(choice, switches_recompute=switches_recompute)
+
+    def _known_pass(self, choice: Choice, *, switches_recompute: bool = False) -> FittedPass:
+        kind = _Kind.of(choice, switches_recompute=switches_recompute)
+        fitted = self._fitted.get(kind, PlanningError(f"No forecast for {kind}: it was not probed."))
+        if isinstance(fitted, PlanningError):
+            raise type(fitted)(*fitted.args)  # a new one, since a traceback would keep its frames' tensors
+        return fitted(choice)
+
+    def _fit_or_refuse(self, kind: _Kind, step: ProbeStep) -> Fitted | PlanningError:
+        is_first = not self._fitted
+        has_succeeded = any(map(callable, self._fitted.values()))
+        samples = copy.copy(self._samples) if has_succeeded else self._samples  # what the first learns holds for all
+        paddle.set_grad_enabled(True)  # a failed backward can leave it off
+        try:
+            return self._fit(kind, step, samples)
+        except Exception as error:
+            if is_out_of_memory(error):
+                largest = max(probe_shapes(samples), key=math.prod)
+                probe = f"A probe of at most {largest}" + (f", for {kind}," if any(kind) else "")
+                return ProbeTooLargeError(f"{probe} ran out of memory ({in_brief(error)}).")
+            if is_first:  # that is the user's own pass, and its errors are theirs to see
+                raise
+            return PlanningError(self._note_failure(str(kind), error))
+
+    def _fit(self, kind: _Kind, step: ProbeStep, samples: Samples) -> Fitted:
+        model, args = self._trainer.model, self._trainer.args
+        fit = partial(fit_chunked, model) if kind.is_chunked else fit_whole
+        with (
+            recompute_set(model, not self._recompute) if kind.switches_recompute else contextlib.nullcontext(),
+            recomputing(model, kind.recompute_layers) if kind.recompute_layers else contextlib.nullcontext(),
+        ):
+            if not kind.splits_backbone:
+                return fit(step, samples)
+            keeps_gradients = args.gradient_accumulation_steps > 1 or self._layout.sharding_stage > 0
+            return fit_backbone(model, fit, step, samples, keeps_gradients=keeps_gradients)
+
+    def _fit_other_recompute(self, choice: Choice) -> FittedPass | None:
+        if has_recompute(self._trainer.model):
+            shape = probe_shapes(self._samples)[-1]
+            with contextlib.suppress(PlanningError):  # a note says why
+                own, other = (self._pass(choice, switches_recompute=each) for each in (False, True))
+                if own.timeline(shape).activations != other.timeline(shape).activations:
+                    return other
+                self.notes.append("Recompute changes nothing in this model as it is configured.")
+        return None
+
+    def _evaluation_peak(self, choice: Choice, steady: Steady) -> int | None:
+        if self._trainer.eval_dataset is None:
+            return None
+        try:
+            return steady.total + max(rise(choice)[0] for rise in self._evaluations_under(choice))
+        except Exception as error:
+            self._note_failure("evaluation", error)
+            return None
+
+    def _least_evaluation_room(self, choice: Choice) -> int:
+        return min(self._evaluation_room(rows, choice) for rows in (None, choice.micro_batch_size and 1))
+
+    def _evaluation_room(self, rows: int | None, choice: Choice) -> int:
+        """In micro-batches of `rows`, or else of the choice's size. With a backbone in parts, heads see all rows."""
+        size = None if self._splits_backbone["prediction_step"] else rows or choice.micro_batch_size
+        choice = replace(choice, micro_batch_size=size)
+        try:
+            rises = [rise(replace(choice, recompute_layers=0)) for rise in self._evaluations_under(choice)]
+        except Exception as error:
+            raise PlanningError(f"No forecast for evaluation: {in_brief(error)}.") from None
+        return max(peak + (0 if self.forecast.room.device == "cpu" else gaps) for peak, gaps in rises)
+
+    def _evaluations_under(self, choice: Choice) -> list[Callable[[Choice], tuple[int, int]]]:
+        trainer, datasets = self._trainer, self._trainer.eval_dataset
+        loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+        is_chunked = loss_only and bool(choice.loss_chunk_size)
+        if is_chunked not in self._evaluations:
+            named = datasets.values() if isinstance(datasets, Mapping) else [datasets]
+            with self._probing() as stage:
+                fitted = [
+                    self._fit_evaluation(stage, each, loss_only=loss_only, is_chunked=is_chunked) for each in named
+                ]
+            self._evaluations[is_chunked] = fitted
+        return self._evaluations[is_chunked]
+
+    def _fit_evaluation(
+        self, stage: _Stage, dataset: object, *, loss_only: bool, is_chunked: bool
+    ) -> Callable[[Choice], tuple[int, int]]:
+        trainer, args, model = self._trainer, self._trainer.args, stage.step.model
+        if getattr(args, "predict_with_generate", False):
+            raise PlanningError("generation's length depends on the weights")
+        if self._layout.pipeline_degree > 1:
+            raise PlanningError("a pipeline evaluates only batches of its own size")
+        samples, batches = evaluation_data(trainer, dataset)
+
+        def predict(batch: Batch) -> tuple[object, object]:
+            with stage.lockstep.one_pass():
+                _, logits, labels = trainer.prediction_step(model, batch, loss_only)
+            preprocess = None if logits is None else trainer.preprocess_logits_for_metrics
+            return (logits, labels), (preprocess(logits, labels) if preprocess else logits, labels)
+
+        model.eval()
+        forecast = EvaluationForecast(
+            partial(fit_chunked, trainer.model) if is_chunked else fit_whole, predict, samples
+        )
+        held = batches_held(args.dataloader_num_workers, are_tensors=samples.are_tensors)
+        piling = Piling(args.dataset_world_size, args.eval_accumulation_steps, get_recorder().device.is_cpu, held)
+        return cache(partial(forecast.rise, batches=batches, piling=piling))
+
+    def _note_failure(self, part: str, error: Exception) -> str:
+        logger.debug("No forecast for %s", part, exc_info=error)
+        self.notes.append(f"No forecast for {part}: {error if isinstance(error, PlanningError) else in_brief(error)}.")
+        return self.notes[-1]
+
+
+def calculate_steady(trainer: Trainer) -> Steady:
+    """Needs no pass, so it answers even where the gradients would not fit."""
+    _refuse_unsupported(trainer)
+    with rehearsal(trainer):
+        return steady_without_probes(trainer)
+
+
+def _splits_backbone(trainer: Trainer, step: str) -> bool:
+    """As a `Route` will decide. The hooks of a model that is already wrapped are the wrapper's."""
+    if hasattr(trainer, "micro_batch_weight"):
+        return False
+    has_hooks = step == "training_step" and trainer.model_wrapped is trainer.model and has_gradient_hooks(trainer.model)
+    return has_hooks or bool(unknown_code(trainer, step))
+
+
+def _refuse_unsupported(trainer: Trainer) -> None:
+    if trainer.model is None:
+        raise PlanningError("Probes run the model, and this trainer has none.")
+    if is_static(trainer.model):  # its operators run on the executor's threads, in no fixed order
+        raise PlanningError("Memory cannot be forecast for a model compiled with to_static. Plan before compiling it.")
+    if mode := Layout.of_trainer(trainer).planning_refusal:
+        raise PlanningError(f"Memory cannot be forecast with {mode}.")

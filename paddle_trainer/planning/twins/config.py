@@ -1,0 +1,193 @@
+"""Reads a model's configuration as people save it. It needs no Paddle, so a bad file is refused at once."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paddle_trainer.units import MIB, format_bytes
+
+_LARGEST_FILE = 16 * MIB
+_MOST_LAYERS = 1000
+_LARGEST_SIZE = 1 << 31
+_FILE_NAMES = ("config.json", "model_config.json")
+
+# The keys that give a model its shape, by what they mean.
+SHAPE_KEYS = {
+    "depth": (
+        *("num_hidden_layers", "num_layers", "n_layer", "n_layers"),
+        *("num_encoder_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"),
+    ),
+    "width": ("hidden_size", "d_model", "n_embd", "n_embed", "dim"),
+    "vocabulary": ("vocab_size", "padded_vocab_size"),
+    "heads": (
+        *("num_attention_heads", "num_heads", "n_head", "n_heads"),
+        *("encoder_attention_heads", "decoder_attention_heads"),
+    ),
+    "key-value heads": ("num_key_value_heads", "multi_query_group_num", "num_kv_heads"),
+    "head size": ("head_dim", "d_kv", "kv_channels"),
+    "inner width": (
+        *("intermediate_size", "n_inner", "d_ff", "ffn_hidden_size", "ffn_dim", "hidden_dim", "inner_hidden_size"),
+        *("encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size", "shared_expert_intermediate_size"),
+    ),
+    "other width": ("embedding_size", "word_embed_proj_dim", "q_lora_rank", "kv_lora_rank"),
+    "positions": ("max_position_embeddings", "n_positions", "seq_length", "max_sequence_length"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    "experts for a token": ("num_experts_per_tok", "moe_k"),
+}
+ROLES = {key: role for role, keys in SHAPE_KEYS.items() for key in keys}
+_DERIVED_IF_NULL = ROLES.keys() - {"q_lora_rank", "n_routed_experts"}  # for these two, null means that there are none
+# How the run that saved the file was laid out, which says nothing about this one.
+_OF_THE_SAVED_RUN = (
+    *("tensor_parallel_degree", "pipeline_parallel_degree", "sep_parallel_degree", "context_parallel_degree"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pp_degree"),
+    *("sequence_parallel", "recompute", "use_recompute"),
+)
+_OF_NO_USE = ("tensor_parallel_rank", "torch_dtype", "dtype", "id2label", "label2id", "num_classes")
+
+
+class ConfigError(ValueError):
+    """The configuration cannot be used. The message names the cause."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    values: dict[str, Any]
+    architecture: str
+    notes: tuple[str, ...] = ()
+    dtype: str | None = None  # in which the weights were saved
+
+    @property
+    def depth(self) -> int:
+        return max(sizes_of(self.values, "depth"))
+
+
+def sizes_of(values: Mapping[str, Any], role: str) -> list[int]:
+    return [values[key] for key in SHAPE_KEYS[role] if values.get(key)]
+
+
+def read_config(path: Path, architecture: str | None = None) -> ModelConfig:
+    """`path` is a local file, or a model's folder. It is never looked up anywhere else."""
+    values = _flattened(load(path))
+    values = {key: value for key, value in values.items() if value is not None or key not in _DERIVED_IF_NULL}
+    _count_labels(values)
+    for key in values.keys() & {*ROLES, "num_labels"}:
+        values[key] = None if values[key] is None else whole(key, values[key])
+    _check(values)
+    if "n_embd" in values and not sizes_of(values, "inner width"):  # GPT-2's rule
+        values["n_inner"] = 4 * values["n_embd"]
+    if "decoder_start_token_id" in values:  # PaddleNLP's T5 knows it by the other name
+        values.setdefault("bos_token_id", values["decoder_start_token_id"])
+    notes = tuple(
+        f'"{key}": {json.dumps(values[key]):.20} is of the run that saved the config, and changes nothing here.'
+        for key in _OF_THE_SAVED_RUN
+        if values.get(key) is True or values.get(key) not in (None, 0, 1, -1)
+    )
+    notes += tuple(_other_family(values, architecture))
+    dtype = values.get("dtype") or values.get("torch_dtype")
+    kept = {key: value for key, value in values.items() if key not in (*_OF_THE_SAVED_RUN, *_OF_NO_USE)}
+    return ModelConfig(kept, architecture or _architecture(values), notes, dtype if isinstance(dtype, str) else None)
+
+
+def _other_family(values: Mapping[str, Any], architecture: str | None) -> Iterator[str]:
+    """Two families can differ in layers that no key tells of."""
+    own = values.get("model_type")
+    if (
+        architecture
+        and isinstance(own, str)
+        and not _plain(architecture).startswith(_plain(own).replace("gpt2", "gpt"))
+    ):
+        yield f"The config is of a {own!r:.40} model. The layers counted are {architecture}'s, which may differ."
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def load(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, or in a folder's config."""
+    if path.is_dir():
+        path = next((path / name for name in _FILE_NAMES if (path / name).exists()), path / _FILE_NAMES[0])
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        hint = ". Give a local config.json, or a folder with one" if isinstance(error, FileNotFoundError) else ""
+        raise ConfigError(f"cannot open {str(path)!r}: {error.strerror}{hint}") from None
+    if len(content) > _LARGEST_FILE:
+        raise ConfigError(f"it is larger than {format_bytes(_LARGEST_FILE)}, so it is no configuration")
+    try:
+        # Only free text, which has no bearing on memory, can be in some other encoding.
+        values = json.loads(content.decode(json.detect_encoding(content), errors="replace"), object_pairs_hook=_object)
+    except ConfigError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"it is not JSON ({error})") from None
+    if not isinstance(values, dict):
+        raise ConfigError("it is JSON, but not an object")
+    return values
+
+
+def whole(key: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < _LARGEST_SIZE or value % 1:
+        raise ConfigError(f'"{key}" must be a whole number of 1 or more, not {value!r:.40}')
+    return int(value)
+
+
+def _object(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """To Python, "false" in quotes is true."""
+    values: dict[str, object] = {}
+    for key, written in pairs:
+        value = {"true": True, "false": False}.get(written.lower(), written) if isinstance(written, str) else written
+        if values.setdefault(key, value) is not value and values[key] != value:
+            raise ConfigError(f"it gives {key!r:.40} twice, as {values[key]!r:.40} and as {value!r:.40}")
+    return values
+
+
+def _flattened(values: dict[str, Any]) -> dict[str, Any]:
+    """PaddleNLP's older files have the body's settings in `init_args`, and the class in `init_class`."""
+    flat = {key: value for key, value in values.items() if key not in ("init_args", "init_class")}
+    if "init_class" in values:
+        flat.setdefault("architectures", [values["init_class"]])
+    for inner in values["init_args"] if isinstance(values.get("init_args"), list) else ():
+        if isinstance(inner, dict):
+            flat = _flattened(inner) | flat
+    return flat
+
+
+def _count_labels(values: dict[str, Any]) -> None:
+    names = values.get("id2label")
+    count = values.pop("num_labels", None) or values.get("num_classes") or (isinstance(names, dict) and len(names))
+    if count:
+        values["num_labels"] = count
+
+
+def _check(values: dict[str, Any]) -> None:
+    # A library would fill these in from its defaults, and the answer would be for some other model.
+    for role in ("depth", "width", "vocabulary"):
+        if not sizes_of(values, role):
+            raise ConfigError(f'it has no "{SHAPE_KEYS[role][0]}", so it does not describe a text model')
+    for role in ("width", "heads", "key-value heads", "head size"):
+        if len(set(sizes_of(values, role))) > 1:
+            given = ", ".join(f'"{key}": {values[key]}' for key in SHAPE_KEYS[role] if key in values)
+            raise ConfigError(f"it gives the {role} in more than one way ({given})")
+    if (depth := max(sizes_of(values, "depth"))) > _MOST_LAYERS:
+        raise ConfigError(f"it has {depth:,} layers, and the limit is {_MOST_LAYERS:,}")
+    if values.get("tie_word_embeddings") not in (None, True, False):
+        raise ConfigError(f'"tie_word_embeddings" must be true or false, not {values["tie_word_embeddings"]!r:.40}')
+    quantization = values.get("quantization_config")
+    if isinstance(quantization, dict) and (
+        quantization.get("quant_method") or quantization.get("weight_quantize_algo")
+    ):
+        raise ConfigError('it has a "quantization_config", and quantized weights cannot be probed')
+
+
+def _architecture(values: dict[str, Any]) -> str:
+    names = values.get("architectures")
+    name = names[0] if isinstance(names, list) and names else names
+    if not isinstance(name, str):
+        raise ConfigError('it has no "architectures". Name the class with --architecture, such as LlamaForCausalLM')
+    if name == "ChatGLMModel" and "padded_vocab_size" in values:  # the second generation kept the first one's name
+        return "ChatGLMv2ForCausalLM"
+    return name.strip().removesuffix("Pipe")

@@ -1,0 +1,130 @@
+"""The one renderer for terminals: tables, paragraphs, bars and progress, safe and tidy whatever the text."""
+
+import contextlib
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TextIO
+
+import msgspec
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from paddle_trainer.analysis.wording import printable
+from paddle_trainer.trace.reader import Trace
+from paddle_trainer.units import MIB
+
+WIDTH = 80
+_ANY_WIDTH = 1000  # rich would cut figures short to fit a narrow terminal
+_EIGHTHS = " ▏▎▍▌▋▊▉█"
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=([KMGT]iB|B|ms|s)\b)")
+_GLUE = "\ue000"  # stands for a space at which no line may break; `printable` lets none through
+_WORTH_A_BAR = 8 * MIB
+
+Lines = list[Text]
+Row = Sequence[str | Text]
+
+
+class Screen:
+    """Every string stays text: names from a model or a path can carry no style, link or escape sequence."""
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        """Without a `file` it is standard output."""
+        self.console = Console(file=file, markup=False, highlight=False, emoji=False, force_jupyter=False)
+        self._has_blocks = self.safe(_EIGHTHS) == _EIGHTHS and cell_len(_EIGHTHS) == len(_EIGHTHS)
+
+    def safe(self, text: str) -> str:
+        encoding = self.console.encoding
+        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+    def name(self, text: str, width: int) -> str:
+        """At most `width` columns. The end of a dotted name says the most, so the start gives way."""
+        text = self.safe(text)
+        if cell_len(text) <= width:
+            return text
+        text = text[-(width - 3) :]
+        while cell_len(text) > width - 3:
+            text = text[1:]
+        return "..." + text
+
+    def start_of(self, text: str, width: int) -> str:
+        text = self.safe(text)
+        return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
+
+    def table(self, columns: str, rows: Iterable[Row], header: Sequence[str] = ()) -> Lines:
+        """`columns` gives each one's alignment and least width, as in "<20 >12 >12". No cell is ever cut."""
+        grid = Table.grid(
+            *(
+                Column(justify="left" if column[0] == "<" else "right", min_width=int(column[1:]), no_wrap=True)
+                for column in columns.split()
+            )
+        )
+        if header:
+            grid.add_row(*(Text(self.safe(title), "bold") for title in header))
+        for row in rows:
+            grid.add_row(*(cell if isinstance(cell, Text) else Text(self.safe(cell)) for cell in row))
+        lines = self.console.render_lines(grid, self.console.options.update(width=_ANY_WIDTH), pad=False)
+        return [Text.assemble(*((piece.text, piece.style or "") for piece in line)) for line in lines]
+
+    def paragraph(self, label: str, text: str, indent: int, style: str = "bold", most_lines: int = 6) -> Lines:
+        """`text` in a column of its own, with `label` to the left of its first line."""
+        glued = Text(_BEFORE_A_UNIT.sub(_GLUE, self.safe(text)))
+        lines = [line.plain.replace(_GLUE, " ").rstrip() for line in glued.wrap(self.console, WIDTH - indent)]
+        if len(lines) > most_lines:
+            lines[most_lines - 1 :] = [set_cell_size(lines[most_lines - 1], WIDTH - indent - 3).rstrip() + "..."]
+        return [
+            Text.assemble((set_cell_size(label, indent), style) if number == 0 else " " * indent, line)
+            for number, line in enumerate(lines)
+        ]
+
+    def bar(self, share: float, width: int) -> str:
+        length = min(max(share, 0), 1) * width
+        if not self._has_blocks:
+            return "#" * round(length)
+        whole, eighths = divmod(round(length * 8), 8)
+        return _EIGHTHS[-1] * whole + _EIGHTHS[eighths].strip()
+
+    def print(self, *blocks: Sequence[str | Text]) -> None:
+        """With an empty line between the blocks that have any."""
+        for line in self._joined(blocks):
+            self.console.print(line, soft_wrap=True)
+
+    def text(self, *blocks: Sequence[str | Text]) -> str:
+        """What `print` would show, without colour."""
+        return "\n".join(line.plain for line in self._joined(blocks))
+
+    def html(self, *blocks: Sequence[str | Text]) -> str:
+        """For a notebook."""
+        console = Console(file=io.StringIO(), record=True, force_jupyter=False)
+        for line in self._joined(blocks):
+            console.print(line, soft_wrap=True)
+        return console.export_html(inline_styles=True, code_format='<pre style="line-height: 1.25">{code}</pre>')
+
+    def _joined(self, blocks: Iterable[Sequence[str | Text]]) -> Lines:
+        lines = [line for block in blocks if block for line in ("", *block)][1:]
+        texts = [line if isinstance(line, Text) else Text(self.safe(line)) for line in lines]
+        for text in texts:
+            text.rstrip()
+        return texts
+
+    def print_json(self, figures: object) -> None:
+        """The standard library's encoder writes ASCII, which every terminal and pipe carries."""
+        self.console.out(json.dumps(msgspec.to_builtins(figures), indent=2))
+
+
+@contextlib.contextmanager
+def showing_progress(traces: list[Trace], read_twice: Sequence[Trace] = ()) -> Iterator[list[Trace]]:
+    """The same traces, which move a bar as they are read. It shows only on a terminal, and leaves no mark."""
+    console, total = Console(stderr=True, force_jupyter=False), sum(trace.size for trace in (*traces, *read_twice))
+    if total < _WORTH_A_BAR or not console.file.isatty():
+        yield traces
+        return
+    columns = ("Reading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True) as progress:
+        task = progress.add_task("", total=total)
+        yield [replace(trace, on_read=lambda size: progress.advance(task, size)) for trace in traces]

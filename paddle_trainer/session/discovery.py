@@ -1,0 +1,175 @@
+"""A program with no Trainer, as a session needs it: its models, optimizers and loaders are found among the living."""
+
+import gc
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import paddle
+from paddle.optimizer import Optimizer as PaddleOptimizer
+
+from paddle_trainer.arguments import TracingArguments
+from paddle_trainer.capture.census import Census, take_census
+from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
+from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.parallel import pipeline_of, unwrapped
+from paddle_trainer.compat.tensors import tree
+from paddle_trainer.nesting import tensors_in
+from paddle_trainer.protocols import Layer, Optimizer
+from paddle_trainer.trace.records import Model
+from paddle_trainer.trace.settings import for_trace
+
+T = TypeVar("T")
+
+
+class Living(Generic[T]):
+    """Objects in the order of their adding, by identity, for as long as the program keeps them."""
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._items: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary({id(i): i for i in items})
+
+    def add(self, item: T) -> None:
+        self._items[id(item)] = item
+
+    def __contains__(self, item: object) -> bool:
+        return id(item) in self._items
+
+    def all(self) -> list[T]:
+        return list(self._items.values())
+
+
+class _Models(paddle.nn.Layer):  # type: ignore[misc]
+    """Several as one. It is made for each use, since it would keep them alive."""
+
+    def __init__(self, models: list[Layer]) -> None:
+        super().__init__()
+        names = [type(model).__name__ for model in models]
+        for index, (name, model) in enumerate(zip(names, models, strict=True)):
+            self.add_sublayer(f"{name}_{names[:index].count(name)}" if names.count(name) > 1 else name, model)
+
+
+class FoundProgram:
+    has_trainer = False
+    layer_step = TracingArguments.trace_layer_step
+    pad_id = None
+
+    def __init__(
+        self,
+        trace_dir: Path,
+        model: Layer | None = None,
+        optimizer: Optimizer | None = None,
+        stall_seconds: float | None = None,
+    ) -> None:
+        self.trace_dir, self.stall_seconds = trace_dir, stall_seconds
+        self.finished_steps = 0
+        self.has_workers = False
+        self.settings: dict[str, object] = {"trace_stall_seconds": stall_seconds}
+        self.optimizers = Living(filter(None, [optimizer]))
+        self._given = Living([] if model is None else [model])
+        self._roots: Living[Layer] = Living()  # every model, whether or not it is called
+        self._parts: Living[Layer] = Living()  # they and their layers
+        self._called: Living[Layer] = Living()
+
+    def search(self) -> None:
+        """It asks objects only for their type, so none of the program's code runs."""
+        kinds = (paddle.nn.Layer, PaddleOptimizer, paddle.io.DataLoader)
+        found: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        self._add_models([each for each in found if "_sub_layers" in vars(each)])
+        for each in found:
+            if isinstance(each, PaddleOptimizer) and parameters_of(each):
+                self.optimizers.add(each)
+            elif isinstance(each, paddle.io.DataLoader):
+                self.has_workers |= getattr(each, "num_workers", 0) > 0
+
+    def _add_models(self, layers: list[Layer]) -> None:
+        layers = [layer for layer in (*self._roots.all(), *layers) if type(layer) is not _Models]
+        inner = {id(child) for layer in layers for child in layer._sub_layers.values()}
+        self._roots = Living(layer for layer in layers if id(layer) not in inner and _has_parameters(layer))
+        self._parts = Living(part for root in self._roots.all() for part in tree(root) if _has_parameters(part))
+
+    def notice(self, layer: Layer) -> bool:
+        """Whether it is a model or a part of one. A criterion or a transform is neither."""
+        if layer not in self._called:
+            if not _has_parameters(layer):
+                return False
+            if layer not in self._parts:
+                self._add_models(tree(layer))
+            self._called.add(layer)
+        return True
+
+    def trained_models(self) -> list[Layer]:
+        """Of several that share their weights, such as a model and its copy for export, the one that is called."""
+        unclaimed = {id(each) for optimizer in self.optimizers.all() for each in parameters_of(optimizer)}
+        trained = []
+        for root in sorted(self._roots.all(), key=lambda root: not self._is_called(root)):
+            if own := unclaimed.intersection(map(id, root.parameters())):
+                unclaimed -= own
+                trained.append(root)
+        return trained
+
+    def is_the_only_one_trained(self, layer: Layer) -> bool:
+        trained = self.trained_models()
+        return len(trained) == 1 and any(part is layer for part in tree(trained[0]))
+
+    def _is_called(self, root: Layer) -> bool:
+        return any(part in self._called for part in tree(root))
+
+    def _at_work(self) -> list[Layer]:
+        trained = self.trained_models()
+        helpers = [root for root in self._roots.all() if self._is_called(root) and root not in Living(trained)]
+        return self._given.all() or [*trained, *helpers] or self._roots.all()
+
+    @property
+    def model(self) -> Layer:
+        models = list(map(unwrapped, self._at_work()))
+        return models[0] if len(models) == 1 else _Models(models)
+
+    @property
+    def wrapper(self) -> Layer:
+        """It is asked for at every pass, so the answer is cheap."""
+        return max(self._called.all(), key=lambda layer: isinstance(layer, paddle.DataParallel), default=_NO_MODEL)
+
+    @property
+    def pipeline_stage(self) -> int | None:
+        return next((each._stage_id for each in map(pipeline_of, self._roots.all()) if each is not None), None)
+
+    @property
+    def has_unlike_passes(self) -> bool:
+        return len(self.optimizers.all()) > 1
+
+    def take_census(self, device: Device) -> Census:
+        optimizers = self.optimizers.all()
+        loose = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        return take_census(_NO_MODEL, optimizers, device, self._roots.all(), loose)
+
+    def describe_model(self) -> Model:
+        """A teacher takes memory, but is not what the run is known by."""
+        models = list(map(unwrapped, self._given.all() or self.trained_models() or self._at_work()))
+        together = _Models(models)
+        return Model(
+            name=" + ".join(map(model_name, models)) or "no model yet",
+            parameters=get_num_params(together),
+            trainable_parameters=get_num_params(together, only_trainable=True),
+            parameter_bytes=parameter_bytes(together),
+            can_split=False,
+        )
+
+    def describe_arguments(self) -> dict[str, object]:
+        names = sorted({type(optimizer).__name__ for optimizer in self.optimizers.all()})
+        return for_trace(self.settings | {"optimizer": " + ".join(names) or None})
+
+    def describe_software(self) -> dict[str, str]:
+        return {}
+
+
+_NO_MODEL = _Models([])
+
+
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """With or without groups."""
+    return list(tensors_in(getattr(optimizer, "_parameter_list", None)))
+
+
+def _has_parameters(layer: Layer) -> bool:
+    return any(part._parameters for part in tree(layer))

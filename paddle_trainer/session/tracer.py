@@ -1,0 +1,179 @@
+"""`Tracer`: traces whatever Paddle code runs inside it. `paddle-trainer run` keeps one open for a whole process."""
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+
+import paddle
+from rich.console import Console
+
+from paddle_trainer import ledger
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.summary import merge
+from paddle_trainer.compat.calls import Calls
+from paddle_trainer.log import harmless, logger
+from paddle_trainer.protocols import Layer, Optimizer
+from paddle_trainer.report.screen import Screen
+from paddle_trainer.report.terminal import summary_blocks
+from paddle_trainer.session.advisor import print_run
+from paddle_trainer.session.discovery import FoundProgram
+from paddle_trainer.session.paddle_adapter import Loop, PaddleAdapter
+from paddle_trainer.units import positive_number
+
+_open: list["Tracer"] = []  # the innermost last
+_inherited: list[object] = []  # from before a fork. Their finalizers would write to the parent's trace.
+
+
+class Tracer:
+    """`with Tracer("trace"):` traces the block, and shows the summary at its end.
+
+    Models and optimizers are found as they are used. `model` names the one whose layers are measured, and `optimizer`
+    one that is not a `paddle.optimizer.Optimizer`'s own, so that its state is counted.
+    """
+
+    def __init__(
+        self,
+        trace_dir: str | os.PathLike[str] = "trace",
+        *,
+        model: Layer | None = None,
+        optimizer: Optimizer | None = None,
+        trace_stall_seconds: float | None = None,
+    ) -> None:
+        if model is not None and not isinstance(model, paddle.nn.Layer):
+            raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
+        self.trace_dir = Path(trace_dir).expanduser().absolute()
+        if trace_stall_seconds is not None:
+            trace_stall_seconds = positive_number("trace_stall_seconds", trace_stall_seconds)
+        self._given = model, optimizer, trace_stall_seconds
+        self._has_met_trainer = False
+        self._digest: Digest | None = None
+        self._outer = contextlib.ExitStack()
+
+    def __enter__(self) -> "Tracer":
+        if self in _open:
+            raise RuntimeError("This Tracer is already open")
+        if _open:
+            self._outer.enter_context(_open[-1]._aside(for_training=True))
+        self._has_met_trainer, self._digest = False, None
+        self._listen(threading.current_thread())
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._outer:
+            self._stop(error)
+            self._show()
+
+    def _listen(self, thread: threading.Thread) -> None:
+        self._adapter = PaddleAdapter(FoundProgram(self.trace_dir, *self._given))
+        self._calls = Calls(self._adapter, thread)
+        _open.append(self)
+
+    def _stop(self, error: BaseException | None) -> None:
+        if self in _open:  # not in a forked child
+            _open.remove(self)
+            self._calls.go_deaf()
+            with contextlib.closing(self._calls):  # last, since a measured pass has patches on top of these
+                self._end_run(error)
+
+    @harmless
+    def _end_run(self, error: BaseException | None = None) -> None:
+        loop = self._adapter.loop
+        self._adapter.loop = Loop(FoundProgram(self.trace_dir, *self._given))
+        if error and not (isinstance(error, SystemExit) and not error.code):
+            loop.fail(error)
+        loop.end()
+        if self._has_met_trainer and not (loop.program.finished_steps or loop.has_failed):
+            loop.session.discard_run()  # a trial call of the model must not pass for the latest run
+        self._digest = loop.session.digest or self._digest
+
+    @contextlib.contextmanager
+    def _aside(self, *, for_training: bool) -> Iterator[None]:
+        """Another adapter takes over. Only evaluation is a pause in a loop that we have been following."""
+        self._has_met_trainer = True
+        if for_training or not self._adapter.loop.program.finished_steps:
+            self._end_run()
+        with self._adapter.loop.apart("eval"), self._calls.deaf():
+            yield
+
+    @harmless
+    def _show(self) -> None:
+        """A Trainer has shown its own."""
+        if not (self._digest or self._has_met_trainer):
+            logger.warning("Nothing was traced: %s.", ledger.NO_MODEL)
+        elif self._digest and self._digest.header.rank == 0:
+            if Console().is_jupyter:
+                sys.modules["IPython.display"].display(self)
+            else:
+                print_run(self._digest)
+
+    def _repr_html_(self) -> str | None:
+        screen = Screen()
+        return screen.html(*summary_blocks(merge([self._digest]), screen)) if self._digest else None
+
+
+class _WholeProcess(Tracer):
+    def start(self) -> None:
+        self._listen(threading.main_thread())
+        atexit.register(self._stop_at_exit)
+        self._stop_with_child_process()
+        multiprocessing.util.register_after_fork(self, _WholeProcess._stop_with_child_process)
+
+    def _stop_with_child_process(self) -> None:
+        """A child of `multiprocessing` catches its own exception, and may end without the exit handlers."""
+        multiprocessing.util.Finalize(None, self._stop_at_exit, exitpriority=0)
+
+    def _stop_at_exit(self) -> None:
+        if self in _open and not paddle.in_dynamic_mode():
+            ledger.note_reason("it uses a static graph, and only dynamic mode and to_static can be traced")
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        self._stop(error.__context__ or error if isinstance(error, SystemExit) else error)
+
+
+@harmless
+def trace_this_process() -> None:
+    _WholeProcess(ledger.chosen_folder() or ledger.default_folder()).start()
+
+
+def folder_for_trainers() -> Path | None:
+    """The one that was named from outside, if any."""
+    return _open[-1].trace_dir if _open and type(_open[-1]) is not _WholeProcess else ledger.chosen_folder()
+
+
+def is_listening(*, to_untraced_trainers: bool) -> bool:
+    """Whether a Tracer must stand aside for a Trainer. Under `run`, one that is not traced was meant not to be."""
+    return (
+        bool(_open) and (not to_untraced_trainers or type(_open[-1]) is _WholeProcess) and not _open[-1]._calls.is_deaf
+    )
+
+
+def handed_over(*, for_training: bool) -> contextlib.AbstractContextManager[None]:
+    return _open[-1]._aside(for_training=for_training)
+
+
+def unheard() -> contextlib.AbstractContextManager[None]:
+    """For probes, which are no part of the program."""
+    return _open[-1]._calls.deaf() if _open else contextlib.nullcontext()
+
+
+def _after_fork() -> None:
+    """A loader's worker is forked inside a call, and stays deaf. So does any helper of a process that runs a model."""
+    for tracer in list(_open):
+        loop = tracer._adapter.loop
+        _inherited.append(loop)
+        if type(tracer) is _WholeProcess and not (tracer._calls.is_deaf or loop.has_begun or tracer._has_met_trainer):
+            tracer._adapter.loop = Loop(FoundProgram(tracer.trace_dir))
+        else:
+            tracer._calls.go_deaf()
+            _open.remove(tracer)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
