@@ -32,7 +32,7 @@ class TracingArguments:
         default=None, metadata={"help": "Samples in one forward pass. The batch and its gradient stay the same."}
     )
     auto_micro_batch: bool = field(
-        default=False, metadata={"help": "On running out of memory, redo the step in a way that needs less."}
+        default=False, metadata={"help": "Keep within the device's memory, by whatever means keeps the gradient."}
     )
     memory_budget: Optional[str] = field(  # noqa: UP045
         default=None,
@@ -46,6 +46,10 @@ class TracingArguments:
         default=None,
         metadata={"help": "How many of the repeated blocks are recomputed. 0 recomputes none, even under a budget."},
     )
+    offload_activations: Optional[bool] = field(  # noqa: UP045
+        default=None,
+        metadata={"help": "Move saved tensors off the device when it is nearly full. False forbids a budget to."},
+    )
     trace_stall_seconds: Optional[float] = field(  # noqa: UP045
         default=None, metadata={"help": "How long without progress is a stall. By default the run's own pace tells."}
     )
@@ -58,6 +62,8 @@ class TracingArguments:
         for name, least in (("micro_batch_size", 1), ("loss_chunk_size", 0), ("recompute_layers", 0)):
             if (size := option(self, name)) is not None:
                 whole_number(name, size, least=least)
+        if (offloads := option(self, "offload_activations")) not in (None, True, False):
+            raise ValueError(f"offload_activations must be True, False or None, not {offloads!r}")
         whole_number("trace_layer_step", option(self, "trace_layer_step"), least=0)
         if upstream := getattr(super(), "__post_init__", None):
             upstream()

@@ -91,6 +91,7 @@ class Digest:
         self.stacks: records.Stacks | None = None  # from the side file
         self.choices: dict[str, records.MicroBatch] = {}  # by stage, the last sizes that the trainer chose
         self.splitting: dict[str, str] = {}  # by stage, the last method
+        self.most_offloaded = self._offloaded = records.Offload(step=0, activations=0, wall=0)  # of whole steps
         self.open_stages: list[records.StageStart] = []
         self.last_stage: records.StageEnd | None = None
         self.stages: dict[str, Stage] = {}
@@ -234,8 +235,17 @@ class Digest:
                 self.choices[record.stage] = record
             case records.Splitting():
                 self.splitting[record.stage] = record.method
+            case records.Offload():
+                self._add_offload(record)
             case records.Note():
                 self.notes[record.topic] = record.message
+
+    def _add_offload(self, batch: records.Offload) -> None:
+        step = self._offloaded
+        if batch.step == step.step:
+            batch = replace(batch, activations=step.activations + batch.activations, wall=step.wall + batch.wall)
+        self._offloaded = batch
+        self.most_offloaded = max(self.most_offloaded, batch, key=lambda each: each.activations)
 
     def _add_aside(self, aside: records.Aside) -> None:
         if aside.callback is None:

@@ -74,6 +74,14 @@ class SecondsApart(Figures, kw_only=True, frozen=True):
     callbacks: float = 0  # those in steps, so it is part of their `other`
 
 
+class Offloaded(Figures, kw_only=True, frozen=True):
+    """The most that left the device in one step, and the time that moving it out and back took."""
+
+    activation_bytes: int = 0
+    optimizer_bytes: int = 0
+    seconds: float = 0
+
+
 class Steps(Figures, kw_only=True, frozen=True):
     """The steps of this run alone: after a resume, `first` is above 1."""
 
@@ -183,6 +191,7 @@ class RankSummary(Figures, kw_only=True, frozen=True):
     breakdown: Parts | None
     time: PhaseSeconds | None  # summed over all steps
     time_apart: SecondsApart
+    offload: Offloaded
     steps: Steps
     stages: dict[str, Stage]
     headroom: list[Headroom]  # the device's, then the host's with the tightest first
@@ -209,6 +218,7 @@ class Summary(Figures, kw_only=True, frozen=True):
     breakdown: Parts | None
     time: PhaseSeconds | None
     time_apart: SecondsApart
+    offload: Offloaded  # of the rank that moved the most
     steps: Steps
     stages: dict[str, Stage]
     headroom: list[Headroom]

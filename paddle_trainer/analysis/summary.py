@@ -10,6 +10,7 @@ from msgspec.structs import asdict, astuple, replace
 from paddle_trainer.analysis.digest import Digest, layer_figures
 from paddle_trainer.analysis.figures import (
     HighestPeak,
+    Offloaded,
     Parts,
     PhaseSeconds,
     Place,
@@ -110,6 +111,7 @@ def _assemble(ranks: list[Rank], worst: RankSummary, digest: Digest, model: Mode
         breakdown=worst.breakdown,
         time=worst.time,
         time_apart=worst.time_apart,
+        offload=max((rank.offload for rank in summaries), key=lambda moved: moved.activation_bytes),
         steps=worst.steps,
         stages=worst.stages,
         headroom=worst.headroom,
@@ -150,7 +152,7 @@ def summarize_rank(digest: Digest) -> RankSummary:
         digest.room.observe_under(digest.pulse.limit, digest.pulse.rss)
     header, ending, peak = digest.header, _find_ending(digest), _highest_peak(digest)
     stall = _open_stall(digest, ending)
-    lost = _time_lost(stall)
+    lost, moved = _time_lost(stall), digest.most_offloaded
     return RankSummary(
         rank=header.rank,
         host=header.process.host,
@@ -169,6 +171,7 @@ def summarize_rank(digest: Digest) -> RankSummary:
             loading=digest.apart["loading"] / SECOND,
             callbacks=digest.apart["callbacks"] / SECOND,
         ),
+        offload=Offloaded(activation_bytes=moved.activations, seconds=moved.wall / SECOND),
         steps=_step_figures(digest, sum(lost.values())),
         stages=dict(digest.stages),
         headroom=digest.room.headroom(),

@@ -93,6 +93,23 @@ def stand_in(parameter: EagerParamBase) -> Tensor:
     return made
 
 
+@contextlib.contextmanager
+def standing_in(layers: list[Layer], parameters: list[Tensor], *, stop_gradient: bool) -> Iterator[list[Tensor]]:
+    """Inside, the layers have a stand-in for each of these parameters, so nothing can reach its real gradient."""
+    stand_ins = {id(parameter): stand_in(parameter) for parameter in parameters}
+    for each in stand_ins.values():
+        each.stop_gradient = stop_gradient
+    tables = [layer._parameters for layer in layers]
+    slots = [(table, name, held) for table in tables for name, held in table.items() if id(held) in stand_ins]
+    try:
+        for table, name, parameter in slots:
+            table[name] = stand_ins[id(parameter)]
+        yield list(stand_ins.values())
+    finally:
+        for table, name, parameter in slots:
+            table[name] = parameter
+
+
 def has_gradient_hooks(model: Layer) -> bool:
     """Call it before the trainer wraps the model. Paddle lists no hooks, but it numbers them, so one more tells."""
     found = False

@@ -13,6 +13,8 @@ from paddle.base import core, libpaddle
 from paddle_trainer.protocols import Call, Tensor
 from paddle_trainer.units import MIB
 
+_earlier_flags: list[bool] = []
+
 
 @dataclass(frozen=True)
 class Counter:
@@ -143,11 +145,12 @@ def not_caching() -> Iterator[None]:
     """Inside, the allocator gives a chunk back to the device as soon as it is empty."""
     flag = _free_idle_chunk()
     assert flag is not None
-    before, flag.value = flag.value, True
+    _earlier_flags.append(flag.value)
+    flag.value = True
     try:
         yield
     finally:
-        flag.value = before
+        flag.value = _earlier_flags.pop()  # right even if two of these do not end in order
 
 
 def current_device() -> Device:

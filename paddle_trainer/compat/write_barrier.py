@@ -63,8 +63,3 @@ class _WriteBarrier:
 
 
 barrier = _WriteBarrier()
-
-
-def storage_of(tensor: Tensor) -> int:
-    """The same for a tensor and its views. 0 if it has no memory of its own."""
-    return int(tensor.data_ptr() - tensor._offset()) if tensor._is_initialized() and tensor.is_dense() else 0

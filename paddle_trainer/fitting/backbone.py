@@ -1,20 +1,14 @@
-"""Runs the layers that treat rows independently a few rows at a time, under recompute, and joins their outputs.
+"""Runs a backbone of Paddle's or upstream's a few rows at a time, inside a step that the user has written.
 
-All else, the loss included, runs once on the whole batch. So no loss can be split wrongly, because none is split.
-
-| Layer | First pass, without a graph | Why its rows are independent |
-|---|---|---|
-| Paddle's or upstream's | In parts | It is known |
-| The user's | Whole, so its result and its side effects are the stock trainer's | Each part, replayed, gives the same |
-
-Backward replays the parts one by one, and compares each with the first pass. A layer that cannot be split is run as
-it is, and its sublayers get their turn.
+The backbone runs in parts without a graph, and its outputs are joined. All else, the loss included, runs once on the
+whole batch. Backward then replays the parts one by one, and compares each with the first pass. A layer that cannot be
+split is run as it is, and its sublayers get their turn.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import paddle
@@ -23,26 +17,38 @@ from paddle.base import core
 
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState
+from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.replay import (
     Gradients,
     LayerCall,
     Replay,
-    Subject,
     Tensors,
     floats_in,
-    refuse_mixing,
     refuse_opaque,
+    refuse_other_axes,
 )
-from paddle_trainer.fitting.splitting import RedoError, UnsplittableError, spans
+from paddle_trainer.fitting.splitting import UnsplittableError, spans
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import with_tensors
 from paddle_trainer.protocols import Call, Layer, Tensor
 
-_KEEPS_ITS_GRAPH = "backward is called with retain_graph=True, and a replayed pass can be differentiated only once"
+KEEPS_ITS_GRAPH = "the step keeps its graph, and a replayed pass can be differentiated only once"
+
+
+class Sizes(Protocol):
+    """How many rows a part has, and what happens when that is too many."""
+
+    @property
+    def size(self) -> int | None: ...
+
+    def attempting(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        """Around a call on so many rows, which can be made again."""
+
+    def shrink(self, error: Exception, rows: int) -> bool:
+        """After that call has run out of memory. False if the size must stay."""
 
 
 class Backbone:
@@ -51,31 +57,27 @@ class Backbone:
     `ranks_agree` tells whether all ranks have so many rows. Sharding keeps gradients in buffers that must stay.
     """
 
-    def __init__(self, ranks_agree: Callable[[int], bool] = lambda rows: True, *, keeps_gradients: bool) -> None:
+    def __init__(
+        self, sizes: Sizes, ranks_agree: Callable[[int], bool] = lambda rows: True, *, keeps_gradients: bool
+    ) -> None:
         self.split: dict[str, None] = {}  # the classes of the layers that the last batch ran in parts
         self.obstacle: str | None = None  # why the first layer that was left whole is so
-        self.failed_in_a_part = False
+        self._sizes = sizes
         self._ranks_agree = ranks_agree
         self._keeps_gradients = keeps_gradients
         self._released: Tensors = []
         # By layer and by the form of its call. Not by id, which a later copy of the model may get.
         self._verdicts: WeakKeyDictionary[Layer, dict[object, bool]] = WeakKeyDictionary()
-        self._excluded: set[type] = set()
-        self._is_off = self._is_inside = self._has_replays = False
-        self._redo: RedoError | None = None
+        self._is_inside = self._has_replays = self._keeps_graph = False
+        self._failure: str | None = None
         self._asked_for: set[int] | None = None  # inside paddle.grad
-        self._size = self._batch_rows = 0
+        self._batch_rows = 0
 
     @contextlib.contextmanager
-    def splitting(self, model: Layer, size: int, batch_rows: int) -> Iterator[None]:
-        """Raises `RedoError` if a split turns out to be wrong. That layer is then left whole."""
-        self._size, self._batch_rows = size, batch_rows
-        self.split, self.failed_in_a_part, self._has_replays, self._redo = {}, False, False, None
-        if is_static(model):
-            self._is_off, self.obstacle = True, "the model is compiled with to_static"
-        if self._is_off:
-            yield
-            return
+    def splitting(self, batch_rows: int) -> Iterator[None]:
+        """Raises `UnsplittableError` if backward asks for what a replay cannot give."""
+        self._batch_rows = batch_rows
+        self.split, self._has_replays, self._failure = {}, False, None
         try:
             with (
                 intercepted(paddle.nn.Layer, "__call__", self._call),
@@ -83,71 +85,75 @@ class Backbone:
                 intercepted(core.eager, "run_partial_grad", self._grad),
             ):
                 yield
-        except Exception:
-            if self._redo is None:  # Paddle wraps what is raised in backward
-                raise
+        except Exception as error:
+            if self._failure:  # Paddle wraps what is raised in backward
+                raise UnsplittableError(self._failure) from error
+            raise
         finally:
             self._restore_zeros()
-        if self._redo:
-            raise self._redo
 
-    def parts(self, call: LayerCall) -> list[range]:
+    def parts(self, call: LayerCall, size: int) -> list[range]:
         """Inner layers may see each token as a row."""
         is_flattened = call.rows > self._batch_rows and call.inputs[0].is_floating_point()
-        return spans(call.rows, self._size * call.rows // self._batch_rows if is_flattened else self._size)
+        return spans(call.rows, size * call.rows // self._batch_rows if is_flattened else size)
 
-    def replay(self, subject: Subject, parts: list[range]) -> Replay:
-        return Replay(subject, parts)
+    def replay(self, call: LayerCall, parts: list[range]) -> Replay:
+        return Replay(call, parts)
 
     def _call(self, run: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
-        is_inside = self._is_inside or saved_tensors.are_taken_over()  # a recomputed block must run the same way twice
-        if not is_inside and (layer._sub_layers or layer._parameters) and type(layer) not in self._excluded:
+        # A recomputed block must run the same way twice.
+        if not self._is_inside and provenance.is_backbone(layer) and not saved_tensors.are_taken_over():
             call = LayerCall(layer, run, args, kwargs)
-            if (subject := self._subject(call)) and self._ranks_agree(call.rows) and call.rows > self._size:
-                with self._inside():
-                    if (outputs := self._try(subject)) is not None:
-                        return outputs
+            if self._may_split(call):
+                return self._run_until_it_fits(call)
         return run(layer, *args, **kwargs)
 
-    def _subject(self, call: LayerCall) -> Subject | None:
-        """None for a layer that is no use to split, or is known not to."""
+    def _may_split(self, call: LayerCall) -> bool:
         layer = call.layer
-        if self._verdicts.get(layer, {}).get(call.form) is False or type(layer).__module__.startswith("paddle.distr"):
-            return None
-        subject = Subject(call)
-        below = subject.layers[1:]
-        if any(map(provenance.is_base_model, below)) and not provenance.is_base_model(layer):
-            return None  # a head, which may hold a loss, around the bulk of the work
-        if subject.is_known:
-            return subject if below else None
-        # Without a graph, a whole first pass is all that there is. In training, it may be GradCache's first pass.
-        return subject if (paddle.is_grad_enabled() or layer.training) and not subject.is_sharded else None
-
-    def _try(self, subject: Subject) -> object:
-        """The outputs, or None with everything as it was."""
-        call, random_state = subject.call, PaddleRandomState()
-        verdicts = self._verdicts.setdefault(call.layer, {})
+        if self._verdicts.get(layer, {}).get(call.form) is False:
+            return False
+        layers = tree(layer)
+        if any(map(provenance.is_base_model, layers[1:])) and not provenance.is_base_model(layer):
+            return False  # a head, which may hold a loss, around the bulk of the work
         try:
-            if call.form not in verdicts:
-                refuse_opaque(call.arguments, "takes")
-                call.refuse_pointers()
-                refuse_mixing(subject, self._size)
-                verdicts[call.form] = True
-            subject.refuse_batch_norm()
-            outputs = self._run_in_parts(subject)
-        except Exception as error:
-            if subject.is_known and is_out_of_memory(error):
-                self.failed_in_a_part = True
-                raise
-            verdicts[call.form] = False
-            self._note_obstacle(call.layer, error)
-            random_state.restore()
-            return None
-        self.split[type(call.layer).__name__] = None
-        return outputs
+            if obstacle := provenance.obstacle_in(layer, training=any(each.training for each in layers)):
+                raise UnsplittableError(obstacle)
+            if any("_all_weights" in vars(each) for each in layers):
+                raise UnsplittableError("a recurrent layer reads its weights from a list of its own")
+            refuse_opaque(call.arguments, "takes")
+            call.refuse_pointers()
+        except UnsplittableError as error:
+            self._note_obstacle(layer, error)
+            return False
+        return self._ranks_agree(call.rows)
 
-    def _run_in_parts(self, subject: Subject) -> object:
-        replay = self.replay(subject, self.parts(subject.call))
+    def _run_until_it_fits(self, call: LayerCall) -> object:
+        """None of the user's code is inside, so the call can be made again, whatever else the step has done."""
+        random_state = PaddleRandomState()
+        while True:
+            try:
+                with self._sizes.attempting(call.rows), self._inside():
+                    return self._run(call)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    self._verdicts.setdefault(call.layer, {})[call.form] = False
+                    self._note_obstacle(call.layer, error)
+                    break
+                if not self._sizes.shrink(error, call.rows):
+                    raise
+            random_state.restore()
+        random_state.restore()
+        return call.run(call.inputs)
+
+    def _run(self, call: LayerCall) -> object:
+        size = self._sizes.size
+        if size is None or call.rows <= size:
+            return call.run(call.inputs)
+        verdicts = self._verdicts.setdefault(call.layer, {})
+        if call.form not in verdicts:
+            refuse_other_axes(call)
+            verdicts[call.form] = True
+        replay = self.replay(call, self.parts(call, size))
         form, outputs = replay.first_pass()
         if paddle.is_grad_enabled() and replay.variables and (floats := floats_in(outputs)):
             self._has_replays = True
@@ -155,20 +161,16 @@ class Backbone:
             # Copies, because Paddle mishandles a hook on a PyLayer's own output, and a gradient asked for there.
             attached = map(paddle.clone, joined if isinstance(joined, tuple | list) else [joined])
             outputs = [next(attached) if output.is_floating_point() else output for output in outputs]
+        self.split[type(call.layer).__name__] = None
         return with_tensors(form, outputs)
 
     def _differentiate(self, replay: Replay, cotangents: Gradients) -> Gradients:
         try:
-            self._release_zeros(replay.subject.parameters)
+            self._release_zeros(replay.trained)
             with self._inside():
                 return self._only_those_asked_for(replay.variables, replay.gradients(cotangents))
-        except Exception as error:
-            if is_out_of_memory(error):
-                self.failed_in_a_part = True
-                raise
-            layer = replay.subject.call.layer
-            self._excluded.add(type(layer))
-            self._redo = RedoError(self._note_obstacle(layer, error))
+        except UnsplittableError as error:
+            self._failure = f"{type(replay.call.layer).__name__} cannot be split: {error}"
             raise
 
     def are_zero(self, gradients: Tensors) -> bool:
@@ -190,12 +192,12 @@ class Backbone:
 
     def _backward(self, run: Call, tensors: Tensors, gradients: Gradients, retain_graph: bool, *more: object) -> object:
         if retain_graph and self._has_replays:
-            self._is_off, self.obstacle, self._redo = True, _KEEPS_ITS_GRAPH, RedoError(_KEEPS_ITS_GRAPH)
-            raise self._redo
+            raise UnsplittableError(KEEPS_ITS_GRAPH)
         return run(tensors, gradients, retain_graph, *more)
 
     def _grad(self, run: Call, outputs: Tensors, inputs: Tensors, *more: object) -> object:
         before, self._asked_for = self._asked_for, set(map(id, inputs))
+        self._keeps_graph = bool(more[1])
         try:
             return run(outputs, inputs, *more)
         finally:
@@ -205,18 +207,19 @@ class Backbone:
         """`paddle.grad` raises if it gets a gradient that it does not need, and crashes if one is missing."""
         if (asked_for := self._asked_for) is None:
             return gradients
+        if self._keeps_graph:
+            raise UnsplittableError(KEEPS_ITS_GRAPH)
         if not all(variable.is_leaf or id(variable) in asked_for for variable in variables):
             raise UnsplittableError("paddle.grad is taken through it")
         return [
             each if id(variable) in asked_for else None for variable, each in zip(variables, gradients, strict=True)
         ]
 
-    def _note_obstacle(self, layer: Layer, error: Exception) -> str:
+    def _note_obstacle(self, layer: Layer, error: Exception) -> None:
         why = error if isinstance(error, UnsplittableError) else f"it raised {type(error).__name__} on some samples"
         obstacle = f"{type(layer).__name__} cannot be split: {why}"
         logger.debug(obstacle, exc_info=error)
         self.obstacle = self.obstacle or obstacle
-        return obstacle
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""A setting of the three levers that make a step fit. None of them changes the gradient."""
+"""A setting of the three levers that rearrange a step's work. None of them changes the gradient."""
 
 from dataclasses import asdict, dataclass
 

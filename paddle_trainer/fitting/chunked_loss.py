@@ -23,8 +23,9 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import
 
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import intercepted
+from paddle_trainer.compat.storage import storage_of
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.compat.write_barrier import barrier, storage_of
+from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.logits import UnchunkableError, Withheld, WithheldLogits, logits_needed, refuse
 from paddle_trainer.fitting.token_losses import ChunkedLosses, Chunks, Term
@@ -128,9 +129,9 @@ def _fused_loss(config: object) -> str | None:
 def can_chunk(trainer: Trainer) -> bool:
     """Whether it can be chosen for the user: there is a head, and none of their code gets to see the logits."""
     layers = provenance.layers_of(trainer)
-    code = [trainer.compute_loss, trainer.training_step, *layers]
+    code = [trainer.compute_loss, trainer.training_step]
     code += [] if trainer.criterion is None else [trainer.criterion]
-    is_seen = provenance.users_hooks(layers) or not all(map(provenance.is_library, code))
+    is_seen = provenance.users_code_in(layers) or not all(map(provenance.is_library, code))
     return not (is_seen or any(map(_has_soft_labels, layers)) or chunking_refusal(trainer))
 
 

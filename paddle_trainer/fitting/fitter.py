@@ -1,18 +1,19 @@
-"""Hooks the levers into a trainer: micro-batches, the chunked loss and recompute.
+"""Hooks the levers into a trainer: micro-batches, the chunked loss, recompute and offloading.
 
-They are set by the user's arguments, or by a budget through `apply`. Each hook is named after the trainer's method.
+They are set by the user's arguments, or by a budget. Each hook is named after the trainer's method.
 """
 
 import contextlib
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Protocol
 
 from paddle_trainer.arguments import option
 from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.patching import is_muted
-from paddle_trainer.fitting.choice import Choice, premises
+from paddle_trainer.fitting.cap import Ceiling
+from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.exchange import refuse_unsupported_modes
-from paddle_trainer.fitting.levers import Levers, refuse_impossible
+from paddle_trainer.fitting.levers import Levers, adapting_setting, refuse_impossible
 from paddle_trainer.fitting.predict_step import Outputs, SplitEvaluation
 from paddle_trainer.fitting.provenance import hearing_of_gradient_hooks
 from paddle_trainer.fitting.route import Route
@@ -21,73 +22,69 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.protocols import Batch, Call, Layer, Trainer
 from paddle_trainer.session.session import Session
 
-_GRADIENT_HOOK = "a parameter has a hook on its gradient"
 
+class Budget(Protocol):
+    def ceiling(self) -> Ceiling:
+        """Measures what the passes must stay under."""
 
-class _Pick(NamedTuple):
-    choice: Choice
-    falls_back: bool
-    evaluation_rows: int | None
-    premises: tuple[object, ...]
+    def steering(self, levers: Levers, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """Around each batch of training. It may set the levers."""
 
 
 class Fitter:
-    def __init__(self, trainer: Trainer, session: Session) -> None:
+    def __init__(self, trainer: Trainer, session: Session, budget: Budget) -> None:
         self._trainer = trainer
         self._session = session
-        self._last_pick: _Pick | None = None
-        self._in_train = self._is_pick_unrecorded = self._has_gradient_hooks = False
+        self._budget = budget
+        self._in_train = self._has_gradient_hooks = False
         self._training: Levers | None = None
         self._evaluating: Levers | None = None
         self._steps: SplitSteps | None = None
         self._evaluation: SplitEvaluation | None = None
 
-    @property
-    def choice(self) -> Choice:
-        """Where training starts from."""
-        return pick.choice if (pick := self._pick) else Choice.of(self._trainer.args)
-
-    @property
-    def _pick(self) -> _Pick | None:
-        pick = self._last_pick
-        return pick if pick and (self._in_train or pick.premises == premises(self._trainer.args)) else None
-
-    def apply(self, choice: Choice, *, falls_back: bool = False, evaluation_rows: int | None = None) -> None:
-        """Until the user changes the arguments. `falls_back` if the whole batch's loss would not fit."""
-        self._last_pick = _Pick(choice, falls_back, evaluation_rows, premises(self._trainer.args))
-        self._evaluation, self._is_pick_unrecorded = None, True
-        self.check()
-        if self._training:  # its steps hold the batches that a failure in this one would have to redo
-            self._training.start_from(choice)
+    def _training_levers(self) -> Levers:
+        """They start from the user's arguments, and follow a change of those until batches are split."""
+        choice = Choice.of(self._trainer.args)
+        is_outdated = self._training and not (self._steps or self._training.adapts) and self._training.start != choice
+        if self._training is None or is_outdated:
+            self._end_training()
+            self.check()
+            self._training = Levers(self._trainer, self._session, choice, "training_step", self._budget.ceiling)
+        return self._training
 
     def check(self) -> None:
         """Raises if the levers are sure not to work on this trainer."""
-        if self.choice.micro_batch_size or self._is_automatic:
+        asked = Choice.of(self._trainer.args)
+        if asked.micro_batch_size or option(self._trainer.args, "auto_micro_batch"):
             refuse_unsupported_modes(self._trainer)
-        refuse_impossible(self._trainer, self.choice)
+        refuse_impossible(self._trainer, asked)
 
     @property
     def is_on(self) -> bool:
-        return self._is_automatic or self.choice != Choice() or option(self._trainer.args, "memory_budget") is not None
-
-    @property
-    def _is_automatic(self) -> bool:
-        return bool(option(self._trainer.args, "auto_micro_batch"))
+        args = self._trainer.args
+        return bool(adapting_setting(args) or option(args, "offload_activations")) or Choice.of(args) != Choice()
 
     @property
     def _may_split(self) -> bool:
         """A budget may begin to at any batch."""
-        if self.choice.micro_batch_size or self._is_automatic:
+        args = self._trainer.args
+        if option(args, "micro_batch_size") or option(args, "auto_micro_batch"):
             return True
-        return self._pick is not None and not Layout.of_trainer(self._trainer).micro_batch_refusal
+        return bool(adapting_setting(args)) and not Layout.of_trainer(self._trainer).micro_batch_refusal
+
+    @property
+    def _may_rearrange(self) -> bool:
+        """If so, each batch must first look whose code it is about to run."""
+        args = self._trainer.args
+        return bool(option(args, "micro_batch_size") or adapting_setting(args))
 
     def train(self, call: Call, *args: object, **kwargs: object) -> object:
         self._end_training()
         self.check()
-        self._last_pick, self._in_train, may_split = self._pick, True, self._may_split
-        self._has_gradient_hooks = may_split and has_gradient_hooks(self._trainer.model)
+        listens = self._may_rearrange
+        self._in_train, self._has_gradient_hooks = True, listens and has_gradient_hooks(self._trainer.model)
         try:
-            with hearing_of_gradient_hooks(self._note_gradient_hook) if may_split else contextlib.nullcontext():
+            with hearing_of_gradient_hooks(self._note_gradient_hook) if listens else contextlib.nullcontext():
                 return call(*args, **kwargs)
         finally:
             self._in_train = False
@@ -97,28 +94,28 @@ class Fitter:
         self._has_gradient_hooks = True
 
     def _end_training(self) -> None:
-        steps, self._steps, self._training = self._steps, None, None
+        steps, levers = self._steps, self._training
+        self._steps = self._training = None
         if steps:
             steps.close()
+        if levers:
+            levers.close()
 
     def training_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
-        if self._training is None or (self._steps is None and self._training.start != self.choice):
-            self.check()
-            self._training = Levers(self._trainer, self._session, self.choice, "training")
-        pick = self._pick
-        if pick and self._is_pick_unrecorded:  # only now is the trace sure to be open
-            self._is_pick_unrecorded = False
-            self._training.record("budget", inputs)
+        levers = self._training_levers()
+        if self._may_rearrange:
+            levers.look(has_gradient_hooks=self._has_gradient_hooks)
         if self._steps is None and self._may_split:
-            route = Route(self._trainer, model, "training_step", self._training, is_budgeted=bool(pick))
-            self._steps = SplitSteps(self._trainer, route, in_train=self._in_train)
-        if self._steps is None:
-            with self._training.applied():
-                return call(model, inputs, *args, **kwargs)
-        if self._has_gradient_hooks:
-            self._steps.route.against_weights = _GRADIENT_HOOK
-        self._steps.route.has_fallen_back |= bool(pick and pick.falls_back)
-        return self._steps.run(model, inputs, lambda batch: call(model, batch, *args, **kwargs))
+            self._steps = SplitSteps(self._trainer, Route(self._trainer, model, levers), in_train=self._in_train)
+        try:
+            with self._budget.steering(levers, inputs):
+                if self._steps:
+                    return self._steps.run(model, inputs, lambda batch: call(model, batch, *args, **kwargs))
+                with levers.applied():
+                    return call(model, inputs, *args, **kwargs)
+        finally:
+            if not self._in_train:
+                levers.close()
 
     def compute_loss(self, call: Call, *args: object, **kwargs: object) -> object:
         if self._steps is None:
@@ -127,18 +124,23 @@ class Fitter:
 
     def evaluation_loop(self, call: Call, *args: object, **kwargs: object) -> object:
         self._evaluation = None  # the loss is probed anew for each loop, but the choice that was found is kept
-        return call(*args, **kwargs)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            if self._evaluating:
+                self._evaluating.close()
 
     def prediction_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
-        trainer, pick = self._trainer, self._pick
-        rows = (pick.evaluation_rows if pick else None) or self.choice.micro_batch_size
-        choice = replace(self.choice, micro_batch_size=rows, recompute_layers=0)
+        trainer = self._trainer
+        start = self._training.start if self._training else Choice.of(trainer.args)
+        choice = replace(start, recompute_layers=0)
         levers = self._evaluating
         if levers is None or (self._evaluation is None and levers.start != choice):
             self.check()
-            levers = self._evaluating = Levers(trainer, self._session, choice, "evaluation")
-        levers.automatic = self._is_automatic
+            levers = self._evaluating = Levers(trainer, self._session, choice, "prediction_step", self._budget.ceiling)
         levers.needs_logits = not (args[0] if args else kwargs.get("prediction_loss_only"))
+        if self._may_rearrange:
+            levers.look()
 
         def step(batch: Batch) -> Outputs:
             outputs: Outputs = (trainer.prediction_step if is_muted() else call)(model, batch, *args, **kwargs)
@@ -148,6 +150,6 @@ class Fitter:
             with levers.applied():
                 return step(inputs)
         if self._evaluation is None:
-            route = Route(trainer, model, "prediction_step", levers, is_budgeted=bool(pick))
-            self._evaluation = SplitEvaluation(route, recovers=Layout.of_trainer(trainer).recovers_from_oom)
+            recovers = Layout.of_trainer(trainer).recovers_from_oom
+            self._evaluation = SplitEvaluation(Route(trainer, model, levers), recovers=recovers)
         return self._evaluation.run(inputs, step)

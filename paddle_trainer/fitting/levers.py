@@ -1,33 +1,55 @@
 """The `Choice` that training or evaluation runs under: applies it, changes it, and tells the log and the trace.
 
 When memory runs out, the micro-batch is halved down to one row. Then the loss is chunked and blocks are recomputed.
-Each of these moves is taken back later, in case one long batch was the cause.
+Each of these moves is taken back later, in case one long batch was the cause. Where none is left, or the work cannot be
+redone, activations are offloaded.
 """
 
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import existing_recorder
+from paddle_trainer.compat.device import current_device
+from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.fitting import provenance
+from paddle_trainer.fitting.cap import Cap, Ceiling
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.chunked_loss import Head, UnchunkableError, chunked_loss, chunking_refusal, find_head
+from paddle_trainer.fitting.chunked_loss import (
+    Head,
+    UnchunkableError,
+    can_chunk,
+    chunked_loss,
+    chunking_refusal,
+    find_head,
+)
 from paddle_trainer.fitting.recompute import RecomputeError, recompute_refusal, recomputing, repeated_blocks
 from paddle_trainer.fitting.splitting import count_rows, most_rows, row_length, row_width, spans
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
-from paddle_trainer.protocols import Batch, Trainer
+from paddle_trainer.protocols import Arguments, Batch, Trainer
 from paddle_trainer.session.session import Session
-from paddle_trainer.trace.records import MicroBatch, Splitting
+from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
+from paddle_trainer.units import format_bytes
 
 _CHUNK, _RECOMPUTE = "loss_chunk_size", "recompute_layers"
 _CHUNKS = (1024, 256, 64, 16, 4)  # tokens
+_FLOAT32_BYTES = 4
 _RECOMPUTE_MOVES = 4  # from no block to all
 _BLOCK_WIDTHS = 16  # about how many tensors as wide as the model a block keeps for each token
 _NARROW = 0.75  # of the width of the rows that did not fit
 _STEPS_AT_FULL_WIDTH = 100
+
+
+def adapting_setting(args: Arguments) -> str | None:
+    """The argument that lets the levers be chosen for the user, if one is set."""
+    if option(args, "memory_budget") is not None:
+        return "memory_budget"
+    return "auto_micro_batch" if option(args, "auto_micro_batch") else None
 
 
 def refuse_impossible(trainer: Trainer, choice: Choice) -> None:
@@ -65,15 +87,22 @@ class Backoff:
 
 
 class Levers:
-    """`work` is "training" or "evaluation"."""
+    """`step` names the trainer's method that runs a batch. `ceiling` measures what the passes must stay under."""
 
-    def __init__(self, trainer: Trainer, session: Session, choice: Choice, work: str) -> None:
+    def __init__(
+        self, trainer: Trainer, session: Session, choice: Choice, step: str, ceiling: Callable[[], Ceiling]
+    ) -> None:
         self.session = session
-        self.automatic: bool = option(trainer.args, "auto_micro_batch")
+        self.step = step
+        self.trains = step == "training_step"
         self.needs_logits = False  # as evaluation does, unless only the loss is wanted
+        self.unknown_code: str | None = None  # what keeps a step from being run again
+        self.promise = Choice(), 0  # under this choice, a forecast says that so many bytes of tensors fit
         self._trainer = trainer
-        self._work = work
+        self._ceiling = ceiling
+        self._work = "training" if self.trains else "evaluation"
         self._refused: dict[str, str] = {}  # the levers that turned out not to work, each with why
+        self._has_offloaded = False
         self._said: set[str] = set()
         self._method: tuple[object, str] | None = None
         self.start_from(choice)
@@ -90,17 +119,75 @@ class Levers:
         return self.choice.micro_batch_size
 
     @property
-    def may_change(self) -> bool:
-        """Whether an attempt at a whole batch may be redone under another choice."""
-        return self.automatic or bool(self.choice.loss_chunk_size or self.choice.recompute_layers)
+    def adapts(self) -> bool:
+        return adapting_setting(self._trainer.args) is not None
+
+    @cached_property
+    def cap(self) -> Cap:
+        return Cap(self._trainer, self._ceiling())
+
+    def close(self) -> None:
+        """Until the next batch, which measures the room anew."""
+        if cap := vars(self).pop("cap", None):
+            cap.close()
+
+    def look(self, *, has_gradient_hooks: bool = False) -> None:
+        """Before each batch, since code can be added at any time. A lever that we chose must then stay clear of it."""
+        self.unknown_code = provenance.unknown_code(self._trainer, self.step)
+        if has_gradient_hooks and not self.unknown_code:
+            self.unknown_code = "a parameter has a hook on its gradient"
+        if not self.unknown_code:
+            return
+        if self.choice.recompute_layers and self._is_free(_RECOMPUTE):
+            self._refuse(_RECOMPUTE, f"Now {self.unknown_code}.")
+        if self.choice.loss_chunk_size and self._is_free(_CHUNK) and not can_chunk(self._trainer):
+            self._refuse(_CHUNK, f"Now {self.unknown_code}.")
 
     def parts(self, batch: Batch) -> list[range]:
         rows = count_rows(batch)
         return spans(rows, self.size or rows)
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """The chunks and the recompute, around forward and backward."""
+    def applied(
+        self, can_retreat: Callable[[], bool] = lambda: False, *, can_redo_any: bool = False, runs_whole: bool = False
+    ) -> Iterator[None]:
+        """Put it around forward and backward.
+
+        The caller `can_retreat` while it would redo the work under a lighter choice, and `can_redo_any` if that holds
+        wherever memory runs out. A batch that `runs_whole` was meant to be split, and may not be.
+        """
+        asked = option(self._trainer.args, "offload_activations")
+        has_lighter_choice = self.adapts and can_retreat()
+        is_last_resort = asked is None and (self.adapts or runs_whole) and not has_lighter_choice
+        offloads = self.trains and bool(asked or is_last_resort)
+        # A device says when it is full, but not when a budget is. Nor does a host, whose kernel kills the process.
+        is_told = option(self._trainer.args, "memory_budget") is None and not current_device().is_cpu
+        is_capped = offloads or (self.adapts and not (is_told and has_lighter_choice and can_redo_any))
+        try:
+            with self._capped(offloads, can_retreat) if is_capped else contextlib.nullcontext(), self._rearranged():
+                yield
+        except Exception as error:
+            if is_capped and is_out_of_memory(error) and not can_retreat():
+                self._explain_failure(error, offloads=offloads)
+            raise
+
+    @contextlib.contextmanager
+    def _capped(self, offloads: bool, can_retreat: Callable[[], bool]) -> Iterator[None]:
+        cap, (choice, promised) = self.cap, self.promise
+        promised = promised if choice == self.choice else 0
+        try:
+            with cap.holding(offloads=offloads, trains=self.trains, promised=promised), cap.retreating(can_retreat):
+                yield
+        finally:
+            if cap.offloader and (moved := cap.offloader.moved_bytes):
+                self.session.add(Offload(step=self.session.step, activations=moved, wall=cap.offloader.nanoseconds))
+                if not self._has_offloaded:
+                    size = format_bytes(moved)
+                    logger.info("%sMemory is nearly full: offloaded %s of activations.", self._rank, size)
+                self._has_offloaded = True
+
+    @contextlib.contextmanager
+    def _rearranged(self) -> Iterator[None]:
         model, chunk, count = self._trainer.model, self.choice.loss_chunk_size, self.choice.recompute_layers
         with (
             chunked_loss(model, chunk) if chunk and not self.needs_logits else contextlib.nullcontext(),
@@ -115,25 +202,40 @@ class Levers:
         rows = min(self.size or math.inf, most_rows(batch))
         return replace(self.choice, micro_batch_size=math.ceil(rows / 2)) if rows > 1 else None
 
-    def lighter_rows(self, batch: Batch, rows: int, *, by_recompute: bool = True) -> Choice | None:
+    def lighter_rows(self, batch: Batch, rows: int) -> Choice | None:
         """Chunks cost next to no time, so they come first. After that, whichever move frees more by a rough count."""
         tokens = rows * row_length(batch)
         chunk, count = self.choice.loss_chunk_size, self.choice.recompute_layers
-        head = self._head()
+        head = self._head if self._may_chunk() else None
         smaller = next((size for size in _CHUNKS if size < min(chunk or math.inf, tokens)), None)
-        blocks = len(repeated_blocks(self._trainer.model)) if by_recompute and self._is_free(_RECOMPUTE) else 0
+        may_recompute = self._is_free(_RECOMPUTE) and not self.unknown_code
+        blocks = len(repeated_blocks(self._trainer.model)) if may_recompute else 0
         more = min(math.ceil(blocks / _RECOMPUTE_MOVES), blocks - count)
         if head and smaller and (not chunk or chunk * head.words > more * tokens * head.width * _BLOCK_WIDTHS):
             return replace(self.choice, loss_chunk_size=smaller)
         return replace(self.choice, recompute_layers=count + more) if more > 0 else None
 
+    def chunk_logits_that_cannot_fit(self, batch: Batch) -> None:
+        """Before a batch that could not be redone."""
+        if self.choice.loss_chunk_size or not self._head:
+            return
+        rows = count_rows(batch) if self.unknown_code else len(self.parts(batch)[0])
+        tokens = rows * row_length(batch)
+        row_bytes = self._head.words * _FLOAT32_BYTES
+        if not self.cap.has_room_for(tokens * row_bytes) and self._may_chunk():
+            chunk = next((size for size in _CHUNKS if self.cap.has_room_for(2 * size * row_bytes)), _CHUNKS[-1])
+            lighter = replace(self.choice, loss_chunk_size=chunk)
+            self._change(lighter, "budget", batch, logging.INFO, "The logits would not fit. Going on with")
+
+    @cached_property
     def _head(self) -> Head | None:
-        """If its chunks are ours to choose."""
-        is_usable = self._is_free(_CHUNK) and not self.needs_logits and not chunking_refusal(self._trainer)
-        return find_head(self._trainer.model) if is_usable else None
+        return find_head(self._trainer.model)
+
+    def _may_chunk(self) -> bool:
+        return self._is_free(_CHUNK) and not self.needs_logits and can_chunk(self._trainer)
 
     def _is_free(self, lever: str) -> bool:
-        is_useful = lever == _CHUNK or self._work == "training"
+        is_useful = lever == _CHUNK or self.trains
         return is_useful and option(self._trainer.args, lever) is None and lever not in self._refused
 
     def retreat(self, choice: Choice, error: Exception, batch: Batch) -> None:
@@ -157,25 +259,39 @@ class Levers:
         lever = _CHUNK if isinstance(error, UnchunkableError) else _RECOMPUTE
         if not (isinstance(error, UnchunkableError | RecomputeError) and self._is_free(lever)):
             return False
-        self._refused[lever] = str(error)
-        self._drop_refused()
-        self.say(logging.WARNING, f"Going on without {lever}. {error}")
+        self._refuse(lever, str(error))
         self.record("refused", batch)
         return True
+
+    def _refuse(self, lever: str, why: str) -> None:
+        self._refused[lever] = why
+        self._drop_refused()
+        self.say(logging.WARNING, f"Going on without {lever}. {why}")
 
     def _drop_refused(self) -> None:
         off = {lever: getattr(Choice(), lever) for lever in self._refused}
         *self._earlier, self.choice = dict.fromkeys(replace(each, **off) for each in (*self._earlier, self.choice))
 
-    def explain_failure(self, error: Exception) -> None:
+    def _explain_failure(self, error: Exception, *, offloads: bool) -> None:
         """The error keeps its class and its words, which a post-mortem reads."""
-        asked = [lever for lever in (_CHUNK, _RECOMPUTE) if option(self._trainer.args, lever) is not None]
-        tried = replace(self.choice, micro_batch_size=1)
-        sentences = [f"auto_micro_batch has nothing left to try: {self._work} ran out of memory with {tried}."]
-        sentences += [f"It leaves {' and '.join(asked)} as you set it."] if asked else []
+        args = self._trainer.args
+        setting = adapting_setting(args) or "offload_activations"
+        sentences = [f"{setting} has nothing left to try: {self._work} ran out of memory with {self.choice}."]
+        if self.adapts and self.unknown_code:
+            sentences.append(f"It cannot run the batch again in smaller parts, because {self.unknown_code}.")
+        if asked := [name for name in (_CHUNK, _RECOMPUTE, "offload_activations") if option(args, name) is not None]:
+            sentences += [f"It leaves {' and '.join(asked)} as you set it."] if self.adapts else []
         sentences += [f"It gave up {lever}. {why}" for lever, why in self._refused.items()]
-        helps = "Shorter samples, 16-bit weights, LoRA or sharding" if self._work == "training" else "Shorter samples"
-        error.args = (f"{error}\n\n{' '.join(sentences)} {helps} would need less.",)
+        if offloads:
+            sentences.append(self.cap.explain())
+        if self.trains:
+            sentences.append("Shorter samples, 16-bit weights, LoRA or sharding would need less.")
+        else:
+            sentences.append(
+                "What is left are the weights, the predictions so far and one operator's own tensors. Shorter samples, "
+                "preprocess_logits_for_metrics or eval_accumulation_steps would need less."
+            )
+        error.args = (f"{error}\n\n{' '.join(sentences)}",)
 
     def _change(self, choice: Choice, reason: str, batch: Batch, level: int, opening: str) -> None:
         self.choice = choice

@@ -18,7 +18,7 @@ import paddle
 from paddle import _C_ops
 from paddle.distributed.communication.group import Group
 
-from paddle_trainer.compat.write_barrier import storage_of
+from paddle_trainer.compat.storage import storage_of
 from paddle_trainer.fitting.token_losses import Chunks, Term, in_dtype, token_losses
 from paddle_trainer.nesting import is_tensor
 

@@ -34,48 +34,50 @@ class SplitEvaluation:
 
     def run(self, inputs: Batch, prediction_step: Step) -> Outputs:
         random_state = PaddleRandomState()
-        self._route.look()
         while (result := self._attempt(inputs, prediction_step)) is None:
             gc.collect()
             random_state.restore()
-        self._route.succeeded([inputs])
+        self._route.levers.succeeded([inputs])
         return result
+
+    def _may_redo(self) -> bool:
+        """Declared weights ask for the user's forward to be run in parts, and so allow that."""
+        return self._recovers and (self._route.way is Way.DECLARED or not self._route.levers.unknown_code)
 
     def _attempt(self, inputs: Batch, prediction_step: Step) -> Outputs | None:
         """None if it is worth another."""
         route = self._route
         is_split = route.splits(inputs)
-        changes = route.changes(inputs) if is_split or route.levers.may_change else None
+
+        def can_retreat() -> bool:
+            return self._may_redo() and route.lighter(inputs) is not None
+
         try:
-            with changes or contextlib.nullcontext(), collectives_intercepted(self._heard), route.levers.applied():
-                result = self._run_split(inputs, prediction_step) if is_split else prediction_step(copied(inputs))
+            with collectives_intercepted(self._heard), route.levers.applied(can_retreat, can_redo_any=True):
+                result = self._run(inputs, prediction_step, is_split=is_split)
         except UnsplittableError as error:
-            if route.way is Way.UNPROVED:
-                raise UnsplittableError(
-                    f"Cannot evaluate in micro-batches. The whole batch's loss or outputs do not fit in memory, and "
-                    f"{error}. Lower per_device_eval_batch_size."
-                ) from error.__cause__
-            route.against_weights = str(error)
-        except Exception as error:
-            if not (self._recovers and route.make_room(error, inputs, was_split=is_split)):
+            if route.way is Way.BACKBONE:
                 raise
-        else:
-            if is_split:
-                route.announce()
-            return tuple(result)
-        if changes:
-            changes.undo()
-        return None
+            route.against_weights = str(error)
+            return None
+        except Exception as error:
+            if not (self._may_redo() and route.make_room(error, inputs)):
+                raise
+            return None
+        route.announce(is_split=is_split)
+        return tuple(result)
 
     def _heard(self, collective: Call, *args: object, **kwargs: object) -> object:
         self._recovers = False  # the other ranks would not take part a second time
         return collective(*args, **kwargs)
 
-    def _run_split(self, inputs: Batch, prediction_step: Step) -> Outputs:
+    def _run(self, inputs: Batch, prediction_step: Step, *, is_split: bool) -> Outputs:
         route = self._route
         if route.way is Way.BACKBONE:
-            with route.splitting_backbone(inputs, may_redo=self._recovers):
+            with route.splitting_backbone(inputs):
                 return prediction_step(copied(inputs))
+        if not is_split:
+            return prediction_step(copied(inputs))
         splitter = route.splitter(inputs)
         with route.agreement.deciding():
             return self._run_parts(splitter, route.levers.parts(inputs), prediction_step)
@@ -95,7 +97,7 @@ class SplitEvaluation:
         for rows in parts:
             watch = MeanWatch(splitter.fillers(rows))
             route.agreement.before_forward_pass()
-            with route.hooks_only_observing(), route.passes.watching(watch):
+            with route.passes.watching(watch):
                 loss, *rest = prediction_step(splitter.take(rows))
             losses.append(loss)
             outputs.append(rest)

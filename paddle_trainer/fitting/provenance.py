@@ -1,50 +1,44 @@
-"""Tells Paddle's and upstream's own code, whose treatment of rows is known, from the user's, which may do anything."""
+"""Tells Paddle's and upstream's own code, which may run again or in parts, from the user's, which may do anything."""
 
 import contextlib
-import copy
 import functools
+import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting.splitting import UnsplittableError
+from paddle_trainer.fitting.families import mixing_among
+from paddle_trainer.installation import is_users_module
 from paddle_trainer.protocols import Call, Layer, Tensor, Trainer
 
-Hooks = list[tuple[dict[int, Call], int]]  # each as the table that holds it, and its key there
-
 _LIBRARY = re.compile(r"(paddle|paddlenlp|paddleformers|paddle_trainer)\b")
+_PLUMBING = re.compile(r"(builtins|abc|typing|collections|contextlib|functools|decorator|numpy)\b")
 # Paddle's own hooks, such as that of spectral norm, keep state.
 _HARMLESS_HOOKS = re.compile(r"(paddle\.distributed|paddlenlp|paddleformers|paddle_trainer)\b")
-# Routers balance their load over the batch, and observers take its range.
-_NOT_ROW_BY_ROW = re.compile(r"moe|spectralnorm|paddle\.(nn\.quant|quantization)\b", re.IGNORECASE)
 _PLAIN_TRAINERS = re.compile(r"paddle(nlp|formers)\.(trainer\.trainer(_seq2seq)?|.*\.sft_trainer)")
+_ALWAYS_USED = ("paddle", "paddle._C_ops", "paddle.nn", "paddle.nn.functional", "paddle.tensor")
+_KEEP_THE_GRAPH = {"retain_graph", "create_graph"}
 
 
 def _home(function: object) -> str:
     """The module that holds its code. `functools.wraps` can fake `__module__`, but not this."""
     if isinstance(function, StaticFunction):
         return _home(function.dygraph_function)
-    if inner := function.func if isinstance(function, functools.partial) else getattr(function, "__func__", None):
+    if isinstance(function, functools.partial):
+        return _home(function.func)
+    if isinstance(function, type):
+        return function.__module__
+    if inner := getattr(function, "__func__", None):
         return _home(inner)
     home: str = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-    is_decorator = home == "decorator" or home.startswith(("paddle.base.", "paddle.utils.", "paddle_trainer."))
+    is_decorator = _PLUMBING.match(home) or home.startswith(("paddle.base.", "paddle.utils.", "paddle_trainer."))
     return _home(function.__wrapped__) if is_decorator and hasattr(function, "__wrapped__") else home
-
-
-def is_known(layer: Layer) -> bool:
-    """Whether this layer itself, apart from its sublayers and hooks, is a library's that leaves rows apart."""
-    kind: type = type(layer)
-    return _is_known(kind, _home(vars(layer).get("forward") or layer.forward))
-
-
-@functools.cache
-def _is_known(kind: type, home: str) -> bool:
-    name = f"{kind.__module__}.{kind.__name__}"
-    return bool(_LIBRARY.match(name) and _LIBRARY.match(home) and not _NOT_ROW_BY_ROW.search(name))
 
 
 def is_library(code: object) -> bool:
@@ -52,72 +46,86 @@ def is_library(code: object) -> bool:
     return bool(_LIBRARY.match(_home(getattr(code, "forward", code))))
 
 
+def _is_foreign(value: object) -> bool:
+    """Whether it is something to call, and comes from neither of them."""
+    if not callable(value) or isinstance(value, paddle.nn.Layer):
+        return False
+    home = _home(value)
+    return not (_LIBRARY.match(home) or _PLUMBING.match(home))
+
+
 def is_base_model(layer: Layer) -> bool:
     """Upstream's name for a pretrained model without a head, such as `BertModel`."""
     return isinstance(layer, getattr(type(layer), "base_model_class", None) or ())
 
 
-def batch_norm_among(layers: Iterable[Layer]) -> str | None:
-    """Says so, if one of them would normalise over the rows in training."""
-    norms = (layer for layer in layers if not vars(layer).get("_use_global_stats", True))
-    return next((f"{type(layer).__name__} normalises over the samples of the batch" for layer in norms), None)
+def users_code_in(layers: Iterable[Layer]) -> str | None:
+    """Names the first piece of the user's code that running these layers could reach, if there is any."""
+    kinds: dict[type, None] = {}
+    for layer in layers:
+        name = type(layer).__name__
+        if not _LIBRARY.match(type(layer).__module__):
+            return f"{name} is your own code"
+        hooks = (*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values())
+        if any(map(_is_users_hook, hooks)):
+            return f"{name} has a forward hook"
+        for attribute, value in vars(layer).items():
+            if callable(value) and _is_foreign(value):
+                return f"{name}.{attribute} is your own code"
+        kinds[type(layer)] = None
+    return next(filter(None, (namespace.replaced() for namespace in _namespaces_of(tuple(kinds)))), None)
 
 
-def is_users_hook(hook: object) -> bool:
+def _is_users_hook(hook: object) -> bool:
     return not _HARMLESS_HOOKS.match(_home(hook))
 
 
-def users_hooks(layers: list[Layer]) -> Hooks:
-    tables = (table for layer in layers for table in (layer._forward_pre_hooks, layer._forward_post_hooks) if table)
-    return [(table, key) for table in tables for key, hook in table.items() if is_users_hook(hook)]
+class _Namespace:
+    """A module or a class of a library, in which the user may have replaced a function."""
+
+    def __init__(self, owner: types.ModuleType | type) -> None:
+        self._owner = owner
+        self._members: Mapping[str, object] = vars(owner)
+        self._harmless: dict[str, object] = {}
+
+    def replaced(self) -> str | None:
+        harmless = self._harmless
+        for name in [name for name, value in list(self._members.items()) if harmless.get(name) is not value]:
+            value = self._members[name]
+            if self._is_users(value):
+                return f"{self._owner.__name__}.{name} has been replaced"
+            harmless[name] = value
+        return None
+
+    def _is_users(self, value: object) -> bool:
+        if isinstance(self._owner, type):
+            return _is_foreign(value.fget if isinstance(value, property) else value)
+        # A module also holds what it has imported from other packages.
+        return _is_foreign(value) and (is_users_module(_home(value)) or _home(value) == "unittest.mock")
 
 
-class _Observer:
-    """A forward hook that may not change a result or a gradient."""
-
-    def __init__(self, hook: Call) -> None:
-        self.hook = hook
-
-    def __call__(self, *args: object) -> None:
-        with gradient_hooks_refused():
-            if self.hook(*args) is not None:
-                raise UnsplittableError("a forward hook changes what a layer computes")
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Call:
-        """A copy of the model gets the hook as the user wrote it."""
-        return copy.deepcopy(self.hook, memo)
+_namespace = functools.cache(_Namespace)
 
 
-@contextlib.contextmanager
-def only_observing(hooks: Hooks) -> Iterator[None]:
-    """Inside, a hook that changes a result or a gradient raises `UnsplittableError`."""
-    originals = [(table, key, table[key]) for table, key in hooks if key in table]
-    for table, key, hook in originals:
-        table[key] = _Observer(hook)
-    try:
-        yield
-    finally:
-        for table, key, hook in originals:
-            if key in table:
-                table[key] = hook
-
-
-def gradient_hooks_refused() -> contextlib.AbstractContextManager[None]:
-    """Such a hook would see the gradient of some rows, where it was written for that of all."""
-
-    def register(original: Call, tensor: Tensor, hook: object) -> object:
-        if is_users_hook(hook):
-            raise UnsplittableError("a hook is put on a tensor's gradient")
-        return original(tensor, hook)
-
-    return intercepted(paddle.Tensor, "register_hook", register)
+@functools.cache
+def _namespaces_of(kinds: tuple[type, ...]) -> list[_Namespace]:
+    """These classes and their modules, with the libraries' modules that those draw on and the layers that they name."""
+    classes = {base for kind in kinds for base in kind.__mro__ if _LIBRARY.match(base.__module__)}
+    own = {base.__module__ for base in classes}
+    members = [value for name in own for value in list(vars(sys.modules[name]).values())]
+    used = {value.__name__ for value in members if type(value) is types.ModuleType}
+    used |= {_home(value) for value in members if type(value) is types.FunctionType}
+    modules = [sys.modules[name] for name in (*own, *used, *_ALWAYS_USED) if _LIBRARY.match(name)]
+    named = (*members, *vars(paddle.nn).values())
+    classes |= {each for each in named if type(each) is type and issubclass(each, paddle.nn.Layer)}
+    return [_namespace(owner) for owner in dict.fromkeys([*modules, *classes, paddle.Tensor])]
 
 
 def hearing_of_gradient_hooks(heard: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
     """Calls `heard` when the user's code puts one on a parameter."""
 
     def register(original: Call, tensor: Tensor, hook: object) -> object:
-        if tensor.persistable and is_users_hook(hook):
+        if tensor.persistable and _is_users_hook(hook):
             heard()
         return original(tensor, hook)
 
@@ -129,28 +137,86 @@ def is_plain(trainer: Trainer, method: str) -> bool:
     return bool(_PLAIN_TRAINERS.fullmatch(_home(getattr(trainer, method))))
 
 
+@functools.cache
+def _methods_run_by(kind: type, step: str) -> list[str]:
+    """`step`, and all that upstream's versions of it call on the trainer."""
+    names = [step, "compute_loss"]
+    for name in names:
+        for base in kind.__mro__:
+            method = vars(base).get(name)
+            if isinstance(method, types.FunctionType) and is_library(method):
+                called = re.findall(r"self\.(\w+)\(", inspect.getsource(method))
+                names += [each for each in dict.fromkeys(called) if each not in names]
+    return names
+
+
 def unknown_code(trainer: Trainer, step: str) -> str | None:
-    """What keeps this trainer's loss from being known to split, if anything. `step` names the method that runs it."""
+    """What keeps the trainer's method `step` from being run again or in parts, if anything."""
     for method in ("compute_loss", step):
         if not is_plain(trainer, method):
             return f"{type(trainer).__name__} has its own {method}"
-    criterion = trainer.criterion
-    if not (criterion is None or isinstance(criterion, paddle.nn.Layer)):
-        return "the criterion is your own code"
+    for method in _methods_run_by(type(trainer), step):
+        if _is_foreign(getattr(trainer, method, None)):
+            if method == "criterion":
+                return "the criterion is your own code"
+            return f"{type(trainer).__name__} has its own {method}"
     layers = layers_of(trainer)
-    for layer in layers:
-        if not is_known(layer):
-            return f"{type(layer).__name__} is not known to treat samples independently"
-    return batch_norm_among(layers) if step == "training_step" else None
+    return users_code_in(layers) or mixing_among(layers, training=step == "training_step")
+
+
+def listens_between_batches(trainer: Trainer) -> bool:
+    """Whether a callback of the user's runs between the batches of one optimizer step, where it may change anything."""
+    events = ("on_substep_end", "on_load_data_end")
+    callbacks = trainer.callback_handler.callbacks
+    return any(_is_foreign(getattr(callback, event, None)) for callback in callbacks for event in events)
+
+
+def may_keep_its_graph(trainer: Trainer) -> bool:
+    """Whether the user's code asks, somewhere in a training step, for a graph that outlives its backward pass."""
+    functions = [getattr(trainer, name, None) for name in _methods_run_by(type(trainer), "training_step")]
+    kinds = {base for owner in (trainer, *layers_of(trainer)) for base in type(owner).__mro__}
+    functions += [each for kind in kinds if not _LIBRARY.match(kind.__module__) for each in vars(kind).values()]
+    seen = set()
+    for function in functions:
+        code = getattr(function, "__code__", None)
+        if isinstance(code, types.CodeType) and code not in seen and _is_foreign(function):
+            seen.add(code)
+            names = set(_names_in(code))
+            if names & _KEEP_THE_GRAPH:
+                return True
+            functions += [function.__globals__.get(name) for name in names]  # type: ignore[union-attr]
+    return False
+
+
+def _names_in(value: object) -> Iterator[str]:
+    """Keywords are among a function's constants."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple | types.CodeType):
+        for each in value if isinstance(value, tuple) else (*value.co_names, *value.co_consts):
+            yield from _names_in(each)
 
 
 def has_parts(trainer: Trainer) -> bool:
-    """False for a model of the user's that is just some single layers and a loss. Only weights could split that."""
+    """Whether micro-batches would split anything: the whole step, or a backbone inside it."""
     if hasattr(trainer, "micro_batch_weight") or not unknown_code(trainer, "training_step"):
         return True
     holds_the_loss = trainer.criterion is None and is_plain(trainer, "compute_loss")
-    callable_layers = (layer for layer in tree(trainer.model)[1:] if type(layer).forward is not paddle.nn.Layer.forward)
-    return not holds_the_loss or any(layer._sub_layers for layer in callable_layers)
+    layers = tree(trainer.model)[holds_the_loss:]
+    return any(is_backbone(layer) and not obstacle_in(layer, training=True) for layer in layers)
+
+
+def is_backbone(layer: Layer) -> bool:
+    """Whether it is a library's layer that is worth splitting. A single layer has no activations inside it."""
+    home = type(layer).__module__
+    can_be_called = type(layer).forward is not paddle.nn.Layer.forward
+    return bool(layer._sub_layers and _LIBRARY.match(home) and can_be_called) and not home.startswith("paddle.distr")
+
+
+def obstacle_in(layer: Layer, *, training: bool) -> str | None:
+    """What keeps this layer from being run in parts, if anything."""
+    layers = tree(layer)
+    return users_code_in(layers) or mixing_among(layers, training=training)
 
 
 def layers_of(trainer: Trainer) -> list[Layer]:

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from paddle_trainer.compat.autograd import differentiable_zeros, not_compiled
+from paddle_trainer.compat.autograd import differentiable_zeros, not_compiled, standing_in
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.patching import intercepted, set_on_all, without_dropout
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
+from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.denominators import (
     Counts,
     Mean,
@@ -33,7 +34,7 @@ from paddle_trainer.protocols import Call, Layer, Tensor
 
 _LAST_LAYERS = 4
 NOISE = 1e-5  # of float32, relative
-SMALLEST_SCALE = 1e-2  # a loss or gradient below this is mostly rounding, so errors are taken against this instead
+_SMALLEST_SCALE = 1e-2  # a loss or gradient below this is mostly rounding, so errors are taken against this instead
 
 
 @dataclass
@@ -49,8 +50,9 @@ class Reading:
 class Probe:
     """Takes the loss of a few rows with a sample of its gradient, at a fraction of the memory of training on them.
 
-    The parameters are frozen, so their gradients are never touched and most activations are not kept. The gradient is
-    taken for offsets of zero, which are added to the outputs of the last layers to run.
+    The layers get frozen stand-ins for their parameters, so most activations are not kept. Freezing the parameters
+    themselves would not do: a fused layer adds to a gradient regardless. The gradient is taken for offsets of zero,
+    which are added to the outputs of the last layers to run.
     """
 
     def __init__(self, passes: Passes, splitter: Splitter) -> None:
@@ -66,11 +68,13 @@ class Probe:
     def prepared(self, rows: Rows, *, as_in_evaluation: bool) -> Iterator[None]:
         """Dropout is off inside. The rest of the model stays in its mode, unless `as_in_evaluation`."""
         model = self._passes.model
+        sharded = [] if self._layers else model.parameters()  # stage 3 needs the parameters themselves
         with (
             preserved_paddle_random_state(),
             not_compiled(),
             without_dropout(),
-            set_on_all(model.parameters(), "stop_gradient", True),
+            set_on_all(sharded, "stop_gradient", True),
+            standing_in(tree(model), [] if sharded else model.parameters(), stop_gradient=True),
             set_on_all(model.sublayers(include_self=True) if as_in_evaluation else [], "training", False),
             _after_each(self._choose_layers(rows), self._add_offset),
         ):
@@ -158,31 +162,28 @@ class Recipe:
     slopes: dict[Site, float]  # of the loss, for each term
     sites: set[Site]  # of all means, terms or not
     rest: list[str]  # the counts that fit the rest; empty if the terms are the whole loss
-    tolerance: float
-    unchecked_because: str | None = None
 
 
 def find_recipe(probe: Probe, rows: list[int], counts: Counts, candidates: Sequence[str]) -> Recipe:
     try:
-        if recipe := _checked_recipe(probe, rows, counts, candidates):
-            return recipe
-        reason = "the loss is random even with dropout off"
+        return _checked_recipe(probe, rows, counts, candidates)
     except UnsplittableError:
         raise
     except Exception as error:
         if not is_out_of_memory(error):
             raise UnsplittableError(f"the loss of a few samples raised {type(error).__name__}") from error
-        reason = f"{len(rows)} samples do not fit in memory"
+    # One row shows the terms, though not how a rest would be weighted.
     last = rows[-1:]
     with probe.prepared(last, as_in_evaluation=False):
         reading = probe.read(last)
-    recipe = _Comparison(reading, [reading], [last], probe).recipe(counts, candidates[:1])
-    recipe.unchecked_because = reason
+    recipe = _Comparison(reading, [reading], [last], probe).recipe(counts, candidates)
+    if recipe.rest:
+        raise UnsplittableError(f"its loss could not be checked, since {len(rows)} samples do not fit in memory")
     return recipe
 
 
-def _checked_recipe(probe: Probe, rows: list[int], counts: Counts, candidates: Sequence[str]) -> Recipe | None:
-    """None if the loss is random. Fused attention drops out by itself, and stops only in evaluation mode."""
+def _checked_recipe(probe: Probe, rows: list[int], counts: Counts, candidates: Sequence[str]) -> Recipe:
+    """Fused attention drops out by itself, and stops only in evaluation mode."""
     parts = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
     for as_in_evaluation in (False, True):
         with probe.prepared(parts[1], as_in_evaluation=as_in_evaluation):
@@ -192,7 +193,7 @@ def _checked_recipe(probe: Probe, rows: list[int], counts: Counts, candidates: S
             except UnsplittableError:
                 if probe.value(rows) == probe.value(rows):
                     raise
-    return None
+    raise UnsplittableError("its loss is random even with dropout off")
 
 
 class _Comparison:
@@ -222,7 +223,7 @@ class _Comparison:
         has_rest = not self._terms or max(map(self._size, rests)) > max(NOISE, self._tolerance / 10)
         fitting = [name for name, error in errors.items() if error <= max(3 * least, NOISE)]
         sites = {site for reading in (self._whole, *self._readings) for site in reading.denominators}
-        return Recipe(self._terms, sites, fitting if has_rest else [], self._tolerance)
+        return Recipe(self._terms, sites, fitting if has_rest else [])
 
     def _denominators(self, site: Site) -> list[float]:
         return [reading.denominators.get(site, 0) for reading in self._readings]
@@ -246,7 +247,7 @@ class _Comparison:
         if not np.isfinite(self._whole.sample).all():  # these rows can tell nothing
             return 0
         size = max(
-            np.linalg.norm(difference[part]) / max(float(np.linalg.norm(self._whole.sample[part])), SMALLEST_SCALE)
+            np.linalg.norm(difference[part]) / max(float(np.linalg.norm(self._whole.sample[part])), _SMALLEST_SCALE)
             for part in (slice(1), slice(1, None))
         )
         return float(size) if np.isfinite(difference).all() else np.inf

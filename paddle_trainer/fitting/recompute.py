@@ -2,7 +2,7 @@
 
 A block builds its graph as usual, but drops what its operators save. When backward first needs one of those tensors,
 the block runs again from its inputs. So gradients take the stock trainer's way, through the same graph and the same
-hooks, and it does not matter whether an input needs one.
+hooks, and it does not matter whether an input needs one. Each tensor is checked against the one that was dropped.
 """
 
 import contextlib
@@ -10,8 +10,8 @@ import contextvars
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TypeGuard
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeGuard
 
 import paddle
 from paddle import nn
@@ -21,15 +21,17 @@ from paddle_trainer.compat.autograd import Autocast
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState, SharedRandomState, preserved_paddle_random_state
+from paddle_trainer.compat.storage import layout_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.changes import Changes, undone
-from paddle_trainer.fitting.replay import LayerCall, Tensors, floats_in, opaque_in
-from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, are_small, gap, sketch, tolerance
-from paddle_trainer.nesting import copied
+from paddle_trainer.fitting.offload.offloader import kept
+from paddle_trainer.fitting.replay import Tensors, opaque_in
+from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, fingerprint, rows_are_close, tolerance
+from paddle_trainer.fitting.snapshots import Overwritten, settings_of, tensors_of, writes_undone
+from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, Layer, Tensor
 
-Saved = dict[int, Tensor | None]  # by the order in which operators save them
+Saved = dict[int, Callable[[], Tensor] | None]  # in the order in which they are saved. None if overwritten since.
 
 
 class RecomputeError(ValueError):
@@ -63,7 +65,7 @@ def _is_listed(parent: Layer, name: str) -> bool:
 
 def _is_block(layer: Layer) -> bool:
     """A single layer of Paddle's has no activations inside it, and a list cannot be called."""
-    is_single = not layer._sub_layers and (provenance.is_known(layer) or not layer._parameters)
+    is_single = not layer._sub_layers and (provenance.is_library(layer) or not layer._parameters)
     return not is_single and type(layer).forward is not nn.Layer.forward
 
 
@@ -112,7 +114,8 @@ class Recomputation:
             self._has_graph = True
             if layer in self._blocks:
                 self._has_dropped = True
-                self._passes.add(first := _Pass(self, LayerCall(layer, run, copied(args), copied(kwargs))))
+                first = _Pass(self, layer, run, (args, kwargs))
+                self._passes.add(first)
                 return first.run_first(args, kwargs)
         return run(layer, *args, **kwargs)
 
@@ -136,121 +139,141 @@ def recomputing(model: Layer, count: int) -> Iterator[Recomputation]:
         recomputation.close()
 
 
+@dataclass
+class _Parameter:
+    """One that is saved for backward. It stays in memory anyway."""
+
+    tensor: Tensor | None
+
+
+class _Input:
+    """A tensor that a block was given. It may be offloaded until the block runs again."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._values = kept(tensor)
+        self._stop_gradient = tensor.stop_gradient
+
+    def tensor(self) -> Tensor:
+        tensor = self._values()
+        tensor.stop_gradient = self._stop_gradient
+        return tensor
+
+
 class _Pass:
     """One call of a block. The graph holds it, through the hook that unpacks."""
 
-    def __init__(self, recomputation: Recomputation, call: LayerCall) -> None:
+    def __init__(self, recomputation: Recomputation, block: Layer, run: Call, arguments: object) -> None:
         self._recomputation = recomputation
-        self._call = call
-        self._forms: list[object] = []  # of each dropped tensor
+        self._block = block
+        self._run = run
+        inputs = {id(each): _Input(each) for each in tensors_in(arguments) if not each.persistable}
+        self._arguments: Any = map_leaves(lambda leaf: inputs.get(id(leaf), leaf), arguments)
+        self._inputs = list(inputs.values())
+        self._forms: list[_Form] = []  # of each dropped tensor
+        self._fingerprints: Tensors = []  # likewise
         self._replayed: Saved = {}
-        self._sketches: Tensors | None = None  # of the outputs, once forward is over
+        self._can_replay = False
         self._context = contextvars.copy_context()  # backward may run with our interceptions suspended
         self._autocast = Autocast()
         self._is_half = self._autocast.is_on
         self._random_state = PaddleRandomState()
-        self._state = _State(call) if _may_have_state(call) else None
+        layers, helpers = tree(block), opaque_in(arguments)  # such as a cache
+        self._settings = settings_of(layers, *helpers)
+        self._state = _State(layers) if helpers or provenance.obstacle_in(block, training=True) else None
 
     def run_first(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        versions = [each.inplace_version for each in self._call.inputs]
+        inputs = list(tensors_in((args, kwargs)))
+        versions = [each.inplace_version for each in inputs]
         watching = self._state.watching() if self._state else contextlib.nullcontext()
         with watching, saved_tensors.taken_over(self._drop, self._recover):
-            result = self._call.run_with(args, kwargs)
-        if versions != [each.inplace_version for each in self._call.inputs]:
+            result = self._run(self._block, *args, **kwargs)
+        if versions != [each.inplace_version for each in inputs]:
             raise self._failure("it changes its input in place")
-        outputs = floats_in(result)
-        self._is_half |= any(output.dtype in HALF for output in outputs)
-        self._sketches = list(map(sketch, outputs))
+        self._can_replay = True
         return result
 
     def close(self) -> None:
         """A block may keep a result, and so its graph. Python's collector cannot see a cycle through that."""
-        self._call.arguments, self._call.inputs = ((), {}), []
-        self._sketches, self._state, self._replayed = None, None, {}
+        self._arguments, self._inputs, self._fingerprints, self._replayed = (), [], [], {}
+        self._can_replay, self._state, self._settings = False, None, settings_of([])
 
-    def _drop(self, tensor: Tensor | None) -> int | list[Tensor | None]:
+    def _drop(self, tensor: Tensor | None) -> int | _Parameter:
         if not _is_activation(tensor):
-            return [tensor]
+            return _Parameter(tensor)
+        self._is_half |= tensor.dtype in HALF
         self._forms.append(_form(tensor))
+        self._fingerprints.append(fingerprint(tensor))
         return len(self._forms) - 1
 
-    def _recover(self, packed: int | list[Tensor | None]) -> Tensor | None:
-        if isinstance(packed, list):
-            return None if packed[0] is None else saved_tensors.alias(packed[0])
+    def _recover(self, packed: int | _Parameter) -> Tensor | None:
+        if isinstance(packed, _Parameter):
+            return None if packed.tensor is None else saved_tensors.alias(packed.tensor)
         if packed not in self._replayed:  # for the first time, or in a second backward through the same graph
             self._replayed.clear()
             self._replayed = self._context.run(self._replay)
-        if (tensor := self._replayed.pop(packed)) is None:
+        if (values := self._replayed.pop(packed)) is None:
             raise self._failure("it changes in place a tensor that backward needs")
+        tensor: Tensor = saved_tensors.alias(values())
+        tensor.stop_gradient = self._forms[packed].stop_gradient  # a PyLayer may go by it
         return tensor
 
     def _replay(self) -> Saved:
-        if self._sketches is None:
+        if not self._can_replay:
             raise self._failure("it takes a gradient inside its forward, or backward comes after the step")
-        run = partial(self._run_again, self._sketches)
-        if (saved := self._state.replay(run) if self._state else run()) is None:
-            raise self._failure("it gave another result when it ran again, so something has changed since forward")
+        if (saved := self._state.replay(self._run_again) if self._state else self._run_again()) is None:
+            raise self._failure("it saved other tensors when it ran again, so something has changed since forward")
         return saved
 
-    def _run_again(self, expected: Tensors) -> Saved | None:
+    def _run_again(self) -> Saved | None:
         """None if the pass is not the first one over again."""
-        kept: list[tuple[Tensor, int]] = []
+        seen: list[tuple[Tensor, int]] = []
+        forms, fingerprints = [], []
 
-        def keep(tensor: Tensor | None) -> int:
+        def note(tensor: Tensor | None) -> int:
             if _is_activation(tensor):
-                kept.append((tensor, tensor.inplace_version))
+                forms.append(_form(tensor))
+                fingerprints.append(fingerprint(tensor))
+                seen.append((tensor.detach(), tensor.inplace_version))
             return 0
 
-        try:
-            outputs = self._run_saving_to(keep)
-            saved = [saved_tensors.alias(each) if each.inplace_version == version else None for each, version in kept]
-            forms = [_form(each) for each, _ in kept]
-        finally:
-            kept.clear()  # they hold their graph, and that holds `keep`
-        if forms != self._forms or len(outputs) != len(expected):
+        self._run_saving_to(note)
+        limit = REPLAY_SHARE * tolerance(half=self._is_half)
+        if forms != self._forms or not rows_are_close(fingerprints, self._fingerprints, limit):
             return None
-        gaps = [gap([sketch(output)], [first]) for output, first in zip(outputs, expected, strict=True)]
-        return dict(enumerate(saved)) if are_small(gaps, REPLAY_SHARE * tolerance(half=self._is_half)) else None
+        saved = [kept(each) if each.inplace_version == version else None for each, version in seen]
+        seen.clear()  # the graph of the replay may outlive it, and holds `note`
+        return dict(enumerate(saved))
 
-    def _run_saving_to(self, keep: Call) -> Tensors:
-        pairs = zip(self._call.inputs, self._call.take(), strict=True)
-        inputs = [whole if whole.persistable else detached for whole, detached in pairs]
-        with preserved_paddle_random_state(), paddle.set_grad_enabled(True), self._autocast:
+    def _run_saving_to(self, note: Call) -> None:
+        tensors = {id(each): each.tensor() for each in self._inputs}
+        args, kwargs = map_leaves(lambda leaf: tensors.get(id(leaf), leaf), self._arguments)
+        with preserved_paddle_random_state(), paddle.set_grad_enabled(True), self._autocast, self._settings.in_place():
             self._random_state.restore()
-            with saved_tensors.taken_over(keep, self._recover):
-                return floats_in(self._call.run(inputs))
+            with saved_tensors.taken_over(note, self._recover):
+                self._run(self._block, *args, **kwargs)
 
     def _failure(self, why: str) -> RecomputeError:
-        self._recomputation.failure = f"Cannot recompute {type(self._call.layer).__name__}: {why}."
+        self._recomputation.failure = f"Cannot recompute {type(self._block).__name__}: {why}."
         return RecomputeError(self._recomputation.failure)
 
 
-def _may_have_state(call: LayerCall) -> bool:
-    layers = tree(call.layer)
-    is_users = not all(map(provenance.is_known, layers)) or provenance.users_hooks(layers)
-    return bool(is_users or provenance.batch_norm_among(layers) or opaque_in(call.arguments))  # such as a cache
-
-
 class _State:
-    """What a block's forward changes. A replay starts from where forward did, and leaves no mark."""
+    """For a block that may write to its tensors or draw from Python's generators: a replay must not do so twice."""
 
-    def __init__(self, call: LayerCall) -> None:
-        self._roots = call.layer, opaque_in(call.arguments)
-        self._changes = Changes(*self._roots)
+    def __init__(self, layers: list[Layer]) -> None:
+        self._tensors = tensors_of(layers)
+        self._overwritten = Overwritten(self._tensors)
         self._shared_generators = SharedRandomState()
         self._may_draw = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._changes:
+        with self._overwritten.watching():
             yield
         self._may_draw = self._shared_generators.is_past()
 
     def replay(self, run: Callable[[], Saved | None]) -> Saved | None:
-        """A loader's thread draws from Python's and NumPy's generators, so they are wound back only if need be.
-
-        The same result does not prove the same draws: a gate or an adapter that starts at zero hides them.
-        """
+        """A loader's thread draws from Python's and NumPy's generators, so they are wound back only if need be."""
         now = SharedRandomState()
         saved = self._as_at_first(run)
         if not (self._may_draw and now.is_past()):
@@ -263,15 +286,24 @@ class _State:
             now.restore()
 
     def _as_at_first(self, run: Callable[[], Saved | None]) -> Saved | None:
-        with undone(*self._roots):
-            self._changes.undo()
+        with writes_undone(self._tensors):
+            self._overwritten.restore()
             return run()
 
 
 def _is_activation(tensor: Tensor | None) -> TypeGuard[Tensor]:
     """Parameters stay in memory anyway."""
-    return tensor is not None and not tensor.persistable
+    return isinstance(tensor, paddle.Tensor) and not tensor.persistable
 
 
-def _form(tensor: Tensor) -> object:
-    return tensor.shape, tensor.dtype
+class _Form(NamedTuple):
+    """An operator reads the memory that it gets back as it lay in the first pass."""
+
+    shape: object
+    dtype: object
+    layout: object
+    stop_gradient: bool
+
+
+def _form(tensor: Tensor) -> _Form:
+    return _Form(tensor.shape, tensor.dtype, layout_of(tensor), tensor.stop_gradient)

@@ -8,10 +8,13 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from paddle_trainer.compat.storage import storage_of
 from paddle_trainer.protocols import Tensor
 
 HALF = (paddle.float16, paddle.bfloat16)
 REPLAY_SHARE = 0.2  # of the tolerance: outputs round less than gradients do
+_DIRECTIONS = 4
+_RADIANS = 2.4  # from one row's weight to the next: the golden angle, which never repeats
 
 
 def sketch(tensor: Tensor) -> Tensor:
@@ -23,9 +26,19 @@ def sketch(tensor: Tensor) -> Tensor:
     return projected.reshape([-1])
 
 
+def fingerprint(tensor: Tensor) -> Tensor:
+    """A sketch that is projected along the other axes too, down to a few numbers whatever the tensor's size."""
+    if not storage_of(tensor):
+        return cast(Tensor, paddle.zeros([_DIRECTIONS], "float32"))
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        rows = _finite(sketch(tensor)).reshape([-1, _DIRECTIONS])
+        weights = paddle.sin(paddle.linspace(1, _RADIANS * rows.shape[0], rows.shape[0], "float32"))
+        return cast(Tensor, weights @ rows)
+
+
 @functools.cache
 def _directions(width: int) -> NDArray[np.float32]:
-    return np.random.default_rng(width).standard_normal((width, 4), dtype=np.float32)
+    return np.random.default_rng(width).standard_normal((width, _DIRECTIONS), dtype=np.float32)
 
 
 def gap(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
@@ -40,6 +53,15 @@ def gap(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
 def are_small(gaps: Sequence[Tensor], limit: float) -> bool:
     """It waits for the device once."""
     return not gaps or not float(paddle.stack(list(gaps)).max()) > limit
+
+
+def rows_are_close(found: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> bool:
+    """Whether each fingerprint is within a relative distance of its counterpart. It waits for the device once."""
+    if not expected:
+        return True
+    with paddle.amp.auto_cast(enable=False):
+        first, second = paddle.stack([paddle.stack(list(each)) for each in (found, expected)]).numpy().astype(float)
+    return not (np.linalg.norm(first - second, axis=1) > limit * np.linalg.norm(second, axis=1)).any()
 
 
 def _finite(values: paddle.Tensor) -> paddle.Tensor:

@@ -8,7 +8,7 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_trainer.nesting import ARRAYS, children, has_rows, leaves, on_host, rebuild, select
-from paddle_trainer.protocols import Array, Batch, Call
+from paddle_trainer.protocols import Array, Batch
 
 Rows = Sequence[int]
 _Taker = Callable[[Rows], Batch]
@@ -23,15 +23,6 @@ class UnsplittableError(ValueError):
 
 class RedoError(UnsplittableError):
     """A batch has shown that it was split wrongly. That has been corrected, and the work must be redone."""
-
-
-def refusing(reason: str) -> Call:
-    """To stand in for a function that split code must not call."""
-
-    def refuse(*_: object, **__: object) -> None:
-        raise UnsplittableError(reason)
-
-    return refuse
 
 
 def count_rows(batch: object) -> int:

@@ -26,7 +26,7 @@ from paddle_trainer.fitting.denominators import (
     shares_without_waiting,
     telling_rows,
 )
-from paddle_trainer.fitting.recipe import SMALLEST_SCALE, Probe, Recipe, find_recipe
+from paddle_trainer.fitting.recipe import Probe, Recipe, find_recipe
 from paddle_trainer.fitting.sketches import HALF
 from paddle_trainer.fitting.splitting import RedoError, Rows, Splitter, UnsplittableError
 from paddle_trainer.log import logger
@@ -39,19 +39,12 @@ Seen = list[dict[Site, Denominator]]  # for each part
 
 
 class Weigher:
-    """Learns one loss, batch by batch. A loss that `is_known` is upstream's: its form is the same at every step."""
+    """Learns one loss of Paddle's or upstream's, batch by batch."""
 
-    def __init__(self, passes: Passes, *, is_known: bool) -> None:
+    def __init__(self, passes: Passes) -> None:
         self.passes = passes
-        self._is_known = is_known
         self._recipe: Recipe | None = None
         self._predictors: dict[Site, list[str]] = {}  # for each term, the counts that have never been found wrong
-
-    @property
-    def evidence(self) -> str:
-        if self._recipe and self._recipe.unchecked_because:
-            return f"No probe could check it, because {self._recipe.unchecked_because}."
-        return "A probe of a few samples found nothing against it."
 
     def predict(self, splitter: Splitter, parts: Sequence[Rows], *, may_be_wrong: bool) -> "Weights":
         """For training, which needs the weights before the passes."""
@@ -67,8 +60,8 @@ class Weigher:
 
     def verify(self, splitter: Splitter, weights: "Weights", seen: Seen) -> None:
         """After the passes, with the denominators that they really had."""
-        used, gaps, seen = read_together((weights.terms, weights.gaps, seen))
-        self._check_form(weights, gaps)
+        used, seen = read_together((weights.terms, seen))
+        self._check_form(weights)
         was_measured = weights.are_measured
         truths = weights.set_terms(self.passes.resolve(splitter, weights.parts, seen))
         if all(agree(used[site], truth) for site, truth in truths.items()):
@@ -86,12 +79,11 @@ class Weigher:
         seen = [{site: mean.denominator for site, mean in found.items()} for found in means]
         weights.set_terms(self.passes.resolve(splitter, parts, seen))
         first, *rest = map(weights.apply, range(len(parts)), losses, means)
-        self._check_form(weights, read_together(weights.gaps))
+        self._check_form(weights)
         return sum(rest, first)
 
-    def _check_form(self, weights: "Weights", gaps: list[float]) -> None:
-        """NaN passes, to be dealt with as it would be in a whole batch."""
-        if any(gap > weights.recipe.tolerance for gap in gaps):
+    def _check_form(self, weights: "Weights") -> None:
+        if weights.has_new_term:
             self._recipe = None
             raise RedoError("the form of the loss changes from one micro-batch to another")
 
@@ -104,21 +96,18 @@ class Weigher:
             recipe, counts = self._probe(splitter, parts, None), count_by_row(splitter)
         while not _give_the_same(recipe.rest, counts, parts):
             earlier = recipe.rest
-            recipe = recipe if recipe.unchecked_because else self._probe(splitter, parts, earlier)
+            recipe = self._probe(splitter, parts, earlier)
             if recipe.rest == earlier:  # the rest does not depend on the rows, as with weight decay
                 recipe.rest = earlier[:1]
         self._recipe = recipe
         rest = shares(counts, recipe.rest[0], parts) if recipe.rest else None
-        return Weights(recipe, parts, rest, is_known=self._is_known)
+        return Weights(recipe, parts, rest)
 
     def _probe(self, splitter: Splitter, parts: Sequence[Rows], candidates: list[str] | None) -> Recipe:
         counts = count_by_row(splitter)
         candidates = candidates or [*counts, NOTHING]
         rows = telling_rows(counts, candidates, min(max(len(parts[0]), 2), _PROBE_ROWS))
-        recipe = find_recipe(Probe(self.passes, splitter), rows, counts, candidates)
-        if self._is_known and recipe.unchecked_because:
-            raise UnsplittableError(f"its loss could not be checked, since {recipe.unchecked_because}")
-        return recipe
+        return find_recipe(Probe(self.passes, splitter), rows, counts, candidates)
 
     def _learn(self, splitter: Splitter, parts: Sequence[Rows], truths: dict[Site, Numbers]) -> None:
         if all(self._predictors.get(site) == [] for site in truths):
@@ -140,14 +129,13 @@ class Weigher:
 class Weights:
     """Those of one batch."""
 
-    def __init__(self, recipe: Recipe, parts: Sequence[Rows], rest: Numbers | None, *, is_known: bool) -> None:
+    def __init__(self, recipe: Recipe, parts: Sequence[Rows], rest: Numbers | None) -> None:
         self.recipe = recipe
         self.parts = parts
         self.terms: dict[Site, Shares] = {}
         self.are_measured = False
-        self.gaps: list[Tensor | float] = []  # by how much a loss was not made up as the recipe says
+        self.has_new_term = False  # a loss was not made up as the recipe says
         self._rest = rest
-        self._is_known = is_known
 
     def set_terms(self, denominators: list[dict[Site, float]]) -> dict[Site, Numbers]:
         terms = {
@@ -159,8 +147,8 @@ class Weights:
     def apply(self, index: int, loss: Tensor, means: dict[Site, Mean]) -> Tensor:
         """The loss of the micro-batch at `index`, with each term and the rest at its own weight."""
         present = {site: means[site].tensor for site in self.terms if site in means}
-        slopes = self.recipe.slopes if self._is_known else self.recipe.slopes | _slopes(loss, present)
-        self._note_gap(loss, means, [_widened(mean.detach()) * slopes[site] for site, mean in present.items()])
+        slopes, sites = self.recipe.slopes, self.recipe.sites
+        self.has_new_term |= any(site not in sites and not mean.tensor.stop_gradient for site, mean in means.items())
         common = next(iter(self.terms.values())) if self._rest is None else self._rest
         base = _entry(common, index)
         corrections = [
@@ -170,23 +158,6 @@ class Weights:
         ]
         # With corrections the loss stays in at any weight, so that backward reaches all that it otherwise would.
         return sum(corrections, _widened(loss) * base) if corrections else scaled(loss, base)
-
-    def _note_gap(self, loss: Tensor, means: dict[Site, Mean], terms: list[Tensor]) -> None:
-        if self.recipe.rest or self._is_known:
-            has_new_term = any(site not in self.recipe.sites and not means[site].tensor.stop_gradient for site in means)
-            self.gaps.append(float(has_new_term))
-        else:
-            scale: paddle.Tensor = sum((term.abs() for term in terms), paddle.zeros([], "float32"))
-            self.gaps.append((_widened(loss.detach()).sum() - sum(terms)).abs() / scale.clip(min=SMALLEST_SCALE))
-
-
-def _slopes(loss: Tensor, means: dict[Site, Tensor]) -> dict[Site, Tensor | float]:
-    """A term's coefficient may follow a schedule."""
-    live = {site: mean for site, mean in means.items() if not mean.stop_gradient and mean is not loss}
-    if not live or loss.stop_gradient:
-        return {}
-    found = paddle.grad(loss, list(live.values()), retain_graph=True, allow_unused=True)
-    return {site: 0 if slope is None else _widened(slope.detach()) for site, slope in zip(live, found, strict=True)}
 
 
 def _entry(values: Shares, index: int) -> Tensor | float:

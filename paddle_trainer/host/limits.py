@@ -1,18 +1,14 @@
 """The limits on this process's host memory, with those of cgroup v1 and v2, which psutil knows nothing of."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
 
 from paddle_trainer.trace.records import Limit
-from paddle_trainer.units import MIB
 
-_LEAST_ROOM = 64 * MIB  # with less, Python and the maths libraries abort
 _CACHES = ("active_file", "inactive_file", "slab_reclaimable")
 _NO_LIMIT = 1 << 60  # v1 writes "no limit" as a number near 2**63
 
@@ -37,27 +33,6 @@ def host_limits() -> list[Limit]:
     # `taken` is negative where resident pages do not count against a limit, as shared libraries do not.
     limits = [Limit(kind=kind, bytes=size, taken=used - own.rss) for kind, size, used in found]
     return sorted(limits, key=lambda limit: limit.bytes - limit.taken)
-
-
-@contextlib.contextmanager
-def failing_before_a_kill() -> Iterator[None]:
-    """Inside, an allocation that the kernel would answer with a kill fails instead, so that the work can be redone."""
-    if sys.platform != "linux":
-        yield
-        return
-    import resource
-
-    own, before = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_DATA)
-    tightest = host_limits()[0]
-    if not tightest.kind.startswith("rlimit"):  # those fail by themselves
-        room = max(tightest.bytes - tightest.taken - own.rss, _LEAST_ROOM)
-        allowed = [limit for limit in (own.data + room, before[0]) if limit != resource.RLIM_INFINITY]
-        resource.setrlimit(resource.RLIMIT_DATA, (min(allowed), before[1]))
-    try:
-        yield
-    finally:
-        if not tightest.kind.startswith("rlimit"):
-            resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def _read(path: Path) -> str:

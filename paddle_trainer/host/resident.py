@@ -1,5 +1,6 @@
 """Two gauges of this process's resident memory: the kernel's high-water mark, and a sampler for everywhere else."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -17,6 +18,12 @@ _SAMPLE_SECONDS = 0.005
 
 def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def trim_heap() -> None:
+    """Gives the system back what glibc's malloc has kept of freed blocks. Other C libraries keep little."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class KernelResident:

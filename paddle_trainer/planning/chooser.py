@@ -31,7 +31,6 @@ class Fit:
     peak: int  # of tensors
     margin: int
     slowdown: float  # the time of forward and backward, as a multiple of the whole batch's with no lever
-    is_proved: bool = True  # False if only weighted micro-batches of the user's own loss fit
     evaluation_rows: int | None = None  # in a micro-batch of evaluation, if that must be smaller than training's
 
     @property
@@ -57,15 +56,13 @@ class Chooser:
         self._time = cache(self._time_of)
 
     def fastest(self, limit: int) -> Fit | None:
-        """The exact way of splitting if it fits at any size, and else weights."""
-        menu, exact = self._menu, self._forecast
+        menu, forecast = self._menu, self._forecast
         untouched = Choice(menu.most_rows, menu.chunks[0], menu.counts[0])
-        if self._excess(exact, untouched, limit) <= 0:  # so a budget that is large enough changes nothing
-            return self._fit(exact, untouched)
-        for forecast in self._ways():
-            for sizes in ([menu.most_rows], self._sizes()[1:]) if menu.keeps_rows else (self._sizes(),):
-                if choice := self._search(forecast, sizes, limit):
-                    return self._fit(forecast, self._with_most_rows(forecast, choice, limit))
+        if self._excess(forecast, untouched, limit) <= 0:  # so a budget that is large enough changes nothing
+            return self._fit(forecast, untouched)
+        for sizes in ([menu.most_rows], self._sizes()[1:]) if menu.keeps_rows else (self._sizes(),):
+            if choice := self._search(forecast, sizes, limit):
+                return self._fit(forecast, self._with_most_rows(forecast, choice, limit))
         return None
 
     def least(self, *, with_evaluation: bool = True) -> tuple[int, Choice]:
@@ -74,12 +71,8 @@ class Chooser:
         sizes = {menu.most_rows, self._sizes()[-1]}
         chunks = dict.fromkeys([menu.chunks[0], *menu.chunks[1:2]])
         choices = itertools.starmap(Choice, itertools.product(sizes, chunks, sorted({menu.counts[0], menu.counts[-1]})))
-        forecast = self._ways()[-1] if with_evaluation else replace(self._ways()[-1], evaluation=None)
+        forecast = self._forecast if with_evaluation else replace(self._forecast, evaluation=None)
         return min(((self._need(forecast, each), each) for each in choices), key=lambda pair: pair[0])
-
-    def _ways(self) -> list[Forecast]:
-        exact = self._forecast
-        return [exact, replace(exact, splits_backbone=False)] if exact.splits_backbone else [exact]
 
     def _sizes(self) -> list[int | None]:
         """Largest first: the least size for each number of parts."""
@@ -165,13 +158,12 @@ class Chooser:
             peak=forecast.peak(choice),
             margin=forecast.margin(choice),
             slowdown=slowdown,
-            is_proved=forecast is self._forecast or not forecast.splits(choice),
         )
 
     def refusal(self, limit: int, layout: Layout) -> str:
         """After `fastest` has found nothing: the least that would fit, and what else would help."""
         (need, choice), (training_needs, lightest) = self.least(), self.least(with_evaluation=False)
-        forecast = self._ways()[-1]
+        forecast = self._forecast
         peak = forecast.peak(choice)  # if there is no forecast at all, this says why
         length = f" of length {forecast.shape.length}" if forecast.shape.length > 1 else ""
         what = f"one sample{length}" if choice.micro_batch_size == 1 else f"the batch{length}"

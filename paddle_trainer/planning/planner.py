@@ -20,8 +20,8 @@ from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import muted
 from paddle_trainer.compat.random_state import preserved_random_state
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.chunked_loss import chunking_refusal, find_head
-from paddle_trainer.fitting.provenance import unknown_code
+from paddle_trainer.fitting.chunked_loss import can_chunk, find_head
+from paddle_trainer.fitting.provenance import obstacle_in, unknown_code
 from paddle_trainer.fitting.recompute import recomputing, repeated_blocks
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
@@ -44,20 +44,20 @@ from paddle_trainer.planning.probes import (
 )
 from paddle_trainer.planning.rehearsal import (
     ProbeStep,
+    before_first_batch,
     has_recompute,
     recompute_set,
     rehearsal,
     uses_recompute,
     wrapped_for_training,
 )
-from paddle_trainer.planning.rows import evaluation_data, training_samples
+from paddle_trainer.planning.rows import evaluation_data, samples_of, training_samples
 from paddle_trainer.planning.samples import Samples
 from paddle_trainer.planning.steady import (
     Steady,
     batches_held,
     sizes_to_come,
     steady_after_probes,
-    steady_without_probes,
 )
 from paddle_trainer.protocols import Batch, Tensor, Trainer
 from paddle_trainer.session.tracer import unheard
@@ -85,7 +85,8 @@ class _Kind(NamedTuple):
 class _Stage:
     """What the probes of one occasion share. Setting a rehearsal up is slow, so that waits for the first of them."""
 
-    def __init__(self, trainer: Trainer, lockstep: Lockstep, stack: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: Trainer, lockstep: Lockstep, stack: contextlib.ExitStack, *, in_train: bool) -> None:
+        self._in_train = in_train
         self.lockstep = lockstep
         self.set_aside: list[Tensor] = []
         self._trainer, self._stack = trainer, stack
@@ -93,33 +94,43 @@ class _Stage:
     @cached_property
     def step(self) -> ProbeStep:
         gc.collect()
-        self._stack.enter_context(rehearsal(self._trainer))
-        self.set_aside = self._stack.enter_context(wrapped_for_training(self._trainer, self.lockstep))
+        if self._in_train:
+            self._stack.enter_context(before_first_batch(self._trainer))
+        else:
+            self._stack.enter_context(rehearsal(self._trainer))
+            self.set_aside = self._stack.enter_context(wrapped_for_training(self._trainer, self.lockstep))
         return ProbeStep(self._trainer, self.lockstep)
 
 
 class Planner:
-    """Each kind of pass is probed once, when it is first asked for. Where probes communicate, every rank must ask."""
+    """Each kind of pass is probed once, when it is first asked for. Where probes communicate, every rank must ask.
 
-    def __init__(self, trainer: Trainer, *, compare_recompute: bool = True, evaluation: bool = True) -> None:
+    Given the `first_batch` of `train`, it probes the trainer itself on that, and forecasts nothing but training.
+    Otherwise it probes a copy, on rows that it reads from the data.
+    """
+
+    def __init__(self, trainer: Trainer, first_batch: Batch | None = None) -> None:
         _refuse_unsupported(trainer)
+        self._in_train = first_batch is not None
         self._trainer, self._layout = trainer, Layout.of_trainer(trainer)
         self._communicates = self._layout.communicates_in_passes
         self._stage: _Stage | None = None
         self._fitted: dict[_Kind, Fitted | PlanningError] = {}
         self._evaluations: dict[bool, list[Callable[[Choice], tuple[int, int]]]] = {}  # by whether it is chunked
         self._recompute = uses_recompute(trainer.model)
-        self._splits_backbone = {step: _splits_backbone(trainer, step) for step in ("training_step", "prediction_step")}
+        self._splits_backbone = {
+            step: not self._in_train and _splits_backbone(trainer, step)
+            for step in ("training_step", "prediction_step")
+        }
         with self._probing() as stage:
-            with muted(), preserved_random_state():
-                self._samples, self.notes = training_samples(trainer)
+            self._samples, self.notes = _read_samples(trainer) if first_batch is None else (samples_of(first_batch), [])
             self._samples.probe_up_to(-stage.lockstep.largest(-self._samples.longest_probe))
             self._menu = self._make_menu(stage.lockstep)
             first, fitted = self._first_pass()
             # Now, because further probes add to what a trainer keeps, such as DPO's metrics.
             steady = steady_after_probes(trainer, stage.set_aside, fitted.alignment, self.notes)
-            self._other_recompute = self._fit_other_recompute(first) if compare_recompute else None
-            self.evaluation_peak = self._evaluation_peak(first, steady) if evaluation else None
+            self._other_recompute = None if self._in_train else self._fit_other_recompute(first)
+            self.evaluation_peak = None if self._in_train else self._evaluation_peak(first, steady)
             batches = stage.step.batches
         del stage
         gc.collect()  # the wrappers' buffers
@@ -169,9 +180,6 @@ class Planner:
             chooser = Chooser(forecast, self._pace, self._menu_for(forecast), stage.lockstep.largest)
             if (fit := chooser.fastest(limit)) is None:
                 raise PlanningError(" ".join([chooser.refusal(limit, self._layout), *self._levers_left_alone()]))
-            if self._communicates and fit.micro_batch_size:  # later, one rank may meet a longer row and cannot probe
-                with contextlib.suppress(PlanningError):
-                    forecast.peak(replace(fit.choice, micro_batch_size=1))
             return self._with_evaluation_rows(fit, limit, stage.lockstep)
 
     def _with_evaluation_rows(self, fit: Fit, limit: int, lockstep: Lockstep) -> Fit:
@@ -186,17 +194,15 @@ class Planner:
         return fit
 
     def refit(self, limit: int, fit: Fit, shape: Shape) -> Fit | None:
-        """For a longer batch, on this rank alone: fewer rows if that is enough, since it takes no probes."""
-        forecast = replace(self._under_budget(), shape=shape)
+        """For a larger batch in the middle of training, where nothing can be probed: the same levers, on fewer rows."""
+        forecast = replace(self._under_budget(), shape=shape, passes=self._known_pass)
         count = fit.recompute_layers
-        same_levers = Menu(fit.micro_batch_size, [fit.loss_chunk_size], range(count, count + 1))
-        if self._communicates:
-            found = Chooser(replace(forecast, passes=self._known_pass), self._pace, same_levers).fastest(limit)
-        else:
-            with self._probing():
-                choosers = (Chooser(forecast, self._pace, menu) for menu in (same_levers, self._menu_for(forecast)))
-                found = next(filter(None, (chooser.fastest(limit) for chooser in choosers)), None)
-        return found and replace(found, evaluation_rows=fit.evaluation_rows)
+        rows = fit.micro_batch_size if self._under_budget().splits(fit.choice) else self._menu_for(forecast).most_rows
+        return Chooser(forecast, self._pace, Menu(rows, [fit.loss_chunk_size], range(count, count + 1))).fastest(limit)
+
+    def bytes_of(self, shape: Shape) -> int:
+        """Of a batch."""
+        return self._samples.bytes_of(shape)
 
     def chunks(self, fit: Fit, shape: Shape | None = None) -> Chunks:
         return self._under_budget(fit).chunks(fit.choice, shape)
@@ -208,17 +214,18 @@ class Planner:
             forecast,
             is_laid_out=forecast.room.can_be_laid_out,
             may_split_later=not self._layout.micro_batch_refusal,
-            splits_backbone=forecast.splits_backbone and (fit is None or fit.is_proved),
             evaluation=evaluation if self.evaluates_in_training else None,
         )
 
     def _make_menu(self, lockstep: Lockstep) -> Menu:
         trainer, asked = self._trainer, tracing_options(self._trainer.args)
-        has_head = not lockstep.largest(int(bool(chunking_refusal(trainer) or not find_head(trainer.model))))
+        has_head = not lockstep.largest(int(not (can_chunk(trainer) and find_head(trainer.model))))
         chunks = [None, *CHUNKS * has_head] if asked.loss_chunk_size is None else [asked.loss_chunk_size or None]
-        blocks = -lockstep.largest(-len(repeated_blocks(trainer.model)))
+        blocks = repeated_blocks(trainer.model).values()
+        are_upstreams = not any(obstacle_in(block, training=True) for block in blocks)
+        most = -lockstep.largest(-len(blocks) if are_upstreams else 0)
         count = asked.recompute_layers
-        counts = range(blocks + 1) if count is None else range(count, count + 1)
+        counts = range(most + 1) if count is None else range(count, count + 1)
         return Menu(asked.micro_batch_size, chunks, counts, keeps_rows=asked.micro_batch_size is not None)
 
     def _menu_for(self, forecast: Forecast) -> Menu:
@@ -240,7 +247,7 @@ class Planner:
         if samples.length and not samples.can_resize:
             self.notes.append(f"The probes have the data's own length, because {samples.why_not_resized}.")
         return Forecast(
-            shape=Shape(args.per_device_train_batch_size, samples.length or 1),
+            shape=Shape(samples.batch_size, samples.length or 1),
             steady=steady,
             room=measure_room(sizes_to_come(trainer, steady)),
             passes=self._pass,
@@ -260,7 +267,7 @@ class Planner:
         lockstep = Lockstep(is_needed=self._communicates)
         with unheard(), lockstep.watching(), contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_stage", None)
-            self._stage = _Stage(self._trainer, lockstep, stack)
+            self._stage = _Stage(self._trainer, lockstep, stack, in_train=self._in_train)
             yield self._stage
         self._communicates = lockstep.is_needed  # as a loss does that gathers its metrics
 
@@ -318,7 +325,7 @@ class Planner:
             if not kind.splits_backbone:
                 return fit(step, samples)
             keeps_gradients = args.gradient_accumulation_steps > 1 or self._layout.sharding_stage > 0
-            return fit_backbone(model, fit, step, samples, keeps_gradients=keeps_gradients)
+            return fit_backbone(fit, step, samples, keeps_gradients=keeps_gradients)
 
     def _fit_other_recompute(self, choice: Choice) -> FittedPass | None:
         if has_recompute(self._trainer.model):
@@ -395,11 +402,9 @@ class Planner:
         return self.notes[-1]
 
 
-def calculate_steady(trainer: Trainer) -> Steady:
-    """Needs no pass, so it answers even where the gradients would not fit."""
-    _refuse_unsupported(trainer)
-    with rehearsal(trainer):
-        return steady_without_probes(trainer)
+def _read_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
+    with muted(), preserved_random_state():
+        return training_samples(trainer)
 
 
 def _splits_backbone(trainer: Trainer, step: str) -> bool:

@@ -15,9 +15,9 @@ from paddle_trainer.fitting.backbone import Backbone
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.chunked_loss import UnchunkableError, chunked_loss
 from paddle_trainer.fitting.recompute import RecomputeError
-from paddle_trainer.fitting.replay import Gradients, LayerCall, Replay, Subject, Tensors
+from paddle_trainer.fitting.replay import Gradients, LayerCall, Replay, Tensors
 from paddle_trainer.fitting.sketches import sketch
-from paddle_trainer.fitting.splitting import RedoError, count_rows
+from paddle_trainer.fitting.splitting import count_rows
 from paddle_trainer.fitting.token_losses import Chunks, Indices
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import copied, tensors_in
@@ -160,42 +160,51 @@ class _SampledChunks(Chunks):
         return []
 
 
-def fit_backbone(
-    model: Layer, fit: Callable[[Run, Samples], Fitted], run: Run, samples: Samples, *, keeps_gradients: bool
-) -> Fitted:
+def fit_backbone(fit: Callable[[Run, Samples], Fitted], run: Run, samples: Samples, *, keeps_gradients: bool) -> Fitted:
     """For any size of the backbone's parts. Accumulation and sharding keep gradients while a replay runs.
 
     Its operators repeat for each part, so probes of different sizes would not match. A probe therefore runs just two
     parts, and fills in the other rows. Each allocation then follows the batch's rows, or the part's, or neither.
     """
-    backbone = _SampledBackbone(keeps_gradients=keeps_gradients)
+    sizes = _FixedSize()
+    backbone = _SampledBackbone(sizes, keeps_gradients=keeps_gradients)
     samples = copy.copy(samples)
     samples.least_rows = _LARGER + 1
 
     def run_split(size: int, batch: Batch) -> object:
-        while True:
-            with contextlib.suppress(RedoError), backbone.splitting(model, size, count_rows(batch)):
-                return run(copied(batch))
+        sizes.size = size
+        with backbone.splitting(count_rows(batch)):
+            return run(copied(batch))
 
     smaller, larger = (fit(partial(run_split, size), samples) for size in (_SMALLER, _LARGER))
     return lambda choice: smaller(choice).towards(larger(choice), (choice.micro_batch_size or 1) - _SMALLER)
 
 
+class _FixedSize:
+    size: int | None = None
+
+    def attempting(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def shrink(self, error: Exception, rows: int) -> bool:
+        return False
+
+
 class _SampledBackbone(Backbone):
-    def parts(self, call: LayerCall) -> list[range]:
-        return super().parts(call)[:1] * 2  # only the second finds the gradients there already
+    def parts(self, call: LayerCall, size: int) -> list[range]:
+        return super().parts(call, size)[:1] * 2  # only the second finds the gradients there already
 
     def are_zero(self, gradients: Tensors) -> bool:
         return True  # as they are in training, where the optimizer has cleared them
 
-    def replay(self, subject: Subject, parts: list[range]) -> Replay:
-        return _SampledReplay(subject, parts)
+    def replay(self, call: LayerCall, parts: list[range]) -> Replay:
+        return _SampledReplay(call, parts)
 
 
 class _SampledReplay(Replay):
     def _join(self, pieces: Tensors) -> paddle.Tensor:
         first = pieces[0]
-        missing = first.shape[0] * self._call.rows // len(self._parts[0]) - first.shape[0]
+        missing = first.shape[0] * self.call.rows // len(self._parts[0]) - first.shape[0]
         return super()._join([first, paddle.tile(first[:1], [missing, *[1] * (first.ndim - 1)])])
 
     def first_pass(self) -> tuple[object, Tensors]:
@@ -211,7 +220,7 @@ class _SampledReplay(Replay):
         """The rows that were filled in would not pass."""
 
     def gradients(self, cotangents: Gradients) -> Gradients:
-        wanted = [each for each in self._call.inputs if not each.stop_gradient]
+        wanted = [each for each in self.call.inputs if not each.stop_gradient]
         of_earlier_parts = list(map(paddle.zeros_like, wanted))
         _replayed_sketches = [paddle.zeros_like(each) for part in self._sketches for each in part]
         found = super().gradients(cotangents)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -12,11 +13,14 @@ import paddle
 from paddle_trainer.compat.autograd import SavedGradients, is_trained, stand_in
 from paddle_trainer.compat.parallel import drop_gradient_shards
 from paddle_trainer.compat.patching import backward_intercepted, intercepted, muted
-from paddle_trainer.compat.random_state import preserved_random_state
-from paddle_trainer.fitting.changes import undone
+from paddle_trainer.compat.random_state import preserved_paddle_random_state, preserved_random_state
+from paddle_trainer.fitting.exchange import without_synchronising
+from paddle_trainer.fitting.snapshots import writes_undone
+from paddle_trainer.fitting.train_step import clear_gradients
 from paddle_trainer.layout import Layout
 from paddle_trainer.nesting import copied
 from paddle_trainer.planning import PlanningError
+from paddle_trainer.planning.copies import on_a_copy
 from paddle_trainer.planning.lockstep import Lockstep
 from paddle_trainer.planning.steady import has_stepped, innermost
 from paddle_trainer.protocols import Batch, Call, Layer, Optimizer, Tensor, Trainer
@@ -28,13 +32,29 @@ _CONFIGURED = {"recompute_granularity": "full", "recompute_method": "uniform", "
 
 
 @contextlib.contextmanager
+def before_first_batch(trainer: Trainer) -> Iterator[None]:
+    """For probes inside `train`, of code that keeps no state. Nothing has a gradient yet."""
+    is_sharded = Layout.of_trainer(trainer).sharding_stage > 0  # its gradients lie in buffers that must stay
+    with muted(), preserved_paddle_random_state(), _gradients_kept([] if is_sharded else trainer.model.parameters()):
+        try:
+            with without_synchronising(trainer.model_wrapped):
+                yield
+        finally:
+            if is_sharded:
+                clear_gradients(trainer)
+
+
+@contextlib.contextmanager
 def rehearsal(trainer: Trainer) -> Iterator[None]:
-    """Inside, the trainer has an optimizer that does not step, and no callbacks. Whatever changes is taken back."""
+    """Inside, the trainer is a copy, with an optimizer that does not step and no callbacks."""
+    # The user's code may reach any model of the program.
+    parameters = [each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor) and each.persistable]
     with (
         muted(),
         preserved_random_state(),
-        undone(trainer, thorough=True) as changes,
-        _gradients_kept(list(filter(is_trained, changes.tensors))),
+        on_a_copy(trainer) as tensors,
+        writes_undone([*parameters, *tensors]),
+        _gradients_kept(list(filter(is_trained, [*parameters, *tensors]))),
     ):
         for name in ("callback_handler", "control", "lr_scheduler"):
             setattr(trainer, name, copy.copy(getattr(trainer, name)))
@@ -47,9 +67,9 @@ def rehearsal(trainer: Trainer) -> Iterator[None]:
 
 def _never_stepping(optimizer: Optimizer) -> Optimizer:
     """An overridden `training_step` may step the optimizer itself."""
-    twin = object.__new__(type(optimizer))  # `copy` recurses for ever in the wrappers that forward attributes
-    vars(twin).update(vars(optimizer), step=_nothing)
-    return twin
+    made = object.__new__(type(optimizer))  # `copy` recurses for ever in the wrappers that forward attributes
+    vars(made).update(vars(optimizer), step=_nothing)
+    return made
 
 
 @contextlib.contextmanager
@@ -201,9 +221,9 @@ def _call_listed(hooks: list[Call], number: int, *gradient: Tensor) -> object:
 def _optimizer_of(stand_ins: dict[int, Tensor], optimizer: Optimizer) -> Optimizer:
     """A copy for the wrappers to change. It cannot update a weight."""
     original = innermost(optimizer)
-    twin = object.__new__(type(original))
-    vars(twin).update(_replaced(vars(original), stand_ins), step=_nothing, _apply_optimize=_nothing)
-    return twin
+    made = object.__new__(type(original))
+    vars(made).update(_replaced(vars(original), stand_ins), step=_nothing, _apply_optimize=_nothing)
+    return made
 
 
 def _replaced(value: Any, stand_ins: dict[int, Tensor]) -> Any:

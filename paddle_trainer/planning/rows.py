@@ -1,4 +1,4 @@
-"""Takes the rows for probes from a trainer's data, without changing what training will read from it."""
+"""Takes the rows for probes from a batch in hand or, for `plan_memory`, from copies of a trainer's data."""
 
 import heapq
 import itertools
@@ -11,17 +11,24 @@ import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paddle_trainer.compat.random_state import preserved_random_state
+from paddle_trainer.fitting.splitting import Splitter
 from paddle_trainer.log import logger
-from paddle_trainer.nesting import ARRAYS, children, leaves, rebuild
+from paddle_trainer.nesting import ARRAYS, children, is_tensor, leaves, map_leaves, on_host, rebuild
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.planning.data_copies import is_read_once, twin
+from paddle_trainer.planning.copies import copy_of_data, is_read_once
 from paddle_trainer.planning.forecast import Shape
 from paddle_trainer.planning.samples import Collate, Samples
-from paddle_trainer.protocols import Trainer
+from paddle_trainer.protocols import Batch, Trainer
 
 _MOST_ROWS_READ = 10_000
 _ROWS_PEEKED = 64
 _ROWS_KEPT = 16
+
+
+def samples_of(batch: Batch) -> Samples:
+    """Runs neither the data set nor the collator."""
+    splitter = Splitter(map_leaves(lambda leaf: on_host(leaf) if is_tensor(leaf) else leaf, batch))
+    return Samples(range(min(splitter.rows, _ROWS_KEPT)), splitter.take, splitter.rows)
 
 
 def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
@@ -37,7 +44,7 @@ def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
         notes.append(f"The data is iterable: its length is the longest of the first {len(rows)} samples.")
     else:
         # The loader's data set has lost the columns that the model does not take.
-        dataset = twin(getattr(loader, "dataset", trainer.train_dataset))
+        dataset = copy_of_data(getattr(loader, "dataset", trainer.train_dataset))
         rows = _longest_rows(_spread_over(dataset))
         if len(dataset) > _MOST_ROWS_READ:
             notes.append(f"The length is the longest of {_MOST_ROWS_READ:,} samples, out of {len(dataset):,}.")
@@ -56,7 +63,7 @@ def evaluation_data(trainer: Trainer, dataset: object) -> tuple[Samples, list[Sh
     if trainer._is_iterable_dataset(dataset):
         raise PlanningError("its data is iterable")
     loader = trainer.get_eval_dataloader(dataset)
-    collate, dataset = _collator(loader, trainer), twin(loader.dataset)
+    collate, dataset = _collator(loader, trainer), copy_of_data(loader.dataset)
     samples = Samples(_longest_rows(_spread_over(dataset)), collate, trainer.args.per_device_eval_batch_size)
 
     def shape(indices: list[int]) -> Shape:
@@ -68,7 +75,7 @@ def evaluation_data(trainer: Trainer, dataset: object) -> tuple[Samples, list[Sh
 
 
 def _collator(loader: object, trainer: Trainer) -> Collate:
-    collate = twin(getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn)
+    collate = copy_of_data(getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn)
     return lambda rows: collate([_fresh(row) for row in rows])
 
 
@@ -105,7 +112,7 @@ def _longest_rows(rows: Iterable[object]) -> list[object]:
 
 def _peek(dataset: Iterable[object], replace: Callable[[object], object], *, has_workers: bool) -> list[object]:
     """The first rows of iterable data. If reading used them up, `replace` gets a data set that yields them again."""
-    first, second = (dataset, None) if is_read_once(dataset) else (twin(dataset), twin(dataset))
+    first, second = (dataset, None) if is_read_once(dataset) else (copy_of_data(dataset), copy_of_data(dataset))
     if second is None and has_workers:
         raise PlanningError(
             "This iterable data can be read only once, so planning cannot look at it before the loader's workers "

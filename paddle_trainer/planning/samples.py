@@ -97,7 +97,7 @@ class Samples:
             )
             for key, size in whole.sizes.items()
         }
-        self._item_bytes = {path: _item_bytes(array) for path, array in arrays.items()}
+        self._item_bytes = {path: item_bytes(array) for path, array in arrays.items()}
         self.are_tensors = any(isinstance(array, paddle.Tensor) for array in arrays.values())
         self._tokens = _tokens(arrays)
         first = self._tokens or next((path for path, array in arrays.items() if array.ndim), ())
@@ -183,7 +183,7 @@ class Samples:
         return fields
 
 
-def _item_bytes(array: Any) -> int:
+def item_bytes(array: Any) -> int:
     return int(array.itemsize if isinstance(array, np.ndarray) else array.element_size())
 
 

@@ -123,11 +123,11 @@ def state_bytes(optimizer: Any, parameters: Sequence[Tensor | Share], alignment:
         return master
 
     try:
-        twin = copy.copy(optimizer)
+        made = copy.copy(optimizer)
         # It also notes which parameters it has seen, under names that differ between versions.
-        vars(twin).update({name: copy.copy(kept) for name, kept in vars(twin).items() if isinstance(kept, set | dict)})
-        twin._add_accumulator, twin._create_master_weight = note, note_master_weight
-        twin._create_accumulators(paddle.static.default_main_program().global_block(), parameters)
+        vars(made).update({name: copy.copy(kept) for name, kept in vars(made).items() if isinstance(kept, set | dict)})
+        made._add_accumulator, made._create_master_weight = note, note_master_weight
+        made._create_accumulators(paddle.static.default_main_program().global_block(), parameters)
     except Exception as error:
         name = type(optimizer).__name__
         raise PlanningError(f"Cannot tell how much state {name} keeps ({in_brief(error)}).") from error
@@ -163,19 +163,17 @@ def steady_after_probes(trainer: Trainer, set_aside: Sequence[Tensor], alignment
     return steady if has_stepped(trainer.optimizer) else with_buckets
 
 
-def steady_without_probes(trainer: Trainer) -> Steady:
-    """All that is not frozen gets a gradient. What is sharded is an even share, the least that the fullest rank has."""
+def steady_without_probes(trainer: Trainer, *, has_gradients: bool) -> Steady:
+    """Inside `train`. Until a pass has made the gradients, all that is not frozen is taken to get one."""
     model, layout = trainer.model, Layout.of_trainer(trainer)
-    steady = measure_steady(
-        model, trainer.optimizer, 1, [each for each in model.parameters() if not each.stop_gradient]
-    )
-    steady = steady._replace(gradients=parameter_bytes(model, only_trainable=True))
-    if has_stepped(trainer.optimizer):
-        return steady
-    if layout.master_gradients:
-        steady = steady._replace(gradients=FLOAT32_BYTES * get_num_params(trainer.model, only_trainable=True))
-    sharded = ("optimizer", "gradients", "parameters")[: layout.sharding_stage]
-    return steady._replace(**{part: getattr(steady, part) // layout.sharding_degree for part in sharded})
+    if has_gradients or layout.sharding_stage:
+        steady = measure_steady(model, trainer.optimizer, 1, _updated(trainer, layout))
+    else:
+        trained = [each for each in model.parameters() if not each.stop_gradient]
+        in_float32 = FLOAT32_BYTES * get_num_params(model, only_trainable=True)
+        gradients = in_float32 if layout.master_gradients else parameter_bytes(model, only_trainable=True)
+        steady = measure_steady(model, trainer.optimizer, 1, trained)._replace(gradients=gradients)
+    return steady._replace(other=0)  # the pass may have left anything
 
 
 def _updated(trainer: Trainer, layout: Layout) -> Sequence[Tensor | Share]:

@@ -76,6 +76,7 @@ def _overview(summary: Summary, screen: Screen) -> Lines:
         ("Steps", _steps(summary)),
         ("Peak", _tensor_peak(summary)),
         ("" if peak.tensor_bytes is not None else "Peak", other_peaks),
+        ("Offload", _offload(summary)),
         *zip(("Headroom", ""), (_room(room, device) for room in summary.pressing_headroom()), strict=False),
         ("Note", " ".join(note for topic, note in summary.notes.items() if topic != "trace")),
     ]
@@ -126,6 +127,13 @@ def _steps(summary: Summary) -> str | None:
         and f"{steps.samples_per_second:,.{0 if steps.samples_per_second > 10 else 1}f} samples/s",
         steps.micro_batch_size and f"micro-batches of {steps.micro_batch_size}",
     )
+
+
+def _offload(summary: Summary) -> str | None:
+    moved = summary.offload
+    if not moved.activation_bytes:
+        return None
+    return f"up to {format_bytes(moved.activation_bytes)} of activations in a step, in {format_seconds(moved.seconds)}"
 
 
 def _tensor_peak(summary: Summary) -> str | None:

@@ -9,7 +9,7 @@ from typing import Final
 from msgspec import Struct
 
 FORMAT: Final = "paddle-trainer"
-VERSION: Final = (1, 1)
+VERSION: Final = (1, 2)
 
 SIDE_FILE_SUFFIX: Final = ".stacks"  # in place of ".jsonl"
 
@@ -383,8 +383,16 @@ class Splitting(Record, tag="splitting", frozen=True):
 
     stage: str
     step: int
-    method: str  # "backbone", "weights", "unproved_weights" or "whole"
+    method: str  # "backbone", "weights" or "whole". Format 1.1 also has "unproved_weights".
     reason: str
+
+
+class Offload(Record, tag="offload", frozen=True, gc=False):
+    """What left the device during one batch. A step with accumulation may have several."""
+
+    step: int
+    activations: int
+    wall: int  # of moving them out and back
 
 
 class Failure(Record, tag="failure", frozen=True):
@@ -468,6 +476,7 @@ AnyRecord = (
     | Predictions
     | MicroBatch
     | Splitting
+    | Offload
     | Failure
     | Stall
     | Exhausted

@@ -32,7 +32,7 @@ HOOKS = {
     "train": ("takeover", "announcement", "budget", "loop", "fitter"),
     "evaluate": ("takeover", "loop"),
     "predict": ("takeover", "loop"),
-    "training_step": ("budget", "fitter", "passes"),
+    "training_step": ("fitter", "passes"),
     "compute_loss": ("fitter", "loss_events", "passes"),
     "evaluation_loop": ("predicting", "fitter"),
     "prediction_step": ("predicting", "fitter", "loss_events", "passes"),
@@ -63,8 +63,8 @@ class TrainerAdapter:
         self.passes = _Passes(self.loop, trainer, self.session)
         self.predicting = Predicting(trainer, self.session, self._tracker)
         self.loss_events = LossEvents(trainer, self.passes.outside_phases)
-        self.fitter = Fitter(trainer, self.session)
-        self.budget = MemoryBudget(trainer, self.fitter.apply)
+        self.budget = MemoryBudget(trainer)
+        self.fitter = Fitter(trainer, self.session, self.budget)
         self._hooks: dict[str, list[tuple[Part, Call]]] = {
             name: [(part := getattr(self, each), getattr(part, name)) for each in parts]
             for name, parts in HOOKS.items()

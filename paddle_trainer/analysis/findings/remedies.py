@@ -239,11 +239,10 @@ def predictions_dominate(digest: Digest, stage: str, parts: Parts | Breakdown | 
 def least_memory(digest: Digest, shape: Shape) -> Remedy | None:
     """Every lever at its end, for when nothing says how much is too much."""
     settings: Settings = {}
-    has_retreated = "train" in digest.choices and digest.argument("auto_micro_batch")  # it falls back to weights
     splits = can_split(digest) and digest.header.model.splits_loss
     if splits and rows_in_a_pass(digest, shape) > 1:
         settings = {"micro_batch_size": 1}
-    elif not (has_retreated or (splits and digest.micro_batch_size("train"))) and _share_in_flight(digest, 1) < 1:
+    elif not (splits and digest.micro_batch_size("train")) and _share_in_flight(digest, 1) < 1:
         settings = smaller_batches(digest, 1)
     settings |= recompute_all(digest) | (chunk_loss(digest, shape[1:]) if shape else {})
     return setting(settings, "needs the least memory") if settings else None

@@ -1,0 +1,237 @@
+"""Keeps a pass under a limit while it runs.
+
+Paddle tells nobody before it runs out of memory. So the level is read wherever Python gets a turn: when a tensor is
+saved or fetched, and around the operators that can make a large one. Room is kept free for what happens in between.
+
+When the device is nearly full, each of these is tried in turn:
+
+1. The allocator gives back its cache.
+2. The oldest saved tensors are offloaded.
+3. `MemoryError` is raised, if the caller can run the work again in a lighter way.
+4. `MemoryError` is raised, if the tensors that must stay exceed a budget.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import paddle
+
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat import saved_tensors
+from paddle_trainer.compat.device import can_stop_caching, not_caching
+from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
+from paddle_trainer.compat.operators import growing_operators_intercepted, product_bytes
+from paddle_trainer.compat.parallel import is_static
+from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.compat.tensors import tree
+from paddle_trainer.fitting.offload.offloader import Offloader
+from paddle_trainer.fitting.offload.stores import FileStore, HostStore, Store
+from paddle_trainer.fitting.snapshots import tensors_of
+from paddle_trainer.host.resident import resident_bytes, trim_heap
+from paddle_trainer.protocols import Call, Tensor, Trainer
+from paddle_trainer.units import format_bytes
+
+# benchmarks/budgets.py checks these two.
+_TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
+_SPARE = 0.05  # of the room for tensors
+_HEAP_GROWTH = 2  # resident bytes for each byte of tensors, at worst
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    bytes: float  # infinite on a device that does not tell its size
+    overhead: int  # of those, what is not Paddle's: a CUDA context or, on a CPU, Python and its libraries
+    is_budget: bool  # if not, it is all that there is, and the device itself says when it is full
+
+
+def _never() -> bool:
+    return False
+
+
+class Cap:
+    """For one run of training or evaluation."""
+
+    def __init__(self, trainer: Trainer, ceiling: Ceiling) -> None:
+        self.offloader: Offloader | None = None  # of the last pass
+        self._trainer = trainer
+        self._ceiling = ceiling
+        self._recorder = get_recorder()
+        self._device = self._recorder.device
+        self._count = (self._device.allocated() if self._device.is_cpu else self._device.reserved()).current
+        self._tensors_at_start = (self._recorder.live_bytes() or 0) - self._recorder.tensor_count()
+        self._nearly_full = ceiling.bytes * (1 - _SPARE) + ceiling.overhead * _SPARE
+        self._is_static = is_static(trainer.model)
+        # Backward makes each gradient anew before it adds it.
+        self._largest_parameter = max(map(bytes_of, trainer.model.parameters()), default=0)
+        self._largest = self._largest_before = self._gradient = 0  # tensors of this pass and of the one before
+        self._calm = 0.0  # below this count there is no need to look closer
+        self._promised = 0
+        self._can_retreat: Callable[[], bool] = _never
+        self._failure: BaseException | None = None
+        self._store: Store | None = None
+        self._uncached: contextlib.ExitStack | None = None
+
+    def has_room_for(self, size: int) -> bool:
+        """For a tensor and the temporaries that come with it, once all activations have left."""
+        return self._tensors() + _TEMPORARIES * size <= self._nearly_full
+
+    def close(self) -> None:
+        uncached, self._uncached = self._uncached, None
+        if uncached:
+            uncached.close()
+
+    @contextlib.contextmanager
+    def holding(self, *, offloads: bool, trains: bool, promised: int = 0) -> Iterator[None]:
+        """Put it around a pass. A forecast has `promised` that so many bytes of tensors fit."""
+        if not (self.offloader and self.offloader.moved_bytes):
+            self.close()
+        self._largest_before, self._largest = self._largest, 0
+        self._gradient = self._largest_parameter if trains else 0
+        self._calm, self._promised, self._failure = -math.inf, promised, None
+        self.offloader = self._begin_offloading() if offloads and saved_tensors.are_available() else None
+        has_gradients = paddle.is_grad_enabled()
+        try:
+            with contextlib.ExitStack() as stack:
+                if self.offloader:
+                    stack.enter_context(self.offloader.holding_saved_tensors())
+                if not self._is_static:
+                    stack.enter_context(growing_operators_intercepted(self._product, self._operator))
+                self._make_room()
+                yield
+        except Exception as error:
+            paddle.set_grad_enabled(has_gradients)  # an exception in a hook leaves it off
+            self._largest = 0  # the next attempt is a lighter one
+            failure, self._failure = self._failure, None
+            if failure and failure is not error and str(failure) in str(error):  # Paddle wraps what a hook raises
+                raise failure.with_traceback(error.__traceback__) from None
+            raise
+        finally:
+            self._store, self._calm = None, math.inf  # a graph may outlive its pass
+
+    @contextlib.contextmanager
+    def retreating(self, is_possible: Callable[[], bool]) -> Iterator[None]:
+        """Inside, the caller catches `MemoryError` and does the work in a lighter way, for as long as it says so."""
+        outer, self._can_retreat = self._can_retreat, lambda: is_possible() or outer()
+        try:
+            yield
+        except Exception:
+            self._largest = self._largest_before = 0
+            raise
+        finally:
+            self._can_retreat = outer
+
+    def _begin_offloading(self) -> Offloader:
+        self._store = FileStore(Path(self._trainer.args.output_dir)) if self._device.is_cpu else HostStore()
+        return Offloader(self._lasting_tensors, self._heard, self._make_room)
+
+    def _lasting_tensors(self) -> Iterable[Tensor]:
+        held = list(vars(self._trainer).values())
+        layers = [layer for each in held if isinstance(each, paddle.nn.Layer) for layer in tree(each)]
+        return [*tensors_of(layers), *(each for each in held if isinstance(each, paddle.Tensor))]
+
+    def _product(self, operator: Call, *args: object, **kwargs: object) -> object:
+        """Logits and attention scores are the largest tensors of most models, and their size is known beforehand."""
+        size = product_bytes(args, kwargs)
+        self._largest = max(self._largest, size)
+        self._make_room(size)
+        return self._run(operator, args, kwargs)
+
+    def _operator(self, operator: Call, *args: object, **kwargs: object) -> object:
+        result = self._run(operator, args, kwargs)
+        if isinstance(result, paddle.Tensor):
+            self._heard(bytes_of(result))
+        return result
+
+    def _run(self, operator: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        try:
+            return operator(*args, **kwargs)
+        except Exception as error:
+            if not is_out_of_memory(error) or self._failure:
+                raise
+            self._largest = max(self._largest, requested_bytes(error) or 0)
+            if not self._offload(math.inf):
+                raise
+        return operator(*args, **kwargs)
+
+    def _heard(self, size: int) -> None:
+        self._largest = max(self._largest, size)
+        self._make_room()
+
+    def _make_room(self, coming: int = 0) -> None:
+        """`coming` are the bytes that are about to be allocated."""
+        needed = coming + _TEMPORARIES * max(self._largest, self._largest_before) + self._gradient
+        if self._count() + needed <= self._calm or self._recorder.tensor_count() + coming <= self._promised:
+            return
+        try:
+            self._look_closer(coming, needed)
+        except (MemoryError, OSError) as failure:
+            self._failure = failure
+            raise
+
+    def _look_closer(self, coming: int, needed: int) -> None:
+        if self._held() + needed > self._nearly_full:
+            self._release()
+        while (excess := self._held() + needed - self._nearly_full) > 0 and self._offload(excess):
+            pass
+        free = self._nearly_full - self._held()
+        self._calm = self._count() + (needed + (free - needed) / _HEAP_GROWTH if self._device.is_cpu else free)
+        if excess <= 0:
+            return
+        self._calm = -math.inf
+        self._stop_caching()
+        tensors = self._tensors()
+        is_exceeded = self._ceiling.is_budget and tensors + coming > self._ceiling.bytes
+        if is_exceeded or (self._largest and tensors + needed > self._nearly_full and self._can_retreat()):
+            raise self._no_room(coming)
+
+    def _offload(self, size: float) -> bool:
+        if not (self.offloader and self._store):
+            return False
+        self._stop_caching()
+        has_moved = self.offloader.move_oldest(size, self._store)
+        self._release()
+        return has_moved
+
+    def _held(self) -> int:
+        """What counts against the ceiling."""
+        return resident_bytes() if self._device.is_cpu else self._ceiling.overhead + self._count()
+
+    def _tensors(self) -> int:
+        """Likewise, if the allocator left no gaps."""
+        return self._ceiling.overhead + self._tensors_at_start + self._recorder.tensor_count()
+
+    def _release(self) -> None:
+        if self._device.is_cpu:
+            trim_heap()
+        else:
+            self._device.empty_cache()
+
+    def _stop_caching(self) -> None:
+        """A small tensor that is cut from a large free chunk would keep all of it from going back to the device."""
+        if self._uncached is None and self._recorder.reserved and can_stop_caching():
+            self._uncached = contextlib.ExitStack()
+            self._uncached.enter_context(self._recorder.releasing())
+            self._uncached.enter_context(not_caching())
+
+    def _no_room(self, coming: int) -> MemoryError:
+        ceiling = self._ceiling
+        device = "CPU" if self._device.is_cpu else self._device
+        limit = "memory_budget is" if ceiling.is_budget else "there is room for"
+        request = f" Cannot allocate {coming} bytes more." if coming else ""
+        overhead = f", beside {format_bytes(ceiling.overhead)} that is not Paddle's" if ceiling.overhead else ""
+        return MemoryError(
+            f"Out of memory error on {device}: {limit} {format_bytes(ceiling.bytes)}, and tensors take "
+            f"{format_bytes(self._tensors() - ceiling.overhead)}{overhead}.{request}"
+        )
+
+    def explain(self) -> str:
+        """Why a pass that has run out of memory could not be helped."""
+        moved = self.offloader.moved_bytes if self.offloader else 0
+        offloaded = f"{format_bytes(moved)} of activations had been offloaded. " if moved else ""
+        return (
+            f"{offloaded}What is left cannot move: the weights, gradients and optimizer state, what the program "
+            "itself holds, and one operator's own tensors."
+        )

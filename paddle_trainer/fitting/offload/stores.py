@@ -1,0 +1,87 @@
+"""Where offloaded tensors wait: in host memory or, if the host is the device, in a file."""
+
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Protocol
+
+import paddle
+
+from paddle_trainer.compat.storage import bytes_of, raw_bytes
+from paddle_trainer.host.limits import host_limits
+from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.protocols import Tensor
+from paddle_trainer.units import format_bytes
+
+Fetch = Callable[[Tensor], object]  # fills a flat tensor with what was stored. Dropping it frees the space.
+
+_HOST_SPARE = 0.05  # of the host's limit, left for the loader and for Python
+
+
+class Store(Protocol):
+    def put(self, flat: Tensor) -> Fetch: ...
+
+
+class HostStore:
+    """Raises before the host's tightest limit is reached, where the kernel would end the process without a word."""
+
+    def put(self, flat: Tensor) -> Fetch:
+        limit = host_limits()[0]
+        used = limit.taken + resident_bytes()
+        if used + bytes_of(flat) > (1 - _HOST_SPARE) * limit.bytes:
+            raise MemoryError(
+                f"Out of memory error on CPU: the host has no room for {format_bytes(bytes_of(flat))} more of "
+                f"offloaded activations. {format_bytes(used)} is in use, and its limit ({limit.kind}) is "
+                f"{format_bytes(limit.bytes)}. Give the job more host memory, set recompute_layers, or use a smaller "
+                "batch."
+            )
+        copy = flat._copy_to(paddle.CPUPlace(), True)
+        return lambda target: target.copy_(copy, True)
+
+
+class FileStore:
+    """The file has no name, so the system deletes it when the process ends, however that happens."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._length = 0
+        self._gaps: defaultdict[int, list[int]] = defaultdict(list)  # by size. Passes repeat theirs.
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115 - it lives as long as the store
+        weakref.finalize(self, file.close)
+        return file
+
+    def put(self, flat: Tensor) -> Fetch:
+        size = bytes_of(flat)
+        start = self._gaps[size].pop() if self._gaps[size] else self._length
+        try:
+            self._transfer(self._file.write, flat, start)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot offload activations to a file in {self._folder}, after {format_bytes(self._length)}: "
+                f"{error.strerror}. Make room on that disk, choose another output_dir, or use a smaller batch.",
+            ) from None
+        self._length = max(self._length, start + size)
+
+        def fetch(target: Tensor) -> None:
+            self._transfer(self._file.readinto, target, start)  # type: ignore[attr-defined]
+
+        weakref.finalize(fetch, self._gaps[size].append, start)
+        return fetch
+
+    def _transfer(self, move: Callable[[memoryview], int], flat: Tensor, start: int) -> None:
+        """One system call moves at most 2 GiB."""
+        left = raw_bytes(flat)
+        self._file.seek(start)
+        while left:
+            count = move(left)
+            if not count:
+                raise OSError("The file of offloaded activations has been cut short.")
+            left = left[count:]

@@ -1,0 +1,69 @@
+"""Keeps a device's cache as a budget's margin assumes it to be."""
+
+import contextlib
+
+import paddle
+
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.device import not_caching
+from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.planning.margin import Chunks
+
+
+class Arena:
+    """Lays a device's cache out, so that a step's large tensors share one chunk and nothing else is in it.
+
+    Left alone, the allocator reserves a chunk for each large tensor. A small one that outlives the step, such as the
+    next batch, is then cut from a large chunk that happens to be free, and the rest of that chunk is lost.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._recorder = get_recorder()
+        self._uncached = contextlib.ExitStack()
+        self._has_run_a_pass = False
+        self._laid_out: tuple[Chunks, int | None] | None = None  # with the bytes that were then reserved
+        self._stop_caching()  # the first pass makes the gradients, and whatever a model keeps
+
+    def close(self) -> None:
+        self._uncached.close()
+        self._recorder.device.empty_cache()
+
+    def _stop_caching(self) -> None:
+        """Without a cache each tensor gets a chunk of its own, so those that stay pin nothing. That is slow."""
+        self._uncached.close()
+        self._uncached.enter_context(self._recorder.releasing())
+        self._uncached.enter_context(not_caching())
+        self._recorder.device.empty_cache()
+
+    def after_pass(self, *, will_grow: bool) -> None:
+        """`will_grow` if the optimizer has yet to make its state."""
+        self._has_run_a_pass = True
+        if will_grow:
+            self._stop_caching()
+            self._laid_out = None
+
+    def lay_out(self, chunks: Chunks | None) -> None:
+        """Again whenever something has outgrown the chunks, or has released them. None if there is no forecast."""
+        recorder = self._recorder
+        if not self._has_run_a_pass or self._laid_out == (chunks, recorder.reserved_bytes()):
+            return
+        self._uncached.close()
+        if chunks or self._laid_out:
+            recorder.device.empty_cache()
+        self._laid_out = None
+        if chunks:
+            self._reserve(chunks)
+            self._laid_out = chunks, recorder.reserved_bytes()
+
+    def _reserve(self, chunks: Chunks) -> None:
+        try:
+            with self._recorder.unrecorded():
+                held = [paddle.empty([size // 4], "float32") for size in chunks.small]
+                left = self._limit - (self._recorder.reserved_bytes() or 0)
+                if (size := chunks.arena_within(left)) > 0:
+                    held.append(paddle.empty([size // 4], "float32"))
+                held.clear()
+        except Exception as error:  # another process has taken the room. The pass may yet find enough.
+            if not is_out_of_memory(error):
+                raise
