@@ -3,7 +3,9 @@
 What one of Paddle's counters can do is found by trying it.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Protocol
 
 import paddle
@@ -104,6 +106,20 @@ class Meter:
                 stack[-2].peak = level.peak
             following = stack[-1] = Level(level.end)
             return following
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """What happens inside counts towards the lifetime's peak, and towards no other level that is open now."""
+        with self._lock:
+            self._read()
+            peaks = [(level, level.peak) for level in self._open[1:]]
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.refresh(self.lifetime)
+                for level, peak in peaks:
+                    level.peak = peak
 
     def poll(self) -> None:
         with self._lock:

@@ -6,9 +6,11 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+import paddle
+
 from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.meter import Level, Meter, open_gauges
-from paddle_trainer.compat.device import Device, current_device, hear_of_empty_cache
+from paddle_trainer.compat.device import Device, can_stop_caching, current_device, hear_of_empty_cache, not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import KernelResident, SampledResident, open_resident_gauge
@@ -197,6 +199,17 @@ class Recorder:
         finally:
             meter.poll()
             gauge.releases_expected -= 1
+
+    def release_cache(self) -> None:
+        """Paddle's `empty_cache` takes no lock, and corrupts the heap if a loader's thread allocates meanwhile.
+
+        With caching off, freeing any tensor releases the same chunks under the allocator's lock.
+        """
+        if not (self.reserved and can_stop_caching()):
+            self.device.empty_cache()
+            return
+        with self.releasing(), not_caching(), contextlib.suppress(MemoryError):  # then it has released them already
+            paddle.empty([1], "float32")
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:

@@ -71,6 +71,7 @@ class Backbone:
         self._is_inside = self._has_replays = self._keeps_graph = False
         self._failure: str | None = None
         self._asked_for: set[int] | None = None  # inside paddle.grad
+        self._watches = contextlib.ExitStack()  # of the weights, from a first pass until its replay
         self._batch_rows = 0
 
     @contextlib.contextmanager
@@ -83,6 +84,7 @@ class Backbone:
                 intercepted(paddle.nn.Layer, "__call__", self._call),
                 intercepted(core.eager, "run_backward", self._backward),
                 intercepted(core.eager, "run_partial_grad", self._grad),
+                self._watches,
             ):
                 yield
         except Exception as error:
@@ -157,14 +159,17 @@ class Backbone:
         form, outputs = replay.first_pass()
         if paddle.is_grad_enabled() and replay.variables and (floats := floats_in(outputs)):
             self._has_replays = True
-            joined = _Replayed.apply(floats.copy, partial(self._differentiate, replay), *replay.variables)
+            watch = self._watches.enter_context(contextlib.ExitStack())
+            watch.enter_context(replay.overwritten.watching())
+            joined = _Replayed.apply(floats.copy, partial(self._differentiate, replay, watch), *replay.variables)
             # Copies, because Paddle mishandles a hook on a PyLayer's own output, and a gradient asked for there.
             attached = map(paddle.clone, joined if isinstance(joined, tuple | list) else [joined])
             outputs = [next(attached) if output.is_floating_point() else output for output in outputs]
         self.split[type(call.layer).__name__] = None
         return with_tensors(form, outputs)
 
-    def _differentiate(self, replay: Replay, cotangents: Gradients) -> Gradients:
+    def _differentiate(self, replay: Replay, watch: contextlib.ExitStack, cotangents: Gradients) -> Gradients:
+        watch.close()
         try:
             self._release_zeros(replay.trained)
             with self._inside():

@@ -68,15 +68,17 @@ class Cap:
         self._largest_parameter = max(map(bytes_of, trainer.model.parameters()), default=0)
         self._largest = self._largest_before = self._gradient = 0  # tensors of this pass and of the one before
         self._calm = 0.0  # below this count there is no need to look closer
-        self._promised = 0
+        self._has_released = False  # in this pass
+        self._is_full = False  # with nothing left to move
+        self._promised = self._tensors_before_pass = 0
         self._can_retreat: Callable[[], bool] = _never
         self._failure: BaseException | None = None
         self._store: Store | None = None
         self._uncached: contextlib.ExitStack | None = None
 
     def has_room_for(self, size: int) -> bool:
-        """For a tensor and the temporaries that come with it, once all activations have left."""
-        return self._tensors() + _TEMPORARIES * size <= self._nearly_full
+        """Once all activations have left."""
+        return (self._tensors_before_pass or self._tensors()) + size <= self._nearly_full
 
     def close(self) -> None:
         uncached, self._uncached = self._uncached, None
@@ -88,9 +90,10 @@ class Cap:
         """Put it around a pass. A forecast has `promised` that so many bytes of tensors fit."""
         if not (self.offloader and self.offloader.moved_bytes):
             self.close()
-        self._largest_before, self._largest = self._largest, 0
+        self._largest_before, self._largest, self._tensors_before_pass = self._largest, 0, self._tensors()
         self._gradient = self._largest_parameter if trains else 0
         self._calm, self._promised, self._failure = -math.inf, promised, None
+        self._is_full = self._has_released = False
         self.offloader = self._begin_offloading() if offloads and saved_tensors.are_available() else None
         has_gradients = paddle.is_grad_enabled()
         try:
@@ -103,13 +106,15 @@ class Cap:
                 yield
         except Exception as error:
             paddle.set_grad_enabled(has_gradients)  # an exception in a hook leaves it off
-            self._largest = 0  # the next attempt is a lighter one
             failure, self._failure = self._failure, None
             if failure and failure is not error and str(failure) in str(error):  # Paddle wraps what a hook raises
                 raise failure.with_traceback(error.__traceback__) from None
             raise
         finally:
             self._store, self._calm = None, math.inf  # a graph may outlive its pass
+            self._tensors_before_pass = 0
+            if self._has_released:  # the optimizer's step is not watched
+                self._release()
 
     @contextlib.contextmanager
     def retreating(self, is_possible: Callable[[], bool]) -> Iterator[None]:
@@ -119,13 +124,14 @@ class Cap:
             yield
         except Exception:
             self._largest = self._largest_before = 0
+            self._calm = -math.inf
             raise
         finally:
             self._can_retreat = outer
 
     def _begin_offloading(self) -> Offloader:
         self._store = FileStore(Path(self._trainer.args.output_dir)) if self._device.is_cpu else HostStore()
-        return Offloader(self._lasting_tensors, self._heard, self._make_room)
+        return Offloader(self._lasting_tensors, self._saved, self._make_room)
 
     def _lasting_tensors(self) -> Iterable[Tensor]:
         held = list(vars(self._trainer).values())
@@ -142,21 +148,26 @@ class Cap:
     def _operator(self, operator: Call, *args: object, **kwargs: object) -> object:
         result = self._run(operator, args, kwargs)
         if isinstance(result, paddle.Tensor):
-            self._heard(bytes_of(result))
+            self._made(bytes_of(result))
         return result
 
     def _run(self, operator: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         try:
             return operator(*args, **kwargs)
         except Exception as error:
-            if not is_out_of_memory(error) or self._failure:
+            if not is_out_of_memory(error) or (self._failure and str(self._failure) in str(error)):
                 raise
             self._largest = max(self._largest, requested_bytes(error) or 0)
             if not self._offload(math.inf):
                 raise
         return operator(*args, **kwargs)
 
-    def _heard(self, size: int) -> None:
+    def _saved(self, size: int) -> None:
+        if self._is_full:  # now there is something to move
+            self._calm = -math.inf
+        self._made(size)
+
+    def _made(self, size: int) -> None:
         self._largest = max(self._largest, size)
         self._make_room()
 
@@ -172,27 +183,31 @@ class Cap:
             raise
 
     def _look_closer(self, coming: int, needed: int) -> None:
-        if self._held() + needed > self._nearly_full:
-            self._release()
-        while (excess := self._held() + needed - self._nearly_full) > 0 and self._offload(excess):
-            pass
         free = self._nearly_full - self._held()
-        self._calm = self._count() + (needed + (free - needed) / _HEAP_GROWTH if self._device.is_cpu else free)
-        if excess <= 0:
+        if free < needed:
+            self._release()
+            free = self._nearly_full - self._held()
+        while free < needed and self._offload(needed - free):
+            free = self._nearly_full - self._held()
+        self._is_full = free < needed
+        if not self._is_full:
+            # A heap also grows while tensors only come and go, so on a CPU we keep looking once the limit is near.
+            self._calm = self._count() + ((free - needed) / _HEAP_GROWTH if self._device.is_cpu else free)
             return
-        self._calm = -math.inf
         self._stop_caching()
         tensors = self._tensors()
         is_exceeded = self._ceiling.is_budget and tensors + coming > self._ceiling.bytes
         if is_exceeded or (self._largest and tensors + needed > self._nearly_full and self._can_retreat()):
             raise self._no_room(coming)
+        self._calm = self._count() + needed if self._largest else -math.inf  # nothing more can be done at this level
 
     def _offload(self, size: float) -> bool:
         if not (self.offloader and self._store):
             return False
         self._stop_caching()
         has_moved = self.offloader.move_oldest(size, self._store)
-        self._release()
+        if has_moved:
+            self._release()
         return has_moved
 
     def _held(self) -> int:
@@ -204,10 +219,11 @@ class Cap:
         return self._ceiling.overhead + self._tensors_at_start + self._recorder.tensor_count()
 
     def _release(self) -> None:
+        self._has_released = True
         if self._device.is_cpu:
             trim_heap()
         else:
-            self._device.empty_cache()
+            self._recorder.release_cache()
 
     def _stop_caching(self) -> None:
         """A small tensor that is cut from a large free chunk would keep all of it from going back to the device."""

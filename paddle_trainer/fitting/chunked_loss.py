@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import
 
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import intercepted
-from paddle_trainer.compat.storage import storage_of
+from paddle_trainer.compat.storage import bytes_of, storage_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.fitting import provenance
@@ -140,14 +140,19 @@ def _has_soft_labels(layer: paddle.nn.Layer) -> bool:
 
 
 @contextlib.contextmanager
-def chunked_loss(model: paddle.nn.Layer, size: int | Chunks) -> Iterator[None]:
-    """Inside, logits exist for `size` tokens at a time. Code that needs more of them raises `UnchunkableError`."""
+def chunked_loss(
+    model: paddle.nn.Layer, size: int | Chunks, may_be_whole: Callable[[int], bool] = lambda size: False
+) -> Iterator[None]:
+    """Inside, logits exist for `size` tokens at a time. Code that needs more of them raises `UnchunkableError`.
+
+    `may_be_whole` gets the bytes of all the logits, and can leave them as they are.
+    """
     is_first = model not in _chunks_of
     if isinstance(size, Chunks):
         chunks = size
     else:
         chunks = _chunks_of[model] = Chunks(size, guesses=is_first or _chunks_of[model].guesses)
-    products = _Products(_Vocabulary(model), chunks)
+    products = _Products(_Vocabulary(model), chunks, may_be_whole)
     with contextlib.ExitStack() as patches:
         for owner, name, around in [*products.patches(), *_USES]:
             if hasattr(owner, name):
@@ -164,8 +169,9 @@ def chunked_loss(model: paddle.nn.Layer, size: int | Chunks) -> Iterator[None]:
 class _Products:
     """Watches every way of multiplying by the head."""
 
-    def __init__(self, vocabulary: _Vocabulary, chunks: Chunks) -> None:
-        self.has_met_head = False
+    def __init__(self, vocabulary: _Vocabulary, chunks: Chunks, may_be_whole: Callable[[int], bool]) -> None:
+        self.has_met_head = self._has_withheld = False
+        self._may_be_whole = may_be_whole
         self._vocabulary = vocabulary
         self._chunks = chunks
 
@@ -185,6 +191,9 @@ class _Products:
         if not self._vocabulary.is_head(term):
             return None
         self.has_met_head = True
+        if self._may_be_whole(bytes_of(term.hidden) // term.hidden.shape[-1] * term.words):
+            return None
+        self._has_withheld = True
         return WithheldLogits.of_product(term, self._chunks)
 
     def _matmul(self, matmul: Call, *args: Any, **kwargs: Any) -> Any:
@@ -199,7 +208,7 @@ class _Products:
         return logits if bias is None else (logits + bias).astype(logits.dtype)
 
     def _backward(self, run: Call, tensors: object, gradients: object, retain_graph: bool, *more: object) -> object:
-        if retain_graph and self.has_met_head:  # a second backward through a PyLayer ends the process
+        if retain_graph and self._has_withheld:  # a second backward through a PyLayer ends the process
             raise _only_plain_backward("backward is called with retain_graph=True")
         return run(tensors, gradients, retain_graph, *more)
 

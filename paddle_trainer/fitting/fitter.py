@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from paddle_trainer.arguments import option
+from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.patching import is_muted
 from paddle_trainer.fitting.cap import Ceiling
@@ -124,6 +125,8 @@ class Fitter:
 
     def evaluation_loop(self, call: Call, *args: object, **kwargs: object) -> object:
         self._evaluation = None  # the loss is probed anew for each loop, but the choice that was found is kept
+        if option(self._trainer.args, "memory_budget") is not None:
+            get_recorder().release_cache()  # or the loader's first batches would pin training's chunks
         try:
             return call(*args, **kwargs)
         finally:

@@ -39,6 +39,7 @@ from paddle_trainer.units import format_bytes
 _CHUNK, _RECOMPUTE = "loss_chunk_size", "recompute_layers"
 _CHUNKS = (1024, 256, 64, 16, 4)  # tokens
 _FLOAT32_BYTES = 4
+_LOGIT_COPIES = 3  # a cross-entropy holds them, their softmax and their gradient
 _RECOMPUTE_MOVES = 4  # from no block to all
 _BLOCK_WIDTHS = 16  # about how many tensors as wide as the model a block keeps for each token
 _NARROW = 0.75  # of the width of the rows that did not fit
@@ -136,12 +137,8 @@ class Levers:
         self.unknown_code = provenance.unknown_code(self._trainer, self.step)
         if has_gradient_hooks and not self.unknown_code:
             self.unknown_code = "a parameter has a hook on its gradient"
-        if not self.unknown_code:
-            return
-        if self.choice.recompute_layers and self._is_free(_RECOMPUTE):
+        if self.unknown_code and self.choice.recompute_layers and self._is_free(_RECOMPUTE):
             self._refuse(_RECOMPUTE, f"Now {self.unknown_code}.")
-        if self.choice.loss_chunk_size and self._is_free(_CHUNK) and not can_chunk(self._trainer):
-            self._refuse(_CHUNK, f"Now {self.unknown_code}.")
 
     def parts(self, batch: Batch) -> list[range]:
         rows = count_rows(batch)
@@ -190,7 +187,7 @@ class Levers:
     def _rearranged(self) -> Iterator[None]:
         model, chunk, count = self._trainer.model, self.choice.loss_chunk_size, self.choice.recompute_layers
         with (
-            chunked_loss(model, chunk) if chunk and not self.needs_logits else contextlib.nullcontext(),
+            self._chunked(chunk) if chunk and not self.needs_logits else contextlib.nullcontext(),
             recomputing(model, count) if count else contextlib.nullcontext() as recomputation,
         ):
             yield
@@ -217,15 +214,26 @@ class Levers:
 
     def chunk_logits_that_cannot_fit(self, batch: Batch) -> None:
         """Before a batch that could not be redone."""
-        if self.choice.loss_chunk_size or not self._head:
+        if self.choice.loss_chunk_size or self.needs_logits or not (self._is_free(_CHUNK) and self._head):
             return
         rows = count_rows(batch) if self.unknown_code else len(self.parts(batch)[0])
-        tokens = rows * row_length(batch)
-        row_bytes = self._head.words * _FLOAT32_BYTES
-        if not self.cap.has_room_for(tokens * row_bytes) and self._may_chunk():
-            chunk = next((size for size in _CHUNKS if self.cap.has_room_for(2 * size * row_bytes)), _CHUNKS[-1])
+        token_bytes = self._head.words * _FLOAT32_BYTES
+        if self._logits_fit(rows * row_length(batch) * token_bytes) or chunking_refusal(self._trainer):
+            return
+        if can_chunk(self._trainer) or not Layout.of_trainer(self._trainer).communicates_in_passes:
+            chunk = next((size for size in _CHUNKS if self._logits_fit(4 * size * token_bytes)), _CHUNKS[-1])
             lighter = replace(self.choice, loss_chunk_size=chunk)
             self._change(lighter, "budget", batch, logging.INFO, "The logits would not fit. Going on with")
+
+    def _logits_fit(self, size: int) -> bool:
+        return self.cap.has_room_for(_LOGIT_COPIES * size)
+
+    def _chunked(self, size: int) -> contextlib.AbstractContextManager[None]:
+        """The user's code may read the logits. So unless they asked, it gets a stand-in only where it would fail."""
+        model = self._trainer.model
+        if self.unknown_code and self._is_free(_CHUNK) and not can_chunk(self._trainer):
+            return chunked_loss(model, size, may_be_whole=self._logits_fit)
+        return chunked_loss(model, size)
 
     @cached_property
     def _head(self) -> Head | None:

@@ -48,9 +48,10 @@ class SplitEvaluation:
         """None if it is worth another."""
         route = self._route
         is_split = route.splits(inputs)
+        has_lighter_choice = self._may_redo() and route.lighter(inputs) is not None
 
         def can_retreat() -> bool:
-            return self._may_redo() and route.lighter(inputs) is not None
+            return has_lighter_choice and self._may_redo()
 
         try:
             with collectives_intercepted(self._heard), route.levers.applied(can_retreat, can_redo_any=True):

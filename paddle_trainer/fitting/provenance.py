@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
@@ -73,7 +76,11 @@ def users_code_in(layers: Iterable[Layer]) -> str | None:
             if callable(value) and _is_foreign(value):
                 return f"{name}.{attribute} is your own code"
         kinds[type(layer)] = None
-    return next(filter(None, (namespace.replaced() for namespace in _namespaces_of(tuple(kinds)))), None)
+    for namespace in _namespaces_of(tuple(kinds)):
+        for name in namespace.replaced():
+            if namespace.is_class or name in _names_used_by(tuple(kinds)):
+                return f"{namespace.name}.{name} has been replaced"
+    return None
 
 
 def _is_users_hook(hook: object) -> bool:
@@ -84,21 +91,23 @@ class _Namespace:
     """A module or a class of a library, in which the user may have replaced a function."""
 
     def __init__(self, owner: types.ModuleType | type) -> None:
-        self._owner = owner
-        self._members: Mapping[str, object] = vars(owner)
-        self._harmless: dict[str, object] = {}
+        self.name = owner.__name__
+        self.is_class = isinstance(owner, type)
+        self.members: Mapping[str, object] = vars(owner)
+        self._harmless: list[object] = []  # by position. The user's are left out.
 
-    def replaced(self) -> str | None:
-        harmless = self._harmless
-        for name in [name for name, value in list(self._members.items()) if harmless.get(name) is not value]:
-            value = self._members[name]
-            if self._is_users(value):
-                return f"{self._owner.__name__}.{name} has been replaced"
-            harmless[name] = value
-        return None
+    def replaced(self) -> list[str]:
+        """It runs for each batch, so the members that are the same as before are skipped without a Python loop."""
+        values = list(self.members.values())
+        is_new = map(operator.is_not, values, itertools.chain(self._harmless, itertools.repeat(None)))
+        found = [index for index in itertools.compress(itertools.count(), is_new) if self._is_users(values[index])]
+        for index in found:
+            values[index] = None
+        self._harmless = values
+        return [list(self.members)[index] for index in found]
 
     def _is_users(self, value: object) -> bool:
-        if isinstance(self._owner, type):
+        if self.is_class:
             return _is_foreign(value.fget if isinstance(value, property) else value)
         # A module also holds what it has imported from other packages.
         return _is_foreign(value) and (is_users_module(_home(value)) or _home(value) == "unittest.mock")
@@ -115,10 +124,22 @@ def _namespaces_of(kinds: tuple[type, ...]) -> list[_Namespace]:
     members = [value for name in own for value in list(vars(sys.modules[name]).values())]
     used = {value.__name__ for value in members if type(value) is types.ModuleType}
     used |= {_home(value) for value in members if type(value) is types.FunctionType}
-    modules = [sys.modules[name] for name in (*own, *used, *_ALWAYS_USED) if _LIBRARY.match(name)]
+    modules = [sys.modules[name] for name in (*own, *used, *_ALWAYS_USED) if _may_see_samples(name)]
     named = (*members, *vars(paddle.nn).values())
     classes |= {each for each in named if type(each) is type and issubclass(each, paddle.nn.Layer)}
     return [_namespace(owner) for owner in dict.fromkeys([*modules, *classes, paddle.Tensor])]
+
+
+def _may_see_samples(module: str) -> bool:
+    return bool(_LIBRARY.match(module)) and not module.startswith(("paddle.amp", "paddle.device"))
+
+
+@functools.cache
+def _names_used_by(kinds: tuple[type, ...]) -> set[str]:
+    """By the libraries' code in those namespaces. A function that none of it names is not called."""
+    members = (value for namespace in _namespaces_of(kinds) for value in list(namespace.members.values()))
+    functions = (inspect.unwrap(each) for each in members if type(each) is types.FunctionType and is_library(each))
+    return {name for function in functions for name in _names_in(getattr(function, "__code__", None))}
 
 
 def hearing_of_gradient_hooks(heard: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
@@ -164,9 +185,8 @@ def unknown_code(trainer: Trainer, step: str) -> str | None:
     return users_code_in(layers) or mixing_among(layers, training=step == "training_step")
 
 
-def listens_between_batches(trainer: Trainer) -> bool:
-    """Whether a callback of the user's runs between the batches of one optimizer step, where it may change anything."""
-    events = ("on_substep_end", "on_load_data_end")
+def has_listener(trainer: Trainer, *events: str) -> bool:
+    """Whether a callback of the user's runs at one of these events."""
     callbacks = trainer.callback_handler.callbacks
     return any(_is_foreign(getattr(callback, event, None)) for callback in callbacks for event in events)
 
@@ -176,6 +196,7 @@ def may_keep_its_graph(trainer: Trainer) -> bool:
     functions = [getattr(trainer, name, None) for name in _methods_run_by(type(trainer), "training_step")]
     kinds = {base for owner in (trainer, *layers_of(trainer)) for base in type(owner).__mro__}
     functions += [each for kind in kinds if not _LIBRARY.match(kind.__module__) for each in vars(kind).values()]
+    functions += [each for layer in layers_of(trainer) for each in vars(layer).values() if callable(each)]
     seen = set()
     for function in functions:
         code = getattr(function, "__code__", None)
@@ -184,8 +205,16 @@ def may_keep_its_graph(trainer: Trainer) -> bool:
             names = set(_names_in(code))
             if names & _KEEP_THE_GRAPH:
                 return True
-            functions += [function.__globals__.get(name) for name in names]  # type: ignore[union-attr]
+            functions += _values_named_by(function, names)
     return False
+
+
+def _values_named_by(function: Any, names: set[str]) -> list[object]:
+    values = [function.__globals__.get(name) for name in names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            values.append(cell.cell_contents)
+    return values
 
 
 def _names_in(value: object) -> Iterator[str]:

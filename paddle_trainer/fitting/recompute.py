@@ -25,7 +25,7 @@ from paddle_trainer.compat.storage import layout_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.offload.offloader import kept
-from paddle_trainer.fitting.replay import Tensors, opaque_in
+from paddle_trainer.fitting.replay import Tensors, floats_in, opaque_in
 from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, fingerprint, rows_are_close, tolerance
 from paddle_trainer.fitting.snapshots import Overwritten, settings_of, tensors_of, writes_undone
 from paddle_trainer.nesting import map_leaves, tensors_in
@@ -170,7 +170,7 @@ class _Pass:
         self._arguments: Any = map_leaves(lambda leaf: inputs.get(id(leaf), leaf), arguments)
         self._inputs = list(inputs.values())
         self._forms: list[_Form] = []  # of each dropped tensor
-        self._fingerprints: Tensors = []  # likewise
+        self._fingerprints: Tensors = []  # likewise, and then of each output
         self._replayed: Saved = {}
         self._can_replay = False
         self._context = contextvars.copy_context()  # backward may run with our interceptions suspended
@@ -189,6 +189,7 @@ class _Pass:
             result = self._run(self._block, *args, **kwargs)
         if versions != [each.inplace_version for each in inputs]:
             raise self._failure("it changes its input in place")
+        self._fingerprints += map(fingerprint, floats_in(result))
         self._can_replay = True
         return result
 
@@ -221,7 +222,7 @@ class _Pass:
         if not self._can_replay:
             raise self._failure("it takes a gradient inside its forward, or backward comes after the step")
         if (saved := self._state.replay(self._run_again) if self._state else self._run_again()) is None:
-            raise self._failure("it saved other tensors when it ran again, so something has changed since forward")
+            raise self._failure("it made other tensors when it ran again, so something has changed since forward")
         return saved
 
     def _run_again(self) -> Saved | None:
@@ -236,21 +237,21 @@ class _Pass:
                 seen.append((tensor.detach(), tensor.inplace_version))
             return 0
 
-        self._run_saving_to(note)
+        outputs = list(map(fingerprint, floats_in(self._run_saving_to(note))))
         limit = REPLAY_SHARE * tolerance(half=self._is_half)
-        if forms != self._forms or not rows_are_close(fingerprints, self._fingerprints, limit):
+        if forms != self._forms or not rows_are_close([*fingerprints, *outputs], self._fingerprints, limit):
             return None
         saved = [kept(each) if each.inplace_version == version else None for each, version in seen]
         seen.clear()  # the graph of the replay may outlive it, and holds `note`
         return dict(enumerate(saved))
 
-    def _run_saving_to(self, note: Call) -> None:
+    def _run_saving_to(self, note: Call) -> object:
         tensors = {id(each): each.tensor() for each in self._inputs}
         args, kwargs = map_leaves(lambda leaf: tensors.get(id(leaf), leaf), self._arguments)
         with preserved_paddle_random_state(), paddle.set_grad_enabled(True), self._autocast, self._settings.in_place():
             self._random_state.restore()
             with saved_tensors.taken_over(note, self._recover):
-                self._run(self._block, *args, **kwargs)
+                return self._run(self._block, *args, **kwargs)
 
     def _failure(self, why: str) -> RecomputeError:
         self._recomputation.failure = f"Cannot recompute {type(self._block).__name__}: {why}."

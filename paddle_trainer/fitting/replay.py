@@ -15,7 +15,7 @@ from paddle_trainer.compat.patching import not_intercepted, set_on_all
 from paddle_trainer.compat.random_state import PaddleRandomState, preserved_paddle_random_state
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, are_small, gap, sketch, tolerance
-from paddle_trainer.fitting.snapshots import settings_of
+from paddle_trainer.fitting.snapshots import Overwritten, settings_of
 from paddle_trainer.fitting.splitting import UnsplittableError
 from paddle_trainer.nesting import children, copied, leaves, map_leaves, select, tensors_in, with_tensors
 from paddle_trainer.protocols import Call, Layer, Tensor
@@ -114,6 +114,7 @@ class Replay:
         self._is_half = self._autocast.is_on
         found = {id(each): each for layer in self._layers for each in layer._parameters.values() if each is not None}
         self.trained = [parameter for parameter in found.values() if not parameter.stop_gradient]
+        self.overwritten = Overwritten(found.values())  # between the first pass and backward
         self._frozen = [parameter for parameter in found.values() if parameter.stop_gradient]
         # Sharding stage 3 gathers and reduces by hooks on the parameters themselves, so they can have no stand-ins.
         are_sharded = any(map(is_sharded, found.values()))
@@ -188,7 +189,8 @@ class Replay:
 
     def _differentiate(self, rows: range, cotangents_of: Callable[[Tensors], Gradients]) -> Gradients:
         """Adds one part's gradient to the parameters, and gives that of its inputs."""
-        with paddle.set_grad_enabled(True):
+        # As in a whole batch, backward reads the weights as they are by then.
+        with paddle.set_grad_enabled(True), self.overwritten.taken_back():
             inputs = self.call.take(rows)
             outputs = floats_in(self.call.run(inputs))
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
@@ -209,7 +211,7 @@ class Replay:
     def _verify(self, replayed: list[Tensors]) -> None:
         by_output = zip(zip(*replayed, strict=True), zip(*self._sketches, strict=True), strict=True)
         if not are_small([gap(*pair) for pair in by_output], REPLAY_SHARE * tolerance(half=self._is_half)):
-            raise UnsplittableError("its weights or its inputs were changed between forward and backward")
+            raise UnsplittableError("it gave another result in backward, so something has changed since forward")
 
 
 def _gradient_or_zeros(tensor: Tensor) -> Tensor:

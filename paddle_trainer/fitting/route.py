@@ -66,7 +66,8 @@ class Route:
     def splits(self, inputs: Batch) -> bool:
         """Ranks in lockstep all take the lightest setting of each lever that a budget has chosen."""
         levers = self.levers
-        if levers.adapts and (self.agreement.is_on or (self.way is Way.BACKBONE and levers.unknown_code)):
+        is_loss_whole = self.way is Way.BACKBONE and levers.unknown_code
+        if (self.agreement.is_on and levers.adapts) or (is_loss_whole and not self.agreement.is_on):
             levers.chunk_logits_that_cannot_fit(inputs)
         own = levers.choice
         if own.micro_batch_size is None and not levers.adapts:

@@ -57,8 +57,8 @@ def are_small(gaps: Sequence[Tensor], limit: float) -> bool:
 
 def rows_are_close(found: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> bool:
     """Whether each fingerprint is within a relative distance of its counterpart. It waits for the device once."""
-    if not expected:
-        return True
+    if not expected or len(found) != len(expected):
+        return len(found) == len(expected)
     with paddle.amp.auto_cast(enable=False):
         first, second = paddle.stack([paddle.stack(list(each)) for each in (found, expected)]).numpy().astype(float)
     return not (np.linalg.norm(first - second, axis=1) > limit * np.linalg.norm(second, axis=1)).any()

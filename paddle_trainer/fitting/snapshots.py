@@ -69,11 +69,26 @@ class Overwritten:
 
     def _save(self, target: Tensor) -> None:
         if (tensor := self._unwritten.pop(storage_of(target), None)) is not None:
-            self._earlier.append((tensor, tensor.detach()._copy_to(paddle.CPUPlace(), True)))
+            self._earlier.append((tensor, _on_host(tensor)))
 
     def restore(self) -> None:
         for tensor, values in self._earlier:
             tensor.detach().copy_(values, True)
+
+    @contextlib.contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """Inside, the tensors have their earlier values."""
+        current = [(tensor, _on_host(tensor)) for tensor, _ in self._earlier]
+        self.restore()
+        try:
+            yield
+        finally:
+            for tensor, values in current:
+                tensor.detach().copy_(values, True)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach()._copy_to(paddle.CPUPlace(), True)
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from paddle_trainer.nesting import copied, read_together
 from paddle_trainer.protocols import Batch, Call, Layer, Tensor, Trainer
 
 _MOST_CORRECTIONS = 3  # of one batch's weights
+_BETWEEN_BATCHES = ("on_substep_end", "on_load_data_end")  # a redone window would lose what a callback did there
 _ADVICE = f"Set offload_activations=True in place of micro_batch_size or, if the loss adds up over samples, {DECLARE}."
 Step = Callable[[Batch], Tensor]
 Weigh = Callable[[int, Tensor, dict[Site, Mean]], Tensor]  # takes a part's number, its loss and its means
@@ -65,7 +66,8 @@ class SplitSteps:
             self._warn_of_packing(inputs)
         if self._window_step != self._trainer.state.global_step or not self._in_train:
             self._open_window()
-        if self.route.levers.unknown_code or (self._window and provenance.listens_between_batches(self._trainer)):
+        events = ("on_compute_loss", *(_BETWEEN_BATCHES if self._window else ()))
+        if self.route.levers.unknown_code or provenance.has_listener(self._trainer, *events):
             self._is_repeatable = False
         self._window.append(batch := _Attempt(inputs, training_step))
         with self._exchange.around_batch(model):
@@ -119,8 +121,10 @@ class SplitSteps:
         route = self.route
         batch.is_split, batch.has_begun_backward = route.splits(batch.inputs), False
 
+        has_lighter_choice = self._may_redo_alone(batch) and route.lighter(batch.inputs) is not None
+
         def can_retreat() -> bool:
-            return self._may_redo_alone(batch) and route.lighter(batch.inputs) is not None
+            return has_lighter_choice and self._may_redo_alone(batch)
 
         def backward(run: Call, *args: object) -> object:
             batch.has_begun_backward = True

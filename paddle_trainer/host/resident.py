@@ -1,6 +1,7 @@
 """Two gauges of this process's resident memory: the kernel's high-water mark, and a sampler for everywhere else."""
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -14,16 +15,18 @@ from paddle_trainer.units import KIB, MIB
 
 _SELF_TEST_BYTES = 6 * MIB
 _SAMPLE_SECONDS = 0.005
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_process = functools.cache(psutil.Process)
 
 
 def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
 
 
 def trim_heap() -> None:
     """Gives the system back what glibc's malloc has kept of freed blocks. Other C libraries keep little."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 class KernelResident:

@@ -9,6 +9,8 @@ from paddle_trainer.compat.device import not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.planning.margin import Chunks
 
+_SPARE = 0.02  # of the limit, for what is allocated beside the chunks
+
 
 class Arena:
     """Lays a device's cache out, so that a step's large tensors share one chunk and nothing else is in it.
@@ -27,14 +29,14 @@ class Arena:
 
     def close(self) -> None:
         self._uncached.close()
-        self._recorder.device.empty_cache()
+        self._recorder.release_cache()
 
     def _stop_caching(self) -> None:
         """Without a cache each tensor gets a chunk of its own, so those that stay pin nothing. That is slow."""
         self._uncached.close()
         self._uncached.enter_context(self._recorder.releasing())
         self._uncached.enter_context(not_caching())
-        self._recorder.device.empty_cache()
+        self._recorder.release_cache()
 
     def after_pass(self, *, will_grow: bool) -> None:
         """`will_grow` if the optimizer has yet to make its state."""
@@ -50,7 +52,7 @@ class Arena:
             return
         self._uncached.close()
         if chunks or self._laid_out:
-            recorder.device.empty_cache()
+            recorder.release_cache()
         self._laid_out = None
         if chunks:
             self._reserve(chunks)
@@ -61,7 +63,8 @@ class Arena:
             with self._recorder.unrecorded():
                 held = [paddle.empty([size // 4], "float32") for size in chunks.small]
                 left = self._limit - (self._recorder.reserved_bytes() or 0)
-                if (size := chunks.arena_within(left)) > 0:
+                room = max(left - round(_SPARE * self._limit), min(left, chunks.arena))
+                if (size := chunks.arena_within(room)) > 0:
                     held.append(paddle.empty([size // 4], "float32"))
                 held.clear()
         except Exception as error:  # another process has taken the room. The pass may yet find enough.

@@ -138,17 +138,20 @@ class _Run:
         if obstacle := self._against_probes(levers):
             self._no_pick = f"There is no forecast, because {obstacle}."
         else:
-            try:
-                with levers.cap.holding(offloads=False, trains=True):
-                    self.pick = Pick(self._trainer, batch, self._limit)
-            except Exception as error:  # if it is the job's own, its first pass will raise it again
-                logger.debug("No pick", exc_info=error)
-                self._no_pick = str(error) if isinstance(error, PlanningError) else f"No forecast: {in_brief(error)}."
-            levers.close()  # the probes have loaded libraries, which take room
-            levers.session.restart_step()
+            with levers.session.probing():
+                self._probe(levers, batch)
         if self._no_pick:
             limit = format_bytes(self._limit)
             logger.info("memory_budget of %s: it makes room as memory fills up. %s", limit, self._no_pick)
+
+    def _probe(self, levers: Levers, batch: Batch) -> None:
+        try:
+            with levers.cap.holding(offloads=False, trains=True):
+                self.pick = Pick(self._trainer, batch, self._limit)
+        except Exception as error:  # if it is the job's own, its first pass will raise it again
+            logger.debug("No pick", exc_info=error)
+            self._no_pick = str(error) if isinstance(error, PlanningError) else f"No forecast ({in_brief(error)})."
+        levers.close()  # the probes have loaded libraries, which take room
 
     def _against_probes(self, levers: Levers) -> str | None:
         layout = Layout.of_trainer(self._trainer)

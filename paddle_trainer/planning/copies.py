@@ -86,6 +86,10 @@ class _Copier:
             return functools.partial(inner(value.func), *inner(value.args), **inner(value.keywords))
         if isinstance(value, dict | list | set | deque) or type(value) is tuple:
             return self._copy_container(value, inner)
+        if type(value) is types.SimpleNamespace:
+            return types.SimpleNamespace(**inner(vars(value)))
+        if hasattr(value, "__slots__") and not hasattr(value, "__dict__") and is_users_module(type(value).__module__):
+            return copy.copy(value)
         if not _may_keep_state(value, is_root=depth == 1) or (made := copy.copy(value)) is value:
             return value
         if hasattr(type(made), "__del__"):  # it would close what the two share
@@ -114,8 +118,7 @@ def _may_keep_state(value: object, *, is_root: bool) -> bool:
     if "callback_handler" in attributes:  # a trainer
         return False
     is_random = any(isinstance(held, GENERATORS) for held in attributes.values())
-    is_holder = isinstance(value, paddle.io.Dataset | types.SimpleNamespace)
-    return is_root or is_random or is_holder or is_users_module(type(value).__module__)
+    return is_root or is_random or isinstance(value, paddle.io.Dataset) or is_users_module(type(value).__module__)
 
 
 @functools.cache

@@ -100,7 +100,7 @@ def measure_room(to_come: Sequence[int] = ()) -> Room:
     """`to_come` are the sizes of the tensors that training has yet to make and keep."""
     recorder = get_recorder()
     device = recorder.device
-    device.empty_cache()
+    recorder.release_cache()
     limit = next((limit for limit in recorder.limits() if device.is_cpu or limit.kind == "device"), None)
     if device.is_cpu:
         overhead = max(resident_bytes() - (recorder.live_bytes() or 0), 0)
@@ -133,7 +133,7 @@ def _taken_from_gaps(recorder: Recorder, sizes: Sequence[int], gaps: int) -> int
                 if recorder.reserved_bytes() == reserved:
                     continue
                 held.pop()
-            recorder.device.empty_cache()
+            recorder.release_cache()
             too_large = size
     return sum(4 * each.shape[0] for each in held)
 

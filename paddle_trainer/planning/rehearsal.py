@@ -56,7 +56,7 @@ def rehearsal(trainer: Trainer) -> Iterator[None]:
         writes_undone([*parameters, *tensors]),
         _gradients_kept(list(filter(is_trained, [*parameters, *tensors]))),
     ):
-        for name in ("callback_handler", "control", "lr_scheduler"):
+        for name in ("args", "callback_handler", "control", "lr_scheduler"):
             setattr(trainer, name, copy.copy(getattr(trainer, name)))
         trainer.callback_handler.callbacks, trainer.state = [], copy.deepcopy(trainer.state)
         if trainer.optimizer is None:

@@ -178,6 +178,15 @@ class Session:
         self.in_pass = in_pass
         self.enter(phase, step)
 
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """For a budget's probes, whose time and tensors are in no step's figures and in no stage's peak."""
+        recorder = get_recorder()
+        with self.apart("eval"), contextlib.ExitStack() as stack:
+            for meter in filter(None, (recorder.tensors, recorder.reserved)):
+                stack.enter_context(meter.apart())
+            yield
+
     @harmless
     def begin_loading(self) -> None:
         """A checkpoint, until the next boundary."""

@@ -1,13 +1,13 @@
 """Models with their data and losses, and a way to see the gradients that a trainer's optimizer is given."""
 
 import logging
-import types
 
 import numpy as np
 import paddle
 import pytest
 from paddle.nn import functional
 
+from paddle_trainer.fitting import provenance
 from tests.support import models, stack
 from tests.support.training import callback, keep_logs, make_trainer, step_logs
 
@@ -117,26 +117,8 @@ def masked_mean(logits, inputs, _):
     return (each(logits, inputs) * inputs["mask"]).sum() / inputs["mask"].sum().clip(min=1)
 
 
-def hinge(logits, inputs, _):
-    """Some rows count once and have no loss."""
-    return (functional.relu(logits[:, 0]) * inputs["mask"]).sum() / inputs["mask"].sum()
-
-
 def counted_in_python(logits, inputs, _):
     return (each(logits, inputs) * inputs["mask"]).sum() / max(float(inputs["mask"].sum()), 1)
-
-
-def annealed(logits, inputs, trainer):
-    return each(logits, inputs).mean() + trainer.state.global_step * masked_mean(logits * 2, inputs, trainer)
-
-
-def penalised(logits, inputs, trainer):
-    return masked_mean(logits, inputs, trainer) + (trainer.model.head.weight**2).mean()
-
-
-def sometimes_absent(logits, inputs, trainer):
-    loss = each(logits, inputs).mean()
-    return loss + masked_mean(logits * 2, inputs, trainer) if inputs["mask"].sum() > 0 else loss
 
 
 def confident_llama():
@@ -161,7 +143,6 @@ def static_mlp():
     return {"model": paddle.jit.to_static(models.Mlp(), full_graph=True), "rows": models.mlp_rows(ROWS)}
 
 
-CLASS_WEIGHTS = [0.2, 1.0, 5.0]
 UPSTREAMS = {
     "sequence classification": lambda: {"model": models.bert(), "rows": models.classification_rows(ROWS, shortest=4)},
     "token classification": token_classification,
@@ -177,16 +158,7 @@ UPSTREAMS = {
 USERS = {
     "pretraining with a criterion": pretraining_with_criterion,
     "static": static_mlp,
-    "sum": lambda: on_mlp(lambda logits, inputs, _: each(logits, inputs).sum()),
-    "class weights": lambda: on_mlp(
-        lambda logits, inputs, _: functional.cross_entropy(logits, inputs["labels"], paddle.to_tensor(CLASS_WEIGHTS))
-    ),
     "masked mean": lambda: on_mlp(masked_mean),
-    "hinge": lambda: on_mlp(hinge),
-    "counted in python": lambda: on_mlp(counted_in_python),
-    "annealed": lambda: on_mlp(annealed),
-    "penalised": lambda: on_mlp(penalised),
-    "sometimes absent": lambda: on_mlp(sometimes_absent),
 }
 CASES = UPSTREAMS | USERS
 
@@ -213,17 +185,9 @@ def build(output_dir, case, **arguments):
     return trainer
 
 
-def without_room(trainer):
-    """Makes the whole batch's loss run out of memory, as whole-batch logits would."""
-    compute_loss = type(trainer).compute_loss
-
-    def failing(self, model, inputs, *args, **kwargs):
-        if len(next(iter(inputs.values()))) > 4:
-            raise MemoryError
-        return compute_loss(self, model, inputs, *args, **kwargs)
-
-    trainer.compute_loss = types.MethodType(failing, trainer)
-    return trainer
+def as_if_upstreams():
+    """For the rest of the child, a test's own code is run again and in parts, as upstream's is."""
+    provenance.unknown_code = lambda trainer, step: None
 
 
 def messages(level=logging.WARNING):

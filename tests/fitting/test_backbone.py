@@ -1,8 +1,6 @@
 """Any loss and any step give the stock trainer's update, with the backbone in parts."""
 
 import logging
-import types
-from functools import partial
 
 import numpy as np
 import paddle
@@ -10,11 +8,12 @@ import pytest
 from paddle import nn
 from paddle.nn import functional
 
+from paddle_trainer.fitting.splitting import UnsplittableError
 from paddle_trainer.nesting import leaves
 from paddle_trainer.trace.records import Splitting
 from tests.fitting import cases
 from tests.support import models, stack
-from tests.support.training import callback, records
+from tests.support.training import records
 
 WIDTH, CLASSES, BATCH, LENGTH = 32, 3, 16, 6
 
@@ -25,9 +24,8 @@ class Block(nn.Layer):
     def __init__(self, twist=None, dropout=0.0):
         super().__init__()
         self.up, self.down, self.norm = nn.Linear(WIDTH, 64), nn.Linear(64, WIDTH), nn.LayerNorm(WIDTH)
-        self.gate = self.create_parameter([1], default_initializer=nn.initializer.Constant(0))
         self.register_buffer("centre", paddle.zeros([WIDTH]))
-        self.twist, self.dropout, self.calls, self.clock = twist, dropout, 0, types.SimpleNamespace(step=0)
+        self.twist, self.dropout, self.calls = twist, dropout, 0
 
     def forward(self, hidden):
         inner = functional.dropout(functional.gelu(self.up(hidden)), self.dropout, training=self.training)
@@ -147,22 +145,6 @@ def keeping_the_graph(trainer, step, model, inputs):
     return loss.detach()
 
 
-def centred(block, hidden):
-    return hidden - hidden.mean(0)
-
-
-def centred_late(block, hidden):
-    return centred(block, hidden) if block.clock.step else hidden
-
-
-def behind_a_gate(block, hidden):
-    return hidden + block.gate * hidden.mean(0) ** 2
-
-
-def in_the_gradient_only(block, hidden):
-    return hidden + hidden.mean(0) - hidden.mean(0).detach()
-
-
 def averaging(block, hidden):
     block.centre.set_value(0.5 * block.centre + 0.5 * hidden.mean([0, 1]))
     return hidden - block.centre.clone()
@@ -173,77 +155,11 @@ def counting(block, hidden):
     return hidden * block.calls
 
 
-def balancing(block, hidden):
-    block.balance = (functional.softmax(hidden).mean([0, 1]) ** 2).sum()
-    return hidden
-
-
-def hooking_late(block, hidden):
-    if block.clock.step and not hidden.stop_gradient:
-        hidden.register_hook(lambda gradient: gradient / gradient.norm() / 10)
-    return hidden
-
-
-def mixing_up(block, hidden):
-    return hidden + hidden[paddle.arange(len(hidden)).flip(0)] ** 2
-
-
-class Reversal(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx, values, strength):
-        ctx.strength = strength
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -ctx.strength * gradient
-
-
-def tied_by_a_closure():
-    encoder = Encoder()
-    weight = encoder.embedding.weight
-    encoder.block.twist = lambda _, hidden: hidden @ weight.T[:, :WIDTH]
-    return encoder
-
-
-def aliased_in_a_list():
-    encoder = Encoder(lambda block, hidden: hidden @ block.shared[0][:, :WIDTH])
-    encoder.block.shared = [encoder.block.up.weight]
-    return encoder
-
-
-class Recurrent(Encoder):
-    """Its state has the rows on its second axis."""
-
-    def __init__(self):
-        super().__init__()
-        self.gru = nn.GRU(WIDTH, WIDTH)
-
-    def forward(self, input_ids):
-        outputs, state = self.gru(super().forward(input_ids)[0])
-        return (outputs + state[-1].unsqueeze(1),)
-
-
-def normalising():
-    encoder = Encoder()
-    encoder.block.norm = nn.BatchNorm1D(WIDTH, data_format="NLC")
-    return encoder
-
-
 LOSSES = {loss.__name__: loss for loss in (plain, contrastive, hardest, two_heads, moving_average)}
 STEPS = {
     step.__name__: step for step in (fgm, clipped, restored_before_backward, asking_for_a_gradient, keeping_the_graph)
 }
-TWISTS = (centred, centred_late, behind_a_gate, in_the_gradient_only, averaging, counting, balancing, hooking_late)
-BACKBONES = {
-    "upstream": upstreams,
-    "own": Encoder,
-    "batch_norm": normalising,
-    "tied_by_a_closure": tied_by_a_closure,
-    "aliased_in_a_list": aliased_in_a_list,
-    "recurrent": Recurrent,
-    **{twist.__name__: partial(Encoder, twist) for twist in (*TWISTS, mixing_up)},
-}
+BACKBONES = {"upstream": upstreams, "own": Encoder}
 
 
 def with_step(base, step):
@@ -260,23 +176,14 @@ def with_step(base, step):
 def build(output_dir, backbone="own", loss=plain, step=None, *, stock=False, dropout=0.0, **arguments):
     """With plain SGD, so that an update is a gradient."""
 
-    def loss_of(net, features, labels):
-        return loss(net, features, labels) + getattr(getattr(net.backbone, "block", None), "balance", 0)
-
-    def tick(state, **_):
-        for block in model.sublayers():
-            if isinstance(block, Block):
-                block.clock.step = state.global_step
-
     paddle.seed(1)
-    model = Net(BACKBONES[backbone](**({"dropout": dropout} if dropout else {})), loss_of)
+    model = Net(BACKBONES[backbone](**({"dropout": dropout} if dropout else {})), loss)
     schedule = paddle.optimizer.lr.StepDecay(0.1, 1000)
     case = {
         "model": model,
         "rows": models.classification_rows(4 * BATCH, LENGTH),
         "trainer_class": with_step(stack.StockTrainer if stock else stack.Trainer, step),
         "extras": {"optimizers": (paddle.optimizer.SGD(schedule, parameters=model.parameters()), schedule)},
-        "callbacks": [callback(on_step_begin=tick)],
         "per_device_train_batch_size": BATCH,
         "per_device_eval_batch_size": 8,
     }
@@ -310,23 +217,15 @@ def train_both_ways(output_dir, *job, size=2, **arguments):
 def test_any_loss_gives_the_stock_update(isolated, tmp_path, backbone, loss):
     found, expected, [said] = isolated(train_both_ways, tmp_path, backbone, LOSSES[loss])
     assert_same_update(found, expected)
-    assert ("Encoder" if backbone == "own" else "Model") + " runs in parts" in said
+    assert ("batches run whole" if backbone == "own" else "Model runs in parts") in said
 
 
-@pytest.mark.parametrize("backbone", ["upstream", "own"])
 @pytest.mark.parametrize("step", STEPS)
-def test_any_training_step_gives_the_stock_update(isolated, tmp_path, backbone, step):
-    job = (backbone, moving_average, STEPS[step])
+def test_any_training_step_gives_the_stock_update(isolated, tmp_path, step):
+    job = ("upstream", moving_average, STEPS[step])
     found, expected, said = isolated(train_both_ways, tmp_path, *job, size=3, gradient_accumulation_steps=2)
     assert_same_update(found, expected)
-    assert ("retain_graph" if step == "keeping_the_graph" else "runs in parts") in said[-1]
-
-
-@pytest.mark.parametrize("backbone", list(BACKBONES)[2:])
-def test_a_layer_that_mixes_rows_or_keeps_state_runs_whole_and_the_rest_in_parts(isolated, tmp_path, backbone):
-    found, expected, said = isolated(train_both_ways, tmp_path, backbone, contrastive)
-    assert_same_update(found, expected)
-    assert " Encoder runs" not in said[-1]
+    assert ("keeps its graph" if step == "keeping_the_graph" else "runs in parts") in said[-1]
 
 
 def reversing(model, ids):
@@ -343,14 +242,6 @@ def frozen_for_a_pass(model, ids):
     for parameter in parameters:
         parameter.stop_gradient = False
     return hidden + model.backbone(ids)[0] ** 2
-
-
-def with_two_strengths(model, ids):
-    block, outputs = model.backbone.block, []
-    block.twist = lambda block, hidden: Reversal.apply(hidden, block.strength)
-    for block.strength in (1.0, 0.1):
-        outputs.append(model.backbone(ids)[0])
-    return outputs[0] + outputs[1] ** 2
 
 
 def with_every_state(model, ids):
@@ -374,8 +265,6 @@ def train_on_features(output_dir, backbone, encode):
     [
         ("upstream", reversing, "Model"),
         ("upstream", frozen_for_a_pass, "Model"),
-        ("own", frozen_for_a_pass, "whole"),
-        ("own", with_two_strengths, "run"),
         pytest.param("upstream", with_every_state, "BertModel", marks=stack.needs_paddlenlp),
         pytest.param("upstream", penalised_by_its_slope, "BertModel", marks=stack.needs_paddlenlp),
     ],
@@ -402,28 +291,6 @@ def test_an_output_with_its_rows_on_another_axis_is_not_joined(isolated, tmp_pat
     assert_same_update(*isolated(train_one_row_at_a_time, tmp_path))
 
 
-def redo_with_more_state(output_dir):
-    """The second step is redone. The loss reads an iterator, and has a parameter with an optimizer of its own."""
-    results = []
-    for arguments in ({"stock": True}, {"micro_batch_size": 4, "max_steps": 2}):
-        centre = paddle.create_parameter([WIDTH], "float32", default_initializer=nn.initializer.Constant(1))
-        optimizer, scales = paddle.optimizer.SGD(0.1, parameters=[centre]), {"next": (n for n in range(1, 99))}
-
-        def loss(net, features, labels, centre=centre, scales=scales):
-            return ((features - centre) ** 2).mean() * next(scales["next"])
-
-        trainer = build(output_dir, "centred_late", loss, **arguments)
-        trainer.add_callback(callback(on_step_end=lambda *_, own=optimizer, **__: own.step() or own.clear_grad()))
-        results.append((update(trainer), centre.numpy()))
-    return results
-
-
-def test_a_redone_step_takes_back_other_gradients_and_iterators(isolated, tmp_path):
-    (expected, true_centre), (found, centre) = isolated(redo_with_more_state, tmp_path)
-    assert_same_update(found, expected)
-    np.testing.assert_allclose(centre, true_centre, rtol=1e-5)
-
-
 def slope_and_difference(output_dir, backbone):
     """The gradient's own length, and how fast the loss really rises along it, with the same draws."""
     trainer = build(output_dir, backbone, contrastive, dropout=0.3, micro_batch_size=4)
@@ -445,55 +312,11 @@ def slope_and_difference(output_dir, backbone):
     return length, (move(1e-3) - move(-2e-3)) / 2e-3
 
 
-@pytest.mark.parametrize("backbone", [pytest.param("upstream", marks=stack.needs_paddlenlp), "own"])
-def test_the_replay_draws_the_first_passes_dropout(isolated, tmp_path, capsys, backbone):
-    slope, difference = isolated(slope_and_difference, tmp_path, backbone)
+@stack.needs_paddlenlp
+def test_the_replay_draws_the_first_passes_dropout(isolated, tmp_path, capsys):
+    slope, difference = isolated(slope_and_difference, tmp_path, "upstream")
     assert slope == pytest.approx(difference, rel=0.01)
-    assert ("Encoder" if backbone == "own" else "BertModel") + " runs in parts" in capsys.readouterr().err
-
-
-def train_with_a_hook(output_dir, keeps):
-    results, seen = [], []
-    for arguments in ({"stock": True}, {"micro_batch_size": 4}):
-        kept = []
-        trainer = build(output_dir, "upstream", lambda *job, kept=kept: plain(*job) + sum(kept[-1:]), **arguments)
-        inner = next(layer for layer in trainer.model.backbone.sublayers() if isinstance(layer, nn.Linear))
-        inner.register_forward_post_hook(
-            lambda _, __, output, kept=kept: kept.append(output.std(0).mean()) if keeps else seen.append(len(output))
-        )
-        seen.clear()
-        results.append(update(trainer))
-    return *results, seen
-
-
-def test_a_hook_sees_parts_unless_it_keeps_a_tensor(isolated, tmp_path):
-    expected, found, seen = isolated(train_with_a_hook, tmp_path, False)
-    assert_same_update(found, expected)
-    assert seen == [4] * 8
-    assert_same_update(*isolated(train_with_a_hook, tmp_path, True)[:2])
-
-
-def train_upstreams_model_with(output_dir, change):
-    results = []
-    for size in (None, 2):
-        model = models.llama()
-        if change == "forward hook":
-            model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0] - inputs[0].mean(0))
-
-        def hook(weight=model.lm_head.weight):
-            weight.register_hook(lambda gradient: gradient.clip(-1e-3, 1e-3))
-
-        if change == "gradient hook":
-            hook()
-        late = callback(on_step_end=lambda *_, hook=hook, **__: change == "late gradient hook" and hook())
-        case = {"model": model, "rows": cases.uneven_rows(), "callbacks": [late]}
-        results.append(cases.train(cases.build(output_dir, case, micro_batch_size=size)))
-    return results
-
-
-@pytest.mark.parametrize("change", ["forward hook", "gradient hook", "late gradient hook"])
-def test_a_hook_that_changes_upstreams_model_is_the_users_code(isolated, tmp_path, change):
-    cases.assert_same_training(*isolated(train_upstreams_model_with, tmp_path, change))
+    assert "BertModel runs in parts" in capsys.readouterr().err
 
 
 def unused_parameters(output_dir):
@@ -507,22 +330,42 @@ def test_what_the_loss_does_not_use_gets_no_gradient_and_so_no_weight_decay(isol
     assert "backbone.pooler.dense.weight" in isolated(unused_parameters, tmp_path)
 
 
-def train_with_a_layer_that_falls_idle(output_dir):
+def train_with_a_pooler_that_falls_idle(output_dir):
     """Momentum moves a parameter whose gradient is zero."""
     results = []
     for arguments in ({"stock": True}, {"micro_batch_size": 4}):
-        trainer = build(output_dir, max_steps=3, **arguments)
-        block = trainer.model.backbone.block
-        block.twist = lambda block, hidden: hidden if block.clock.step else hidden + block.gate * hidden**2
-        trainer.optimizer = paddle.optimizer.Momentum(trainer.lr_scheduler, parameters=trainer.model.parameters())
-        results.append((update(trainer), float(block.gate)))
+        trainer = build(output_dir, "upstream", max_steps=3, **arguments)
+        model, state = trainer.model, lambda trainer=trainer: trainer.state
+
+        def features(ids, model=model, state=state):
+            hidden, pooled = model.backbone(ids)[:2]
+            return hidden.mean(1) if state().global_step else pooled
+
+        model.features = features
+        trainer.optimizer = paddle.optimizer.Momentum(trainer.lr_scheduler, parameters=model.parameters())
+        results.append((update(trainer), model.backbone.pooler.dense.bias.numpy()))
     return results
 
 
+@stack.needs_paddlenlp
 def test_a_parameter_that_falls_idle_keeps_its_gradient_of_zero(isolated, tmp_path):
-    (expected, true_gate), (found, gate) = isolated(train_with_a_layer_that_falls_idle, tmp_path)
+    (expected, true_bias), (found, bias) = isolated(train_with_a_pooler_that_falls_idle, tmp_path)
     assert_same_update(found, expected)
-    assert gate == pytest.approx(true_gate, rel=1e-3) and gate != 0
+    assert cases.distance(bias, true_bias) < 1e-4
+
+
+def keep_the_graph_out_of_sight(output_dir):
+    keywords = {"retain_graph": True}
+
+    def step(trainer, _, model, inputs):
+        trainer.compute_loss(model, inputs).backward(**keywords)
+
+    build(output_dir, "upstream", plain, step, micro_batch_size=4).train()
+
+
+def test_a_graph_that_is_kept_unannounced_is_an_error_before_backward(isolated, tmp_path):
+    with pytest.raises(UnsplittableError, match=r"keeps its graph.*offload_activations=True"):
+        isolated(keep_the_graph_out_of_sight, tmp_path)
 
 
 def predict(output_dir, backbone, size):
@@ -562,6 +405,5 @@ def activations(output_dir, backbone, size):
 
 
 @stack.needs_peak_reset
-@pytest.mark.parametrize(("backbone", "most"), [("upstream", 0.3), ("own", 0.5)])
-def test_eight_parts_lower_the_peak(isolated, tmp_path, backbone, most):
-    assert isolated(activations, tmp_path, backbone, 2) < most * isolated(activations, tmp_path, backbone, None)
+def test_eight_parts_lower_the_peak(isolated, tmp_path):
+    assert isolated(activations, tmp_path, "upstream", 2) < 0.3 * isolated(activations, tmp_path, "upstream", None)

@@ -11,15 +11,13 @@ from tests.fitting import cases
 from tests.support import models, stack
 
 # PaddleFormers' Llama counts labels, where PaddleNLP's counts losses above zero.
-UNPREDICTABLE = {"class weights", "question answering", *([] if stack.FORMERS else ["llama with losses of zero"])}
+UNPREDICTABLE = {"question answering", *([] if stack.FORMERS else ["llama with losses of zero"])}
 
 
-def train_and_predict(output_dir, name, sizes, *, has_room=True, **arguments):
+def train_and_predict(output_dir, name, sizes, **arguments):
     results, warned, said = [], cases.messages(), cases.messages(logging.INFO)
     for size in sizes:
         trainer = cases.build(output_dir, cases.CASES[name](), micro_batch_size=size, **arguments)
-        if size and not has_room:
-            cases.without_room(trainer)
         results.append(cases.train(trainer) | {"outputs": []})
         if not (stack.FORMERS and "lora" in name):
             trainer.compute_metrics = lambda _: {}  # without it, upstream keeps no outputs
@@ -54,17 +52,8 @@ def test_upstreams_own_losses_are_weighted(isolated, tmp_path, name):
 def test_a_users_loss_runs_whole(isolated, tmp_path, name):
     results, warned, said = isolated(train_and_predict, tmp_path, name, [None, 3])
     assert_same_results(*results)
-    assert ("to_static" in warned[0]) if name == "static" else not warned
+    assert not warned if name == "pretraining with a criterion" else "batches run whole" in warned[0]
     assert not any("weighted" in line for line in said)
-
-
-@pytest.mark.parametrize("name", cases.USERS)
-def test_a_users_loss_that_does_not_fit_falls_back_to_weights(isolated, tmp_path, name):
-    results, warned, said = isolated(train_and_predict, tmp_path, name, [None, 3, 1], has_room=False)
-    assert_same_results(*results)
-    assert len(warned) == 4  # once for each trainer's training, and once for its prediction
-    assert all("unproved" in line and "micro_batch_weight" in line for line in warned)
-    assert measures(said) == (name in UNPREDICTABLE)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama with losses of zero"])
@@ -90,13 +79,13 @@ def test_accumulating_by_hand_is_wrong_on_the_same_rows(isolated, tmp_path):
 
 def train_on_labels_that_turn_uneven(output_dir, loss_of):
     """In the first batch every count gives the same weights."""
+    cases.as_if_upstreams()
     results = []
     for size in (None, 2):
         case = cases.on_mlp(loss_of)
         for row in case["rows"].rows[: cases.BATCH]:
             row["mask"] = np.float32(1)
-        trainer = cases.build(output_dir, case, micro_batch_size=size)
-        results.append(cases.train(cases.without_room(trainer) if size else trainer))
+        results.append(cases.train(cases.build(output_dir, case, micro_batch_size=size)))
     return results
 
 
@@ -107,6 +96,7 @@ def test_an_even_first_batch_does_not_settle_the_weights(isolated, tmp_path, los
 
 
 def train_with_loss_scaling(output_dir, size):
+    cases.as_if_upstreams()
     trainer = cases.build(output_dir, cases.CASES["masked mean"](), micro_batch_size=size)
     # The model stays in float32. The scaler turns itself off on a CPU, and unless it believes in float16.
     paddle.amp.grad_scaler.amp_global_state().amp_dtype = "float16"

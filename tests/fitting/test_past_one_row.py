@@ -1,5 +1,6 @@
 """`auto_micro_batch` where one row does not fit: it chunks the loss and recomputes blocks, for the same update."""
 
+import contextlib
 import logging
 from functools import partial
 
@@ -87,16 +88,15 @@ def test_it_takes_the_levers_in_turn_and_redoes_the_whole_window(on_device, tmp_
 
 
 @pytest.mark.slow
-def test_a_lever_that_the_users_code_refuses_is_given_up(on_device, tmp_path):
+def test_the_users_loss_gets_its_logits_and_its_activations_are_offloaded(on_device, tmp_path):
     found = on_device(train, tmp_path / "automatic", reading_the_logits, 14, auto_micro_batch=True)
     cases.assert_same_training(found, on_device(train, tmp_path, reading_the_logits))
-    assert "Going on without loss_chunk_size" in found["said"]
-    assert found["choices"][-1][1] is None and found["choices"][-1][2] > 0
+    assert "offloaded" in found["said"] and not found["choices"]
 
 
 def test_what_the_user_set_is_kept_and_the_error_says_so(on_device, tmp_path):
-    settings = {"auto_micro_batch": True, "recompute_layers": 1, "loss_chunk_size": 0}
-    words = "nothing left to try.*recompute_layers=1. It leaves loss_chunk_size and recompute_layers as you set"
+    settings = {"auto_micro_batch": True, "recompute_layers": 1, "loss_chunk_size": 0, "offload_activations": False}
+    words = "nothing left to try.*recompute_layers=1. It leaves loss_chunk_size and recompute_layers and offload"
     with pytest.raises(MemoryError, match=words):
         on_device(train, tmp_path, many_blocks, 14, **settings)
     [failure] = records(tmp_path, Failure)
@@ -170,7 +170,9 @@ def train_under_unequal_choices(output_dir, mode, applies):
     trainer = mode.trainer(output_dir, **test_modes.LIKE_SGD | {"skip_memory_metrics": False})
     if applies:
         choice = [Choice(recompute_layers=1), Choice(2, 8)][paddle.distributed.get_rank()]
-        adapter_of(trainer).fitter.apply(choice)
+        trainer.args.auto_micro_batch = True
+        budget = adapter_of(trainer).budget
+        budget.steering = lambda levers, batch: contextlib.nullcontext(levers.start_from(choice))
     return test_modes.outcome(trainer)[0]
 
 

@@ -413,7 +413,7 @@ REFUSED = {
     "Mlp has no repeated blocks": dict,
     "has only 3 repeated blocks, such as blocks.0": lambda: tower() | {"recompute_layers": 4},
     "to_static": cases.static_mlp,
-    "Block: it gave another result": partial(tower, step=scaling_its_weights),
+    "Block: it made other tensors": partial(tower, step=scaling_its_weights),
     "changes in place a tensor that backward needs": lambda: tower(overwriting) | {"recompute_layers": 3},
     "takes a gradient inside its forward": partial(tower, taking_a_gradient),
     "InPlace: it changes its input": partial(tower, blocks=lambda: [InPlace(), InPlace()]),

@@ -3,6 +3,7 @@
 import logging
 import resource
 import traceback
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -10,10 +11,12 @@ import psutil
 import pytest
 
 from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.capture import recorder
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.levers import Backoff
-from paddle_trainer.host import limits
+from paddle_trainer.host.resident import KernelResident
 from paddle_trainer.trace.records import Failure, Limit, MicroBatch
 from paddle_trainer.training.mixin import adapter_of
 from paddle_trainer.units import MIB
@@ -56,6 +59,7 @@ class Hungry(models.Mlp):
 
 def build(output_dir, model, widths, **arguments):
     """A batch for each width."""
+    cases.as_if_upstreams()
     rows = models.mlp_rows(BATCH * len(widths)).rows
     rows = [row | {"need": np.zeros(widths[index // BATCH], "float32")} for index, row in enumerate(rows)]
     sizes = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": BATCH}
@@ -104,18 +108,17 @@ def test_a_failure_in_a_window_gives_the_run_that_was_split_from_the_start(reque
     cases.assert_same_training(found, expected)
     np.testing.assert_array_equal(found["weights"], expected["weights"])
     assert recorded == [("train", 1, 4, "out_of_memory")]
-    shrunk, fell_back = (line for line in warned if "micro-batch" in line.lower())
-    assert shrunk == "Out of memory. Trying again with a micro-batch size of 4."
-    assert "unproved" in fell_back
+    assert warned == ["Out of memory. Trying again with a micro-batch size of 4."]
     assert errors == 1
 
 
 def fail_after_a_budget_resized_the_window(output_dir):
     def resize(state, **_):
-        adapter_of(trainer).fitter.apply(Choice(BATCH))
+        adapter_of(trainer).fitter._training.start_from(Choice(BATCH))
 
     arguments = {"widths": [1, 2], "gradient_accumulation_steps": 2, "max_steps": 1}
     expected = cases.train(build(output_dir / "split", Hungry(24), micro_batch_size=4, **arguments))
+    provenance.has_listener = lambda *_: False
     callbacks = [limited(300), callback(on_substep_end=resize)]
     trainer = build(output_dir, Hungry(24), auto_micro_batch=True, callbacks=callbacks, **arguments)
     return cases.train(trainer), expected, changes(output_dir)
@@ -124,7 +127,7 @@ def fail_after_a_budget_resized_the_window(output_dir):
 def test_a_new_size_in_the_middle_of_a_window_loses_none_of_its_batches(isolated, tmp_path):
     found, expected, recorded = isolated(fail_after_a_budget_resized_the_window, tmp_path)
     cases.assert_same_training(found, expected)
-    assert recorded == [("train", 1, BATCH, "budget"), ("train", 1, 4, "out_of_memory")]
+    assert recorded == [("train", 1, 4, "out_of_memory")]
 
 
 def wide_mlp():
@@ -142,6 +145,7 @@ def llama():
 
 def train_under(output_dir, case, limit):
     """Also gives the phases in which memory ran out."""
+    cases.as_if_upstreams()
     phases, arguments = [], {"max_steps": 1, "skip_memory_metrics": False}
     get_recorder().count_error = lambda error: phases.append(
         "backward" if "backward" in (frame.name for frame in traceback.extract_tb(error.__traceback__)) else "forward"
@@ -236,19 +240,38 @@ def test_it_stops_when_the_optimizer_does_not_fit(on_device, tmp_path):
     assert on_device(fail, tmp_path, "optimizer") == ("out_of_memory", [], "optimizer", True)
 
 
-def train_under_a_limit_that_would_kill(output_dir):
-    """As a cgroup's does. Here nothing enforces it, so the whole batch would simply run."""
-    limits.host_limits = lambda: [Limit(kind="cgroup", bytes=psutil.Process().memory_info().rss + 300 * MIB)]
-    model, warned = Hungry(forward=48), cases.messages()
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    build(output_dir, model, [1], micro_batch_size=4, max_steps=1, skip_memory_metrics=True).train()
-    return model.passes, warned, resource.getrlimit(resource.RLIMIT_DATA) == before
+def train_under_a_limit_that_would_kill(output_dir, **arguments):
+    """As a cgroup's does. Here nothing enforces it, so only the process's own peak shows that it was kept."""
+    rows = models.causal_rows(2 * BATCH, 512)
+    trainer = cases.build(output_dir, {"model": models.llama(num_hidden_layers=6), "rows": rows}, **arguments)
+    trainer.model(paddle.ones([1, 64], "int64"))  # loads the maths libraries
+    limit = psutil.Process().memory_info().rss + 120 * MIB
+    recorder.host_limits = lambda: [Limit(kind="cgroup", bytes=limit)]
+    Path("/proc/self/clear_refs").write_text("5")
+    trainer.train()
+    return KernelResident().take()[1] / limit
 
 
-def test_a_whole_loss_falls_back_before_the_kernel_would_kill_it(isolated, tmp_path):
-    passes, [warning], is_restored = isolated(train_under_a_limit_that_would_kill, tmp_path)
-    assert passes == [4, 4]  # the attempts and the probes were taken back
-    assert "unproved" in warning and is_restored
+@pytest.mark.parametrize("setting", ["auto_micro_batch", "offload_activations"])
+def test_room_is_made_before_the_kernel_would_kill_the_process(isolated, tmp_path, setting):
+    assert isolated(train_under_a_limit_that_would_kill, tmp_path) > 1.05
+    assert isolated(train_under_a_limit_that_would_kill, tmp_path, **{setting: True}) < 1
+
+
+def fail_in_the_users_backward(output_dir):
+    unknown_code = provenance.unknown_code
+    model = Hungry(backward=24)
+    trainer = build(output_dir, model, [2], auto_micro_batch=True, callbacks=[limited(300)])
+    provenance.unknown_code = unknown_code
+    with pytest.raises((MemoryError, OSError)) as error:
+        trainer.train()
+    return model.passes, str(error.value)
+
+
+def test_the_users_code_is_not_run_again_and_the_error_says_why(on_device, tmp_path):
+    passes, message = on_device(fail_in_the_users_backward, tmp_path)
+    assert passes == [BATCH]
+    assert "because Hungry is your own code" in message and "one operator's own tensors" in message
 
 
 def raise_another_error(output_dir):

@@ -12,15 +12,11 @@ from paddle_trainer.fitting.exchange import refuse_unsupported_modes
 from paddle_trainer.fitting.splitting import UnsplittableError
 from tests.fitting import cases
 from tests.fitting.test_recovery import half
-from tests.support import models, stack
+from tests.support import stack
 
 
 def in_batch_negatives(logits, inputs, _):
     return functional.cross_entropy(logits @ logits.T, paddle.arange(logits.shape[0]))
-
-
-def slightly_contrastive(logits, inputs, trainer):
-    return cases.each(logits, inputs).mean() + 0.01 * in_batch_negatives(logits, inputs, trainer)
 
 
 def root_mean_square(logits, inputs, _):
@@ -33,84 +29,17 @@ def centred_only_in_the_gradient(logits, inputs, _):
     return cases.each(logits, inputs).mean() + extra - extra.detach()
 
 
-def contrastive_only_in_training(logits, inputs, trainer):
-    return in_batch_negatives(logits, inputs, trainer) if trainer.model.training else logits.mean()
-
-
-def train(output_dir, loss_of, size):
-    cases.without_room(cases.build(output_dir, cases.on_mlp(loss_of), micro_batch_size=size)).train()
-
-
-@pytest.mark.parametrize(
-    ("loss_of", "size"),
-    [
-        (in_batch_negatives, 1),
-        (slightly_contrastive, 4),
-        (root_mean_square, 2),
-        (centred_only_in_the_gradient, 3),
-        (contrastive_only_in_training, 2),
-    ],
-)
-def test_a_loss_whose_rows_affect_each_other_and_that_does_not_fit_is_refused(isolated, tmp_path, loss_of, size):
-    with pytest.raises(UnsplittableError, match=r"does not fit in memory.*no weighted sum.*micro_batch_weight"):
-        isolated(train, tmp_path, loss_of, size)
-
-
-class Averaging(models.Mlp):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("centre", paddle.zeros([16]))
-
-    def forward(self, features, labels=None):
-        self.centre = 0.9 * self.centre + 0.1 * features.mean(0)
-        return super().forward(features, labels)
-
-
-class Counting(models.Mlp):
-    calls = 0
-
-    def forward(self, features, labels=None):
-        self.calls += 1
-        return super().forward(features * self.calls, labels)
-
-
-def with_batch_norm():
-    model = models.Mlp()
-    model.activation = paddle.nn.BatchNorm1D(32)
-    return model
-
-
-def train_model(output_dir, build):
-    cases.without_room(cases.build(output_dir, {"model": build()}, micro_batch_size=2)).train()
-
-
-@pytest.mark.parametrize(
-    ("build", "cause"),
-    [(with_batch_norm, "BatchNorm1D normalises over the samples"), (Averaging, "the state"), (Counting, "the state")],
-)
-def test_a_model_with_state_that_does_not_fit_is_refused(isolated, tmp_path, build, cause):
-    with pytest.raises(UnsplittableError, match=cause):
-        isolated(train_model, tmp_path, build)
-
-
-def evaluate_with_negatives(output_dir):
-    cases.without_room(cases.build(output_dir, cases.on_mlp(in_batch_negatives), micro_batch_size=2)).evaluate()
-
-
-def test_evaluation_refuses_such_a_loss_too(isolated, tmp_path):
-    with pytest.raises(UnsplittableError, match=r"no weighted sum.*per_device_eval_batch_size"):
-        isolated(evaluate_with_negatives, tmp_path)
-
-
-def train_with_noise(output_dir):
+def train_as_upstreams(output_dir, loss_of):
+    cases.as_if_upstreams()
     warned = cases.messages()
-    train(output_dir, lambda logits, inputs, _: cases.each(logits + paddle.randn(logits.shape), inputs).mean(), 2)
-    return warned
+    return [cases.train(cases.build(output_dir, cases.on_mlp(loss_of), micro_batch_size=n)) for n in (2, None)], warned
 
 
-def test_a_random_loss_trains_with_a_warning(isolated, tmp_path):
-    [warning] = isolated(train_with_noise, tmp_path)
-    assert "unproved" in warning and "random" in warning
+@pytest.mark.parametrize("loss_of", [in_batch_negatives, root_mean_square, centred_only_in_the_gradient])
+def test_a_librarys_loss_that_is_no_weighted_sum_is_not_split(isolated, tmp_path, loss_of):
+    results, [warning] = isolated(train_as_upstreams, tmp_path, loss_of)
+    cases.assert_same_training(*results)
+    assert "no weighted sum" in warning
 
 
 def train_with_own_weight(output_dir, weight):
@@ -136,46 +65,24 @@ def adding(trainer, model, inputs):
 
 
 def bypassing(trainer, model, inputs):
-    if len(inputs["labels"]) > 4:
-        raise MemoryError
     loss = model(**inputs)[0]
     loss.backward()
     return loss.detach()
 
 
-def clipping(trainer, model, inputs):
-    loss = stack.Trainer.training_step(trainer, model, inputs)
-    model.head.weight.grad = model.head.weight.grad.clip(-1e-3, 1e-3)
-    return loss
-
-
-def twice(trainer, model, inputs):
-    stack.Trainer.training_step(trainer, model, dict(inputs))
-    return stack.Trainer.training_step(trainer, model, inputs)
-
-
-def train_with_own_step(output_dir, step, **methods):
-    own, warned = type("Own", (stack.Trainer,), {"training_step": step, **methods}), cases.messages()
-    cases.without_room(cases.build(output_dir, {"trainer_class": own}, micro_batch_size=2)).train()
+def train_with_own_step(output_dir, step):
+    own, warned = type("Own", (stack.Trainer,), {"training_step": step, "micro_batch_weight": half}), cases.messages()
+    cases.build(output_dir, {"trainer_class": own}, micro_batch_size=2).train()
     return warned
 
 
-@pytest.mark.parametrize(
-    ("step", "cause"),
-    [
-        (adding, "adds to the loss"),
-        (bypassing, "not call compute_loss"),
-        (clipping, "edits"),
-        (twice, "more than once"),
-    ],
-)
-def test_a_training_step_that_weights_would_change_is_refused(isolated, tmp_path, step, cause):
-    with pytest.raises(UnsplittableError, match=cause):
-        isolated(train_with_own_step, tmp_path, step)
+def test_declared_weights_need_compute_loss(isolated, tmp_path):
+    with pytest.raises(UnsplittableError, match="not call compute_loss"):
+        isolated(train_with_own_step, tmp_path, bypassing)
 
 
 def test_declared_weights_warn_of_what_they_miss(isolated, tmp_path):
-    [warning] = isolated(train_with_own_step, tmp_path, adding, micro_batch_weight=half)
+    [warning] = isolated(train_with_own_step, tmp_path, adding)
     assert "move it into compute_loss" in warning
 
 

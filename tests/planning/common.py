@@ -1,13 +1,17 @@
 """What the planning tests share. The functions are for use inside a child."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
 
+from paddle_trainer.compat.patching import intercepted, is_muted
 from tests.support import models, stack
 from tests.support.training import callback, make_trainer
 
 CLAIMED = 0.008  # the README's bound on a forecast's error
+_PATCHES = contextlib.ExitStack()  # they last as long as the child
 
 needs_recompute = pytest.mark.skipif(stack.OLD_PADDLE, reason="Paddle 2 cannot recompute on a CPU")
 
@@ -27,10 +31,16 @@ def counted_peak():
 
 
 def rows_of_each_pass(trainer):
-    """A list that gets the shape of each pass, once training has begun."""
+    """A list that gets the shape of each real pass. A hook would count as the user's code."""
     seen = []
     embedding = next(layer for layer in trainer.model.sublayers() if isinstance(layer, paddle.nn.Embedding))
-    embedding.register_forward_pre_hook(lambda _, inputs: seen.append(tuple(inputs[0].shape)))
+
+    def call(run, layer, /, *args, **kwargs):
+        if layer is embedding and not is_muted():
+            seen.append(tuple(args[0].shape))
+        return run(layer, *args, **kwargs)
+
+    _PATCHES.enter_context(intercepted(paddle.nn.Layer, "__call__", call, always=True))
     trainer.add_callback(callback(on_train_begin=lambda *_, **__: seen.clear()))
     return seen
 

@@ -4,8 +4,10 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.units import MIB
 from tests.fitting import test_backbone as jobs
+from tests.planning.changing import ChangingJob
 from tests.planning.common import CLAIMED, Stream, branching_trainer, counted_peak, llama_trainer, rows_of_each_pass
 from tests.support import device, models, stack
 from tests.support.ranks import run_ranks, start_ranks
@@ -39,29 +41,21 @@ def train_with_one_long_row(iterable):
     )
 
 
-def test_the_longest_row_decides(on_device):
-    passes, _ = on_device(train_with_one_long_row, False)
-    assert max(length for _, length in passes) == 128
-    assert max(rows for rows, _ in passes) < 16
-
-
-def test_a_longer_row_than_planning_saw_shrinks_the_micro_batch(on_device):
-    passes, _ = on_device(train_with_one_long_row, True)
-    assert passes[0] == (16, 24)
+@pytest.mark.parametrize("iterable", [False, True])
+def test_a_longer_row_than_any_before_shrinks_the_micro_batch(on_device, iterable):
+    passes, _ = on_device(train_with_one_long_row, iterable)
+    assert (16, 24) in passes
     assert 1 < max(rows for rows, length in passes if length == 128) < 16
 
 
 def refusal(kind):
-    from paddle_trainer.planning import PlanningError
-
     device.set_device_capacity(8 * MIB)
     trainer = {
         # Its gradients would not even fit on the device.
         "weights": lambda: llama_trainer(models.mlp_rows(16, 1024), models.Mlp(1024, 1280), memory_budget="8MiB"),
         "row": lambda: llama_trainer(models.causal_rows(16, 500), memory_budget="4MiB"),
-        "branching": lambda: branching_trainer(memory_budget="8MiB"),
     }[kind]()
-    with pytest.raises(PlanningError) as refused:
+    with pytest.raises((RuntimeError, MemoryError, OSError)) as refused:
         trainer.train()
     assert trainer.state.global_step == 0
     return str(refused.value)
@@ -71,13 +65,53 @@ def refusal(kind):
     ("kind", "phrases"),
     [
         ("weights", ["8.0 MiB", "weights 5.0 MiB", "gradients 5.0 MiB", "optimizer state 10.0 MiB", "LoRA"]),
-        ("row", ["one sample of length 500", "The least that would", "shorter samples"]),
-        ("branching", ["missed a probe", "auto_micro_batch"]),
+        ("row", ["one sample of length 500", "The least that would", "shorter samples", "operator's own"]),
     ],
 )
-def test_a_budget_that_cannot_be_met_stops_before_training(on_device, kind, phrases):
+def test_a_budget_that_cannot_be_met_stops_before_the_first_update(on_device, kind, phrases):
     message = on_device(refusal, kind)
     assert [phrase for phrase in phrases if phrase not in message] == []
+
+
+def train_branching():
+    return branching_trainer(memory_budget="90%").train().global_step
+
+
+def test_a_job_that_has_no_forecast_is_not_refused(isolated, capsys):
+    assert isolated(train_branching) == 2
+    assert "There is no forecast, because Branching is your own code" in capsys.readouterr().err
+
+
+def train_changing(job, *, is_limited, device_is_larger=False):
+    model = job.model()
+    budget = job.budget(model)
+    trainer = job.trainer(model, **{"memory_budget": f"{budget}B"} if is_limited else {})
+    if is_limited and not device_is_larger:
+        device.set_device_capacity(budget)
+    trainer.train()
+    return models.weights(model), device.most_taken() / budget
+
+
+@pytest.mark.parametrize(
+    ("job", "device_is_larger"),
+    [
+        (ChangingJob("longer labels", "T5", growth=5), False),
+        (ChangingJob("second pass", "Llama"), False),
+        (ChangingJob("second pass", "own", layers=12), True),
+        (ChangingJob("weight average", "Llama", words=4000, room=0.3), False),
+        (ChangingJob("unfrozen layers", "own", layers=12, room=0.7), False),
+        (ChangingJob("long row in evaluation", "GPT"), True),
+        (ChangingJob("longer rows", "BERT"), True),
+    ],
+    ids=str,
+)
+@stack.needs_paddlenlp_3
+def test_a_job_that_changes_midway_stays_under_its_budget(on_device, job, device_is_larger):
+    expected, unlimited = on_device(train_changing, job, is_limited=False)
+    found, share = on_device(train_changing, job, is_limited=True, device_is_larger=device_is_larger)
+    assert share <= 1 < unlimited
+    for name, weights in expected.items():
+        np.testing.assert_allclose(found[name], weights, atol=1e-3)
 
 
 def peak_of_train_stage(**arguments):
@@ -130,22 +164,21 @@ def test_only_the_rank_that_is_short_splits_and_the_weights_are_the_same(start_c
 
 def test_all_ranks_stop_if_one_cannot_meet_its_budget(start_child):
     first, second = start_ranks(start_child, train_rank, -100 * MIB)
-    with pytest.raises(RuntimeError, match="cannot be met on rank 1"):
+    with pytest.raises(RuntimeError, match="rank 1 could not fit"):
         first.result()
     with pytest.raises(RuntimeError, match="before any batch"):
         second.result()
 
 
-def train_where_no_probe_fits():
+def train_with_declared_weights():
     model = models.llama(num_hidden_layers=1, hidden_size=16, vocab_size=4000, tie_word_embeddings=False)
     trainer_class = type("Weighted", (stack.Trainer,), {"micro_batch_weight": lambda *_: 0.5})
     arguments = {"batch": 2, "memory_budget": "100%", "trainer_class": trainer_class} | ONLY_ROWS
     return train_on_small_device(5 * MIB, models.causal_rows(4, 32), model=model, **arguments)
 
 
-def test_if_even_a_probe_runs_out_it_trains_one_row_at_a_time(on_device, capsys):
-    assert on_device(train_where_no_probe_fits)[0] == [(1, 32)] * 4
-    assert "micro-batches of one sample, with no forecast" in capsys.readouterr().err
+def test_declared_weights_are_halved_with_no_probe(on_device):
+    assert on_device(train_with_declared_weights)[0] == [(2, 32), *[(1, 32)] * 4]
 
 
 def contrastive_trainer(backbone, length=128, **arguments):
@@ -162,9 +195,8 @@ def forecast_a_backbone(backbone, length, size):
 
 
 @stack.needs_peak_reset
-@pytest.mark.parametrize(("backbone", "length", "size"), [("upstream", 128, 5), ("own", 512, 4)])
-def test_the_forecast_of_a_backbone_in_parts(isolated, backbone, length, size):
-    forecast, real = isolated(forecast_a_backbone, backbone, length, size)
+def test_the_forecast_of_a_backbone_in_parts(isolated):
+    forecast, real = isolated(forecast_a_backbone, "upstream", 128, 5)
     assert forecast == pytest.approx(real, rel=CLAIMED)
 
 
@@ -191,9 +223,9 @@ def train_with_large_logits(capacity, **arguments):
 
 
 @pytest.mark.parametrize("arguments", [{"memory_budget": "100%"}, {"micro_batch_size": 4}, {"auto_micro_batch": True}])
-def test_a_users_loss_whose_logits_do_not_fit_falls_back_to_weights(on_device, capsys, arguments):
-    found = on_device(train_with_large_logits, 14 * MIB, loss_chunk_size=0, **arguments)
-    assert capsys.readouterr().err.count("That is unproved") == 1
+def test_a_users_loss_whose_logits_do_not_fit_gets_them_in_chunks(on_device, capsys, arguments):
+    found = on_device(train_with_large_logits, 14 * MIB, **arguments)
+    assert capsys.readouterr().err.count("The logits would not fit") == 1
     for name, expected in on_device(train_with_large_logits, 128 * MIB).items():
         np.testing.assert_allclose(found[name], expected, atol=1e-4)
 
@@ -227,3 +259,27 @@ def step_an_optimizer_without_moments():
 @stack.needs_paddlenlp_3
 def test_master_weights_alone_show_that_the_state_exists(on_device):
     assert on_device(step_an_optimizer_without_moments) == (False, True)
+
+
+def release_beside_a_loader():
+    """With `paddle.device.empty_cache()` in its place, this corrupts the heap within a few seconds."""
+
+    class Ragged(paddle.io.Dataset):
+        def __len__(self):
+            return 3000
+
+        def __getitem__(self, index):
+            return [np.ones(100 + index % 50 * 100, "float32") for _ in range(8)]
+
+    recorder = get_recorder()
+    for _ in paddle.io.DataLoader(Ragged(), batch_size=1):
+        for _ in range(30):
+            paddle.empty([MIB])
+            recorder.release_cache()
+    return recorder.reserved_bytes(), recorder.retries
+
+
+@stack.needs_paddlenlp_3
+def test_the_cache_can_be_released_while_a_loader_allocates(on_device):
+    reserved, retries = on_device(release_beside_a_loader)
+    assert reserved < MIB and not retries

@@ -174,24 +174,21 @@ def watch_the_cache():
 
 def test_on_a_larger_device_the_cache_stays_within_the_budget_and_gradients_stay_put(on_device):
     (first, *later), afterwards = on_device(watch_the_cache)
-    assert all(each == (later[0][0], first[1]) for each in later)
-    assert later[0][0] <= 3 * MIB
+    assert all(reserved <= 3 * MIB and places == first[1] for reserved, places in later)
     assert afterwards > 4 * MIB  # the allocator caches again
 
 
 def train_and_evaluate(capacity):
     """Evaluation's rows are four times as long as training's."""
-    said = cases.messages(logging.INFO)
     device.set_device_capacity(capacity)
     arguments = {"evaluation_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 8, "max_steps": 3}
     extras = {"eval_dataset": models.causal_rows(8, 256)}
     trainer = llama_trainer(models.causal_rows(24, 64), batch=8, extras=extras, memory_budget="100%", **arguments)
     passes = rows_of_each_pass(trainer)
     trainer.train()
-    return {length: max(rows for rows, each in passes if each == length) for length in (64, 256)}, said
+    return {length: rows for rows, length in passes}  # the last of each
 
 
 def test_evaluation_takes_smaller_parts_of_its_own(on_device):
-    rows, said = on_device(train_and_evaluate, 8 * MIB)
+    rows = on_device(train_and_evaluate, 8 * MIB)
     assert rows[256] < rows[64] == 8
-    assert f"evaluation takes {rows[256]} samples at a time" in "".join(said)

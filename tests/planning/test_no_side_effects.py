@@ -189,17 +189,12 @@ def test_pending_gradients_survive_and_no_optimizer_steps(isolated):
     np.testing.assert_equal(isolated(train_planning_midway, True), isolated(train_planning_midway, False))
 
 
-PASSES = []
-
-
 class Slotted:
     __slots__ = ("count",)
 
 
 class Hoarding(models.Mlp):
-    """Keeps state in every way, and all of it decides the loss."""
-
-    seen_by_class = 0
+    """Keeps state of every kind on itself, and all of it decides the loss."""
 
     def __init__(self):
         super().__init__()
@@ -211,42 +206,22 @@ class Hoarding(models.Mlp):
             itertools.count(),
             Slotted(),
         )
-        self.slotted.count = total = 0
-
-        def tally():
-            nonlocal total
-            total += 1
-            return total
-
-        self.tally = tally
-        self.loader, self.generator = (
-            iter(paddle.io.DataLoader(models.mlp_rows(64), batch_size=2)),
-            (n for n in range(99)),
-        )
+        self.slotted.count, self.seen = 0, []
 
     def forward(self, features, labels=None):
         mean = float(features.mean())
         self.nested["means"][0].append(mean)
         self.nested["counts"][len(features)] += 1
         self.nested["recent"].append(mean)
-        self.bank[len(PASSES) % 4] += mean
+        self.bank[len(self.seen) % 4] += mean
         self.slotted.count += 1
-        type(self).seen_by_class += 1
-        PASSES.append(mean)
+        self.seen.append(mean)
         with paddle.no_grad():
             self.teacher.weight.scale_(1.01)
             self.hidden.weight[0] += 0.01
         nested, weight = self.nested, float(self.teacher.weight.std())
         state = [sum(nested["means"][0]), len(nested["counts"]), sum(nested["recent"]), self.bank.sum(), weight]
-        state += [
-            self.slotted.count,
-            self.seen_by_class,
-            len(PASSES),
-            self.tally(),
-            next(self.ticks),
-            self.draws.random(),
-        ]
-        state += [float(next(self.loader)["features"].sum()), next(self.generator)]
+        state += [self.slotted.count, len(self.seen), next(self.ticks), self.draws.random()]
         return super().forward(features + float(sum(state)) / 100, labels)
 
 
@@ -275,6 +250,26 @@ def train_hoarding(way):
 @pytest.mark.parametrize("way", ["plan", "budget"])
 def test_state_of_any_kind_is_as_without_planning(isolated, way):
     np.testing.assert_equal(isolated(train_hoarding, way), isolated(train_hoarding, None))
+
+
+def plan_beside_a_global_model():
+    """The loss reaches a second model through a closure. Its statistics and its gradient are the program's own."""
+    critic = paddle.nn.Sequential(paddle.nn.Linear(3, 4), paddle.nn.BatchNorm1D(4))
+    critic(paddle.ones([2, 3]).cumsum(0)).square().sum().backward()
+
+    def criterion(logits, labels):
+        return critic(logits).square().mean()
+
+    def state():
+        return models.weights(critic), [each.grad.numpy().copy() for each in critic[0].parameters()]
+
+    before = state()
+    llama_trainer(models.mlp_rows(64), models.Mlp(), extras={"criterion": criterion}).plan_memory()
+    return state(), before
+
+
+def test_no_probe_changes_a_model_that_the_trainer_does_not_hold(isolated):
+    np.testing.assert_equal(*isolated(plan_beside_a_global_model))
 
 
 def train_upstreams(output_dir, name, plans):

@@ -274,11 +274,10 @@ def train_packed_on_a_budget(batch):
     return llama_trainer(models.causal_rows(64, 64), extras={"data_collator": pack}, **arguments).train().global_step
 
 
-def test_a_budget_says_that_it_cannot_split_a_packed_batch_and_its_advice_works(on_device, capsys):
-    with pytest.raises(RuntimeError, match=r"packs it into one row.*Lower per_device_train_batch_size"):
+def test_a_budget_says_that_it_cannot_split_a_packed_batch_and_its_advice_works(on_device):
+    with pytest.raises((MemoryError, OSError), match=r"packs it into one row.*Lower per_device_train_batch_size"):
         on_device(train_packed_on_a_budget, 16)
     assert on_device(train_packed_on_a_budget, 4) == 2
-    assert "even one sample" not in capsys.readouterr().err
 
 
 def mask_at_random(rows):

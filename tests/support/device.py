@@ -120,3 +120,12 @@ def set_device_capacity(size):
     if CARD:
         pytest.skip("only the plug-in's capacity can be set")
     _plugin().SetCapacity(ctypes.c_size_t(size))
+
+
+def most_taken():
+    """Inside an `on_device` child, the most that the device has ever handed out, by its own count."""
+    if CARD:
+        pytest.skip("only the plug-in counts what it hands out")
+    read = _plugin().MostTaken
+    read.restype = ctypes.c_size_t
+    return read()

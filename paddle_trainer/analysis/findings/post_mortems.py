@@ -62,7 +62,7 @@ _FOR_WORKERS = {
 _WITHOUT_WORKERS = setting(
     {"dataloader_num_workers": 0}, "loads in the main process, where a fault shows its traceback"
 )
-_RECOVER = setting({"auto_micro_batch": True}, "finds sizes that fit and redoes the step")
+_RECOVER = setting({"auto_micro_batch": True}, "makes room as memory fills up")
 
 
 def out_of_memory(digest: Digest, rank: RankSummary) -> Iterator[Finding]:

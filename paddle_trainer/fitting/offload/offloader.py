@@ -95,7 +95,7 @@ class _Block:
 class Offloader:
     """For one training step.
 
-    `heard` gets the size of each tensor that is saved, and `make_room` that of each that is about to come back.
+    `heard` gets the size of each tensor that is saved, and `make_room` the bytes that reading one will allocate.
     `lasting` gives the tensors that outlive the step, whose views are no use to move.
     """
 
@@ -168,7 +168,10 @@ class Offloader:
         return tensor
 
     def _read(self, saved: _Saved) -> Tensor:
-        if saved.block and saved.emptied:
+        if not saved.emptied:
+            _held = saved.tensor  # so that it is not the one to leave
+            self._make_room(0)
+        elif saved.block:
             self._make_room(saved.block.bytes_to_return)
             with self._timed():
                 saved.block.come_back()

@@ -25,6 +25,7 @@ class Memory {
     void* block = nullptr;
     if (taken_ + size > capacity_ || posix_memalign(&block, kAlignment, size) != 0) return nullptr;
     taken_ += size;
+    most_taken_ = std::max(most_taken_, taken_);
     return block;
   }
 
@@ -45,10 +46,16 @@ class Memory {
     *free = capacity_ - std::min(taken_, capacity_);
   }
 
+  size_t MostTaken() {
+    std::lock_guard<std::mutex> lock(mutex_);
+    return most_taken_;
+  }
+
  private:
   std::mutex mutex_;
   size_t capacity_ = size_t{1} << 30;
   size_t taken_ = 0;
+  size_t most_taken_ = 0;
 } memory;
 
 // All work is done on the spot, so streams and events have nothing to wait for.
@@ -144,6 +151,7 @@ void add_collectives(C_DeviceInterface& table);
 void add_kernels();
 
 extern "C" void SetCapacity(size_t bytes) { memory.Resize(bytes); }
+extern "C" size_t MostTaken() { return memory.MostTaken(); }
 
 extern "C" void InitPlugin(CustomRuntimeParams* runtime) {
   static char name[] = "testdev", model[] = "host";
