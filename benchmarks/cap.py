@@ -104,9 +104,7 @@ def changes(runners, options):
             held += share <= 1
             text = f"{share:.0%}{'' if share <= 1 else ' EXCEEDED'}"
         print(f"  {seed} {job}, on {way}: {plain:.0%} of the budget without it, {text}", flush=True)
-    print(
-        f"Of {options.count}, {needed} exceed it on their own. {held} finished under it, and {blamed} blamed an operator."
-    )
+    print(f"Of {options.count}, {needed} exceed it on their own. {held} stayed under it; {blamed} blamed an operator.")
     return held + blamed == options.count
 
 

@@ -24,14 +24,14 @@ from paddle_trainer.compat.random_state import PaddleRandomState, SharedRandomSt
 from paddle_trainer.compat.storage import layout_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.offload.offloader import kept
+from paddle_trainer.fitting.offload.offloader import Kept, kept
 from paddle_trainer.fitting.replay import Tensors, floats_in, opaque_in
 from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, fingerprint, rows_are_close, tolerance
 from paddle_trainer.fitting.snapshots import Overwritten, settings_of, tensors_of, writes_undone
 from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, Layer, Tensor
 
-Saved = dict[int, Callable[[], Tensor] | None]  # in the order in which they are saved. None if overwritten since.
+Saved = dict[int, Kept]  # by the order in which operators save them
 
 
 class RecomputeError(ValueError):
@@ -153,9 +153,11 @@ class _Input:
         self._values = kept(tensor)
         self._stop_gradient = tensor.stop_gradient
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> Tensor | None:
+        """None if it has been overwritten."""
         tensor = self._values()
-        tensor.stop_gradient = self._stop_gradient
+        if tensor is not None:
+            tensor.stop_gradient = self._stop_gradient
         return tensor
 
 
@@ -212,9 +214,9 @@ class _Pass:
         if packed not in self._replayed:  # for the first time, or in a second backward through the same graph
             self._replayed.clear()
             self._replayed = self._context.run(self._replay)
-        if (values := self._replayed.pop(packed)) is None:
+        tensor = self._replayed.pop(packed)()
+        if tensor is None:
             raise self._failure("it changes in place a tensor that backward needs")
-        tensor: Tensor = saved_tensors.alias(values())
         tensor.stop_gradient = self._forms[packed].stop_gradient  # a PyLayer may go by it
         return tensor
 
@@ -227,26 +229,28 @@ class _Pass:
 
     def _run_again(self) -> Saved | None:
         """None if the pass is not the first one over again."""
-        seen: list[tuple[Tensor, int]] = []
+        saved: list[Kept] = []
         forms, fingerprints = [], []
 
         def note(tensor: Tensor | None) -> int:
             if _is_activation(tensor):
                 forms.append(_form(tensor))
                 fingerprints.append(fingerprint(tensor))
-                seen.append((tensor.detach(), tensor.inplace_version))
+                saved.append(kept(tensor))
             return 0
 
         outputs = list(map(fingerprint, floats_in(self._run_saving_to(note))))
         limit = REPLAY_SHARE * tolerance(half=self._is_half)
         if forms != self._forms or not rows_are_close([*fingerprints, *outputs], self._fingerprints, limit):
             return None
-        saved = [kept(each) if each.inplace_version == version else None for each, version in seen]
-        seen.clear()  # the graph of the replay may outlive it, and holds `note`
-        return dict(enumerate(saved))
+        by_number = dict(enumerate(saved))
+        saved.clear()  # the graph of the replay may outlive it, and holds `note`
+        return by_number
 
     def _run_saving_to(self, note: Call) -> object:
         tensors = {id(each): each.tensor() for each in self._inputs}
+        if any(each is None for each in tensors.values()):
+            raise self._failure("its input is changed in place before backward")
         args, kwargs = map_leaves(lambda leaf: tensors.get(id(leaf), leaf), self._arguments)
         with preserved_paddle_random_state(), paddle.set_grad_enabled(True), self._autocast, self._settings.in_place():
             self._random_state.restore()

@@ -23,6 +23,7 @@ class Arena:
         self._limit = limit
         self._recorder = get_recorder()
         self._uncached = contextlib.ExitStack()
+        self.is_whole = True  # False if a tensor that pins an earlier chunk has left too little room for it
         self._has_run_a_pass = False
         self._laid_out: tuple[Chunks, int | None] | None = None  # with the bytes that were then reserved
         self._stop_caching()  # the first pass makes the gradients, and whatever a model keeps
@@ -63,8 +64,9 @@ class Arena:
             with self._recorder.unrecorded():
                 held = [paddle.empty([size // 4], "float32") for size in chunks.small]
                 left = self._limit - (self._recorder.reserved_bytes() or 0)
+                self.is_whole = left >= chunks.arena * (1 - _SPARE)
                 room = max(left - round(_SPARE * self._limit), min(left, chunks.arena))
-                if (size := chunks.arena_within(room)) > 0:
+                if (size := chunks.arena_within(room)) > 0 and self.is_whole:
                     held.append(paddle.empty([size // 4], "float32"))
                 held.clear()
         except Exception as error:  # another process has taken the room. The pass may yet find enough.

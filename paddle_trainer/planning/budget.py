@@ -178,10 +178,11 @@ class _Run:
                 levers.start_from(pick.fit.choice)
                 levers.record("budget", batch)
             promised = pick.promise(batch) if levers.choice == pick.fit.choice else 0
-        levers.promise = levers.choice, promised
         if self._arena:
             self._arena.lay_out(pick.chunks if pick and promised else None)
             accumulate_in_place(self._parameters)  # or they would move into a large chunk, and split it
+            promised = promised if self._arena.is_whole else 0
+        levers.promise = levers.choice, promised
 
     def _explain(self, error: Exception) -> None:
         if self._is_first_step:

@@ -539,4 +539,4 @@ def _drop_garbage(stage: str) -> None:
     """As upstream does, so that deltas show what a stage keeps. A full collection takes as long as a short prediction
     does, so those get only the young objects."""
     gc.collect(1 if stage in ("eval", "test") else 2)
-    get_recorder().device.empty_cache()
+    get_recorder().release_cache()

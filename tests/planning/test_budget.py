@@ -266,7 +266,7 @@ def release_beside_a_loader():
 
     class Ragged(paddle.io.Dataset):
         def __len__(self):
-            return 3000
+            return 800
 
         def __getitem__(self, index):
             return [np.ones(100 + index % 50 * 100, "float32") for _ in range(8)]

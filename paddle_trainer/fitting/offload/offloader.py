@@ -20,6 +20,8 @@ from paddle_trainer.fitting.offload.stores import Fetch, Store
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.units import KIB
 
+Kept = Callable[[], Tensor | None]  # gives a tensor again, outside the graph, or None if it has been overwritten
+
 _SMALLEST = 2 * KIB  # below this, keeping track of a tensor takes as much memory as the tensor
 _running: ContextVar["Offloader | None"] = ContextVar("offloader", default=None)
 
@@ -40,7 +42,7 @@ class _Saved:
     @property
     def is_overwritten(self) -> bool:
         """Paddle checks this for operators, but only while no hooks are set."""
-        return self.by_operator and self.tensor.inplace_version != self.version
+        return self.by_operator and not self.emptied and self.tensor.inplace_version != self.version
 
     @property
     def is_held_elsewhere(self) -> bool:
@@ -142,9 +144,9 @@ class Offloader:
                 del self._blocks[key]
         return self.moved_bytes > before
 
-    def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
-        saved = self._hold(tensor.detach(), by_operator=False)
-        return lambda: self._read(saved).detach()
+    def keep(self, tensor: Tensor) -> Kept:
+        saved = self._hold(tensor, by_operator=True)
+        return lambda: None if saved.is_overwritten else self._read(saved)
 
     def _pack(self, tensor: object) -> object:
         if not isinstance(tensor, paddle.Tensor):
@@ -210,9 +212,10 @@ class Offloader:
         self.nanoseconds += time.perf_counter_ns() - started
 
 
-def kept(tensor: Tensor) -> Callable[[], Tensor]:
-    """For what a lever keeps until backward: gives its values again, outside the graph. It may be offloaded."""
+def kept(tensor: Tensor) -> Kept:
+    """For what a lever keeps until backward. It may be offloaded meanwhile."""
     offloader = _running.get()
     if offloader:
         return offloader.keep(tensor)
-    return tensor.detach().detach
+    values, version = tensor.detach(), tensor.inplace_version
+    return lambda: saved_tensors.alias(values) if values.inplace_version == version else None
