@@ -158,7 +158,7 @@ def finishes(workload, **arguments):
 
 class Outcome(NamedTuple):
     has_finished: bool
-    fit: Fit | None  # None if even a probe ran out of memory
+    fit: Fit | None  # None if there was no forecast, or nothing fitted by it
     most_rows: int  # whose tensors alone would fit, with the same other levers
 
 
@@ -191,17 +191,18 @@ def share_of_rows(run, workload, outcome):
 
 def holds(run, options):
     print(f"\nA budget of the whole device. Target: never out of memory, and {LEAST_SHARE:.0%} of the rows that fit.")
-    failures, refusals, shares, uses = 0, 0, [], []
+    failures, refusals, unplanned, shares, uses = 0, 0, 0, [], []
     for seed in itertools.count(options.first):
-        if len(uses) + failures == options.count:
+        if len(uses) + failures + unplanned == options.count:
             break
         workload = Workload.draw(seed)
         outcome = run(train_on_budget, workload)
         if isinstance(outcome, str):
             refusals, text = refusals + 1, f"refused: {outcome[:200]}"
-        elif not (outcome.has_finished and outcome.fit):
-            failures += 1
-            text = f"{'NO FORECAST' if outcome.has_finished else 'OUT OF MEMORY'}: {outcome.fit}"
+        elif not outcome.has_finished:
+            failures, text = failures + 1, f"OUT OF MEMORY: {outcome.fit}"
+        elif not outcome.fit:
+            unplanned, text = unplanned + 1, "finished with no pick"
         else:
             fit = outcome.fit
             uses.append(fit.peak / (fit.peak + fit.margin))
@@ -210,7 +211,7 @@ def holds(run, options):
                 shares.append(share_of_rows(run, workload, outcome))
                 text += f" It has {shares[-1]:.0%} of the rows that fit."
         print(f"  {seed} {workload} on {format_bytes(workload.capacity)}\n       {text}", flush=True)
-    print(f"{options.count} accepted, {failures} of them failed; {refusals} refused.")
+    print(f"{options.count} accepted, {failures} of them failed and {unplanned} had no pick; {refusals} refused.")
     for name, values in (("Share of the rows that fit", shares), ("Tensors' share of peak and margin", uses)):
         if values:
             below = f"{sum(value < LEAST_SHARE for value in values)} of {len(values)} below {LEAST_SHARE:.0%}"

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from harness import EachStep, in_fresh_process, in_lockstep, minilm, ours, ratios, spread, stock
+from harness import EachStep, in_fresh_process, in_lockstep, ours, ratios, small_bert, spread, stock
 from micro_batches import BATCH, MODELS, QUIET, VOCABULARY, WARM_UP, collate, make_rows
 
 # isort: split
@@ -52,7 +52,7 @@ class Mixer(paddle.nn.Layer):
 
 JOBS = {
     "Llama, all upstream's": MODELS["Llama"],
-    "A user's loss around MiniLM's shape": lambda: Pairs(minilm().bert),
+    "A user's loss around a small BERT": lambda: Pairs(small_bert().bert),
     "A user's own layers": lambda: Pairs(Mixer()),
 }
 

@@ -10,7 +10,7 @@ from tests.support import stack
 from tests.support.isolation import REPOSITORY
 
 ENGLISH, CHINESE = REPOSITORY / "README.md", REPOSITORY / "README.zh-CN.md"
-PAGES = [ENGLISH, CHINESE, *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [ENGLISH, CHINESE, REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def snippets(page):

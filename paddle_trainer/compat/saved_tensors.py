@@ -113,12 +113,17 @@ class Autograd:
             self.frees_graph = outer
 
 
+def has_only_a_shape(tensor: paddle.Tensor) -> bool:
+    """A second derivative may save such a tensor. Paddle then expects memory back all the same, but never reads it."""
+    return bool(not tensor._is_initialized() and tensor.is_dense())
+
+
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:
     """The same memory, outside any graph. Paddle 2 takes the memory away from what an unpack hook returns.
 
     A PyLayer gets back the parameter that it saved, since it may use its attributes.
     """
-    if isinstance(tensor, EagerParamBase) or not storage_of(tensor):  # a second derivative may save just a shape
+    if isinstance(tensor, EagerParamBase) or not storage_of(tensor):
         return tensor
     made = paddle.Tensor()
     made.get_tensor()._share_data_with(tensor.get_tensor())

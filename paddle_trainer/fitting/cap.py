@@ -34,7 +34,7 @@ from paddle_trainer.host.resident import resident_bytes, trim_heap
 from paddle_trainer.protocols import Call, Tensor, Trainer
 from paddle_trainer.units import format_bytes
 
-# benchmarks/budgets.py checks these two.
+# benchmarks/cap.py checks these.
 _TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
 _SPARE = 0.05  # of the room for tensors
 _HEAP_GROWTH = 2  # resident bytes for each byte of tensors, at worst

@@ -28,6 +28,7 @@ from paddle_trainer.compat.tensors import tree
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.logits import UnchunkableError, Withheld, WithheldLogits, logits_needed, refuse
+from paddle_trainer.fitting.origins import is_library
 from paddle_trainer.fitting.token_losses import ChunkedLosses, Chunks, Term
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
@@ -113,7 +114,7 @@ def chunking_refusal(trainer: Trainer) -> str | None:
         return "the model is compiled with to_static"
     if switch := _fused_loss(getattr(model, "config", None)):
         return f"the model's {switch} already takes the place of its head and its loss"
-    if all(map(provenance.is_library, tree(model))) and not find_head(model):
+    if all(map(is_library, tree(model))) and not find_head(model):
         return f"{type(model).__name__} has no head that gives a logit for each word"
     return None
 
@@ -131,7 +132,7 @@ def can_chunk(trainer: Trainer) -> bool:
     layers = provenance.layers_of(trainer)
     code = [trainer.compute_loss, trainer.training_step]
     code += [] if trainer.criterion is None else [trainer.criterion]
-    is_seen = provenance.users_code_in(layers) or not all(map(provenance.is_library, code))
+    is_seen = provenance.users_code_in(layers) or not all(map(is_library, code))
     return not (is_seen or any(map(_has_soft_labels, layers)) or chunking_refusal(trainer))
 
 

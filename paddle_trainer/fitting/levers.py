@@ -17,6 +17,7 @@ from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting import provenance
+from paddle_trainer.fitting.backoff import Backoff
 from paddle_trainer.fitting.cap import Cap, Ceiling
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.chunked_loss import (
@@ -42,8 +43,6 @@ _FLOAT32_BYTES = 4
 _LOGIT_COPIES = 3  # a cross-entropy holds them, their softmax and their gradient
 _RECOMPUTE_MOVES = 4  # from no block to all
 _BLOCK_WIDTHS = 16  # about how many tensors as wide as the model a block keeps for each token
-_NARROW = 0.75  # of the width of the rows that did not fit
-_STEPS_AT_FULL_WIDTH = 100
 
 
 def adapting_setting(args: Arguments) -> str | None:
@@ -60,31 +59,6 @@ def refuse_impossible(trainer: Trainer, choice: Choice) -> None:
     count = 0 if Layout.of_trainer(trainer).pipeline_degree > 1 else choice.recompute_layers
     if choice.recompute_layers and (why := recompute_refusal(trainer.model, count)):
         raise RecomputeError(f"Cannot use recompute_layers={choice.recompute_layers}: {why}.")
-
-
-class Backoff:
-    """Tells when to try again what has run out of memory.
-
-    Steps with narrower rows than those that failed soon earn a try, so one long batch is soon forgotten. Each failure
-    after a try doubles the wait, so a run of n steps wastes about log(n) attempts.
-    """
-
-    def __init__(self) -> None:
-        self._failed_width = self._credit = 0
-        self._price = _STEPS_AT_FULL_WIDTH
-        self._has_tried = False
-
-    def failed(self, width: int) -> None:
-        self._price *= 2 if self._has_tried else 1
-        self._failed_width, self._credit, self._has_tried = width, 0, False
-
-    def is_due_after(self, width: int) -> bool:
-        """A step went well, with rows of at most this width."""
-        self._credit += _STEPS_AT_FULL_WIDTH if width <= _NARROW * self._failed_width else 1
-        if self._credit < self._price:
-            return False
-        self._credit, self._has_tried = 0, True
-        return True
 
 
 class Levers:

@@ -25,6 +25,7 @@ from paddle_trainer.compat.storage import layout_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.offload.offloader import Kept, kept
+from paddle_trainer.fitting.origins import is_library
 from paddle_trainer.fitting.replay import Tensors, floats_in, opaque_in
 from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, fingerprint, rows_are_close, tolerance
 from paddle_trainer.fitting.snapshots import Overwritten, settings_of, tensors_of, writes_undone
@@ -65,7 +66,7 @@ def _is_listed(parent: Layer, name: str) -> bool:
 
 def _is_block(layer: Layer) -> bool:
     """A single layer of Paddle's has no activations inside it, and a list cannot be called."""
-    is_single = not layer._sub_layers and (provenance.is_library(layer) or not layer._parameters)
+    is_single = not layer._sub_layers and (is_library(layer) or not layer._parameters)
     return not is_single and type(layer).forward is not nn.Layer.forward
 
 

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from paddle_trainer.arguments import option
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.cap import Ceiling
 from paddle_trainer.fitting.choice import premises
 from paddle_trainer.fitting.exchange import failed_ranks, largest_on_any_rank
 from paddle_trainer.fitting.levers import Levers
+from paddle_trainer.fitting.origins import is_library
+from paddle_trainer.fitting.splitting import count_rows
 from paddle_trainer.host.resident import trim_heap
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, in_brief
 from paddle_trainer.planning.arena import Arena
-from paddle_trainer.planning.chooser import Fit, ways_to_hold_less
+from paddle_trainer.planning.chooser import PACKED, Fit, ways_to_hold_less
 from paddle_trainer.planning.margin import Room, measure_room
 from paddle_trainer.planning.pick import Pick
 from paddle_trainer.planning.plan import MemoryPlan
@@ -53,6 +54,8 @@ class MemoryBudget:
         planner, fit = Planner(self._trainer), None
         if self._last_fit and self._last_fit[1] == premises(self._trainer.args):
             fit = self._last_fit[0]
+        elif self.is_on and not _can_be_probed(self._trainer):
+            planner.notes.append("memory_budget picks nothing for this job. It offloads what does not fit.")
         elif self.is_on and planner.is_reliable:
             try:
                 fit = planner.fit(int(_limit(self._trainer, planner.forecast.room)))
@@ -71,6 +74,10 @@ class MemoryBudget:
 
     def steering(self, levers: Levers, batch: Batch) -> contextlib.AbstractContextManager[None]:
         return self._run.steering(levers, batch) if self._run else contextlib.nullcontext()
+
+
+def _can_be_probed(trainer: Trainer) -> bool:
+    return not (Layout.of_trainer(trainer).micro_batch_refusal or provenance.unknown_code(trainer, "training_step"))
 
 
 def _limit(trainer: Trainer, room: Room) -> float:
@@ -121,7 +128,7 @@ class _Run:
             yield
         except Exception as error:
             if is_out_of_memory(error):
-                self._explain(error)
+                self._explain(error, batch)
             raise
         if is_first:
             with _all_ranks_stopping():
@@ -168,7 +175,7 @@ class _Run:
     def _has_librarys_optimizer(self) -> bool:
         optimizer = innermost(self._trainer.optimizer)
         parts = optimizer, getattr(optimizer, "_grad_clip", None)
-        return all(provenance.is_library(type(part)) for part in parts if part is not None)
+        return all(is_library(type(part)) for part in parts if part is not None)
 
     def _prepare(self, levers: Levers, batch: Batch, *, is_new: bool) -> None:
         pick, promised = self.pick, 0
@@ -184,18 +191,23 @@ class _Run:
             promised = promised if self._arena.is_whole else 0
         levers.promise = levers.choice, promised
 
-    def _explain(self, error: Exception) -> None:
+    def _explain(self, error: Exception, batch: Batch) -> None:
         if self._is_first_step:
             self._refuse_steady_state(has_gradients=False)
         if self._no_pick:
             error.args = (f"{error} {self._no_pick}",)
+        if count_rows(batch) == 1 < self._trainer.args.per_device_train_batch_size:
+            error.args = (f"{error} {PACKED}",)
 
     def _refuse_steady_state(self, *, has_gradients: bool) -> None:
         """Before the optimizer makes its state, which nothing can offload."""
         layout, room = Layout.of_trainer(self._trainer), self._room
         if layout.planning_refusal or not self._has_librarys_optimizer:
             return
-        steady = steady_without_probes(self._trainer, has_gradients=has_gradients)
+        try:
+            steady = steady_without_probes(self._trainer, has_gradients=has_gradients)
+        except PlanningError:  # the optimizer does not tell
+            return
         if steady.total + room.overhead <= self._limit:
             return
         parts = [f"{name} {format_bytes(size)}" for name, size in zip(_STEADY, steady, strict=False) if size]

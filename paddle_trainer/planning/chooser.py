@@ -18,6 +18,10 @@ from paddle_trainer.planning.steady import Steady
 from paddle_trainer.units import format_bytes, parse_budget
 
 CHUNKS = tuple(2**power for power in range(3, 11))  # a larger one is no faster
+PACKED = (
+    "The collator packs the batch into one row, which micro-batches cannot split. Lower per_device_train_batch_size, "
+    "and raise gradient_accumulation_steps."
+)
 _NEVER = 1 << 60  # the bytes or nanoseconds of a choice that has no forecast
 
 
@@ -174,10 +178,7 @@ class Chooser:
             f"margin of {format_bytes(need - peak)}."
         ]
         if forecast.data_rows(1) is None:
-            sentences.append(
-                "The collator packs it into one row, which micro-batches cannot split. Lower "
-                "per_device_train_batch_size, and raise gradient_accumulation_steps."
-            )
+            sentences.append(PACKED)
         if training_needs < need:
             sentences.append(
                 f"Without evaluation, {_rounded_up(training_needs)} would do. If predictions are the cause, shrink "

@@ -170,5 +170,5 @@ def doubt(error: float) -> str:
     return (
         f"No forecast: it missed a probe by {error:.1%}, and {TOLERANCE:.0%} is the most that is trusted. "
         "What this model allocates does not follow from the batch's shape alone, as with control flow or routing "
-        "that depends on the data. auto_micro_batch=True needs no forecast."
+        "that depends on the data. memory_budget and auto_micro_batch need no forecast."
     )

@@ -8,6 +8,7 @@ import pytest
 from paddle.nn import functional
 
 from paddle_trainer.fitting import provenance
+from paddle_trainer.training import program
 from tests.support import models, stack
 from tests.support.training import callback, keep_logs, make_trainer, step_logs
 
@@ -187,7 +188,7 @@ def build(output_dir, case, **arguments):
 
 def as_if_upstreams():
     """For the rest of the child, a test's own code is run again and in parts, as upstream's is."""
-    provenance.unknown_code = lambda trainer, step: None
+    provenance.unknown_code = program.unknown_code = lambda trainer, step: None
 
 
 def messages(level=logging.WARNING):

@@ -275,7 +275,9 @@ def train_packed_on_a_budget(batch):
 
 
 def test_a_budget_says_that_it_cannot_split_a_packed_batch_and_its_advice_works(on_device):
-    with pytest.raises((MemoryError, OSError), match=r"packs it into one row.*Lower per_device_train_batch_size"):
+    with pytest.raises(
+        (MemoryError, OSError), match=r"packs the batch into one row.*Lower per_device_train_batch_size"
+    ):
         on_device(train_packed_on_a_budget, 16)
     assert on_device(train_packed_on_a_budget, 4) == 2
 

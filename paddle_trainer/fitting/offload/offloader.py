@@ -151,7 +151,10 @@ class Offloader:
     def _pack(self, tensor: object) -> object:
         if not isinstance(tensor, paddle.Tensor):
             return tensor
-        return self._hold(tensor, by_operator=not self._autograd.pylayer_is_saving)
+        by_operator = not self._autograd.pylayer_is_saving
+        if by_operator and saved_tensors.has_only_a_shape(tensor):
+            return self._hold(paddle.empty(tensor.shape, tensor.dtype), by_operator=True)
+        return self._hold(tensor, by_operator=by_operator)
 
     def _hold(self, tensor: Tensor, *, by_operator: bool) -> _Saved:
         saved = _Saved(tensor, by_operator=by_operator)

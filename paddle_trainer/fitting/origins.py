@@ -1,0 +1,120 @@
+"""Where a function comes from, and whether the user has put one of their own in the place of a library's."""
+
+import functools
+import inspect
+import itertools
+import operator
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+
+import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from paddle_trainer.installation import is_users_module
+
+LIBRARY = re.compile(r"(paddle|paddlenlp|paddleformers|paddle_trainer)\b")
+_PLUMBING = re.compile(r"(builtins|abc|typing|collections|contextlib|functools|decorator|numpy)\b")
+_ALWAYS_USED = ("paddle", "paddle._C_ops", "paddle.nn", "paddle.nn.functional", "paddle.tensor")
+
+
+def home_of(function: object) -> str:
+    """The module that holds its code. `functools.wraps` can fake `__module__`, but not this."""
+    if isinstance(function, StaticFunction):
+        return home_of(function.dygraph_function)
+    if isinstance(function, functools.partial):
+        return home_of(function.func)
+    if isinstance(function, type):
+        return function.__module__
+    if inner := getattr(function, "__func__", None):
+        return home_of(inner)
+    home: str = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    is_decorator = _PLUMBING.match(home) or home.startswith(("paddle.base.", "paddle.utils.", "paddle_trainer."))
+    return home_of(function.__wrapped__) if is_decorator and hasattr(function, "__wrapped__") else home
+
+
+def is_library(code: object) -> bool:
+    """Whether a function, or a layer's own forward, is Paddle's or upstream's."""
+    return bool(LIBRARY.match(home_of(getattr(code, "forward", code))))
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is something to call, and comes from neither of them."""
+    if not callable(value) or isinstance(value, paddle.nn.Layer):
+        return False
+    home = home_of(value)
+    return not (LIBRARY.match(home) or _PLUMBING.match(home))
+
+
+def replaced_function(kinds: tuple[type, ...]) -> str | None:
+    """The name of one that these classes of layers could call, if there is any."""
+    for namespace in _namespaces_of(kinds):
+        for name in namespace.replaced():
+            if namespace.is_class or name in _names_used_by(kinds):
+                return f"{namespace.name}.{name}"
+    return None
+
+
+class _Namespace:
+    """A module or a class of a library, in which the user may have replaced a function."""
+
+    def __init__(self, owner: types.ModuleType | type) -> None:
+        self.name = owner.__name__
+        self.is_class = isinstance(owner, type)
+        self.members: Mapping[str, object] = vars(owner)
+        self._harmless: list[object] = []  # by position. The user's are left out.
+
+    def replaced(self) -> list[str]:
+        """It runs for each batch, so the members that are the same as before are skipped without a Python loop."""
+        values = list(self.members.values())
+        is_new = map(operator.is_not, values, itertools.chain(self._harmless, itertools.repeat(None)))
+        found = [index for index in itertools.compress(itertools.count(), is_new) if self._is_users(values[index])]
+        for index in found:
+            values[index] = None
+        self._harmless = values
+        return [list(self.members)[index] for index in found]
+
+    def _is_users(self, value: object) -> bool:
+        if self.is_class:
+            return is_foreign(value.fget if isinstance(value, property) else value)
+        # A module also holds what it has imported from other packages.
+        return is_foreign(value) and (is_users_module(home_of(value)) or home_of(value) == "unittest.mock")
+
+
+_namespace = functools.cache(_Namespace)
+
+
+@functools.cache
+def _namespaces_of(kinds: tuple[type, ...]) -> list[_Namespace]:
+    """These classes and their modules, with the libraries' modules that those draw on and the layers that they name."""
+    classes = {base for kind in kinds for base in kind.__mro__ if LIBRARY.match(base.__module__)}
+    own = {base.__module__ for base in classes}
+    members = [value for name in own for value in list(vars(sys.modules[name]).values())]
+    used = {value.__name__ for value in members if type(value) is types.ModuleType}
+    used |= {home_of(value) for value in members if type(value) is types.FunctionType}
+    modules = [sys.modules[name] for name in (*own, *used, *_ALWAYS_USED) if _may_see_samples(name)]
+    named = (*members, *vars(paddle.nn).values())
+    classes |= {each for each in named if type(each) is type and issubclass(each, paddle.nn.Layer)}
+    return [_namespace(owner) for owner in dict.fromkeys([*modules, *classes, paddle.Tensor])]
+
+
+def _may_see_samples(module: str) -> bool:
+    return bool(LIBRARY.match(module)) and not module.startswith(("paddle.amp", "paddle.device"))
+
+
+@functools.cache
+def _names_used_by(kinds: tuple[type, ...]) -> set[str]:
+    """By the libraries' code in those namespaces. A function that none of it names is not called."""
+    members = (value for namespace in _namespaces_of(kinds) for value in list(namespace.members.values()))
+    functions = (inspect.unwrap(each) for each in members if type(each) is types.FunctionType and is_library(each))
+    return {name for function in functions for name in names_in(getattr(function, "__code__", None))}
+
+
+def names_in(value: object) -> Iterator[str]:
+    """Keywords are among a function's constants."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple | types.CodeType):
+        for each in value if isinstance(value, tuple) else (*value.co_names, *value.co_consts):
+            yield from names_in(each)
