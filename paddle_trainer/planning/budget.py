@@ -150,6 +150,7 @@ class _Run:
         if self._no_pick:
             limit = format_bytes(self._limit)
             logger.info("memory_budget of %s: it makes room as memory fills up. %s", limit, self._no_pick)
+            levers.record("budget", batch)
 
     def _probe(self, levers: Levers, batch: Batch) -> None:
         try:

@@ -22,6 +22,7 @@ from tests.support.programs import run_python
 # Never rewrite these: they stand for the traces that users already have. The folder holds a run and its summary, byte
 # for byte and figure for figure as that release wrote them.
 RELEASED = Path(__file__).with_name("release_0_1_0")
+RELEASED_1_1 = Path(__file__).with_name("format_1_1")  # with other paths. Its loss was split by unproved weights.
 VERSION_1 = Path(__file__).with_name("version1.jsonl")
 CONTENT = VERSION_1.read_bytes()
 LINES = CONTENT.splitlines()
@@ -82,20 +83,21 @@ def test_a_version_1_trace_opens_with_every_field_as_it_was_written(path, kinds)
     assert trace.header.version == (1, 0) and len(set(map(type, trace))) == kinds
 
 
-def test_a_released_trace_gives_every_figure_that_its_release_gave_and_both_reports(tmp_path, capsys):
+@pytest.mark.parametrize("released", [RELEASED, RELEASED_1_1], ids=["1.0", "1.1"])
+def test_a_released_trace_gives_every_figure_that_its_release_gave_and_both_reports(tmp_path, capsys, released):
     def kept(now, then):
         """`now`, without the keys that were added since."""
         if isinstance(then, dict):
             return {key: kept(now[key], value) for key, value in then.items()}
         return [kept(*pair) for pair in zip(now, then, strict=True)] if isinstance(then, list) else now
 
-    then = json.loads((RELEASED / "summary.json").read_bytes())
+    then = json.loads((released / "summary.json").read_bytes())
     for finding in then["findings"]:
         del finding["message"], finding["advice"]  # words may improve
-    assert main(["summary", str(RELEASED), "--json"]) == 0
+    assert main(["summary", str(released), "--json"]) == 0
     assert kept(json.loads(capsys.readouterr().out), then) == then
     for form in ("html", "chrome"):
-        assert main(["report", str(RELEASED), "--format", form, "-o", str(tmp_path / form)]) == 0
+        assert main(["report", str(released), "--format", form, "-o", str(tmp_path / form)]) == 0
 
 
 def test_the_order_inside_version_1_arrays_keeps_its_meaning(scratch):
