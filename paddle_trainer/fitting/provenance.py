@@ -68,7 +68,7 @@ def is_plain(trainer: Trainer, method: str) -> bool:
 @functools.cache
 def _methods_run_by(kind: type, step: str) -> list[str]:
     """`step`, and all that upstream's versions of it call on the trainer."""
-    names = [step, "compute_loss"]
+    names = [step, "compute_loss", "criterion"]
     for name in names:
         for base in kind.__mro__:
             method = vars(base).get(name)

@@ -201,6 +201,7 @@ def room_on_a_shared_card():
 
     pretend_cuda()
     kept = tensor_of(64)  # noqa: F841
+    recorder.get_recorder().release_cache()
     ours = 300 * MIB + recorder.get_recorder().reserved_bytes()
     use = card.CardUse(2 * GIB + 100 * MIB, 100 * MIB + ours + 200 * MIB, ours, 200 * MIB)
     margin.read_card = recorder.read_card = lambda device: use

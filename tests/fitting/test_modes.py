@@ -4,6 +4,7 @@ import logging
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import paddle
 import pytest
 
@@ -124,6 +125,30 @@ def train_within(output_dir, mode, budget, **arguments):
 def test_all_ranks_follow_the_one_with_the_tightest_budget(start_on_device, tmp_path, layout):
     run = partial(Mode(layout).run, start_on_device, train_within, tmp_path)
     assert_alike(run(8 * MIB, memory_budget="100%"), run(None), "weighted")
+
+
+def train_under_a_large_budget(output_dir, mode, **arguments):
+    said = cases.messages(logging.INFO)
+    update = outcome(mode.trainer(output_dir, **LIKE_SGD | {"gradient_accumulation_steps": 2} | arguments))[0]
+    return update, any("Forecast:" in line for line in said)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        Mode("stage2"),
+        Mode(precision="bf16-O2-master-grad"),
+        *(slow(Mode(layout)) for layout in ("data", "stage1", "stage3", "tensor", "pipeline")),
+        slow(Mode("stage2", "bf16-O2-master-grad")),
+        slow(Mode("stage3", "fp16-O2")),
+    ],
+    ids=str,
+)
+def test_a_budgets_probes_leave_no_mark_on_the_gradients(start_on_device, tmp_path, mode):
+    run = partial(mode.run, start_on_device, train_under_a_large_budget, tmp_path)
+    for (update, has_probed), (true_update, _) in zip(run(memory_budget="500MiB"), run(), strict=True):
+        np.testing.assert_array_equal(update, true_update)
+        assert has_probed == (mode.layout != "pipeline")
 
 
 def run_out_on_one_rank(output_dir, mode):
