@@ -45,7 +45,16 @@ def are_available() -> bool:
 @contextlib.contextmanager
 def taken_over(pack: Call, unpack: Call, *, only_store: bool = False) -> Iterator[None]:
     """`pack` must not return a list or a tuple, which a PyLayer would take for several tensors."""
-    _push(_Hooks(pack, unpack, only_store))
+
+    def pack_or_raise(tensor: object) -> object:
+        try:
+            return pack(tensor)
+        except BaseException:
+            # Paddle would leave gradients off, and whoever catches this would go on to train nothing.
+            paddle.set_grad_enabled(True)
+            raise
+
+    _push(_Hooks(pack_or_raise, unpack, only_store))
     try:
         yield
     finally:
@@ -76,6 +85,15 @@ def _pop() -> None:
         _register(_stack[-1].pack, _stack[-1].unpack)
 
 
+@contextlib.contextmanager
+def _unhooked() -> Iterator[None]:
+    _reset()
+    try:
+        yield
+    finally:
+        _register(_stack[-1].pack, _stack[-1].unpack)
+
+
 class Autograd:
     """What the hooks must know, and are not told."""
 
@@ -96,6 +114,9 @@ class Autograd:
         self.pylayer_is_saving = True
         try:
             save(*args)
+        except ValueError:  # Paddle 2 takes a None only while no hooks are set
+            with _unhooked():
+                save(*args)
         finally:
             self.pylayer_is_saving = False
 

@@ -73,3 +73,9 @@ def test_code_that_is_added_in_any_place_ends_the_splitting(isolated, tmp_path, 
     found, expected = isolated(both_ways, tmp_path, job, False, {"micro_batch_size": 2})
     assert expected.calls[0] > 0
     jobs.assert_as_stock(found, expected)
+
+
+def test_a_backbone_that_runs_out_while_saving_a_tensor_still_gets_its_gradient(isolated, tmp_path):
+    job = jobs.Job("own", (("as_second_pass", "watching", 0),))
+    found, expected = isolated(both_ways, tmp_path, job, True, {"auto_micro_batch": True, "recompute_layers": 1})
+    jobs.assert_as_stock(found, expected)

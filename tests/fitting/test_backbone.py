@@ -266,7 +266,7 @@ def train_on_features(output_dir, backbone, encode):
         ("upstream", reversing, "Model"),
         ("upstream", frozen_for_a_pass, "Model"),
         pytest.param("upstream", with_every_state, "BertModel", marks=stack.needs_paddlenlp),
-        pytest.param("upstream", penalised_by_its_slope, "BertModel", marks=stack.needs_paddlenlp),
+        pytest.param("upstream", penalised_by_its_slope, "keeps its graph", marks=stack.needs_paddlenlp),
     ],
 )
 def test_whatever_the_loss_does_around_the_backbone(isolated, tmp_path, backbone, encode, split):

@@ -174,7 +174,7 @@ def trained(trainer):
 
 
 def both_ways(output_dir, middle="plain", step=None, **arguments):
-    expected = trained(trainer_of(output_dir, Net(middle), step, base=stack.StockTrainer))
+    expected = trained(trainer_of(output_dir, Net(middle), step, base=stack.StockTrainer, skip_memory_metrics=True))
     always_nearly_full()
     found = trained(trainer_of(output_dir, Net(middle), step, offload_activations=True, **arguments))
     return found, expected, records(output_dir, Offload)
@@ -208,7 +208,7 @@ def overwrite_a_saved_tensor(output_dir):
 
     MIDDLES["overwriting"] = overwriting
     errors = []
-    for arguments in ({"base": stack.StockTrainer}, {"offload_activations": True}):
+    for arguments in ({"base": stack.StockTrainer, "skip_memory_metrics": True}, {"offload_activations": True}):
         with pytest.raises((RuntimeError, OSError)) as error:
             trainer_of(output_dir, Net("overwriting"), **arguments).train()
         errors.append(str(error.value))
@@ -266,6 +266,7 @@ MODES = [Mode(precision=each) for each in ("fp16-O1", "bf16-O2-master-grad")]
 MODES += [Mode(each) for each in ("data", "stage2", "stage3", "tensor", "pipeline")]
 
 
+@stack.needs_paddlenlp_3
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_every_layout_and_precision_trains_as_it_did(start_on_device, tmp_path, mode):
     expected = mode.run(start_on_device, train_in_mode, tmp_path / "stock", offloads=None)
@@ -340,6 +341,38 @@ def test_a_full_disk_is_named(isolated, tmp_path):
     number, message = isolated(fill_the_disk, tmp_path)
     assert number == errno.EFBIG
     assert f"Cannot offload activations to a file in {tmp_path}" in message
+
+
+def catch_a_failure_to_offload(output_dir):
+    """As a program does that tries a lighter way after any error."""
+
+    def refuse(store, flat):
+        stores.FileStore.put = put
+        raise OSError("no room")
+
+    def trying_twice(model, hidden):
+        try:
+            return hidden.tanh().tanh().tanh()
+        except OSError:
+            return hidden.tanh().tanh().tanh()
+
+    MIDDLES["trying twice"], put = trying_twice, stores.FileStore.put
+    expected = trained(trainer_of(output_dir, Net("trying twice")))
+    always_nearly_full()
+    model = Net("trying twice")
+
+    def fail_next_time(*_):
+        stores.FileStore.put = refuse
+        handle.remove()
+
+    handle = model.first.register_forward_post_hook(fail_next_time)
+    return trained(trainer_of(output_dir, model, offload_activations=True)), expected, stores.FileStore.put is put
+
+
+def test_a_failure_that_the_program_catches_leaves_gradients_on(isolated, tmp_path):
+    found, expected, has_failed = isolated(catch_a_failure_to_offload, tmp_path)
+    assert has_failed
+    assert_identical(found, expected)
 
 
 def files_in_the_middle_of_a_pass(output_dir):

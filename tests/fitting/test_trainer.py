@@ -94,7 +94,7 @@ def test_generation_is_split_with_the_same_outputs(isolated, tmp_path):
 
 def train_with_evaluations(output_dir, size):
     arguments = {"evaluation_strategy": "steps", "eval_steps": 1, "learning_rate": 0.01, "micro_batch_size": size}
-    trainer, losses = cases.build(output_dir, cases.CASES["annealed"](), max_steps=3, **arguments), []
+    trainer, losses = cases.build(output_dir, cases.CASES["masked mean"](), max_steps=3, **arguments), []
     trainer.add_callback(callback(on_evaluate=lambda state, metrics, **_: losses.append(metrics["eval_loss"])))
     return cases.train(trainer), losses
 
