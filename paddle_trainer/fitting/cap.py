@@ -95,7 +95,6 @@ class Cap:
         self._calm, self._promised, self._failure = -math.inf, promised, None
         self._is_full = self._has_released = False
         self.offloader = self._begin_offloading() if offloads and saved_tensors.are_available() else None
-        has_gradients = paddle.is_grad_enabled()
         try:
             with contextlib.ExitStack() as stack:
                 if self.offloader:
@@ -105,7 +104,6 @@ class Cap:
                 self._make_room()
                 yield
         except Exception as error:
-            paddle.set_grad_enabled(has_gradients)  # an exception in a hook leaves it off
             failure, self._failure = self._failure, None
             if failure and failure is not error and str(failure) in str(error):  # Paddle wraps what a hook raises
                 raise failure.with_traceback(error.__traceback__) from None

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
+import paddle
+
 from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
@@ -134,10 +136,12 @@ class Levers:
         # A device says when it is full, but not when a budget is. Nor does a host, whose kernel kills the process.
         is_told = option(self._trainer.args, "memory_budget") is None and not current_device().is_cpu
         is_capped = offloads or (self.adapts and not (is_told and has_lighter_choice and can_redo_any))
+        has_gradients = paddle.is_grad_enabled()
         try:
             with self._capped(offloads, can_retreat) if is_capped else contextlib.nullcontext(), self._rearranged():
                 yield
         except Exception as error:
+            paddle.set_grad_enabled(has_gradients)  # a failed backward leaves it off
             if is_capped and is_out_of_memory(error) and not can_retreat():
                 self._explain_failure(error, offloads=offloads)
             raise

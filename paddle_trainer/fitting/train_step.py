@@ -159,7 +159,6 @@ class SplitSteps:
             route.against_weights = str(error)
 
     def _rewind(self) -> None:
-        paddle.set_grad_enabled(True)  # a failed backward can leave it off
         gc.collect()
         clear_gradients(self._trainer)
         self._window[0].random_state.restore()

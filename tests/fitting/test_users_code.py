@@ -159,9 +159,15 @@ def test_a_block_is_recomputed_with_the_adapter_that_it_had(isolated, tmp_path):
     np.testing.assert_array_equal(found, expected)
 
 
-def test_a_switch_that_is_out_of_sight_names_the_block(isolated, tmp_path):
-    with pytest.raises(RecomputeError, match="Cannot recompute Adapted: it made other tensors"):
-        isolated(both_ways, tmp_path, switched_by_a_global, recompute_layers=2)
+def switch_out_of_sight(output_dir):
+    with pytest.raises(RecomputeError) as error:
+        update(output_dir, switched_by_a_global, recompute_layers=2)
+    return str(error.value), paddle.is_grad_enabled()
+
+
+def test_a_switch_that_is_out_of_sight_names_the_block_and_leaves_gradients_on(isolated, tmp_path):
+    message, has_gradients = isolated(switch_out_of_sight, tmp_path)
+    assert message.startswith("Cannot recompute Adapted: it made other tensors") and has_gradients
 
 
 def with_and_without_lora(kind):
