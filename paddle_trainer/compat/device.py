@@ -136,6 +136,11 @@ def _free_idle_chunk() -> ctypes.c_bool | None:
         return None
 
 
+def is_caching() -> bool:
+    """False inside `not_caching`."""
+    return not _earlier_flags
+
+
 def can_stop_caching() -> bool:
     return _free_idle_chunk() is not None
 

@@ -21,7 +21,7 @@ import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat import saved_tensors
-from paddle_trainer.compat.device import can_stop_caching, not_caching
+from paddle_trainer.compat.device import can_stop_caching, is_caching, not_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
 from paddle_trainer.compat.operators import growing_operators_intercepted, product_bytes
 from paddle_trainer.compat.parallel import is_static
@@ -220,7 +220,7 @@ class Cap:
         self._has_released = True
         if self._device.is_cpu:
             trim_heap()
-        else:
+        elif is_caching():
             self._recorder.release_cache()
 
     def _stop_caching(self) -> None:

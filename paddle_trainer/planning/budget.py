@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from paddle_trainer.arguments import option
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.cap import Ceiling
 from paddle_trainer.fitting.choice import premises
 from paddle_trainer.fitting.exchange import failed_ranks, largest_on_any_rank

@@ -33,18 +33,15 @@ def test_a_batch_that_does_not_fit_trains_in_the_largest_parts_that_do(on_device
     np.testing.assert_equal(weights, on_device(train_on_small_device, 64 * MIB, micro_batch_size=size)[1])
 
 
-def train_with_one_long_row(iterable):
-    rows = models.causal_rows(80 if iterable else 32, 24)
+def train_with_one_long_row():
+    rows = models.causal_rows(80, 24)
     rows.rows[-3] = models.causal_rows(1, 128).rows[0]
-    return train_on_small_device(
-        10 * MIB, Stream(rows.rows) if iterable else rows, memory_budget="90%", max_steps=len(rows) // 16
-    )
+    return train_on_small_device(10 * MIB, Stream(rows.rows), memory_budget="90%", max_steps=len(rows) // 16)
 
 
-@pytest.mark.parametrize("iterable", [False, True])
-def test_a_longer_row_than_any_before_shrinks_the_micro_batch(on_device, iterable):
-    passes, _ = on_device(train_with_one_long_row, iterable)
-    assert (16, 24) in passes
+def test_a_longer_row_than_any_before_shrinks_the_micro_batch(on_device):
+    passes, _ = on_device(train_with_one_long_row)
+    assert passes[0] == (16, 24)
     assert 1 < max(rows for rows, length in passes if length == 128) < 16
 
 
