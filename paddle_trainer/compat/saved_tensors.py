@@ -20,6 +20,7 @@ class _Hooks(NamedTuple):
     only_store: bool = False  # they give back what they were given, and run nothing again
 
 
+_LEAVES_THE_MEMORY = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)  # with what is unpacked
 _register: Call = core.eager.register_saved_tensors_hooks
 _reset: Call = core.eager.reset_saved_tensors_hooks
 _stack: list[_Hooks] = []  # the innermost last
@@ -137,6 +138,11 @@ class Autograd:
 def has_only_a_shape(tensor: paddle.Tensor) -> bool:
     """A second derivative may save such a tensor. Paddle then expects memory back all the same, but never reads it."""
     return bool(not tensor._is_initialized() and tensor.is_dense())
+
+
+def for_an_operator(tensor: paddle.Tensor) -> paddle.Tensor:
+    """What an unpack hook may return. An alias is slow to make, and Paddle 3.3 needs none."""
+    return tensor if _LEAVES_THE_MEMORY else alias(tensor)
 
 
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -96,9 +96,13 @@ class Route:
             return "the model is compiled with to_static"
         return KEEPS_ITS_GRAPH if self.levers.trains and provenance.may_keep_its_graph(self._trainer) else None
 
+    @property
+    def _has_backbone(self) -> bool:
+        return any(map(provenance.is_backbone, provenance.layers_of(self._trainer)))
+
     def splitting_backbone(self, inputs: Batch) -> contextlib.AbstractContextManager[None]:
         """With no micro-batch size yet, it splits a backbone only once that has run out of memory."""
-        if self._against_backbone:
+        if self._against_backbone or not (self.levers.size or self._has_backbone):
             return contextlib.nullcontext()
         self._parts.batch = inputs
         return self._backbone.splitting(count_rows(inputs))

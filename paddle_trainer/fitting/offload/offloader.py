@@ -146,7 +146,7 @@ class Offloader:
 
     def keep(self, tensor: Tensor) -> Kept:
         saved = self._hold(tensor, by_operator=True)
-        return lambda: None if saved.is_overwritten else self._read(saved)
+        return lambda: None if saved.is_overwritten else saved_tensors.alias(self._read(saved))
 
     def _pack(self, tensor: object) -> object:
         if not isinstance(tensor, paddle.Tensor):
@@ -167,10 +167,11 @@ class Offloader:
         if not isinstance(saved, _Saved):
             return saved
         tensor = self._read(saved)
-        if self._autograd.frees_graph and saved.by_operator:
-            # Paddle keeps `saved` until the whole graph dies. A PyLayer may ask again, but lets go when it is done.
+        if not saved.by_operator:  # a PyLayer may ask again, but lets go when it is done
+            return tensor
+        if self._autograd.frees_graph:  # Paddle keeps `saved` until the whole graph dies
             self._forget(saved)
-        return tensor
+        return saved_tensors.for_an_operator(tensor)
 
     def _read(self, saved: _Saved) -> Tensor:
         if not saved.emptied:
@@ -185,7 +186,7 @@ class Offloader:
                 f"A tensor of shape {list(saved.tensor.shape)} that backward needs has been modified by an inplace "
                 "operation."
             )
-        return saved_tensors.alias(saved.tensor) if saved.by_operator else saved.tensor
+        return saved.tensor
 
     def _forget(self, saved: _Saved) -> None:
         if saved.block:
