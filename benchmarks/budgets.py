@@ -40,6 +40,7 @@ PRECISIONS = {
     "bf16 O2, master gradients": {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True},
 }
 LEAST_SHARE = 0.85
+SIZES = ("micro_batch_size", "loss_chunk_size", "recompute_layers")
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ def finishes(workload, **arguments):
     except Exception as error:
         if isinstance(error, PlanningError) or not is_out_of_memory(error):
             raise
+        if "the predictions so far" in str(error):  # no setting shrinks the logits that evaluation must return
+            raise PlanningError(str(error).rpartition("\n")[2]) from error
         return False
     return True
 
@@ -167,7 +170,8 @@ def train_on_budget(workload, choice=None):
     made, choose = [], Planner.fit
 
     def fit(planner, limit):
-        found = replace(choose(planner, limit), **asdict(choice) if choice else {})
+        sizes = {name: getattr(choice, name) for name in SIZES} if choice else {}
+        found = replace(choose(planner, limit), **sizes)
         peaks = (planner.forecast.peak(replace(found.choice, micro_batch_size=n + 1)) for n in range(workload.batch))
         made.append((found, sum(peak <= limit for peak in peaks)))
         return found

@@ -3,7 +3,7 @@
     python -m benchmarks.cap [quarter] [changes] [--first SEED] [--count N]
 
 `quarter` trains a user's model with a contrastive loss in a quarter of the room that its activations need. `changes`
-trains seeded random jobs that need more memory from some step on. Seeds below 1000 served to develop the cap, so those
+trains seeded random jobs that need more memory from some step on. Seeds below 2000 served to develop the cap, so those
 that it runs by default did not.
 """
 
@@ -114,7 +114,7 @@ PARTS = {"quarter": quarter, "changes": changes}
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--first", type=int, default=1000, metavar="SEED")
+    parser.add_argument("--first", type=int, default=2000, metavar="SEED")
     parser.add_argument("--count", type=int, default=50, metavar="N")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

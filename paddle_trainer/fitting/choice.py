@@ -1,4 +1,4 @@
-"""A setting of the three levers that rearrange a step's work. None of them changes the gradient."""
+"""A setting of the levers that make a step fit. None of them changes the gradient."""
 
 from dataclasses import asdict, dataclass
 
@@ -13,6 +13,7 @@ class Choice:
     micro_batch_size: int | None = None
     loss_chunk_size: int | None = None
     recompute_layers: int = 0
+    offload_activations: bool | None = None  # True once it has taken the place of recompute
 
     @classmethod
     def of(cls, args: Arguments) -> "Choice":

@@ -179,6 +179,8 @@ class Levers:
 
     def lighter_rows(self, batch: Batch, rows: int) -> Choice | None:
         """Chunks cost next to no time, so they come first. After that, whichever move frees more by a rough count."""
+        if self.choice.offload_activations:
+            return None
         tokens = rows * row_length(batch)
         chunk, count = self.choice.loss_chunk_size, self.choice.recompute_layers
         head = self._head if self._may_chunk() else None
@@ -188,7 +190,11 @@ class Levers:
         more = min(math.ceil(blocks / _RECOMPUTE_MOVES), blocks - count)
         if head and smaller and (not chunk or chunk * head.words > more * tokens * head.width * _BLOCK_WIDTHS):
             return replace(self.choice, loss_chunk_size=smaller)
-        return replace(self.choice, recompute_layers=count + more) if more > 0 else None
+        if more > 0:
+            return replace(self.choice, recompute_layers=count + more)
+        if blocks and option(self._trainer.args, "offload_activations") is not False:  # a replay needs room of its own
+            return replace(self.choice, recompute_layers=0, offload_activations=True)
+        return None
 
     def chunk_logits_that_cannot_fit(self, batch: Batch) -> None:
         """Before a batch that could not be redone."""

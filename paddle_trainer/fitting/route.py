@@ -75,7 +75,8 @@ class Route:
         sizes = (-(size or _OFF) for size in (own.micro_batch_size, own.loss_chunk_size))
         rows, count, *negated = self.agreement.most(most_rows(inputs), own.recompute_layers, *sizes)
         size, chunk = (None if each == -_OFF else -each for each in negated)
-        if (agreed := Choice(size, chunk, count)) != own:
+        agreed = replace(own, micro_batch_size=size, loss_chunk_size=chunk, recompute_layers=count)
+        if agreed != own:
             levers.start_from(agreed)
             levers.record("budget", inputs)
         return rows > (size or _OFF)

@@ -181,6 +181,7 @@ class Offloader:
             self._make_room(saved.block.bytes_to_return)
             with self._timed():
                 saved.block.come_back()
+            self._new += map(weakref.ref, saved.block.members)  # those that are needed later may leave again
         if saved.is_overwritten:
             raise RuntimeError(
                 f"A tensor of shape {list(saved.tensor.shape)} that backward needs has been modified by an inplace "
