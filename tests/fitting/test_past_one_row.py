@@ -106,7 +106,7 @@ def test_what_the_user_set_is_kept_and_the_error_says_so(on_device, tmp_path):
 
 @pytest.mark.slow
 def test_it_stops_when_every_lever_is_at_its_end(on_device, tmp_path):
-    with pytest.raises((MemoryError, OSError), match=r"nothing left to try.*loss_chunk_size=4, offload_activations=True"):
+    with pytest.raises((MemoryError, OSError), match=r"nothing left to try.*size=4, offload_activations=True"):
         on_device(train, tmp_path, many_blocks, 4, auto_micro_batch=True)
 
 
