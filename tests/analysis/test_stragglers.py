@@ -9,6 +9,7 @@ from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.trace.records import Busy
 from paddle_trainer.units import MIB
 from tests.analysis.helpers import finding
+from tests.fitting import cases
 from tests.support import models, stack
 from tests.support.modes import Mode
 from tests.support.ranks import run_ranks
@@ -54,6 +55,8 @@ def slow_down(trainer, layer, slow_phase, slow_rank, slow=SLOW):
 
 def train(output_dir, mode, slow_phase, slow_rank, **arguments):
     trainer = mode.trainer(output_dir, max_steps=STEPS, **arguments)
+    if trainer.args.micro_batch_size:
+        cases.as_if_upstreams()  # the hook that slows it would keep batches whole
     layer = next(layer for name, layer in trainer.model.named_sublayers() if name.endswith(".mlp"))
     slow_down(trainer, layer, slow_phase, slow_rank, SLOW_STAGE if mode.layout == "pipeline" else SLOW)
     trainer.train()
