@@ -26,8 +26,8 @@ from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.offload.offloader import Kept, kept
 from paddle_trainer.fitting.origins import is_library
-from paddle_trainer.fitting.replay import Tensors, floats_in, opaque_in
-from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, fingerprint, rows_are_close, tolerance
+from paddle_trainer.fitting.replay import floats_in, opaque_in
+from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, Fingerprints, tolerance
 from paddle_trainer.fitting.snapshots import Overwritten, settings_of, tensors_of, writes_undone
 from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, Layer, Tensor
@@ -173,7 +173,7 @@ class _Pass:
         self._arguments: Any = map_leaves(lambda leaf: inputs.get(id(leaf), leaf), arguments)
         self._inputs = list(inputs.values())
         self._forms: list[_Form] = []  # of each dropped tensor
-        self._fingerprints: Tensors = []  # likewise, and then of each output
+        self._fingerprints = Fingerprints()  # likewise, and then of each output
         self._replayed: Saved = {}
         self._can_replay = False
         self._context = contextvars.copy_context()  # backward may run with our interceptions suspended
@@ -192,13 +192,13 @@ class _Pass:
             result = self._run(self._block, *args, **kwargs)
         if versions != [each.inplace_version for each in inputs]:
             raise self._failure("it changes its input in place")
-        self._fingerprints += map(fingerprint, floats_in(result))
+        self._fingerprints.add(*floats_in(result))
         self._can_replay = True
         return result
 
     def close(self) -> None:
         """A block may keep a result, and so its graph. Python's collector cannot see a cycle through that."""
-        self._arguments, self._inputs, self._fingerprints, self._replayed = (), [], [], {}
+        self._arguments, self._inputs, self._fingerprints, self._replayed = (), [], Fingerprints(), {}
         self._can_replay, self._state, self._settings = False, None, settings_of([])
 
     def _drop(self, tensor: Tensor | None) -> int | _Parameter:
@@ -206,7 +206,7 @@ class _Pass:
             return _Parameter(tensor)
         self._is_half |= tensor.dtype in HALF
         self._forms.append(_form(tensor))
-        self._fingerprints.append(fingerprint(tensor))
+        self._fingerprints.add(tensor)
         return len(self._forms) - 1
 
     def _recover(self, packed: int | _Parameter) -> Tensor | None:
@@ -231,18 +231,18 @@ class _Pass:
     def _run_again(self) -> Saved | None:
         """None if the pass is not the first one over again."""
         saved: list[Kept] = []
-        forms, fingerprints = [], []
+        forms, fingerprints = [], Fingerprints()
 
         def note(tensor: Tensor | None) -> int:
             if _is_activation(tensor):
                 forms.append(_form(tensor))
-                fingerprints.append(fingerprint(tensor))
+                fingerprints.add(tensor)
                 saved.append(kept(tensor))
             return 0
 
-        outputs = list(map(fingerprint, floats_in(self._run_saving_to(note))))
+        fingerprints.add(*floats_in(self._run_saving_to(note)))
         limit = REPLAY_SHARE * tolerance(half=self._is_half)
-        if forms != self._forms or not rows_are_close([*fingerprints, *outputs], self._fingerprints, limit):
+        if forms != self._forms or not fingerprints.are_close_to(self._fingerprints, limit):
             return None
         by_number = dict(enumerate(saved))
         saved.clear()  # the graph of the replay may outlive it, and holds `note`

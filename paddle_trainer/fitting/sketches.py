@@ -55,13 +55,26 @@ def are_small(gaps: Sequence[Tensor], limit: float) -> bool:
     return not gaps or not float(paddle.stack(list(gaps)).max()) > limit
 
 
-def rows_are_close(found: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> bool:
-    """Whether each fingerprint is within a relative distance of its counterpart. It waits for the device once."""
-    if not expected or len(found) != len(expected):
-        return len(found) == len(expected)
-    with paddle.amp.auto_cast(enable=False):
-        first, second = paddle.stack([paddle.stack(list(each)) for each in (found, expected)]).numpy().astype(float)
-    return not (np.linalg.norm(first - second, axis=1) > limit * np.linalg.norm(second, axis=1)).any()
+class Fingerprints:
+    """Of a series of tensors. They share one tensor, since a device rounds each allocation up."""
+
+    def __init__(self) -> None:
+        self._joined: paddle.Tensor | None = None
+
+    def add(self, *tensors: Tensor) -> None:
+        for found in map(fingerprint, tensors):
+            with paddle.amp.auto_cast(enable=False):
+                self._joined = found if self._joined is None else paddle.concat([self._joined, found])
+
+    def are_close_to(self, expected: "Fingerprints", limit: float) -> bool:
+        """Whether each is within a relative distance of its counterpart."""
+        first, second = self._read(), expected._read()
+        if first.shape != second.shape:
+            return False
+        return not (np.linalg.norm(first - second, axis=1) > limit * np.linalg.norm(second, axis=1)).any()
+
+    def _read(self) -> NDArray[np.float64]:
+        return np.array([] if self._joined is None else self._joined.numpy(), np.float64).reshape(-1, _DIRECTIONS)
 
 
 def _finite(values: paddle.Tensor) -> paddle.Tensor:
