@@ -234,7 +234,9 @@ class _Estimator:
         chooser, room = Chooser(self._cards(job)[0].forecast, skeleton.pace, menu), limit
         while fit := chooser.fastest(room):
             size = fit.micro_batch_size if fit.micro_batch_size != job.batch_size else None
-            fitted = replace(job, **vars(replace(fit.choice, micro_batch_size=size)))
+            fitted = replace(
+                job, micro_batch_size=size, loss_chunk_size=fit.loss_chunk_size, recompute_layers=fit.recompute_layers
+            )
             if (excess := self._needed(fitted) - limit) <= 0:
                 return fitted
             room = fit.peak + fit.margin - excess
