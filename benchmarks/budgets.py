@@ -6,23 +6,19 @@
 those that it runs by default did not. `fastest` times every choice that fits, and compares the best with the pick.
 """
 
-import argparse
 import itertools
 import logging
 import math
-import os
 import random
 import statistics
 import sys
-import tempfile
 import time
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import paddle
 
-from benchmarks.forecast import open_runners
+from benchmarks.runners import open_runners, parser_of
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.planning import PlanningError
@@ -305,16 +301,12 @@ PARTS = {"holds": holds, "fastest": fastest}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser = parser_of(__doc__, PARTS)
     parser.add_argument("--first", type=int, default=4000, metavar="SEED")
     parser.add_argument("--count", type=int, default=50, metavar="N", help="of workloads that the budget accepts")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as folder, open_runners(Path(folder), [device.NAME]) as runners:
-        results = [PARTS[part](runners[device.NAME], options) for part in options.parts or PARTS]
+    with open_runners([device.NAME]) as runners:
+        results = [part(runners[device.NAME], options) for part in options.parts]
     return 0 if all(results) else 1
 
 

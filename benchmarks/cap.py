@@ -7,19 +7,15 @@ trains seeded random jobs that need more memory from some step on. Seeds below 2
 that it runs by default did not.
 """
 
-import argparse
 import logging
-import os
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import paddle
 
-from benchmarks.forecast import open_runners
+from benchmarks.runners import open_runners, parser_of
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.errors import is_out_of_memory
@@ -112,16 +108,12 @@ PARTS = {"quarter": quarter, "changes": changes}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser = parser_of(__doc__, PARTS)
     parser.add_argument("--first", type=int, default=2000, metavar="SEED")
     parser.add_argument("--count", type=int, default=50, metavar="N")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as folder, open_runners(Path(folder), ["cpu", device.NAME]) as runners:
-        results = [PARTS[part](runners, options) for part in options.parts or PARTS]
+    with open_runners() as runners:
+        results = [part(runners, options) for part in options.parts]
     return 0 if all(results) else 1
 
 

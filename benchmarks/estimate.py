@@ -5,7 +5,6 @@
 A real peak is Paddle's counter on the test device, in a steady step of upstream's Trainer on the whole model.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -14,11 +13,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.runners import open_starters, parser_of
 from paddle_trainer.planning import in_brief
 from paddle_trainer.units import format_bytes
 from tests.planning import estimates
 from tests.support import device
-from tests.support.isolation import ForkServer
 from tests.support.modes import PRECISIONS
 from tests.support.ranks import run_ranks
 
@@ -141,21 +140,12 @@ PARTS = {"one-card": one_card, "levers": levers, "layouts": layouts, "published"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser = parser_of(__doc__, PARTS)
     parser.add_argument("--only", action="append", help="the rows whose labels hold this")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        folder, starts = Path(name), []
-        for kind, environment in (("cpu", None), (device.NAME, device.build(device.find_compiler(), folder))):
-            (folder / kind).mkdir()
-            server = stack.enter_context(ForkServer(folder / kind, kind, environment))
-            starts.append(stack.enter_context(server.children(folder)))
-        for part in options.parts or PARTS:
-            PARTS[part](Comparer(*starts, options.only or [""]))
+    with open_starters() as starters:
+        for part in options.parts:
+            part(Comparer(starters["cpu"], starters[device.NAME], options.only or [""]))
 
 
 if __name__ == "__main__":

@@ -5,27 +5,21 @@
 Every run has a fresh process, and the real peaks are Paddle's own counter under upstream's Trainer.
 """
 
-import argparse
-import contextlib
 import logging
-import os
 import sys
-import tempfile
 import time
-from pathlib import Path
 
+from benchmarks.runners import open_runners, parser_of
 from paddle_trainer.host.resident import lifetime_peak_bytes
 from paddle_trainer.units import format_bytes
 from tests.planning.common import counted_peak
-from tests.support import device, models, stack
-from tests.support.isolation import ForkServer
+from tests.support import models, stack
 from tests.support.training import callback
 
 # The largest probe is 4 x 32.
 BATCH, LENGTH = 32, 128
 VOCABULARY = 1000
 CASES = ("BERT", "ERNIE", "GPT", "Llama", "Qwen2", "T5", "Llama, recompute", "Llama, LoRA", "Llama, LoRA, recompute")
-TIMEOUT_SECONDS = 1800
 
 
 def build(case, width=64, layers=2):
@@ -143,37 +137,11 @@ PARTS = {
 }
 
 
-@contextlib.contextmanager
-def open_runners(folder, names=("cpu", device.NAME)):
-    """For each device, a function that calls its argument in a fresh process."""
-
-    def runner(start):
-        def run(function, /, *args, **kwargs):
-            with Path(os.devnull).open("w") as null, contextlib.redirect_stdout(null), contextlib.redirect_stderr(null):
-                return start(function, *args, **kwargs).result(TIMEOUT_SECONDS)
-
-        return run
-
-    with contextlib.ExitStack() as servers:
-        runners = {}
-        for name in names:
-            environment = None if name == "cpu" else device.build(device.find_compiler(), folder)
-            (folder / name).mkdir()
-            server = servers.enter_context(ForkServer(folder / name, name, environment))
-            runners[name] = runner(servers.enter_context(server.children(folder)))
-        yield runners
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART")
-    parts = parser.parse_args().parts or list(PARTS)
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as folder, open_runners(Path(folder)) as runners:
-        for part in parts:
-            PARTS[part](runners)
+    options = parser_of(__doc__, PARTS).parse_args()
+    with open_runners() as runners:
+        for part in options.parts:
+            part(runners)
 
 
 if __name__ == "__main__":

@@ -5,18 +5,14 @@
 Every run has a fresh process and one thread. Peaks are Paddle's own counter, with tracing off.
 """
 
-import argparse
 import itertools
-import os
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import paddle
 from paddle.base import core
 
-from benchmarks.forecast import open_runners
+from benchmarks.runners import open_runners, parser_of
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.units import GIB, format_bytes
 from tests.support import device, models, stack
@@ -118,17 +114,12 @@ def rows(run, options):
 
 
 def main():
-    parts = {"head": head, "rows": rows}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser = parser_of(__doc__, {"head": head, "rows": rows})
     parser.add_argument("--layers", type=int, default=30, help="for rows")
     parser.add_argument("--gibibytes", type=float, default=2.5, help="the device's capacity, for rows")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as folder, open_runners(Path(folder)) as runners:
-        are_met = [parts[name](runners, options) for name in options.parts or parts]
+    with open_runners() as runners:
+        are_met = [part(runners, options) for part in options.parts]
     return 0 if all(are_met) else 1
 
 
