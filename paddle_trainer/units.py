@@ -9,6 +9,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 TIB = 1 << 40
+FLOAT32_BYTES = 4
 MILLISECOND = 1_000_000
 SECOND = 1_000_000_000
 _FORMS = 'Write it as "20GiB" or "512m" (powers of 1024), "20 GB" (powers of 1000), or "90%" of the memory.'

@@ -107,11 +107,11 @@ def compiled_calls_intercepted(around: Call) -> contextlib.AbstractContextManage
 
 
 @contextlib.contextmanager
-def collectives_intercepted(around: Callable[..., Any] | None) -> Iterator[None]:
+def collectives_intercepted(around: Call) -> Iterator[None]:
     """Every collective of `paddle.distributed` ends in one of these."""
     with contextlib.ExitStack() as patches:
-        for name in stream.__all__ if around and paddle.distributed.get_world_size() > 1 else ():
-            patches.enter_context(intercepted(stream, name, around))  # type: ignore[arg-type]
+        for name in stream.__all__ if paddle.distributed.get_world_size() > 1 else ():
+            patches.enter_context(intercepted(stream, name, around))
         yield
 
 

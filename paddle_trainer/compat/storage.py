@@ -45,6 +45,11 @@ def part_of(flat: Tensor, elements: range) -> Tensor:
     return flat._slice(elements.start, elements.stop)
 
 
+def copy_on_host(tensor: Tensor) -> Tensor:
+    """Outside any graph, and complete on return. `Tensor.cpu` makes no copy of what is already there."""
+    return tensor.detach()._copy_to(paddle.CPUPlace(), True)
+
+
 def raw_bytes(flat: Tensor) -> memoryview:
     """Of a tensor in host memory, which must outlive them."""
     return memoryview((ctypes.c_char * bytes_of(flat)).from_address(flat.data_ptr())).cast("B")

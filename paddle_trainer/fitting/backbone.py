@@ -118,7 +118,7 @@ class Backbone:
         if any(map(provenance.is_base_model, layers[1:])) and not provenance.is_base_model(layer):
             return False  # a head, which may hold a loss, around the bulk of the work
         try:
-            if obstacle := provenance.obstacle_in(layer, training=any(each.training for each in layers)):
+            if obstacle := provenance.obstacle_among(layers, training=any(each.training for each in layers)):
                 raise UnsplittableError(obstacle)
             if any("_all_weights" in vars(each) for each in layers):
                 raise UnsplittableError("a recurrent layer reads its weights from a list of its own")

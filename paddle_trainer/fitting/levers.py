@@ -37,11 +37,10 @@ from paddle_trainer.log import logger
 from paddle_trainer.protocols import Arguments, Batch, Trainer
 from paddle_trainer.session.session import Session
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
-from paddle_trainer.units import format_bytes
+from paddle_trainer.units import FLOAT32_BYTES, format_bytes
 
 _CHUNK, _RECOMPUTE = "loss_chunk_size", "recompute_layers"
 _CHUNKS = (1024, 256, 64, 16, 4)  # tokens
-_FLOAT32_BYTES = 4
 _LOGIT_COPIES = 3  # a cross-entropy holds them, their softmax and their gradient
 _RECOMPUTE_MOVES = 4  # from no block to all
 _BLOCK_WIDTHS = 16  # about how many tensors as wide as the model a block keeps for each token
@@ -201,7 +200,7 @@ class Levers:
         if self.choice.loss_chunk_size or self.needs_logits or not (self._is_free(_CHUNK) and self._head):
             return
         rows = count_rows(batch) if self.unknown_code else len(self.parts(batch)[0])
-        token_bytes = self._head.words * _FLOAT32_BYTES
+        token_bytes = self._head.words * FLOAT32_BYTES
         if self._logits_fit(rows * row_length(batch) * token_bytes) or chunking_refusal(self._trainer):
             return
         if can_chunk(self._trainer) or not Layout.of_trainer(self._trainer).communicates_in_passes:

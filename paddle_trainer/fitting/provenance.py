@@ -88,8 +88,7 @@ def unknown_code(trainer: Trainer, step: str) -> str | None:
             if method == "criterion":
                 return "the criterion is your own code"
             return f"{type(trainer).__name__} has its own {method}"
-    layers = layers_of(trainer)
-    return users_code_in(layers) or mixing_among(layers, training=step == "training_step")
+    return obstacle_among(layers_of(trainer), training=step == "training_step")
 
 
 def has_listener(trainer: Trainer, *events: str) -> bool:
@@ -130,7 +129,7 @@ def has_parts(trainer: Trainer) -> bool:
         return True
     holds_the_loss = trainer.criterion is None and is_plain(trainer, "compute_loss")
     layers = tree(trainer.model)[holds_the_loss:]
-    return any(is_backbone(layer) and not obstacle_in(layer, training=True) for layer in layers)
+    return any(is_backbone(layer) and not obstacle_among(tree(layer), training=True) for layer in layers)
 
 
 def is_backbone(layer: Layer) -> bool:
@@ -140,9 +139,8 @@ def is_backbone(layer: Layer) -> bool:
     return bool(layer._sub_layers and LIBRARY.match(home) and can_be_called) and not home.startswith("paddle.distr")
 
 
-def obstacle_in(layer: Layer, *, training: bool) -> str | None:
-    """What keeps this layer from being run in parts, if anything."""
-    layers = tree(layer)
+def obstacle_among(layers: list[Layer], *, training: bool) -> str | None:
+    """What keeps these layers from being run in parts, if anything."""
     return users_code_in(layers) or mixing_among(layers, training=training)
 
 

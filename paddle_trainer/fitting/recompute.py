@@ -182,7 +182,7 @@ class _Pass:
         self._random_state = PaddleRandomState()
         layers, helpers = tree(block), opaque_in(arguments)  # such as a cache
         self._settings = settings_of(layers, *helpers)
-        self._state = _State(layers) if helpers or provenance.obstacle_in(block, training=True) else None
+        self._state = _State(layers) if helpers or provenance.obstacle_among(layers, training=True) else None
 
     def run_first(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         inputs = list(tensors_in((args, kwargs)))

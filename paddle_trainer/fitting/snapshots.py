@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import paddle
 
-from paddle_trainer.compat.storage import storage_of
+from paddle_trainer.compat.storage import copy_on_host, storage_of
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.protocols import Layer, Tensor
 
@@ -69,7 +69,7 @@ class Overwritten:
 
     def _save(self, target: Tensor) -> None:
         if (tensor := self._unwritten.pop(storage_of(target), None)) is not None:
-            self._earlier.append((tensor, _on_host(tensor)))
+            self._earlier.append((tensor, copy_on_host(tensor)))
 
     def restore(self) -> None:
         for tensor, values in self._earlier:
@@ -78,17 +78,13 @@ class Overwritten:
     @contextlib.contextmanager
     def taken_back(self) -> Iterator[None]:
         """Inside, the tensors have their earlier values."""
-        current = [(tensor, _on_host(tensor)) for tensor, _ in self._earlier]
+        current = [(tensor, copy_on_host(tensor)) for tensor, _ in self._earlier]
         self.restore()
         try:
             yield
         finally:
             for tensor, values in current:
                 tensor.detach().copy_(values, True)
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach()._copy_to(paddle.CPUPlace(), True)
 
 
 @contextlib.contextmanager

@@ -19,9 +19,10 @@ from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import muted
 from paddle_trainer.compat.random_state import preserved_random_state
+from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.chunked_loss import can_chunk, find_head
-from paddle_trainer.fitting.provenance import obstacle_in, unknown_code
+from paddle_trainer.fitting.provenance import obstacle_among, unknown_code
 from paddle_trainer.fitting.recompute import recomputing, repeated_blocks
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
@@ -222,7 +223,7 @@ class Planner:
         has_head = not lockstep.largest(int(not (can_chunk(trainer) and find_head(trainer.model))))
         chunks = [None, *CHUNKS * has_head] if asked.loss_chunk_size is None else [asked.loss_chunk_size or None]
         blocks = repeated_blocks(trainer.model).values()
-        are_upstreams = not any(obstacle_in(block, training=True) for block in blocks)
+        are_upstreams = not any(obstacle_among(tree(block), training=True) for block in blocks)
         most = -lockstep.largest(-len(blocks) if are_upstreams else 0)
         count = asked.recompute_layers
         counts = range(most + 1) if count is None else range(count, count + 1)

@@ -15,9 +15,9 @@ from paddle_trainer.compat.parallel import shard_of
 from paddle_trainer.layout import Layout
 from paddle_trainer.planning import PlanningError, in_brief
 from paddle_trainer.protocols import Layer, Optimizer, Tensor, Trainer
+from paddle_trainer.units import FLOAT32_BYTES
 
 _WRAPPED = ("_inner_opt", "inner_optimizer", "_optim")
-FLOAT32_BYTES = 4
 BATCHES_HELD = {"gpu": 3, "cpu": 6}  # the one in use, and those that Paddle's loader has read ahead
 
 

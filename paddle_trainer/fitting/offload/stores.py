@@ -8,9 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Protocol
 
-import paddle
-
-from paddle_trainer.compat.storage import bytes_of, raw_bytes
+from paddle_trainer.compat.storage import bytes_of, copy_on_host, raw_bytes
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.protocols import Tensor
@@ -38,7 +36,7 @@ class HostStore:
                 f"{format_bytes(limit.bytes)}. Give the job more host memory, set recompute_layers, or use a smaller "
                 "batch."
             )
-        copy = flat._copy_to(paddle.CPUPlace(), True)
+        copy = copy_on_host(flat)
         return lambda target: target.copy_(copy, True)
 
 

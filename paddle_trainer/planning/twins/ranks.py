@@ -14,11 +14,12 @@ import numpy as np
 
 from paddle_trainer.planning.forecast import Floats, Shape, Timeline
 from paddle_trainer.planning.margin import Requests
-from paddle_trainer.planning.steady import FLOAT32_BYTES, Steady
+from paddle_trainer.planning.steady import Steady
 from paddle_trainer.planning.twins.formulas import Formula
 from paddle_trainer.planning.twins.job import Job
 from paddle_trainer.planning.twins.skeleton import Part, Weight
 from paddle_trainer.planning.twins.twin import Mark, Segment, Step, Twin
+from paddle_trainer.units import FLOAT32_BYTES
 
 Weights = Mapping[Part, Weight]
 
