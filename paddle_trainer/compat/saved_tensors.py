@@ -1,8 +1,14 @@
-"""Takes over the tensors that operators and PyLayers save for backward."""
+"""Takes over the tensors that operators and PyLayers save for backward.
+
+Paddle has room for one pair of hooks, for all threads. Ours hands each tensor to the innermost pair of a stack.
+"""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.autograd import PyLayerContext
@@ -11,115 +17,178 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.storage import storage_of
-from paddle_trainer.protocols import Call
+from paddle_trainer.protocols import Call, Tensor
 
-
-class _Hooks(NamedTuple):
-    pack: Call
-    unpack: Call
-    only_store: bool = False  # they give back what they were given, and run nothing again
-
+Pack = Callable[[Any, bool], object]  # takes what is saved, and whether an operator saves it, and not a PyLayer
 
 _LEAVES_THE_MEMORY = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)  # with what is unpacked
 _register: Call = core.eager.register_saved_tensors_hooks
 _reset: Call = core.eager.reset_saved_tensors_hooks
-_stack: list[_Hooks] = []  # the innermost last
 
 
-def are_taken_over() -> bool:
-    """As they are inside a block that will be recomputed."""
-    return bool(_stack) and not _stack[-1].only_store
+class Saved:
+    """A tensor that is kept as Paddle keeps it. An operator wants its memory back, and a PyLayer the very object."""
+
+    __slots__ = ("by_operator", "tensor", "version")
+
+    def __init__(self, tensor: Any, by_operator: bool) -> None:
+        if by_operator and not tensor._is_initialized() and tensor.is_dense():
+            # A second derivative may save a mere shape. Paddle expects memory back all the same, but never reads it.
+            tensor = paddle.empty(tensor.shape, tensor.dtype)
+        # An operator's result holds its graph, which holds this. Python's collector cannot see such a cycle.
+        self.tensor: Tensor = tensor.detach() if by_operator else tensor
+        self.by_operator = by_operator
+        self.version: int = tensor.inplace_version if by_operator else 0
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Paddle checks this for operators, but only while no hooks are set."""
+        return self.by_operator and self.tensor.inplace_version != self.version
+
+    def unpack(self) -> Tensor:
+        if self.is_overwritten:
+            raise RuntimeError(
+                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an inplace "
+                "operation."
+            )
+        return alias(self.tensor) if self.by_operator and not _LEAVES_THE_MEMORY else self.tensor
 
 
-def are_available() -> bool:
-    """False if the program has registered hooks of its own, out of reach of `nestable`."""
-    if _stack:
-        return True
-    try:
-        _register(print, print)
-    except ValueError:
-        return False
-    _reset()
-    return True
+class _Hooks(NamedTuple):
+    pack: Pack
+    unpack: Call
+    only_store: bool  # they give back what they were given, and run nothing again
 
 
-@contextlib.contextmanager
-def taken_over(pack: Call, unpack: Call, *, only_store: bool = False) -> Iterator[None]:
-    """`pack` must not return a list or a tuple, which a PyLayer would take for several tensors."""
+_LEFT_IN_PLACE = _Hooks(Saved, Saved.unpack, only_store=True)
 
-    def pack_or_raise(tensor: object) -> object:
+
+class _Stack:
+    """Registered with Paddle for as long as it is not empty."""
+
+    def __init__(self) -> None:
+        self.hooks: list[_Hooks] = []  # the innermost last
+        self.run: contextlib.ExitStack | None = None  # see `outlasting_other_threads`
+        self._thread: int | None = None
+        self._has_met_other_threads = False
+
+    def push(self, hooks: _Hooks) -> None:
+        if not self.hooks:
+            self._thread, self._has_met_other_threads = threading.get_ident(), False
+            self.register()
+        self.hooks.append(hooks)
+
+    def pop(self) -> None:
+        self.hooks.pop()
+        if self.hooks:
+            return
+        if self.run and self._has_met_other_threads:
+            self.hooks.append(_LEFT_IN_PLACE)
+            self.run.callback(self.pop)
+            self.run.enter_context(nestable())
+        else:
+            _reset()
+
+    def register(self) -> None:
+        _register(self._pack, lambda unpack: unpack())
+
+    def _pack(self, saved: object) -> Callable[[], object]:
+        if threading.get_ident() == self._thread:
+            hooks = self.hooks[-1]
+        else:
+            hooks, self._has_met_other_threads = _LEFT_IN_PLACE, True
+        by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
         try:
-            return pack(tensor)
+            return functools.partial(hooks.unpack, hooks.pack(saved, by_operator))
         except BaseException:
             # Paddle would leave gradients off, and whoever catches this would go on to train nothing.
             paddle.set_grad_enabled(True)
             raise
 
-    _push(_Hooks(pack_or_raise, unpack, only_store))
+
+_stack = _Stack()
+
+
+def are_taken_over() -> bool:
+    """As they are inside a block that will be recomputed."""
+    return bool(_stack.hooks) and not _stack.hooks[-1].only_store
+
+
+def are_available() -> bool:
+    """False if the program has registered hooks of its own, out of reach of `nestable`."""
+    try:
+        with taken_over(Saved, Saved.unpack):
+            return True
+    except ValueError:
+        return False
+
+
+@contextlib.contextmanager
+def taken_over(pack: Pack, unpack: Call, *, only_store: bool = False) -> Iterator[None]:
+    """For this thread. What another one saves meanwhile, as a loader's does that runs a model, stays where it is."""
+    _stack.push(_Hooks(pack, unpack, only_store))
     try:
         yield
     finally:
-        _pop()
+        _stack.pop()
+
+
+@contextlib.contextmanager
+def outlasting_other_threads() -> Iterator[None]:
+    """Put it around a run. Once another thread is seen to save tensors, Paddle keeps our hooks until the run ends.
+
+    It reads them without a lock, so taking them away under such a thread is a segmentation fault.
+    """
+    with contextlib.ExitStack() as run:
+        outer, _stack.run = _stack.run, run
+        try:
+            yield
+        finally:
+            _stack.run = outer
 
 
 @contextlib.contextmanager
 def nestable() -> Iterator[None]:
-    """Paddle allows one pair of hooks at a time, and upstream's recompute has a pair too."""
+    """Inside, the program's own hooks go on the stack, as do those of upstream's recompute."""
+
+    def register(_: Call, pack: Call, unpack: Call) -> None:
+        _stack.push(_Hooks(lambda saved, _: pack(saved), unpack, only_store=False))
+
     with (
-        intercepted(core.eager, "register_saved_tensors_hooks", lambda _, *pair: _push(_Hooks(*pair)), always=True),
-        intercepted(core.eager, "reset_saved_tensors_hooks", lambda _: _pop(), always=True),
+        intercepted(core.eager, "register_saved_tensors_hooks", register, always=True),
+        intercepted(core.eager, "reset_saved_tensors_hooks", lambda _: _stack.pop(), always=True),
+        intercepted(PyLayerContext, "save_for_backward", _save_even_none, always=True),
     ):
         yield
 
 
-def _push(hooks: _Hooks) -> None:
-    if _stack:
-        _reset()
-    _register(hooks.pack, hooks.unpack)
-    _stack.append(hooks)
-
-
-def _pop() -> None:
-    _stack.pop()
-    _reset()
-    if _stack:
-        _register(_stack[-1].pack, _stack[-1].unpack)
-
-
-@contextlib.contextmanager
-def _unhooked() -> Iterator[None]:
-    _reset()
+def _save_even_none(save: Call, *args: object) -> None:
+    """Paddle 2 lets a PyLayer save a None only while no hooks are set."""
     try:
-        yield
-    finally:
-        _register(_stack[-1].pack, _stack[-1].unpack)
+        save(*args)
+    except ValueError:
+        if not _stack.hooks:
+            raise
+        _reset()
+        try:
+            save(*args)
+        finally:
+            _stack.register()
 
 
 class Autograd:
-    """What the hooks must know, and are not told."""
+    """What an unpack hook must know, and is not told."""
 
     def __init__(self) -> None:
-        self.pylayer_is_saving = False  # it passes its own objects, and expects to get the same ones back
         self.frees_graph = False  # in a backward pass that no other can follow
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         with (
-            intercepted(PyLayerContext, "save_for_backward", self._save, always=True),
             intercepted(core.eager, "run_backward", self._backward, always=True),
             intercepted(core.eager, "run_partial_grad", self._grad, always=True),
         ):
             yield
-
-    def _save(self, save: Call, *args: object) -> None:
-        self.pylayer_is_saving = True
-        try:
-            save(*args)
-        except ValueError:  # Paddle 2 takes a None only while no hooks are set
-            with _unhooked():
-                save(*args)
-        finally:
-            self.pylayer_is_saving = False
 
     def _backward(self, run: Call, *args: object) -> object:
         return self._differentiate(run, args, retain_graph=args[2])
@@ -133,16 +202,6 @@ class Autograd:
             return run(*args)
         finally:
             self.frees_graph = outer
-
-
-def has_only_a_shape(tensor: paddle.Tensor) -> bool:
-    """A second derivative may save such a tensor. Paddle then expects memory back all the same, but never reads it."""
-    return bool(not tensor._is_initialized() and tensor.is_dense())
-
-
-def for_an_operator(tensor: paddle.Tensor) -> paddle.Tensor:
-    """What an unpack hook may return. An alias is slow to make, and Paddle 3.3 needs none."""
-    return tensor if _LEAVES_THE_MEMORY else alias(tensor)
 
 
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:

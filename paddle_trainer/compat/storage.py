@@ -23,8 +23,13 @@ def layout_of(tensor: Tensor) -> object:
     return (tensor._offset(), tensor.strides) if storage_of(tensor) else None
 
 
+def runs_forward(tensor: Tensor) -> bool:
+    """Whether its first element is also the first in memory. That of `x[::-1]` is not."""
+    return all(stride >= 0 for stride in tensor.strides)
+
+
 def elements_used(tensor: Tensor) -> range:
-    """The stretch of its storage that a tensor lies in."""
+    """The stretch of its storage that a tensor lies in, if it `runs_forward`."""
     first = tensor._offset() // tensor.element_size()
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
     return range(first, last + 1)

@@ -11,6 +11,7 @@ from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.patching import is_muted
+from paddle_trainer.compat.saved_tensors import outlasting_other_threads
 from paddle_trainer.fitting.cap import Ceiling
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.exchange import refuse_unsupported_modes
@@ -85,7 +86,10 @@ class Fitter:
         listens = self._may_rearrange
         self._in_train, self._has_gradient_hooks = True, listens and has_gradient_hooks(self._trainer.model)
         try:
-            with hearing_of_gradient_hooks(self._note_gradient_hook) if listens else contextlib.nullcontext():
+            with (
+                hearing_of_gradient_hooks(self._note_gradient_hook) if listens else contextlib.nullcontext(),
+                outlasting_other_threads(),
+            ):
                 return call(*args, **kwargs)
         finally:
             self._in_train = False

@@ -201,7 +201,7 @@ class _Pass:
         self._arguments, self._inputs, self._fingerprints, self._replayed = (), [], Fingerprints(), {}
         self._can_replay, self._state, self._settings = False, None, settings_of([])
 
-    def _drop(self, tensor: Tensor | None) -> int | _Parameter:
+    def _drop(self, tensor: Tensor | None, _by_operator: bool) -> int | _Parameter:
         if not _is_activation(tensor):
             return _Parameter(tensor)
         self._is_half |= tensor.dtype in HALF
@@ -233,7 +233,7 @@ class _Pass:
         saved: list[Kept] = []
         forms, fingerprints = [], Fingerprints()
 
-        def note(tensor: Tensor | None) -> int:
+        def note(tensor: Tensor | None, _by_operator: bool) -> int:
             if _is_activation(tensor):
                 forms.append(_form(tensor))
                 fingerprints.add(tensor)

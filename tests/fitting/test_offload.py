@@ -73,6 +73,20 @@ class FilledLater(PyLayer):
         return gradient * ctx.saved_tensor()[0], None
 
 
+class SavesAView(PyLayer):
+    """Its gradient depends on each of the view's values, and on their order."""
+
+    @staticmethod
+    def forward(ctx, values, view_of):
+        ctx.save_for_backward(view_of(values * 2))
+        return values * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        view = ctx.saved_tensor()[0].flatten()
+        return gradient * (1 + (view * paddle.linspace(-1, 1, len(view))).sum())
+
+
 def filled_later(model, hidden):
     buffer = paddle.zeros(hidden.shape)
     result = FilledLater.apply(hidden, buffer).tanh().sin()
@@ -98,12 +112,18 @@ MIDDLES = {
     "views": lambda model, hidden: paddle.concat([hidden[:, 6:].square(), hidden[:, :6].sin()], 1),
     "transposed": lambda model, hidden: (hidden @ hidden.transpose([0, 2, 1])).tanh() @ hidden,
     "strided": lambda model, hidden: hidden * hidden[:, ::2, 3:4].square().mean(1, keepdim=True),
+    "reversed": lambda model, hidden: hidden[:, ::-1].square() + hidden[::-1] * hidden,
+    "complex": lambda model, hidden: paddle.fft.ifft(paddle.fft.fft(hidden) * paddle.fft.fft(hidden.tanh())).real(),
     "in place": lambda model, hidden: paddle.nn.functional.relu_(hidden * 2).reshape_(hidden.shape),
     "dropout": lambda model, hidden: paddle.nn.functional.dropout(hidden, 0.3, training=True),
     "batch norm": lambda model, hidden: model.norm(hidden),
     "lstm": lambda model, hidden: model.lstm(hidden)[0],
     "a weight's view": lambda model, hidden: hidden @ model.first.weight.T,
     "pylayer": lambda model, hidden: Scaled.apply(hidden.tanh(), model.scale),
+    "pylayer with a reversed view": lambda model, hidden: SavesAView.apply(hidden, lambda each: each[::-1, 10:2:-1]),
+    "pylayer with overlapping windows": lambda model, hidden: SavesAView.apply(
+        hidden, lambda each: each.unfold(1, 3, 2)
+    ),
     "pylayer with a graph": lambda model, hidden: InnerGraph.apply(hidden),
     "pylayer with a buffer": filled_later,
     "hooks of its own": own_hooks,
@@ -218,6 +238,29 @@ def overwrite_a_saved_tensor(output_dir):
 
 def test_a_saved_tensor_that_is_overwritten_is_an_error_as_in_paddle(isolated, tmp_path):
     assert all("modified by an inplace operation" in each for each in isolated(overwrite_a_saved_tensor, tmp_path))
+
+
+def overwrite_a_global(output_dir):
+    """`set_value` escapes Paddle's check, so the stock trainer needs a copy to get the right gradient."""
+
+    def train(read, **arguments):
+        queue = paddle.ones([WIDTH, WIDTH]) / WIDTH
+
+        def with_a_queue(model, hidden):
+            result = (hidden @ read(queue)).tanh().sin().cos()
+            queue.set_value(queue * 1.5)
+            return result
+
+        MIDDLES["with a queue"] = with_a_queue
+        return trained(trainer_of(output_dir, Net("with a queue"), **arguments))
+
+    expected = train(paddle.clone, base=stack.StockTrainer, skip_memory_metrics=True)
+    always_nearly_full()
+    return train(lambda queue: queue, offload_activations=True), expected
+
+
+def test_a_tensor_comes_back_with_the_values_that_forward_used(isolated, tmp_path):
+    assert_identical(*isolated(overwrite_a_global, tmp_path))
 
 
 def inside_the_programs_hooks(output_dir):

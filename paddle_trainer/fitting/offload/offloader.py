@@ -9,13 +9,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 
 import paddle
 
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.device import current_device
-from paddle_trainer.compat.storage import Emptied, bytes_of, elements_used, flat_view, part_of, storage_of
+from paddle_trainer.compat.storage import Emptied, bytes_of, elements_used, flat_view, part_of, runs_forward, storage_of
 from paddle_trainer.fitting.offload.stores import Fetch, Store
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.units import KIB
@@ -26,23 +26,19 @@ _SMALLEST = 2 * KIB  # below this, keeping track of a tensor takes as much memor
 _running: ContextVar["Offloader | None"] = ContextVar("offloader", default=None)
 
 
-class _Saved:
-    """One tensor that is saved once. An operator wants its memory back, and a PyLayer the very object."""
+class _Saved(saved_tensors.Saved):
+    """One tensor that is saved once, and may leave."""
 
-    __slots__ = ("__weakref__", "block", "by_operator", "emptied", "tensor", "version")
+    __slots__ = ("__weakref__", "block", "emptied")
 
-    def __init__(self, tensor: Tensor, *, by_operator: bool) -> None:
-        # An operator's result holds its graph, which holds this. Python's collector cannot see such a cycle.
-        self.tensor = tensor.detach() if by_operator else tensor
-        self.by_operator = by_operator
-        self.version: int = tensor.inplace_version
+    def __init__(self, tensor: Tensor, by_operator: bool) -> None:
+        super().__init__(tensor, by_operator)
         self.block: _Block | None = None
         self.emptied: Emptied | None = None  # while it is offloaded
 
     @property
     def is_overwritten(self) -> bool:
-        """Paddle checks this for operators, but only while no hooks are set."""
-        return self.by_operator and not self.emptied and self.tensor.inplace_version != self.version
+        return not self.emptied and super().is_overwritten
 
     @property
     def is_held_elsewhere(self) -> bool:
@@ -146,34 +142,35 @@ class Offloader:
 
     def keep(self, tensor: Tensor) -> Kept:
         saved = self._hold(tensor, by_operator=True)
-        return lambda: None if saved.is_overwritten else saved_tensors.alias(self._read(saved))
 
-    def _pack(self, tensor: object) -> object:
-        if not isinstance(tensor, paddle.Tensor):
-            return tensor
-        by_operator = not self._autograd.pylayer_is_saving
-        if by_operator and saved_tensors.has_only_a_shape(tensor):
-            return self._hold(paddle.empty(tensor.shape, tensor.dtype), by_operator=True)
-        return self._hold(tensor, by_operator=by_operator)
+        def read() -> Tensor | None:
+            self._have_on_device(saved)
+            return _unless_overwritten(saved)
 
-    def _hold(self, tensor: Tensor, *, by_operator: bool) -> _Saved:
-        saved = _Saved(tensor, by_operator=by_operator)
+        return read
+
+    def _pack(self, tensor: object, by_operator: bool) -> _Saved | None:
+        """A PyLayer may save a None."""
+        return self._hold(tensor, by_operator) if isinstance(tensor, paddle.Tensor) else None
+
+    def _hold(self, tensor: Tensor, by_operator: bool) -> _Saved:
+        saved = _Saved(tensor, by_operator)
         if not tensor.persistable and (size := bytes_of(tensor)) >= _SMALLEST:
             self._heard(size)
             self._new.append(weakref.ref(saved))
         return saved
 
-    def _unpack(self, saved: object) -> object:
-        if not isinstance(saved, _Saved):
-            return saved
-        tensor = self._read(saved)
-        if not saved.by_operator:  # a PyLayer may ask again, but lets go when it is done
-            return tensor
-        if self._autograd.frees_graph:  # Paddle keeps `saved` until the whole graph dies
+    def _unpack(self, saved: _Saved | None) -> Tensor | None:
+        if saved is None:
+            return None
+        self._have_on_device(saved)
+        tensor = saved.unpack()
+        # Paddle keeps what an operator saved until the whole graph dies. A PyLayer may ask again, but lets go itself.
+        if saved.by_operator and self._autograd.frees_graph:
             self._forget(saved)
-        return saved_tensors.for_an_operator(tensor)
+        return tensor
 
-    def _read(self, saved: _Saved) -> Tensor:
+    def _have_on_device(self, saved: _Saved) -> None:
         if not saved.emptied:
             _held = saved.tensor  # so that it is not the one to leave
             self._make_room(0)
@@ -182,12 +179,6 @@ class Offloader:
             with self._timed():
                 saved.block.come_back()
             self._new += map(weakref.ref, saved.block.members)  # those that are needed later may leave again
-        if saved.is_overwritten:
-            raise RuntimeError(
-                f"A tensor of shape {list(saved.tensor.shape)} that backward needs has been modified by an inplace "
-                "operation."
-            )
-        return saved.tensor
 
     def _forget(self, saved: _Saved) -> None:
         if saved.block:
@@ -206,7 +197,7 @@ class Offloader:
             if not hasattr(saved, "tensor"):
                 continue
             address = storage_of(saved.tensor)
-            if address not in self._lasting_storages and device.holds(saved.tensor):
+            if address not in self._lasting_storages and device.holds(saved.tensor) and runs_forward(saved.tensor):
                 saved.block = self._blocks.setdefault((address, saved.tensor.dtype), _Block(address))
                 saved.block.members.add(saved)
 
@@ -222,5 +213,8 @@ def kept(tensor: Tensor) -> Kept:
     offloader = _running.get()
     if offloader:
         return offloader.keep(tensor)
-    values, version = tensor.detach(), tensor.inplace_version
-    return lambda: saved_tensors.alias(values) if values.inplace_version == version else None
+    return partial(_unless_overwritten, saved_tensors.Saved(tensor, by_operator=True))
+
+
+def _unless_overwritten(saved: saved_tensors.Saved) -> Tensor | None:
+    return None if saved.is_overwritten else saved_tensors.alias(saved.tensor)
