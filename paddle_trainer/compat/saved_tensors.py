@@ -4,7 +4,6 @@ Paddle has room for one pair of hooks, for all threads. Ours hands each tensor t
 """
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -60,7 +59,18 @@ class _Hooks(NamedTuple):
     only_store: bool  # they give back what they were given, and run nothing again
 
 
-_LEFT_IN_PLACE = _Hooks(Saved, Saved.unpack, only_store=True)
+class _Packed:
+    __slots__ = ("_unpack", "_value")
+
+    def __init__(self, unpack: Call, value: object) -> None:
+        self._unpack, self._value = unpack, value
+
+    def unpack(self) -> object:
+        try:
+            return self._unpack(self._value)
+        except BaseException:
+            del self._unpack, self._value  # Paddle keeps the argument of a hook that raises for ever
+            raise
 
 
 class _Stack:
@@ -71,11 +81,12 @@ class _Stack:
         self.run: contextlib.ExitStack | None = None  # see `outlasting_other_threads`
         self._thread: int | None = None
         self._has_met_other_threads = False
+        self._failure: list[BaseException] = []  # to pack what a PyLayer is saving, if there was one
 
     def push(self, hooks: _Hooks) -> None:
         if not self.hooks:
             self._thread, self._has_met_other_threads = threading.get_ident(), False
-            self.register()
+            self._register()
         self.hooks.append(hooks)
 
     def pop(self) -> None:
@@ -83,26 +94,49 @@ class _Stack:
         if self.hooks:
             return
         if self.run and self._has_met_other_threads:
-            self.hooks.append(_LEFT_IN_PLACE)
+            self.hooks.append(_Hooks(Saved, Saved.unpack, only_store=True))
             self.run.callback(self.pop)
             self.run.enter_context(nestable())
         else:
             _reset()
 
-    def register(self) -> None:
-        _register(self._pack, lambda unpack: unpack())
-
-    def _pack(self, saved: object) -> Callable[[], object]:
-        if threading.get_ident() == self._thread:
-            hooks = self.hooks[-1]
-        else:
-            hooks, self._has_met_other_threads = _LEFT_IN_PLACE, True
-        by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
+    def save_for_pylayer(self, save: Call, *args: object) -> None:
         try:
-            return functools.partial(hooks.unpack, hooks.pack(saved, by_operator))
-        except BaseException:
-            # Paddle would leave gradients off, and whoever catches this would go on to train nothing.
-            paddle.set_grad_enabled(True)
+            save(*args)
+        except ValueError:  # Paddle 2 takes a None only while no hooks are set
+            if not self.hooks:
+                raise
+            with self._unregistered():
+                save(*args)
+        if self._failure:
+            raise self._failure.pop()
+
+    def _register(self) -> None:
+        _register(self._pack, _Packed.unpack)
+
+    @contextlib.contextmanager
+    def _unregistered(self) -> Iterator[None]:
+        _reset()
+        try:
+            yield
+        finally:
+            self._register()
+
+    def _pack(self, saved: Any) -> _Packed | None:
+        by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
+        if threading.get_ident() != self._thread:
+            self._has_met_other_threads = True
+            return _Packed(Saved.unpack, Saved(saved, by_operator))
+        hooks = self.hooks[-1]
+        try:
+            return _Packed(hooks.unpack, hooks.pack(saved, by_operator))
+        except BaseException as error:
+            # If a hook raises, Paddle keeps its argument for ever, and with that the graph.
+            if not by_operator:
+                self._failure = [error]
+                return None
+            saved._clear()  # an operator passes a handle of its own
+            paddle.set_grad_enabled(True)  # or whoever catches this would go on to train nothing
             raise
 
 
@@ -157,23 +191,9 @@ def nestable() -> Iterator[None]:
     with (
         intercepted(core.eager, "register_saved_tensors_hooks", register, always=True),
         intercepted(core.eager, "reset_saved_tensors_hooks", lambda _: _stack.pop(), always=True),
-        intercepted(PyLayerContext, "save_for_backward", _save_even_none, always=True),
+        intercepted(PyLayerContext, "save_for_backward", _stack.save_for_pylayer, always=True),
     ):
         yield
-
-
-def _save_even_none(save: Call, *args: object) -> None:
-    """Paddle 2 lets a PyLayer save a None only while no hooks are set."""
-    try:
-        save(*args)
-    except ValueError:
-        if not _stack.hooks:
-            raise
-        _reset()
-        try:
-            save(*args)
-        finally:
-            _stack.register()
 
 
 class Autograd:

@@ -12,6 +12,7 @@ When the device is nearly full, each of these is tried in turn:
 """
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -105,7 +106,7 @@ class Cap:
                 yield
         except Exception as error:
             failure, self._failure = self._failure, None
-            if failure and failure is not error and str(failure) in str(error):  # Paddle wraps what a hook raises
+            if failure and str(failure) in str(error):  # Paddle wraps what a hook raises
                 raise failure.with_traceback(error.__traceback__) from None
             raise
         finally:
@@ -177,7 +178,7 @@ class Cap:
         try:
             self._look_closer(coming, needed)
         except (MemoryError, OSError) as failure:
-            self._failure = failure
+            self._failure = copy.copy(failure)  # without the traceback, whose frames hold tensors
             raise
 
     def _look_closer(self, coming: int, needed: int) -> None:

@@ -1,6 +1,7 @@
 """`offload_activations` gives the stock trainer's weights bit for bit, whatever saves the tensors."""
 
 import errno
+import gc
 import resource
 import signal
 from pathlib import Path
@@ -12,6 +13,8 @@ import pytest
 from paddle.autograd import PyLayer
 
 from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat import saved_tensors
 from paddle_trainer.fitting.offload import stores
 from paddle_trainer.report.terminal import _offload
 from paddle_trainer.trace.records import Limit, Offload
@@ -416,6 +419,33 @@ def test_a_failure_that_the_program_catches_leaves_gradients_on(isolated, tmp_pa
     found, expected, has_failed = isolated(catch_a_failure_to_offload, tmp_path)
     assert has_failed
     assert_identical(found, expected)
+
+
+def left_by_a_failed_hook(failing, saver):
+    """The bytes of tensors that outlive the error."""
+
+    def fail(*_):
+        raise MemoryError("no room")
+
+    def run_a_pass():
+        values = paddle.ones([256, 1024])
+        values.stop_gradient = False
+        hidden = values.tanh().tanh()
+        hooks = (fail, fail) if failing == "pack" else (saved_tensors.Saved, fail)
+        with saved_tensors.nestable(), saved_tensors.taken_over(*hooks):
+            result = hidden.sin() if saver == "operator" else FilledLater.apply(hidden, hidden)
+        result.sum().backward()
+
+    before = get_recorder().tensor_count()
+    with pytest.raises((MemoryError, OSError), match="no room"):
+        run_a_pass()
+    gc.collect()
+    return get_recorder().tensor_count() - before
+
+
+@pytest.mark.parametrize(("failing", "saver"), [("pack", "operator"), ("pack", "pylayer"), ("unpack", "operator")])
+def test_a_hook_that_runs_out_of_memory_leaves_no_tensor_behind(isolated, failing, saver):
+    assert isolated(left_by_a_failed_hook, failing, saver) == 0
 
 
 def files_in_the_middle_of_a_pass(output_dir):

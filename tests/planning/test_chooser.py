@@ -138,7 +138,8 @@ def test_the_least_budget_that_a_refusal_gives_finishes_the_run(on_device):
     refusal = on_device(fit, 3 * MIB)
     assert re.search(r"at most \d+ tokens.*LoRA.* up to [\d.]+ .iB.*sharding.* up to [\d.]+ .iB", refusal)
     least = parse_budget(re.search(r"The least that would is ([\d.]+ \w+)", refusal)[1]).of(0)
-    assert len(on_device(train, least, memory_budget="100%")[1]) == 1
+    [line] = on_device(train, least, memory_budget="100%")[1]
+    assert "Forecast:" in line  # the probes that did not fit have left room for one that does
 
 
 def train_many_words(**arguments):
