@@ -81,7 +81,8 @@ class _Stack:
         self.run: contextlib.ExitStack | None = None  # see `outlasting_other_threads`
         self._thread: int | None = None
         self._has_met_other_threads = False
-        self._failure: list[BaseException] = []  # to pack what a PyLayer is saving, if there was one
+        # What kept a PyLayer from saving. In a list, since a local name for it would make a cycle with its traceback.
+        self._failure: list[BaseException] = []
 
     def push(self, hooks: _Hooks) -> None:
         if not self.hooks:
