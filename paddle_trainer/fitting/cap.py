@@ -31,14 +31,13 @@ from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.offload.offloader import Offloader
 from paddle_trainer.fitting.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.fitting.snapshots import tensors_of
-from paddle_trainer.host.resident import resident_bytes, trim_heap
+from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
 from paddle_trainer.protocols import Call, Tensor, Trainer
 from paddle_trainer.units import format_bytes
 
 # benchmarks/cap.py checks these.
 _TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
 _SPARE = 0.05  # of the room for tensors
-_HEAP_GROWTH = 2  # resident bytes for each byte of tensors, at worst
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,9 @@ class Cap:
         self._is_static = is_static(trainer.model)
         # Backward makes each gradient anew before it adds it.
         self._largest_parameter = max(map(bytes_of, trainer.model.parameters()), default=0)
-        self._largest = self._largest_before = self._gradient = 0  # tensors of this pass and of the one before
+        self._largest = self._largest_before = 0  # tensors of this pass and of the one before
         self._calm = 0.0  # below this count there is no need to look closer
-        self._has_released = False  # in this pass
+        self._trains = self._has_released = False  # in this pass
         self._is_full = False  # with nothing left to move
         self._promised = self._tensors_before_pass = 0
         self._can_retreat: Callable[[], bool] = _never
@@ -92,7 +91,7 @@ class Cap:
         if not (self.offloader and self.offloader.moved_bytes):
             self.close()
         self._largest_before, self._largest, self._tensors_before_pass = self._largest, 0, self._tensors()
-        self._gradient = self._largest_parameter if trains else 0
+        self._trains = trains
         self._calm, self._promised, self._failure = -math.inf, promised, None
         self._is_full = self._has_released = False
         self.offloader = self._begin_offloading() if offloads and saved_tensors.are_available() else None
@@ -172,7 +171,11 @@ class Cap:
 
     def _make_room(self, coming: int = 0) -> None:
         """`coming` are the bytes that are about to be allocated."""
-        needed = coming + _TEMPORARIES * max(self._largest, self._largest_before) + self._gradient
+        gradient = self._largest_parameter if self._trains else 0
+        needed = coming + _TEMPORARIES * max(self._largest, self._largest_before) + gradient
+        if self._device.is_cpu:  # a heap also grows while tensors only come and go, by up to so much in each turn
+            self._calm -= needed
+            needed += self._growth_in_backward()
         if self._count() + needed <= self._calm or self._recorder.tensor_count() + coming <= self._promised:
             return
         try:
@@ -180,6 +183,12 @@ class Cap:
         except (MemoryError, OSError) as failure:
             self._failure = copy.copy(failure)  # without the traceback, whose frames hold tensors
             raise
+
+    def _growth_in_backward(self) -> int:
+        """Of a CPU's heap. Only an offloader's hooks give us a turn there, in which to trim it."""
+        if self.offloader or not self._trains:
+            return 0
+        return min(max(self._tensors() - self._tensors_before_pass, 0), HEAP_BYTES)
 
     def _look_closer(self, coming: int, needed: int) -> None:
         free = self._nearly_full - self._held()
@@ -190,13 +199,13 @@ class Cap:
             free = self._nearly_full - self._held()
         self._is_full = free < needed
         if not self._is_full:
-            # A heap also grows while tensors only come and go, so on a CPU we keep looking once the limit is near.
-            self._calm = self._count() + ((free - needed) / _HEAP_GROWTH if self._device.is_cpu else free)
+            self._calm = self._count() + free
             return
         self._stop_caching()
         tensors = self._tensors()
         is_exceeded = self._ceiling.is_budget and tensors + coming > self._ceiling.bytes
-        if is_exceeded or (self._largest and tensors + needed > self._nearly_full and self._can_retreat()):
+        is_only_gaps = not self._device.is_cpu and tensors + needed <= self._nearly_full
+        if is_exceeded or (self._largest and not is_only_gaps and self._can_retreat()):
             raise self._no_room(coming)
         self._calm = self._count() + needed if self._largest else -math.inf  # nothing more can be done at this level
 

@@ -13,6 +13,9 @@ import psutil
 from paddle_trainer.host.processes import Ticker
 from paddle_trainer.units import KIB, MIB
 
+# Of so many bytes that come and go, a host may lose as much again: malloc keeps small blocks in a heap that only grows.
+HEAP_BYTES = 512 * MIB
+
 _SELF_TEST_BYTES = 6 * MIB
 _SAMPLE_SECONDS = 0.005
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

@@ -13,7 +13,7 @@ import paddle
 from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.compat.device import can_stop_caching
-from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.trace.records import EXACT
 from paddle_trainer.units import MIB, format_bytes, parse_budget, whole_number
@@ -23,7 +23,6 @@ Requests = list[tuple[int, int]]  # a tensor's number and its size, which is neg
 # Shares of the bytes that come and go in a step. benchmarks/budgets.py and forecast.py check them.
 _DEVICE_SLACK = 0.02  # on top of the gaps that the model of its allocator shows
 _HOST_SLACK = 0.25
-_HEAP_BYTES = 512 * MIB  # of these the host loses as much again: malloc keeps small blocks in a heap that only grows
 _ASSUMED_CUDA_CONTEXT = 768 * MIB
 _SPARE_CHUNKS = 3  # for the batches that a loader reads while a pass runs
 _CHUNK_SPACING = 1 << 80  # so that blocks of different chunks are never neighbours
@@ -77,7 +76,7 @@ class Room:
         """For a step that rises by `passing` bytes, between which a device's allocator would leave `gaps`."""
         if self.device != "cpu":
             return self.overhead + self.stranded + max(gaps(), 0) + round(_DEVICE_SLACK * passing)
-        in_heap = min(passing, _HEAP_BYTES)
+        in_heap = min(passing, HEAP_BYTES)
         return self.overhead + in_heap + round(_HOST_SLACK * (passing - in_heap))
 
     def describe(self, margin: int) -> str:

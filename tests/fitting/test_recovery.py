@@ -16,7 +16,7 @@ from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.backoff import Backoff
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.host.resident import KernelResident
+from paddle_trainer.host.resident import KernelResident, trim_heap
 from paddle_trainer.trace.records import Failure, Limit, MicroBatch
 from paddle_trainer.training import program
 from paddle_trainer.training.mixin import adapter_of
@@ -243,12 +243,23 @@ def test_it_stops_when_the_optimizer_does_not_fit(on_device, tmp_path):
     assert on_device(fail, tmp_path, "optimizer") == ("out_of_memory", [], "optimizer", True)
 
 
-def train_under_a_limit_that_would_kill(output_dir, **arguments):
-    """As a cgroup's does. Here nothing enforces it, so only the process's own peak shows that it was kept."""
+def train_under_a_limit_that_would_kill(output_dir, loaded_later=0, **arguments):
+    """As a cgroup's does. Here nothing enforces it, so only the process's own peak shows that it was kept.
+
+    After the first step, the program keeps `loaded_later` bytes that are no tensor.
+    """
     rows = models.causal_rows(2 * BATCH, 512)
     trainer = cases.build(output_dir, {"model": models.llama(num_hidden_layers=6), "rows": rows}, **arguments)
     trainer.model(paddle.ones([1, 64], "int64"))  # loads the maths libraries
-    limit = psutil.Process().memory_info().rss + 120 * MIB
+    limit = psutil.Process().memory_info().rss + 120 * MIB + loaded_later
+    kept = []
+
+    def load(state, **_):
+        if loaded_later and state.global_step == 1:
+            trim_heap()  # a callback is not watched, so it must find room by itself
+            kept.append(b"x" * loaded_later)
+
+    trainer.add_callback(callback(on_step_end=load))
     recorder.host_limits = lambda: [Limit(kind="cgroup", bytes=limit)]
     Path("/proc/self/clear_refs").write_text("5")
     trainer.train()
@@ -259,6 +270,7 @@ def train_under_a_limit_that_would_kill(output_dir, **arguments):
 def test_room_is_made_before_the_kernel_would_kill_the_process(isolated, tmp_path, setting):
     assert isolated(train_under_a_limit_that_would_kill, tmp_path) > 1.05
     assert isolated(train_under_a_limit_that_would_kill, tmp_path, **{setting: True}) < 1
+    assert isolated(train_under_a_limit_that_would_kill, tmp_path, 400 * MIB, **{setting: True}) < 1
 
 
 def fail_in_the_users_backward(output_dir):
