@@ -109,7 +109,7 @@ class Fitter:
     def training_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
         levers = self._training_levers()
         if self._may_rearrange:
-            levers.look(has_gradient_hooks=self._has_gradient_hooks)
+            levers.look(model, has_gradient_hooks=self._has_gradient_hooks)
         if self._steps is None and self._may_split:
             self._steps = SplitSteps(self._trainer, Route(self._trainer, model, levers), in_train=self._in_train)
         try:
@@ -147,7 +147,7 @@ class Fitter:
             levers = self._evaluating = Levers(trainer, self._session, choice, "prediction_step", self._budget.ceiling)
         levers.needs_logits = not (args[0] if args else kwargs.get("prediction_loss_only"))
         if self._may_rearrange:
-            levers.look()
+            levers.look(model)
 
         def step(batch: Batch) -> Outputs:
             outputs: Outputs = (trainer.prediction_step if is_muted() else call)(model, batch, *args, **kwargs)

@@ -34,7 +34,7 @@ from paddle_trainer.fitting.recompute import RecomputeError, recompute_refusal, 
 from paddle_trainer.fitting.splitting import count_rows, most_rows, row_length, row_width, spans
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
-from paddle_trainer.protocols import Arguments, Batch, Trainer
+from paddle_trainer.protocols import Arguments, Batch, Layer, Trainer
 from paddle_trainer.session.session import Session
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
 from paddle_trainer.units import FLOAT32_BYTES, format_bytes
@@ -107,9 +107,9 @@ class Levers:
         if cap := vars(self).pop("cap", None):
             cap.close()
 
-    def look(self, *, has_gradient_hooks: bool = False) -> None:
+    def look(self, model: Layer, *, has_gradient_hooks: bool = False) -> None:
         """Before each batch, since code can be added at any time. A lever that we chose must then stay clear of it."""
-        self.unknown_code = provenance.unknown_code(self._trainer, self.step)
+        self.unknown_code = provenance.unknown_code(self._trainer, self.step, model)
         if has_gradient_hooks and not self.unknown_code:
             self.unknown_code = "a parameter has a hook on its gradient"
         if self.unknown_code and self.choice.recompute_layers and self._is_free(_RECOMPUTE):

@@ -51,18 +51,18 @@ def replaced_function(kinds: tuple[type, ...]) -> str | None:
     """The name of one that these classes of layers could call, if there is any."""
     for namespace in _namespaces_of(kinds):
         for name in namespace.replaced():
-            if namespace.is_class or name in _names_used_by(kinds):
+            if not namespace.is_module or name in _names_used_by(kinds):
                 return f"{namespace.name}.{name}"
     return None
 
 
 class _Namespace:
-    """A module or a class of a library, in which the user may have replaced a function."""
+    """A module, a class or a registry of a library, into which the user may have put a function."""
 
-    def __init__(self, owner: types.ModuleType | type) -> None:
-        self.name = owner.__name__
-        self.is_class = isinstance(owner, type)
-        self.members: Mapping[str, object] = vars(owner)
+    def __init__(self, name: str, members: Mapping[str, object], *, is_module: bool) -> None:
+        self.name = name
+        self.members = members
+        self.is_module = is_module
         self._harmless: list[object] = []  # by position. The user's are left out.
 
     def replaced(self) -> list[str]:
@@ -76,13 +76,22 @@ class _Namespace:
         return [list(self.members)[index] for index in found]
 
     def _is_users(self, value: object) -> bool:
-        if self.is_class:
+        if not self.is_module:
             return is_foreign(value.fget if isinstance(value, property) else value)
         # A module also holds what it has imported from other packages.
         return is_foreign(value) and (is_users_module(home_of(value)) or home_of(value) == "unittest.mock")
 
 
-_namespace = functools.cache(_Namespace)
+@functools.cache
+def _namespace(owner: types.ModuleType | type) -> _Namespace:
+    return _Namespace(owner.__name__, vars(owner), is_module=not isinstance(owner, type))
+
+
+def _registries_in(modules: set[str]) -> list[_Namespace]:
+    """PaddleFormers looks its attention up in `ALL_ATTENTION_FUNCTIONS` at each call, and lets users add their own."""
+    members = (pair for module in modules for pair in list(vars(sys.modules[module]).items()))
+    found = {name: value for name, value in members if name.endswith("_FUNCTIONS") and isinstance(value, Mapping)}
+    return [_Namespace(name, registry, is_module=False) for name, registry in found.items()]
 
 
 @functools.cache
@@ -90,13 +99,15 @@ def _namespaces_of(kinds: tuple[type, ...]) -> list[_Namespace]:
     """These classes and their modules, with the libraries' modules that those draw on and the layers that they name."""
     classes = {base for kind in kinds for base in kind.__mro__ if LIBRARY.match(base.__module__)}
     own = {base.__module__ for base in classes}
+    registries = _registries_in(own)
     members = [value for name in own for value in list(vars(sys.modules[name]).values())]
+    members += [function for registry in registries for function in registry.members.values()]
     used = {value.__name__ for value in members if type(value) is types.ModuleType}
     used |= {home_of(value) for value in members if type(value) is types.FunctionType}
     modules = [sys.modules[name] for name in (*own, *used, *_ALWAYS_USED) if _may_see_samples(name)]
     named = (*members, *vars(paddle.nn).values())
     classes |= {each for each in named if type(each) is type and issubclass(each, paddle.nn.Layer)}
-    return [_namespace(owner) for owner in dict.fromkeys([*modules, *classes, paddle.Tensor])]
+    return [*map(_namespace, dict.fromkeys([*modules, *classes, paddle.Tensor])), *registries]
 
 
 def _may_see_samples(module: str) -> bool:

@@ -78,8 +78,8 @@ def _methods_run_by(kind: type, step: str) -> list[str]:
     return names
 
 
-def unknown_code(trainer: Trainer, step: str) -> str | None:
-    """What keeps the trainer's method `step` from being run again or in parts, if anything."""
+def unknown_code(trainer: Trainer, step: str, model: Layer | None = None) -> str | None:
+    """What keeps the trainer's method `step` from being run again or in parts, if anything. It is handed `model`."""
     for method in ("compute_loss", step):
         if not is_plain(trainer, method):
             return f"{type(trainer).__name__} has its own {method}"
@@ -88,7 +88,7 @@ def unknown_code(trainer: Trainer, step: str) -> str | None:
             if method == "criterion":
                 return "the criterion is your own code"
             return f"{type(trainer).__name__} has its own {method}"
-    return obstacle_among(layers_of(trainer), training=step == "training_step")
+    return obstacle_among(layers_of(trainer, model), training=step == "training_step")
 
 
 def has_listener(trainer: Trainer, *events: str) -> bool:
@@ -144,6 +144,10 @@ def obstacle_among(layers: list[Layer], *, training: bool) -> str | None:
     return users_code_in(layers) or mixing_among(layers, training=training)
 
 
-def layers_of(trainer: Trainer) -> list[Layer]:
-    roots = [root for root in (trainer.model, trainer.criterion) if isinstance(root, paddle.nn.Layer)]
-    return [layer for root in roots for layer in tree(root)]
+def layers_of(trainer: Trainer, other: Layer | None = None) -> list[Layer]:
+    """Of its model, whatever is wrapped around that, its criterion, and another model if one is given."""
+    layers: dict[int, Layer] = {}
+    for root in (trainer.model, trainer.model_wrapped, trainer.criterion, other):
+        if isinstance(root, paddle.nn.Layer) and id(root) not in layers:
+            layers |= {id(layer): layer for layer in tree(root)}
+    return list(layers.values())

@@ -16,6 +16,7 @@ from paddle_trainer.compat.random_state import PaddleRandomState
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.denominators import Denominator, Mean, MeanWatch, Site
 from paddle_trainer.fitting.exchange import Exchange
+from paddle_trainer.fitting.origins import is_foreign
 from paddle_trainer.fitting.route import DECLARE, Route, Way
 from paddle_trainer.fitting.splitting import RedoError, Splitter, UnsplittableError, most_rows
 from paddle_trainer.fitting.weights import Seen, scaled
@@ -67,7 +68,8 @@ class SplitSteps:
         if self._window_step != self._trainer.state.global_step or not self._in_train:
             self._open_window()
         events = ("on_compute_loss", *(_BETWEEN_BATCHES if self._window else ()))
-        if self.route.levers.unknown_code or provenance.has_listener(self._trainer, *events):
+        is_cleared_by_user = is_foreign(getattr(self._trainer.optimizer, "clear_grad", None))
+        if self.route.levers.unknown_code or is_cleared_by_user or provenance.has_listener(self._trainer, *events):
             self._is_repeatable = False
         self._window.append(batch := _Attempt(inputs, training_step))
         with self._exchange.around_batch(model):

@@ -188,7 +188,7 @@ def build(output_dir, case, **arguments):
 
 def as_if_upstreams():
     """For the rest of the child, a test's own code is run again and in parts, as upstream's is."""
-    provenance.unknown_code = program.unknown_code = lambda trainer, step: None
+    provenance.unknown_code = program.unknown_code = lambda *_: None
 
 
 def messages(level=logging.WARNING):

@@ -289,6 +289,26 @@ def test_the_users_code_is_not_run_again_and_the_error_says_why(on_device, tmp_p
     assert "because Hungry is your own code" in message and "one operator's own tensors" in message
 
 
+def fail_beside_the_users_optimizer(output_dir):
+    """Gives how often its gradients were cleared."""
+    model, clearings = Hungry(backward=24), []
+
+    class Counting(paddle.optimizer.AdamW):
+        def clear_grad(self, *args, **kwargs):
+            clearings.append(1)
+            super().clear_grad(*args, **kwargs)
+
+    trainer = build(output_dir, model, [2], auto_micro_batch=True, callbacks=[limited(300)])
+    trainer.optimizer = Counting(parameters=model.parameters())
+    with pytest.raises((MemoryError, OSError)):
+        trainer.train()
+    return len(clearings)
+
+
+def test_a_step_is_not_redone_through_the_users_clear_grad(on_device, tmp_path):
+    assert on_device(fail_beside_the_users_optimizer, tmp_path) == 0
+
+
 def raise_another_error(output_dir):
     model = Hungry()
     model.head.register_forward_pre_hook(lambda *_: 1 / 0)

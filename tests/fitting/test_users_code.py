@@ -1,5 +1,6 @@
 """Jobs in which running the user's code once more, or on a part of the batch, would change the update."""
 
+import itertools
 import logging
 import random
 
@@ -115,6 +116,70 @@ def lengthening(kind):
 def test_an_override_of_prepare_inputs_sees_each_batch_once(isolated, tmp_path, case, setting):
     found, expected, _ = isolated(both_ways, tmp_path, case, **setting)
     assert cases.distance(found, expected) < 1e-4
+
+
+class Wrapper(nn.Layer):
+    """From its tenth call on, each sample takes its second half from its neighbour."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.calls = inner, 0
+
+    def forward(self, **inputs):
+        self.calls += 1
+        if self.calls >= 10:
+            inputs = {name: paddle.concat([each[:, :8], each[:, 8:].roll(1, 0)], 1) for name, each in inputs.items()}
+        return self.inner(**inputs)
+
+
+def wrapping(kind):
+    class Wrapping(kind):
+        def _wrap_model(self, model, training=True):
+            return Wrapper(super()._wrap_model(model, training))
+
+    return {"model": models.llama(), "rows": models.causal_rows(96), "trainer_class": Wrapping, "max_steps": 12}
+
+
+def test_a_wrapper_of_the_users_around_the_model_sees_whole_batches(isolated, tmp_path):
+    found, expected, _ = isolated(both_ways, tmp_path, wrapping, micro_batch_size=2)
+    assert cases.distance(found, expected) < 1e-4
+
+
+def predict_with_another_model(output_dir, **arguments):
+    """Gives the logits, and how often the other model ran."""
+    rows, calls = models.causal_rows(8), []
+    trainer = cases.build(output_dir, {"model": models.llama(), "rows": rows}, **arguments)
+    other = models.llama()
+    other.lm_head.register_forward_pre_hook(lambda *_: calls.append(1))
+    batch = {name: paddle.to_tensor(each) for name, each in models.collate(rows.rows).items()}
+    return trainer.prediction_step(other, batch, False)[1].numpy(), len(calls)
+
+
+def test_a_model_that_is_handed_to_a_step_is_looked_at_too(isolated, tmp_path):
+    found, calls = isolated(predict_with_another_model, tmp_path, micro_batch_size=2)
+    np.testing.assert_allclose(found, isolated(predict_with_another_model, tmp_path)[0], atol=1e-5)
+    assert calls == 1
+
+
+def with_registered_attention(kind):
+    """From its twentieth call on, the attention lets the samples of a batch affect each other."""
+    registry, calls = stack.upstream("nn.attention.interface").ALL_ATTENTION_FUNCTIONS, itertools.count()
+
+    def attend(*args, **kwargs):
+        output, weights = registry["eager"](*args, **kwargs)
+        return (output if next(calls) < 20 else output - output.mean(0)), weights
+
+    registry.register("mine", attend)
+    model = models.llama()
+    model.config._attn_implementation = "mine"
+    return {"model": model, "rows": models.causal_rows(96), "trainer_class": kind, "max_steps": 12}
+
+
+@pytest.mark.skipif(not stack.FORMERS, reason="the registry is PaddleFormers'")
+def test_a_function_that_is_registered_with_upstream_sees_whole_batches(isolated, tmp_path):
+    found, expected, said = isolated(both_ways, tmp_path, with_registered_attention, micro_batch_size=2)
+    assert cases.distance(found, expected) < 1e-4
+    assert any("ALL_ATTENTION_FUNCTIONS.mine" in line for line in said)
 
 
 SWITCH = {"adapter": 0}
