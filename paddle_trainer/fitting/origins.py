@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import linecache
 import operator
 import re
 import sys
@@ -12,11 +13,12 @@ from collections.abc import Iterator, Mapping
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
-from paddle_trainer.installation import is_users_module
-
 LIBRARY = re.compile(r"(paddle|paddlenlp|paddleformers|paddle_trainer)\b")
 _PLUMBING = re.compile(r"(builtins|abc|typing|collections|contextlib|functools|decorator|numpy)\b")
-_ALWAYS_USED = ("paddle", "paddle._C_ops", "paddle.nn", "paddle.nn.functional", "paddle.tensor")
+_ALWAYS_USED = (
+    *("paddle", "paddle._C_ops", "paddle.tensor", "paddle.linalg"),
+    *("paddle.nn", "paddle.nn.functional", "paddle.incubate.nn.functional"),
+)
 
 
 def home_of(function: object) -> str:
@@ -78,8 +80,17 @@ class _Namespace:
     def _is_users(self, value: object) -> bool:
         if not self.is_module:
             return is_foreign(value.fget if isinstance(value, property) else value)
-        # A module also holds what it has imported from other packages.
-        return is_foreign(value) and (is_users_module(home_of(value)) or home_of(value) == "unittest.mock")
+        return is_foreign(value) and not _has_imported_from(self.name, home_of(value))
+
+
+@functools.cache
+def _has_imported_from(module: str, home: str) -> bool:
+    """Whether a library's module holds a function of `home` by its own doing. The user's code may be installed too."""
+    package = home.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return package != "unittest"
+    source = linecache.getlines(getattr(sys.modules[module], "__file__", None) or "")
+    return any(re.match(rf"\s*(from|import) {re.escape(package)}\b", line) for line in source)
 
 
 @functools.cache

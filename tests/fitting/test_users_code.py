@@ -3,6 +3,9 @@
 import itertools
 import logging
 import random
+import sys
+import types
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -10,6 +13,7 @@ import pytest
 from paddle import nn
 from paddle.nn import functional
 
+from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.recompute import RecomputeError
 from paddle_trainer.units import MIB
 from tests.fitting import cases, jobs
@@ -180,6 +184,20 @@ def test_a_function_that_is_registered_with_upstream_sees_whole_batches(isolated
     found, expected, said = isolated(both_ways, tmp_path, with_registered_attention, micro_batch_size=2)
     assert cases.distance(found, expected) < 1e-4
     assert any("ALL_ATTENTION_FUNCTIONS.mine" in line for line in said)
+
+
+def find_a_patch_from_an_installed_package():
+    trainer = cases.build("output", {"model": models.llama(), "rows": models.causal_rows(8)})
+    before = provenance.unknown_code(trainer, "training_step")
+    package = sys.modules["our_company"] = types.ModuleType("our_company")
+    package.__file__ = str(Path(paddle.__file__).parents[1] / "our_company.py")
+    exec("def softmax(values, axis): return values", vars(package))
+    functional.softmax = package.softmax
+    return before, provenance.unknown_code(trainer, "training_step")
+
+
+def test_the_users_code_may_be_an_installed_package(isolated):
+    assert isolated(find_a_patch_from_an_installed_package) == (None, "paddle.nn.functional.softmax has been replaced")
 
 
 SWITCH = {"adapter": 0}
