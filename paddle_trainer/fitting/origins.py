@@ -89,8 +89,7 @@ def _has_imported_from(module: str, home: str) -> bool:
     package = home.partition(".")[0]
     if package in sys.stdlib_module_names:
         return package != "unittest"
-    source = linecache.getlines(getattr(sys.modules[module], "__file__", None) or "")
-    return any(re.match(rf"\s*(from|import) {re.escape(package)}\b", line) for line in source)
+    return bool(re.search(rf"^\s*(from|import) {re.escape(package)}\b", _source_of(module), re.MULTILINE))
 
 
 @functools.cache
@@ -116,9 +115,20 @@ def _namespaces_of(kinds: tuple[type, ...]) -> list[_Namespace]:
     used = {value.__name__ for value in members if type(value) is types.ModuleType}
     used |= {home_of(value) for value in members if type(value) is types.FunctionType}
     modules = [sys.modules[name] for name in (*own, *used, *_ALWAYS_USED) if _may_see_samples(name)]
-    named = (*members, *vars(paddle.nn).values())
-    classes |= {each for each in named if type(each) is type and issubclass(each, paddle.nn.Layer)}
+    classes |= _layers_named_in([name for name in own if not name.startswith("paddle.")])
     return [*map(_namespace, dict.fromkeys([*modules, *classes, paddle.Tensor])), *registries]
+
+
+def _layers_named_in(modules: list[str]) -> set[type]:
+    """Upstream's code makes some in the middle of a pass, such as a loss. Paddle's own does not."""
+    words = {word for module in modules for word in re.findall(r"\w+", _source_of(module))}
+    scopes = [*(vars(sys.modules[module]) for module in modules), vars(paddle.nn)]
+    named = (scope[word] for scope in scopes for word in words & scope.keys())
+    return {each for each in named if type(each) is type and issubclass(each, paddle.nn.Layer)}
+
+
+def _source_of(module: str) -> str:
+    return "".join(linecache.getlines(getattr(sys.modules[module], "__file__", None) or ""))
 
 
 def _may_see_samples(module: str) -> bool:

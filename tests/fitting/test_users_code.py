@@ -196,6 +196,18 @@ def find_a_patch_from_an_installed_package():
     return before, provenance.unknown_code(trainer, "training_step")
 
 
+def find_a_patch_on_a_loss_that_forward_makes():
+    trainer = cases.build("output", {"model": models.bert(), "rows": models.classification_rows(8)})
+    before = provenance.unknown_code(trainer, "training_step")
+    nn.CrossEntropyLoss.forward = lambda self, logits, labels: logits.max()
+    return before, provenance.unknown_code(trainer, "training_step")
+
+
+@pytest.mark.skipif(stack.FORMERS, reason="PaddleFormers has no BERT")
+def test_a_layer_that_exists_only_during_a_pass_is_looked_at_too(isolated):
+    assert isolated(find_a_patch_on_a_loss_that_forward_makes) == (None, "CrossEntropyLoss.forward has been replaced")
+
+
 def test_the_users_code_may_be_an_installed_package(isolated):
     assert isolated(find_a_patch_from_an_installed_package) == (None, "paddle.nn.functional.softmax has been replaced")
 
