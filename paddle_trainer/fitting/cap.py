@@ -175,7 +175,8 @@ class Cap:
         needed = coming + _TEMPORARIES * max(self._largest, self._largest_before) + gradient
         if self._device.is_cpu:  # a heap also grows while tensors only come and go, by up to so much in each turn
             self._calm -= needed
-            needed += self._growth_in_backward()
+            if self._trains and not self.offloader:  # then backward gives us no turn in which to trim it
+                needed += min(max(self._tensors() - self._tensors_before_pass, 0), HEAP_BYTES)
         if self._count() + needed <= self._calm or self._recorder.tensor_count() + coming <= self._promised:
             return
         try:
@@ -183,12 +184,6 @@ class Cap:
         except (MemoryError, OSError) as failure:
             self._failure = copy.copy(failure)  # without the traceback, whose frames hold tensors
             raise
-
-    def _growth_in_backward(self) -> int:
-        """Of a CPU's heap. Only an offloader's hooks give us a turn there, in which to trim it."""
-        if self.offloader or not self._trains:
-            return 0
-        return min(max(self._tensors() - self._tensors_before_pass, 0), HEAP_BYTES)
 
     def _look_closer(self, coming: int, needed: int) -> None:
         free = self._nearly_full - self._held()

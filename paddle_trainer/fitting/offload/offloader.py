@@ -29,10 +29,11 @@ _running: ContextVar["Offloader | None"] = ContextVar("offloader", default=None)
 class _Saved(saved_tensors.Saved):
     """One tensor that is saved once, and may leave."""
 
-    __slots__ = ("__weakref__", "block", "emptied")
+    __slots__ = ("__weakref__", "block", "emptied", "size")
 
     def __init__(self, tensor: Tensor, by_operator: bool) -> None:
         super().__init__(tensor, by_operator)
+        self.size = 0 if tensor.persistable else bytes_of(tensor)  # that moving it could free
         self.block: _Block | None = None
         self.emptied: Emptied | None = None  # while it is offloaded
 
@@ -155,8 +156,8 @@ class Offloader:
 
     def _hold(self, tensor: Tensor, by_operator: bool) -> _Saved:
         saved = _Saved(tensor, by_operator)
-        if not tensor.persistable and (size := bytes_of(tensor)) >= _SMALLEST:
-            self._heard(size)
+        if saved.size >= _SMALLEST:
+            self._heard(saved.size)
             self._new.append(weakref.ref(saved))
         return saved
 
@@ -171,6 +172,8 @@ class Offloader:
         return tensor
 
     def _have_on_device(self, saved: _Saved) -> None:
+        if saved.size < _SMALLEST:
+            return
         if not saved.emptied:
             _held = saved.tensor  # so that it is not the one to leave
             self._make_room(0)
