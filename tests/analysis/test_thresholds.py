@@ -80,14 +80,15 @@ def waiting(wait):
 @pytest.mark.parametrize(
     ("wait", "workers", "advised"),
     [
-        (lambda step: 180, 0, 2),
+        (lambda step: 180, 0, 3),
+        (lambda step: 60, 0, 2),  # one worker is no faster than the thread that it replaces
         (lambda step: 400 * (step % 4 == 0), 4, 9),
         (lambda step: 9000 * (step == 1), 0, None),
         (lambda step: 9000 * (step == 50), 0, None),
         (lambda step: 900 * (step % 20 == 0), 2, None),
         (lambda step: 10, 0, None),
     ],
-    ids=["always", "in rounds", "first batch", "one stall", "epochs starting", "a little"],
+    ids=["always", "less than the work", "in rounds", "first batch", "one stall", "epochs starting", "a little"],
 )
 def test_only_regular_waits_for_data_count(tmp_path, wait, workers, advised):
     summary = summary_of(tmp_path, stepping(100, waiting(wait)), arguments={"dataloader_num_workers": workers})

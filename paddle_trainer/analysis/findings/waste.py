@@ -39,7 +39,7 @@ def input_bound(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     often = 2 * max(workers, 1) * times.waiting_steps >= times.timed_steps
     if not often or usual_wait - _HAND_OVER < _LEAST_WAIT * (usual_wait + work):
         return
-    loading = workers * (wait + work) if workers else wait
+    loading = max(workers, 1) * (wait + work)  # with no worker, Paddle loads in a thread while the step runs
     enough = min(max(math.ceil(loading / max(work, 1)), workers + 1), workers + _MOST_NEW_WORKERS)
     share = wait / (wait + work)
     more = setting({"dataloader_num_workers": enough}, "shortens the wait, if the collator returns numpy arrays")
