@@ -4,6 +4,7 @@ Paddle has room for one pair of hooks, for all threads. Ours hands each tensor t
 """
 
 import contextlib
+import ctypes
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from paddle_trainer.protocols import Call, Tensor
 Pack = Callable[[Any, bool], object]  # takes what is saved, and whether an operator saves it, and not a PyLayer
 
 _LEAVES_THE_MEMORY = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)  # with what is unpacked
+_LEAKS_WHAT_IS_PACKED = int(paddle.version.major) == 2  # for an operator
 _register: Call = core.eager.register_saved_tensors_hooks
 _reset: Call = core.eager.reset_saved_tensors_hooks
 
@@ -83,6 +85,7 @@ class _Stack:
         self._has_met_other_threads = False
         # What kept a PyLayer from saving. In a list, since a local name for it would make a cycle with its traceback.
         self._failure: list[BaseException] = []
+        self._leaked: dict[int, _Packed] = {}  # by thread. By its next turn, Paddle has taken its references.
 
     def push(self, hooks: _Hooks) -> None:
         if not self.hooks:
@@ -92,6 +95,7 @@ class _Stack:
 
     def pop(self) -> None:
         self.hooks.pop()
+        self._release_leaked()
         if self.hooks:
             return
         if self.run and self._has_met_other_threads:
@@ -127,10 +131,10 @@ class _Stack:
         by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
         if threading.get_ident() != self._thread:
             self._has_met_other_threads = True
-            return _Packed(Saved.unpack, Saved(saved, by_operator))
+            return self._handed_over(_Packed(Saved.unpack, Saved(saved, by_operator)), by_operator)
         hooks = self.hooks[-1]
         try:
-            return _Packed(hooks.unpack, hooks.pack(saved, by_operator))
+            return self._handed_over(_Packed(hooks.unpack, hooks.pack(saved, by_operator)), by_operator)
         except BaseException as error:
             # If a hook raises, Paddle keeps its argument for ever, and with that the graph.
             if not by_operator:
@@ -139,6 +143,18 @@ class _Stack:
             saved._clear()  # an operator passes a handle of its own
             paddle.set_grad_enabled(True)  # or whoever catches this would go on to train nothing
             raise
+
+    def _handed_over(self, packed: _Packed, by_operator: bool) -> _Packed:
+        if by_operator and _LEAKS_WHAT_IS_PACKED:
+            self._release_leaked()
+            self._leaked[threading.get_ident()] = packed
+        return packed
+
+    def _release_leaked(self) -> None:
+        """Paddle 2 takes two references and gives back one, so a pass without backward would never be freed."""
+        leaked = self._leaked.pop(threading.get_ident(), None)
+        if leaked is not None:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(leaked))
 
 
 _stack = _Stack()
