@@ -94,7 +94,12 @@ class Cap:
         self._trains = trains
         self._calm, self._promised, self._failure = -math.inf, promised, None
         self._is_full = self._has_released = False
-        self.offloader = self._begin_offloading() if offloads and saved_tensors.are_available() else None
+        # An offloader without a store moves nothing. Its hooks give us turns in backward, in which to trim the heap.
+        trims_heap = self._device.is_cpu and trains and not promised
+        self.offloader = None
+        if (offloads or trims_heap) and saved_tensors.are_available():
+            self.offloader = Offloader(self._lasting_tensors, self._saved, self._make_room)
+        self._store = self._new_store() if offloads else None
         try:
             with contextlib.ExitStack() as stack:
                 if self.offloader:
@@ -127,9 +132,8 @@ class Cap:
         finally:
             self._can_retreat = outer
 
-    def _begin_offloading(self) -> Offloader:
-        self._store = FileStore(Path(self._trainer.args.output_dir)) if self._device.is_cpu else HostStore()
-        return Offloader(self._lasting_tensors, self._saved, self._make_room)
+    def _new_store(self) -> Store:
+        return FileStore(Path(self._trainer.args.output_dir)) if self._device.is_cpu else HostStore()
 
     def _lasting_tensors(self) -> Iterable[Tensor]:
         held = list(vars(self._trainer).values())

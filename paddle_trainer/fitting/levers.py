@@ -187,11 +187,13 @@ class Levers:
         may_recompute = self._is_free(_RECOMPUTE) and not self.unknown_code
         blocks = len(repeated_blocks(self._trainer.model)) if may_recompute else 0
         more = min(math.ceil(blocks / _RECOMPUTE_MOVES), blocks - count)
-        if head and smaller and (not chunk or chunk * head.words > more * tokens * head.width * _BLOCK_WIDTHS):
+        may_offload = blocks > 0 and option(self._trainer.args, "offload_activations") is not False
+        freed_blocks = max(more, 1) if may_offload else more  # by the other move
+        if head and smaller and (not chunk or chunk * head.words > freed_blocks * tokens * head.width * _BLOCK_WIDTHS):
             return replace(self.choice, loss_chunk_size=smaller)
         if more > 0:
             return replace(self.choice, recompute_layers=count + more)
-        if blocks and option(self._trainer.args, "offload_activations") is not False:  # a replay needs room of its own
+        if may_offload:  # a replay needs room of its own
             return replace(self.choice, recompute_layers=0, offload_activations=True)
         return None
 

@@ -174,7 +174,8 @@ class _Sweep:
         return self._losses.pop()
 
     def _zeros(self) -> list[paddle.Tensor]:
-        return [paddle.zeros(term.weight.shape, term.weight.dtype) for term in self._trained]
+        """A cap already keeps room for a gradient. It would take a result of `paddle.zeros` for an activation."""
+        return [paddle.zeros_like(term.weight) for term in self._trained]
 
     def _chunk(self, tokens: range) -> list[paddle.Tensor]:
         """One buffer holds the logits, then the probabilities, then the errors."""

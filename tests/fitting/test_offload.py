@@ -4,6 +4,7 @@ import errno
 import gc
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from paddle.autograd import PyLayer
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat import saved_tensors
+from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.fitting.offload import stores
+from paddle_trainer.fitting.offload.offloader import Offloader
 from paddle_trainer.report.terminal import _offload
 from paddle_trainer.trace.records import Limit, Offload
 from paddle_trainer.units import MIB
@@ -350,6 +353,22 @@ def test_only_a_batch_that_would_not_fit_is_moved(on_device, tmp_path):
     assert "MiB of activations in a step" in _offload(summary)
 
 
+def train_large_head(output_dir, capacity=None):
+    """Gives the peak and the size of the head, which is far larger than any activation."""
+    if capacity:
+        set_device_capacity(capacity)
+    model = models.llama(vocab_size=16384, hidden_size=64)
+    arguments = {"loss_chunk_size": 4, "offload_activations": True, "max_steps": 2, "skip_memory_metrics": False}
+    make_trainer(output_dir, model, models.causal_rows(), **arguments).train()
+    return summarize(output_dir).peak.tensor_bytes, bytes_of(model.lm_head.weight)
+
+
+def test_room_is_kept_for_one_gradient_of_a_chunked_head_and_not_for_five(on_device, tmp_path):
+    peak, head = on_device(train_large_head, tmp_path / "roomy")
+    on_device(train_large_head, tmp_path, peak + 3 * head)
+    assert not records(tmp_path, Offload)
+
+
 def train_without_offloading(output_dir):
     with pytest.raises(MemoryError) as error:
         deep_trainer(output_dir, memory_budget="26MiB", offload_activations=False).train()
@@ -446,6 +465,32 @@ def left_by_a_failed_hook(failing, saver):
 @pytest.mark.parametrize(("failing", "saver"), [("pack", "operator"), ("pack", "pylayer"), ("unpack", "operator")])
 def test_a_hook_that_runs_out_of_memory_leaves_no_tensor_behind(isolated, failing, saver):
     assert isolated(left_by_a_failed_hook, failing, saver) == 0
+
+
+def left_by_a_pass(ending):
+    """The bytes of tensors that each pass adds to what outlives its graph."""
+
+    def count_after_a_pass():
+        values = paddle.ones([256, 1024])
+        values.stop_gradient = False
+        loss = (values.tanh() * values).sin().sum()
+        if ending == "retained":
+            loss.backward(retain_graph=True)
+        del values, loss
+        gc.collect()
+        return get_recorder().tensor_count()
+
+    def growth():
+        first = count_after_a_pass()
+        return count_after_a_pass() - first
+
+    with Offloader(list, lambda size: None, lambda size: None).holding_saved_tensors(), ThreadPoolExecutor(1) as pool:
+        return pool.submit(growth).result() if ending == "in another thread" else growth()
+
+
+@pytest.mark.parametrize("ending", ["never differentiated", "retained", "in another thread"])
+def test_saved_tensors_die_with_their_graph(isolated, ending):
+    assert isolated(left_by_a_pass, ending) == 0
 
 
 def files_in_the_middle_of_a_pass(output_dir):

@@ -106,8 +106,10 @@ def test_what_the_user_set_is_kept_and_the_error_says_so(on_device, tmp_path):
 
 @pytest.mark.slow
 def test_it_stops_when_every_lever_is_at_its_end(on_device, tmp_path):
-    with pytest.raises((MemoryError, OSError), match=r"nothing left to try.*size=4, offload_activations=True"):
+    with pytest.raises((MemoryError, OSError), match=r"nothing left to try.*size=64, offload_activations=True"):
         on_device(train, tmp_path, many_blocks, 4, auto_micro_batch=True)
+    # Smaller chunks would be far smaller than a block, and only slow the step down.
+    assert {chunk for _, chunk, _ in choices(tmp_path)} == {64}
 
 
 def meet_one_long_row(output_dir):

@@ -273,6 +273,33 @@ def test_room_is_made_before_the_kernel_would_kill_the_process(isolated, tmp_pat
     assert isolated(train_under_a_limit_that_would_kill, tmp_path, 400 * MIB, **{setting: True}) < 1
 
 
+def train_with_little_to_spare(output_dir):
+    """The limit leaves room for half as many activations again. Gives the peak's share of it."""
+    trainer = cases.build(
+        output_dir,
+        {"model": models.llama(num_hidden_layers=24), "rows": models.causal_rows(2 * BATCH, 256)},
+        auto_micro_batch=True,
+        skip_memory_metrics=False,
+    )
+    ids = paddle.ones([BATCH, 256], "int64")
+    trainer.model(ids[:1, :64], labels=ids[:1, :64])[0].backward()  # loads the maths libraries
+    trainer.model.clear_gradients()
+    trim_heap()
+    idle, before = psutil.Process().memory_info().rss, get_recorder().tensor_count()
+    outputs = trainer.model(ids, labels=ids)
+    limit = idle + (get_recorder().tensor_count() - before) * 3 // 2
+    del outputs
+    trim_heap()
+    recorder.host_limits = lambda: [Limit(kind="cgroup", bytes=limit)]
+    trainer.train()
+    return summarize(output_dir).peak.rss_bytes / limit
+
+
+def test_a_batch_that_fits_a_host_is_not_split_for_fear_of_its_heap(isolated, tmp_path):
+    assert isolated(train_with_little_to_spare, tmp_path) < 1
+    assert not records(tmp_path, MicroBatch)
+
+
 def fail_in_the_users_backward(output_dir):
     unknown_code = provenance.unknown_code
     model = Hungry(backward=24)
