@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from paddle_trainer.host.processes import worker_ids
-from paddle_trainer.trace.frames import CRASH, parse_dump
 from paddle_trainer.trace.records import Stack
+from paddle_trainer.trace.side_file import CRASH, parse_dump
 from paddle_trainer.units import SECOND
 
 # By default it is ignored, so it cannot end a process that has lost its handler.

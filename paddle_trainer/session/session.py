@@ -25,6 +25,7 @@ from paddle_trainer.session.program import Program, describe_run
 from paddle_trainer.session.stalls import StallWatch
 from paddle_trainer.session.steps import Steps
 from paddle_trainer.trace.frames import frames_of_traceback
+from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import (
     AnyRecord,
     Aside,
@@ -66,6 +67,7 @@ class _Run:
 
     @harmless
     def add(self, record: AnyRecord) -> None:
+        record = redacted(record)
         for sink in self._sinks:
             sink(record)
 

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from paddle_trainer.host.dumps import Alarm, SideFile, worker_stacks
 from paddle_trainer.log import harmless
-from paddle_trainer.trace.frames import frames_of, parse_dump
+from paddle_trainer.trace.frames import frames_of
+from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import SIDE_FILE_SUFFIX, STALL_SECONDS, AnyRecord, Position, Stack, Stall
+from paddle_trainer.trace.side_file import parse_dump
 from paddle_trainer.trace.writer import TraceWriter
 from paddle_trainer.units import SECOND
 
@@ -109,7 +111,7 @@ class StallWatch:
 
     def _describe(self, now: int, *, is_over: bool) -> Stall:
         dump, at = parse_dump(self._side_file.take(), self._thread), self._position
-        return Stall(
+        stall = Stall(
             at=now,
             since=at.at,
             stage=at.stage,
@@ -119,6 +121,7 @@ class StallWatch:
             workers=[] if is_over else worker_stacks()[:_MOST_THREADS],
             held_gil=dump is not None,
         )
+        return redacted(stall)
 
     def _live_threads(self) -> list[Stack]:
         frames = sys._current_frames()

@@ -13,10 +13,8 @@ from typing import BinaryIO, get_args
 
 import msgspec
 
-from paddle_trainer.trace.frames import parse_dump
 from paddle_trainer.trace.records import (
     FORMAT,
-    SIDE_FILE_SUFFIX,
     VERSION,
     AnyRecord,
     Header,
@@ -25,6 +23,7 @@ from paddle_trainer.trace.records import (
     Pulse,
     Stacks,
 )
+from paddle_trainer.trace.side_file import read_side_file
 from paddle_trainer.units import MIB, format_bytes
 
 _RANK_FILE = re.compile(r".+\.rank\d+\.jsonl")
@@ -91,11 +90,7 @@ class Trace:
                     yield [stacks]
 
     def read_side_file(self) -> Stacks | None:
-        try:
-            with self.path.with_suffix(SIDE_FILE_SUFFIX).open(encoding="ascii", errors="replace") as file:
-                return parse_dump(file.read(_MAX_LINE), self.whole_header().process.thread)
-        except OSError:
-            return None
+        return read_side_file(self.path, self.whole_header().process.thread)
 
     def whole_header(self) -> Header:
         if self.header is None:

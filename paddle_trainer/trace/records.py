@@ -146,6 +146,7 @@ class Holder(_Named, frozen=True):
     host_bytes: int = 0
     has_graph: bool = False
     added: float | None = None  # in each step: items or, if it has none, bytes
+    capacity: int | None = None  # the most items that it takes, if it is bounded, as a deque with `maxlen` is
 
     def size(self, *, in_tensors: bool) -> int:
         return self.tensor_bytes if in_tensors else self.host_bytes
@@ -445,6 +446,15 @@ class Stacks(Record, tag="stacks", frozen=True):
 
     threads: list[Stack]  # the one that crashed first, or else the one that trains
     crash: str | None = None  # such as "Segmentation fault". Without one, native code held the GIL for too long.
+    signal: str | None = None  # that the process got and had no Python handler for, such as "SIGTERM"
+    exit_status: int | None = None  # of a process that ended through SystemExit
+
+
+class Exit(Record, tag="exit", frozen=True):
+    """The process is ending, with this status. Stages may still be open, as after `os._exit`."""
+
+    status: int
+    error: str | None = None  # the class of the exception that nothing caught
 
 
 class Note(Record, tag="note", frozen=True):
@@ -481,5 +491,6 @@ AnyRecord = (
     | Stall
     | Exhausted
     | Stacks
+    | Exit
     | Note
 )

@@ -8,11 +8,11 @@ from paddle_trainer.trace.frames import (
     frames_of,
     frames_of_traceback,
     is_plumbing,
-    parse_dump,
     scripts_line,
     users_line,
 )
 from paddle_trainer.trace.records import Frame
+from paddle_trainer.trace.side_file import parse_dump
 
 
 def test_a_dump_reads_as_the_live_stack_does(tmp_path):
