@@ -1,8 +1,12 @@
 """The device that tests run on: the one that `TEST_DEVICE` names, such as "gpu", or else the plug-in in `plugin/`.
 
 Paddle runs its real caching allocator on the plug-in, with "Allocated" and "Reserved", release and retry, and the
-real `MemoryError`. It has float16, bfloat16 and collectives. It has no asynchronous work, no event timing, no fused
-attention and no `paddle.device.cuda`.
+real `MemoryError`. It has float16, bfloat16 and collectives. It has no fused attention, no pinned memory and no
+`paddle.device.cuda`.
+
+Work is done on the spot until `make_asynchronous` is called. From then on collectives and copies return at once and
+finish later, in the order of their streams and events. Kernels run on the host, so each first waits for its stream. A
+rank whose peer is late therefore passes its collective, and blocks at its next read, synchronisation or kernel.
 
 An operator that `plugin/kernels.cc` lacks falls back to the CPU, which distorts: an in-place result gets a new buffer,
 and some results stay on the host. Suspect that first when a figure is odd only on this device.
@@ -20,6 +24,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -45,14 +50,15 @@ def build(compiler, mailbox):
     """
     paddle = Path(importlib.util.find_spec("paddle").origin).resolve().parent
     command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w", f"-I{paddle / 'include'}"]
-    sources, libraries = [SOURCES / "device.cc"], []
+    sources, libraries = [SOURCES / "device.cc", SOURCES / "streams.cc"], []
     if not stack.OLD_PADDLE:
         command.append("-DPADDLE_3")
         sources = sorted(SOURCES.glob("*.cc"))
         libraries = [f"-L{paddle / 'libs'}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{paddle / 'libs'}"]
     version = paddle / "version" / "__init__.py"
-    objects = [_cached("part.o", [*command, "-c", source], source, version) for source in sources]
-    library = _cached(LIBRARY, [compiler, "-shared", *objects, *libraries])
+    header = SOURCES / "streams.h"
+    objects = [_cached("part.o", [*command, "-c", source], source, header, version) for source in sources]
+    library = _cached(LIBRARY, [compiler, "-shared", "-pthread", *objects, *libraries])
     return {
         "CUSTOM_DEVICE_ROOT": str(library.parent),
         "TESTDEV_MAILBOX": str(mailbox),
@@ -124,8 +130,51 @@ def set_device_capacity(size):
 
 def most_taken():
     """Inside an `on_device` child, the most that the device has ever handed out, by its own count."""
+    return _count("MostTaken")
+
+
+def _count(name):
     if CARD:
-        pytest.skip("only the plug-in counts what it hands out")
-    read = _plugin().MostTaken
+        pytest.skip("only the plug-in keeps counts")
+    read = getattr(_plugin(), name)
     read.restype = ctypes.c_size_t
     return read()
+
+
+class Waits(NamedTuple):
+    blocking_copies: int
+    synchronizations: int
+
+
+def waits():
+    """The calls so far that made the host wait for the device, whether or not it was busy.
+
+    An operator that falls back to the CPU makes some too, so compare two runs.
+    """
+    return Waits(_count("BlockingCopies"), _count("Synchronizations"))
+
+
+def make_asynchronous():
+    """From now on collectives and copies return at once, as on a GPU. `TESTDEV_ASYNCHRONOUS=1` does so at the start."""
+    if not CARD:
+        _plugin().MakeAsynchronous()
+
+
+def keep_busy(seconds):
+    """Queue work that takes `seconds` on the current stream, as a long kernel would."""
+    import paddle
+
+    if CARD:
+        pytest.skip("only the plug-in can be kept busy for a given time")
+    stream = paddle.device.current_stream().stream_base.raw_stream
+    _plugin().KeepBusy(ctypes.c_void_p(stream), ctypes.c_double(seconds))
+
+
+def trap():
+    """Poison the device, as an index out of range does on CUDA.
+
+    Every later kernel, copy or wait raises `OSError`, and giving memory back to the device aborts the process.
+    """
+    if CARD:
+        pytest.skip("only the plug-in has a trap")
+    _plugin().Trap()

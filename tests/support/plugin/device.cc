@@ -1,10 +1,9 @@
 // "testdev": a Paddle plug-in device made of host memory, with a capacity that tests can set. See ../device.py.
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <mutex>
 
-#include "paddle/phi/backends/device_ext.h"
+#include "streams.h"
 
 #ifdef PADDLE_3
 #include "paddle/phi/backends/device_base.h"
@@ -58,7 +57,6 @@ class Memory {
   size_t most_taken_ = 0;
 } memory;
 
-// All work is done on the spot, so streams and events have nothing to wait for.
 template <class... Arguments>
 void Ignore(C_Status (*&slot)(Arguments...)) {
   slot = [](Arguments...) { return C_SUCCESS; };
@@ -69,26 +67,10 @@ void IgnoreAll(Slots&... slots) {
   (Ignore(slots), ...);
 }
 
-template <class Handle>
-C_Status CreateHandle(C_Device, Handle* handle) {
-  static char anything;
-  *handle = reinterpret_cast<Handle>(&anything);
-  return C_SUCCESS;
-}
-
 template <size_t kValue, class... Leading>
 C_Status Answer(Leading..., size_t* answer) {
   *answer = kValue;
   return C_SUCCESS;
-}
-
-C_Status Copy(C_Device, void* target, const void* source, size_t size) {
-  std::memmove(target, source, size);
-  return C_SUCCESS;
-}
-
-C_Status CopyOnStream(C_Device device, C_Stream, void* target, const void* source, size_t size) {
-  return Copy(device, target, source, size);
 }
 
 void DescribeDevice(C_DeviceInterface& table) {
@@ -101,7 +83,7 @@ void DescribeDevice(C_DeviceInterface& table) {
   };
   table.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
     memory.Report(total, free);
-    return C_SUCCESS;
+    return Health();
   };
 #ifdef PADDLE_3
   table.get_device_properties = [](C_Device, void* answer) {
@@ -118,10 +100,14 @@ void ProvideMemory(C_DeviceInterface& table) {
   // A full device must answer "success, no block". Only then does Paddle free its cache, retry, and at last raise
   // MemoryError as on a GPU.
   table.device_memory_allocate = [](C_Device, void** block, size_t size) {
+    if (IsPoisoned()) return C_FAILED;
     *block = memory.Take(size);
     return C_SUCCESS;
   };
+  // As on CUDA, freeing waits for all work. If it fails, Paddle throws from a destructor and the process aborts.
   table.device_memory_deallocate = [](C_Device, void* block, size_t size) {
+    if (IsPoisoned()) return C_FAILED;
+    Drain(nullptr);
     memory.GiveBack(block, size);
     return C_SUCCESS;
   };
@@ -132,17 +118,6 @@ void ProvideMemory(C_DeviceInterface& table) {
     std::free(block);
     return C_SUCCESS;
   };
-  for (auto* slot : {&table.memory_copy_h2d, &table.memory_copy_d2h, &table.memory_copy_d2d}) *slot = Copy;
-  for (auto* slot : {&table.async_memory_copy_h2d, &table.async_memory_copy_d2h, &table.async_memory_copy_d2d}) {
-    *slot = CopyOnStream;
-  }
-}
-
-void ProvideStreams(C_DeviceInterface& table) {
-  table.create_stream = CreateHandle<C_Stream>;
-  table.create_event = CreateHandle<C_Event>;
-  IgnoreAll(table.synchronize_stream, table.stream_wait_event, table.destroy_stream);
-  IgnoreAll(table.record_event, table.query_event, table.synchronize_event, table.destroy_event);
 }
 
 }  // namespace
@@ -162,8 +137,7 @@ extern "C" void InitPlugin(CustomRuntimeParams* runtime) {
   C_DeviceInterface& table = *runtime->interface;
   table = {};
   table.size = sizeof(table);
-  IgnoreAll(table.initialize, table.init_device, table.set_device, table.synchronize_device);
-  IgnoreAll(table.deinit_device, table.finalize);
+  IgnoreAll(table.initialize, table.init_device, table.set_device, table.deinit_device, table.finalize);
   DescribeDevice(table);
   ProvideMemory(table);
   ProvideStreams(table);

@@ -56,6 +56,7 @@
 #include "paddle/phi/kernels/tril_triu_kernel.h"
 #include "paddle/phi/kernels/unsqueeze_kernel.h"
 #include "paddle/phi/kernels/where_kernel.h"
+#include "streams.h"
 
 namespace phi {  // The headers of these three do not compile outside Paddle's own build.
 template <class T, class Context>
@@ -172,11 +173,27 @@ void adamw(const CPUContext& device, const DenseTensor& param, const DenseTensor
 
 void identity(const CPUContext& device, const DenseTensor& x, int, bool, bool, DenseTensor* out) { copy(device, x, out); }
 
+// A kernel runs on the host, so the host first waits for what is ahead of it on the stream. On a poisoned device that
+// wait raises.
+template <auto kernel>
+struct InOrder;
+template <class... Args, void (*kernel)(const CPUContext&, Args...)>
+struct InOrder<kernel> {
+  static void run(const CPUContext& device, Args... args) {
+    if (IsAsynchronous() || IsPoisoned()) {
+      KernelScope scope;
+      static_cast<const phi::DeviceContext&>(device).Wait();
+    }
+    kernel(device, args...);
+  }
+};
+
 // float32 is registered too. Paddle's fallback to the CPU gives an in-place result a new buffer, which cuts a
 // parameter or a gradient loose from the fused storage that sharding keeps it in.
 template <auto function>
 void add_kernel(const char* name) {
-  using Impl = phi::KernelImpl<decltype(function), function>;
+  constexpr auto in_order = &InOrder<function>::run;
+  using Impl = phi::KernelImpl<decltype(function), in_order>;
   const auto backend = phi::TransToPhiBackend(phi::CustomPlace("testdev"));
   auto& kernels = phi::KernelFactory::Instance().kernels()[name];
   for (Type type : {Type::FLOAT16, Type::BFLOAT16, Type::FLOAT32}) {
