@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import sys
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
@@ -110,8 +111,17 @@ class Advisor:
 
 
 def print_run(digest: Digest) -> None:
-    with contextlib.suppress(SystemExit):  # rich's answer to a closed pipe
-        print_summary(merge([digest]), Screen())
+    """To standard error: standard output is the program's own."""
+    stream = sys.stderr
+    if stream is None:
+        return
+    with contextlib.suppress(OSError, ValueError):  # it is closed, or nobody reads it
+        screen = Screen(stream)
+        # rich answers a closed pipe by closing standard output and exiting, so it only renders.
+        with screen.console.capture() as table:
+            print_summary(merge([digest]), screen)
+        stream.write(table.get())
+        stream.flush()
 
 
 def _log(finding: Finding) -> None:

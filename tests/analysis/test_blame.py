@@ -153,7 +153,7 @@ def train_with_markup():
 
 def test_source_text_stays_text(isolated, tmp_path, capsys):
     isolated(train_with_markup)
-    assert "<b>.py:2" in (shown := capsys.readouterr().out) and "\x1b[31m " not in shown
+    assert "<b>.py:2" in (shown := capsys.readouterr().err) and "\x1b[31m " not in shown
     assert main(["report", str(tmp_path / "out"), "-o", str(tmp_path / "page.html")]) == 0
     page = (tmp_path / "page.html").read_text()
     assert "&lt;img src=x" in page and "<img src=x" not in page

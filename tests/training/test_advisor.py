@@ -1,6 +1,7 @@
 """The table at the end of training, and its agreement with the log, the metrics and the trace."""
 
 import os
+import sys
 
 import paddle
 import pytest
@@ -9,6 +10,7 @@ from msgspec.structs import astuple
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.cli import main
 from paddle_trainer.units import MIB
+from tests.report import runs
 from tests.support import models, stack
 from tests.support.ranks import start_ranks
 from tests.support.training import callback, keep_logs, make_trainer, step_logs
@@ -20,7 +22,7 @@ def train_with_one_long_row(folder):
     lengths = []
     watch = callback(
         on_load_data_end=lambda state, inputs, **_: lengths.append(inputs["input_ids"].shape[1]),
-        on_train_end=lambda *_, **__: print("the metrics are logged"),
+        on_train_end=lambda *_, **__: print("the metrics are logged", file=sys.stderr),
     )
     trainer = make_trainer(folder, models.llama(), models.Rows(rows), callbacks=[keep_logs(logs), watch], max_steps=6)
     return trainer.train().metrics, step_logs(logs), lengths.index(200) + 1
@@ -29,7 +31,7 @@ def train_with_one_long_row(folder):
 @pytest.mark.parametrize("where", ["isolated", "on_device"])
 def test_the_log_the_metrics_the_table_and_the_summary_agree(request, tmp_path, capsys, where):
     metrics, logs, long_step = request.getfixturevalue(where)(train_with_one_long_row, tmp_path)
-    table = capsys.readouterr().out.partition("the metrics are logged\n")[2]
+    table = capsys.readouterr().err.partition("the metrics are logged\n")[2]
     summary = summarize(tmp_path)
     peak = summary.peak
     assert (peak.step, peak.batch_shape) == (long_step, (4, 200))
@@ -76,19 +78,20 @@ def train(folder, **arguments):
 def test_the_table_needs_no_trace_file(isolated, tmp_path, capsys):
     (tmp_path / "file").touch()
     isolated(train, tmp_path, trace_dir=str(tmp_path / "file" / "trace"))
-    assert "Tensors at the peak" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "Tensors at the peak" in printed.err and "Tensors at the peak" not in printed.out
 
 
 def test_there_is_no_table_without_tracing(isolated, tmp_path, capsys):
     isolated(train, tmp_path, skip_memory_metrics=True)
-    assert "Tensors at the peak" not in capsys.readouterr().out
+    assert "Tensors at the peak" not in capsys.readouterr().err
 
 
 @stack.needs_paddlenlp
 def test_only_rank_0_prints_the_table(start_child, tmp_path):
     first, second = ranks = start_ranks(start_child, train, tmp_path)
     assert [rank.result() for rank in ranks] == [4, 4]
-    assert "This is rank 0 alone, of 2." in first.stdout and "Tensors at the peak" not in second.output
+    assert "This is rank 0 alone, of 2." in first.stderr and "Tensors at the peak" not in second.output
 
 
 def train_with_a_broken_digest(folder):
@@ -105,17 +108,23 @@ def test_a_fault_in_the_advisor_costs_one_warning_and_nothing_of_the_trace(isola
     assert (summarize(tmp_path).status, summarize(tmp_path).steps.count) == ("finished", 4)
 
 
-def close_the_pipe_at_the_end(folder):
-    def close(*_, **__):
-        reader, writer = os.pipe()
-        os.close(reader)
-        os.dup2(writer, 1)
+def show_the_table_on(kind, folder):
+    from paddle_trainer.analysis.digest import Digest
+    from paddle_trainer.session.advisor import print_run
 
-    kept = os.dup(1)
-    steps = train(folder, callbacks=[callback(on_train_end=close)])
-    os.dup2(kept, 1)
-    return steps
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(folder / "file", "w") as closed:  # noqa: PTH123
+        pass
+    sys.stderr = {"none": None, "closed": closed, "broken pipe": os.fdopen(writer, "w")}[kind]
+    try:
+        print_run(Digest(runs.header()))
+    finally:
+        sys.stderr = sys.__stderr__
+    print("went on")
 
 
-def test_a_closed_pipe_does_not_end_the_script(isolated, tmp_path):
-    assert isolated(close_the_pipe_at_the_end, tmp_path) == 4
+@pytest.mark.parametrize("kind", ["none", "closed", "broken pipe"])
+def test_the_script_goes_on_without_a_standard_error(isolated, tmp_path, capsys, kind):
+    isolated(show_the_table_on, kind, tmp_path)
+    assert capsys.readouterr().out == "went on\n"
