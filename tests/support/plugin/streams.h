@@ -1,6 +1,7 @@
 // How work is ordered on testdev. It is done on the spot, unless a test has made the device asynchronous.
 #pragma once
 
+#include <cstdint>  // Paddle 2's header needs it.
 #include <functional>
 
 #include "paddle/phi/backends/device_ext.h"
