@@ -34,7 +34,11 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["run"]:
+        from paddle_trainer.commands.run import mark_the_program
+
+        arguments = ["run", *mark_the_program(arguments[1:])]
     options = _parser(next(iter(arguments), None)).parse_args(arguments)
     try:
         status: int = options.main(options)

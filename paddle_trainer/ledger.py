@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 import shlex
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from paddle_trainer.runtime.descriptors import STANDARD_ERROR, file_behind_standard_error
+
 LEDGER = "PADDLE_TRAINER_LEDGER"
 ROOT = "PADDLE_TRAINER_ROOT"  # the id of the process that `run` became
 _CHOSEN, _DEFAULT = "PADDLE_TRAINER_TRACE_DIR", "PADDLE_TRAINER_DEFAULT_DIR"
+_FIRST_ERROR_FILE = "PADDLE_TRAINER_STDERR"
 NO_MODEL = "no paddle.nn.Layer with parameters was called in dynamic mode on the main thread"
 _NO_PADDLE = "no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own"
 _MOST_RUNS = 5
@@ -26,6 +28,7 @@ def open_ledger(trace_dir: str | None) -> bool:
     descriptor, path = tempfile.mkstemp(prefix="paddle-trainer-")
     os.close(descriptor)
     os.environ |= {LEDGER: path, ROOT: str(os.getpid()), _DEFAULT: str(Path("trace").absolute())}
+    os.environ[_FIRST_ERROR_FILE] = file_behind_standard_error()
     return True
 
 
@@ -54,6 +57,8 @@ def _note(kind: str, text: str) -> None:
 
 def close_ledger() -> None:
     """Say where the traces are. Of the processes that try, the one that removes the file speaks."""
+    if file_behind_standard_error() != os.environ.get(_FIRST_ERROR_FILE):  # the program has put its own there
+        return
     with contextlib.suppress(OSError):
         path = Path(os.environ[LEDGER])
         entries = list(map(json.loads, path.read_text().splitlines()))
@@ -62,7 +67,7 @@ def close_ledger() -> None:
         reasons = [text for kind, text in entries if kind == "reason"]
         exact = [reason for reason in reasons if reason != NO_MODEL] or reasons or [_NO_PADDLE]
         for line in _whereabouts(traces) if traces else [f"nothing was traced: {exact[-1]}."]:
-            print(f"paddle-trainer: {line if line.isprintable() else ascii(line)}", file=sys.stderr, flush=True)
+            os.write(STANDARD_ERROR, os.fsencode(f"paddle-trainer: {line if line.isprintable() else ascii(line)}\n"))
 
 
 def _whereabouts(traces: list[Path]) -> Iterable[str]:

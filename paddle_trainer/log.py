@@ -1,28 +1,52 @@
 """The library's logger, and the guard that keeps a fault of tracing away from training."""
 
+import contextlib
 import functools
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TextIO, TypeVar
+
+from paddle_trainer.runtime.descriptors import file_behind_standard_error
+from paddle_trainer.runtime.signals import run_waiting_handlers, this_thread
 
 P = ParamSpec("P")
 R = TypeVar("R")
 RAISE_FAULTS = "PADDLE_TRAINER_RAISE_FAULTS"  # the tests set it
 
 
+class _Console:
+    """Where our own lines go."""
+
+    def __init__(self) -> None:
+        self._is_apart = False
+        self._file_at_start = ""
+
+    def keep_apart(self) -> None:
+        """For a program that knows nothing of us. Our lines stay out of its logging, and of streams that it sets up."""
+        self._is_apart, self._file_at_start = True, file_behind_standard_error()
+        logger.propagate = False
+
+    def stream(self) -> TextIO | None:
+        if not self._is_apart:
+            return sys.stderr
+        return sys.__stderr__ if file_behind_standard_error() == self._file_at_start else None
+
+
+console = _Console()
+
+
 class _FallbackHandler(logging.Handler):
-    """Writes to standard error, unless the application has set up logging of its own."""
+    """Writes to standard error, unless the line goes to logging that the application has set up."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if logging.root.handlers:
+        stream = console.stream()
+        if stream is None or (logger.propagate and logging.root.handlers):
             return
-        try:
-            print(self.format(record), file=sys.stderr, flush=True)
-        except (OSError, ValueError):
-            self.handleError(record)
+        with contextlib.suppress(OSError, ValueError):  # it is closed, so nobody would see a complaint either
+            print(self.format(record), file=stream, flush=True)
 
 
 def _make_logger() -> logging.Logger:
@@ -52,14 +76,22 @@ def report_fault(error: Exception, where: str) -> None:
 
 
 def harmless(function: Callable[P, R]) -> Callable[P, R | None]:
-    """Turn an exception in `function` into one warning and a result of None."""
+    """Turn an exception in `function` into one warning and a result of None. Signal handlers wait until it returns."""
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
+        # This is `handlers_held_back` written out, since a step comes here dozens of times.
+        is_nested = this_thread.is_in_our_code
+        this_thread.is_in_our_code = True
         try:
             return function(*args, **kwargs)
         except Exception as error:
             report_fault(error, function.__qualname__)
             return None
+        finally:
+            if not is_nested:
+                this_thread.is_in_our_code = False
+                if this_thread.waiting:
+                    run_waiting_handlers()
 
     return guarded

@@ -37,6 +37,7 @@ from tests.support.isolation import ForkServer
 # One thread makes results repeatable, and leaves the other cores to the other test workers.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["PADDLE_TRAINER_KEY"] = "the tests' key"  # or else one would be made in the real home
 os.environ[RAISE_FAULTS] = "1"
 
 

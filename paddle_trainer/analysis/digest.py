@@ -5,6 +5,7 @@ The same digest reads a file and follows a live run, so the two cannot disagree.
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -77,8 +78,9 @@ class Stalls:
 class Digest:
     """Steps wait in a buffer. Call `settle` before reading any figure."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, folder: Path | None = None) -> None:
         self.header = header
+        self.folder = folder  # that the trace was read from
         self.layout = Layout.of_header(header)
         self.steps = StepTotals()
         self.room = LeastRoom(header.limits)
@@ -89,6 +91,7 @@ class Digest:
         self.stalls = Stalls()
         self.exhausted_after: int | None = None  # the last step after which a loader had no more batches
         self.stacks: records.Stacks | None = None  # from the side file
+        self.exit: records.Exit | None = None
         self.choices: dict[str, records.MicroBatch] = {}  # by stage, the last sizes that the trainer chose
         self.splitting: dict[str, str] = {}  # by stage, the last method
         self.most_offloaded = self._offloaded = records.Offload(step=0, activations=0, wall=0)  # of whole steps
@@ -229,6 +232,8 @@ class Digest:
                 self.exhausted_after = record.step
             case records.Stacks():
                 self.stacks = record
+            case records.Exit():
+                self.exit = record
             case records.Schedule():
                 self.schedule = record
             case records.MicroBatch():

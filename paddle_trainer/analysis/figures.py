@@ -186,6 +186,8 @@ class RankSummary(Figures, kw_only=True, frozen=True):
     status: Status
     status_doubt: str | None  # why the status is only a guess, if it is
     error: str | None  # the class of the exception that ended it
+    exit_status: int | None = None  # if the process gave one other than 0
+    signal: str | None = None  # that killed it, such as "SIGTERM"
     last: Place
     peak: HighestPeak
     breakdown: Parts | None
@@ -213,6 +215,8 @@ class Summary(Figures, kw_only=True, frozen=True):
     status: Status
     status_doubt: str | None
     error: str | None
+    exit_status: int | None = None
+    signal: str | None = None
     last: Place
     peak: HighestPeak
     breakdown: Parts | None

@@ -3,11 +3,11 @@
 import os
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec.structs import asdict, astuple, replace
 
 from paddle_trainer.analysis.digest import Digest, layer_figures
+from paddle_trainer.analysis.ending import Ending, find_ending
 from paddle_trainer.analysis.figures import (
     HighestPeak,
     Offloaded,
@@ -17,7 +17,6 @@ from paddle_trainer.analysis.figures import (
     RankSummary,
     SecondsApart,
     Settings,
-    Status,
     Steps,
     Summary,
     group_lines,
@@ -29,10 +28,9 @@ from paddle_trainer.analysis.findings.stalls import stall_verdict, standing_of
 from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.analysis.stuck import stuck_frames
 from paddle_trainer.analysis.wording import count_of
-from paddle_trainer.host.processes import is_running
 from paddle_trainer.trace.reader import Trace, TraceError, find_run
 from paddle_trainer.trace.records import EXACT, PULSE_SECONDS, STALL_SECONDS, Frame, Model, ModelPart, Peak, Stall
-from paddle_trainer.units import SECOND, format_duration
+from paddle_trainer.units import SECOND
 
 _MOST_RANKS = 1_000_000
 _BETWEEN_PULSES = round(PULSE_SECONDS * SECOND)
@@ -52,7 +50,7 @@ def open_digest(trace: Trace) -> Digest:
     header = trace.whole_header()
     if header.world_size > _MOST_RANKS:
         raise TraceError(f"{trace.path}, line 1: the header is damaged (it claims over {_MOST_RANKS:,} ranks)")
-    return Digest(header)
+    return Digest(header, trace.path.parent)
 
 
 def _read_digest(trace: Trace) -> Digest:
@@ -72,7 +70,7 @@ def merge(digests: Iterable[Digest]) -> Summary:
             parts[part.stage] = part
         figures = summarize_rank(digest)
         findings = examine_rank(digest, figures)
-        standing = standing_of(digest, figures, _open_stall(digest, _Ending(figures.status, figures.status_doubt)))
+        standing = standing_of(digest, figures, _open_stall(digest, Ending(figures.status, figures.status_doubt)))
         order = _failure_order(digest, has_lost_a_peer=standing.has_lost_a_peer)
         ranks.append(Rank(figures, findings, digest.steps.steady, list(digest.busy), order, standing))
         if worst is None or _height(figures) > _height(worst[0]):
@@ -106,6 +104,8 @@ def _assemble(ranks: list[Rank], worst: RankSummary, digest: Digest, model: Mode
         status=ending.status,
         status_doubt=ending.status_doubt,
         error=ending.error,
+        exit_status=ending.exit_status,
+        signal=ending.signal,
         last=ending.last,
         peak=worst.peak,
         breakdown=worst.breakdown,
@@ -150,8 +150,9 @@ def summarize_rank(digest: Digest) -> RankSummary:
     digest.settle()
     if digest.open_stages and digest.pulse and digest.pulse.limit:
         digest.room.observe_under(digest.pulse.limit, digest.pulse.rss)
-    header, ending, peak = digest.header, _find_ending(digest), _highest_peak(digest)
+    header, ending, peak = digest.header, find_ending(digest), _highest_peak(digest)
     stall = _open_stall(digest, ending)
+    stack = _last_stack(digest, ending, stall)
     lost, moved = _time_lost(stall), digest.most_offloaded
     return RankSummary(
         rank=header.rank,
@@ -159,8 +160,10 @@ def summarize_rank(digest: Digest) -> RankSummary:
         device=header.device,
         status=ending.status,
         status_doubt=ending.doubt,
-        error=digest.failure.error if digest.failure else None,
-        last=replace(_last_place(digest), seconds_ago=_seconds_ago(digest, ending), stack=_last_stack(digest, stall)),
+        error=ending.error,
+        exit_status=ending.exit_status,
+        signal=ending.signal,
+        last=replace(_last_place(digest), seconds_ago=_seconds_ago(digest, ending), stack=stack),
         peak=_peak_figures(digest, peak),
         breakdown=Parts(**asdict(peak.parts)) if peak else None,
         time=_phase_seconds(digest, lost),
@@ -253,34 +256,7 @@ def _step_figures(digest: Digest, lost: int) -> Steps:
     )
 
 
-class _Ending(NamedTuple):
-    status: Status
-    doubt: str | None = None
-
-
-def _find_ending(digest: Digest) -> _Ending:
-    if failure := digest.failure:
-        return _Ending("out_of_memory" if failure.cause == "out_of_memory" else "failed")
-    if note := digest.notes.get("trace"):
-        return _Ending("running", f"The trace does not show how the run ended. {note}")
-    if digest.last_stage and not digest.open_stages:
-        return _Ending("finished")
-    if digest.stacks and digest.stacks.crash:
-        return _Ending("killed")
-    running = is_running(digest.header.process)
-    if running is not None:
-        return _Ending("running" if running else "killed")
-    # However long the silence, a mount that has not been synced, or an old copy, would look the same.
-    silence = time.time_ns() - digest.header.started - digest.last_sign_of_life
-    return _Ending(
-        "running",
-        f"Cannot tell from here whether it still runs: it was traced on {digest.header.process.host}, which is another "
-        f"host or container, has rebooted, or hides it. "
-        f"This file was last written {format_duration(max(silence, 0))} ago.",
-    )
-
-
-def _open_stall(digest: Digest, ending: _Ending) -> Stall | None:
+def _open_stall(digest: Digest, ending: Ending) -> Stall | None:
     """It lasts until now or, if that is not certain, for as long as the trace shows."""
     stall = digest.stalls.open or _stall_in_side_file(digest)
     if stall is None or ending.status == "finished" or (digest.steps.last and digest.steps.last.at > stall.at):
@@ -296,7 +272,7 @@ def _open_stall(digest: Digest, ending: _Ending) -> Stall | None:
 def _stall_in_side_file(digest: Digest) -> Stall | None:
     """While native code keeps the GIL, no record can be written."""
     stacks, place, since = digest.stacks, _last_place(digest), digest.last_move
-    if stacks is None or stacks.crash:
+    if stacks is None or stacks.crash or not stacks.threads:
         return None
     given = digest.header.arguments.get("trace_stall_seconds")
     wait = round((given if isinstance(given, int | float) else STALL_SECONDS) * SECOND)
@@ -319,16 +295,18 @@ def _time_lost(stall: Stall | None) -> dict[str, int]:
     return {phase if phase in PHASES else "other": max(stall.at - stall.since, 0)}
 
 
-def _seconds_ago(digest: Digest, ending: _Ending) -> float | None:
+def _seconds_ago(digest: Digest, ending: Ending) -> float | None:
     if ending.status != "running":
         return None
     return max(time.time_ns() - digest.header.started - digest.last_move, 0) / SECOND
 
 
-def _last_stack(digest: Digest, stall: Stall | None) -> list[Frame]:
+def _last_stack(digest: Digest, ending: Ending, stall: Stall | None) -> list[Frame]:
     if stall and not (digest.stacks and digest.stacks.crash):
         return stuck_frames(stall)
-    return digest.stacks.threads[0].frames if digest.stacks and digest.stacks.threads else []
+    if digest.stacks is None or ending.status == "finished":
+        return []
+    return digest.stacks.threads[0].frames if digest.stacks.threads else digest.stacks.at_signal
 
 
 def _last_place(digest: Digest) -> Place:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from paddle_trainer import ledger, startup
 from paddle_trainer.commands import BAD_INPUT
 
 _POLL_SECONDS = 0.1
+_PR_GET_CHILD_SUBREAPER = 37
 _SWITCHES = re.compile("-[bBdEiImOPqRsSuvx]+")  # Python's, alone or joined
 _NOT_PASSED_ON = re.compile("[mEIS]")  # the last three would keep tracing from starting
 
@@ -24,17 +26,29 @@ _NOT_PASSED_ON = re.compile("[mEIS]")  # the last three would keep tracing from 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--trace-dir DIR] (SCRIPT | -m MODULE | COMMAND) ..."
     parser.add_argument("--trace-dir", metavar="DIR", help="default: a Trainer's own folder, or else ./trace")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module, as for python -m")
     # Unlike a separate list of arguments, PARSER passes on every word after the program's name, even "--".
     parser.add_argument(
-        "program", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, module or command, then its own arguments"
+        "program",
+        nargs=argparse.PARSER,
+        metavar="SCRIPT",
+        help="whatever `python` takes, or a command; then its arguments",
     )
+
+
+def mark_the_program(arguments: list[str]) -> list[str]:
+    """Put "--" before an option of Python's, such as -m or -u, which the parser would take for one of ours."""
+    start = 0
+    while arguments[start:] and arguments[start].startswith("--") and arguments[start] != "--":
+        start += 1 if "=" in arguments[start] else 2
+    if arguments[start:] and re.match("-[^-h]", arguments[start]):
+        return [*arguments[:start], "--", *arguments[start:]]
+    return arguments
 
 
 def main(options: argparse.Namespace) -> int:
     words = options.program[options.program[0] == "--" :]
     try:
-        command = [*_python(), "-m", *words] if options.is_module else _command(words)
+        command = _command(words)
     except OSError as error:
         return _refuse(words[0], error)
     is_outermost = ledger.open_ledger(options.trace_dir)
@@ -44,7 +58,7 @@ def main(options: argparse.Namespace) -> int:
         status = subprocess.call(command)
         ledger.close_ledger()
         return status
-    if is_outermost:
+    if is_outermost and not _adopts_orphans():
         _leave_a_watcher()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell script would inherit that
         signal.signal(number, signal.SIG_DFL)
@@ -69,12 +83,15 @@ def _python() -> list[str]:
 
 def _command(words: list[str]) -> list[str]:
     """A file that is there is a Python script, unless it shows that it is not."""
-    name = words[0]
+    name, path = words[0], Path(words[0])
+    if name.startswith("-") or _is_for_python(path):
+        return [*_python(), *words]
     beside_python = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    if not Path(name).is_file() and (installed := shutil.which(name, path=beside_python)):
+    if not path.is_file() and (installed := shutil.which(name, path=beside_python)):
         return [installed, *words[1:]]
-    with Path(name).open("rb") as file:
-        first_line = file.readline(256)
+    with path.open("rb", buffering=0) as file:
+        first_line = file.read(256).partition(b"\n")[0]
+        file.seek(0)  # on macOS, /dev/stdin shares its position with standard input
     if name.endswith(".py") or not first_line.startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")):
         return ["/bin/sh", *words] if name.endswith(".sh") else [*_python(), *words]
     if first_line.startswith(b"#!") and not os.access(name, os.X_OK):
@@ -82,17 +99,35 @@ def _command(words: list[str]) -> list[str]:
     return words
 
 
+def _is_for_python(path: Path) -> bool:
+    """A folder with a `__main__`, or a pipe. To look into a pipe would use up the script."""
+    if path.is_dir():
+        return any(path.glob("__main__.py*"))
+    return path.exists() and not path.is_file()
+
+
+def _adopts_orphans() -> bool:
+    """Process 1 and a subreaper do, so a watcher would become their child. They go without."""
+    is_subreaper = ctypes.c_int()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper), 0, 0, 0)
+    return os.getpid() == 1 or bool(is_subreaper)
+
+
 def _leave_a_watcher() -> None:
     """It has the last word if the program is killed, or is not Python. As a grandchild it is none of the program's."""
     program = psutil.Process()
     if child := os.fork():
-        os.waitpid(child, 0)
+        with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored
+            os.waitpid(child, 0)
+        if signal.SIGCHLD in signal.sigpending():  # it is blocked, and the program would get it later
+            signal.sigwait({signal.SIGCHLD})
         return
     try:
         os.setsid()
         if not os.fork():
             os.closerange(0, 2)
-            os.closerange(3, 1024)
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
             _wait_for(program)
             ledger.close_ledger()
     finally:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import paddle
@@ -17,6 +17,7 @@ from paddle.optimizer import Optimizer
 
 from paddle_trainer.compat.patching import replaced
 from paddle_trainer.protocols import Call
+from paddle_trainer.runtime.recursion import MoreRecursion
 
 # Each call, with the listener's method that goes around it as `method(original, *args, **kwargs)`.
 _CALLS = (
@@ -81,18 +82,37 @@ class Calls:
 
         @functools.wraps(original)
         def heard(*args: object, **kwargs: object) -> object:
-            # Every layer passes here, and `to_static` compiles it into the program. So it does nothing else first.
+            # `to_static` compiles this into the program, so it does nothing else first.
             if self.is_deaf or threading.get_ident() != self._thread or not paddle.in_dynamic_mode():
                 return original(*args, **kwargs)
-            self.is_deaf = not hears_within
             try:
-                return hook(original, *args, **kwargs)
+                self.is_deaf = not hears_within
+                with MoreRecursion():
+                    return hook(original, *args, **kwargs)
             finally:
                 self.is_deaf = False
 
         if isinstance(owner, ModuleType):  # pickle looks a function up in the module that it claims
             heard.__module__ = owner.__name__
-        self._patches.enter_context(replaced(owner, name, heard))
+        patch = _OutermostCall(self, original, heard) if owner is paddle.nn.Layer else heard
+        self._patches.enter_context(replaced(owner, name, patch))
+
+
+class _OutermostCall:
+    """`Layer.__call__`. A layer inside a layer gets the original itself, so that it takes no more of the stack."""
+
+    def __init__(self, calls: Calls, original: Call, heard: Call) -> None:
+        self._calls, self._original, self._heard = calls, original, heard
+
+    def __get__(self, layer: object, kind: type | None = None) -> Call:
+        if layer is None:
+            return self._heard
+        calls = self._calls
+        is_inside = calls.is_deaf or threading.get_ident() != calls._thread
+        return MethodType(self._original if is_inside else self._heard, layer)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._heard(*args, **kwargs)
 
 
 def _family(kind: type) -> Iterator[type]:

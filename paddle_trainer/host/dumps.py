@@ -1,4 +1,4 @@
-"""Python stacks from where no Python code can run: a crash, native code that keeps the GIL, and a loader's workers.
+"""Python stacks from where no Python code can run: a crash, a fatal signal, native code that keeps the GIL, a worker.
 
 faulthandler writes them all. Its own timer is left alone: a process has only one, and pytest or the user may want it.
 """
@@ -10,20 +10,17 @@ import gc
 import os
 import re
 import signal
-import sys
 import time
 from pathlib import Path
-from typing import BinaryIO
 
 from paddle_trainer.host.processes import worker_ids
+from paddle_trainer.runtime import signals
+from paddle_trainer.runtime.descriptors import Descriptor, moved_up
+from paddle_trainer.runtime.threads import OWN_SIGNAL, when_forked
 from paddle_trainer.trace.records import Stack
-from paddle_trainer.trace.side_file import CRASH, parse_dump
+from paddle_trainer.trace.side_file import CRASH, SIGNAL_OFFSETS, parse_dump
 from paddle_trainer.units import SECOND
 
-# By default it is ignored, so it cannot end a process that has lost its handler.
-_DUMP = signal.SIGURG if sys.platform == "linux" else 0
-# In a worker the search for leaks has that one. This one is sent only to a process that is seen to catch it.
-_DUMP_WORKER = signal.SIGRTMAX - 5 if sys.platform == "linux" else 0
 _WORKERS_FILE = "paddle-trainer-stack"
 _POLL_SECONDS, _MOST_POLLS = 0.05, 20
 _CALL_IN_A_THREAD, _SIGNAL_A_THREAD = 2, 4  # SIGEV_THREAD and SIGEV_THREAD_ID
@@ -32,32 +29,98 @@ _WARNING = ctypes.create_string_buffer(
 )
 
 
+class _DumpFile(Descriptor):
+    """A descriptor as faulthandler takes it. faulthandler keeps the object, which shows whether it still uses it."""
+
+    fileno = Descriptor.number
+
+    @property
+    def is_in_use(self) -> bool:
+        return any(held is self for held in gc.get_referents(faulthandler))
+
+
+class _SignalDump:
+    """Dumps the stack on a signal, for as long as the program does nothing with that signal itself."""
+
+    _faulthandlers: int | None = None  # the address of the native handler behind `faulthandler.register`
+
+    def __init__(self, number: int, file: _DumpFile) -> None:
+        self.file = file
+        self._number = number
+        self._is_listening = False
+
+    def listen(self) -> bool:
+        """Start, or give way, as the program's own handlers require. Says whether the signal now dumps here."""
+        if self._is_listening and not (self._reaches_faulthandler() and self.file.is_open):
+            self.stop()
+        if not self._is_listening and self._is_free():
+            is_ours = self._number == OWN_SIGNAL  # any other goes on to do what it would have done
+            faulthandler.register(self._number, self.file, all_threads=is_ours, chain=not is_ours)
+            _SignalDump._faulthandlers, self._is_listening = signals.native_handler(self._number), True
+        return self._is_listening
+
+    def _reaches_faulthandler(self) -> bool:
+        return signals.native_handler(self._number) == self._faulthandlers
+
+    def _is_free(self) -> bool:
+        if signal.getsignal(self._number) != signal.SIG_DFL or self._reaches_faulthandler():
+            return False
+        # Paddle has a native handler for SIGTERM, which prints a message and then dies of it.
+        return self._number == signal.SIGTERM or not signals.native_handler(self._number)
+
+    def stop(self) -> None:
+        self._is_listening = False
+        if not self.file.is_in_use:
+            return
+        if self._reaches_faulthandler():
+            faulthandler.unregister(self._number)
+        else:
+            with signals.native_handler_kept(self._number):
+                faulthandler.unregister(self._number)
+
+
 class SideFile:
-    """Holds the stack of a crash in native code, or of an `Alarm`. It is removed if it stays empty."""
+    """Holds the stack of a crash, of a fatal signal or of an `Alarm`. It is removed if it stays empty."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file: BinaryIO | None = None
+        self._file: _DumpFile | None = None
+        self._dumps: list[_SignalDump] = []
         with contextlib.suppress(OSError):  # the trace's writer has said why
-            self._file = path.open("ab", buffering=0)
-        # There is one handler, and whoever has enabled it keeps it. It passes the signal on to Paddle's.
-        if self._file and not faulthandler.is_enabled():
-            faulthandler.enable(self._file)
+            self._file = _DumpFile(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
+            # There is one handler, and whoever has enabled it keeps it. It passes the signal on to Paddle's.
+            if not faulthandler.is_enabled():
+                faulthandler.enable(self._file)
+            self._open_dumps()
         _open.add(self)
+        signals.on_change.add(self.listen)
+        self.listen()
+
+    def _open_dumps(self) -> None:
+        """Ours comes first, which shows `_SignalDump` what a dump that the program has registered looks like."""
+        if OWN_SIGNAL:
+            self._dumps.append(_SignalDump(OWN_SIGNAL, _DumpFile(self._path, os.O_WRONLY | os.O_APPEND)))
+        if OWN_SIGNAL and os.getpid() != 1:  # which none of these ends
+            for name, offset in SIGNAL_OFFSETS.items():
+                self._dumps.append(_SignalDump(signal.Signals[name], _DumpFile(self._path, os.O_WRONLY, offset)))
 
     def listen(self) -> bool:
-        """Whether the signal now dumps here."""
-        if self._file is None or not _is_free(_DUMP):
-            return False
-        faulthandler.register(_DUMP, self._file)
-        return True
+        """Catch up with what the program has done to handlers and descriptors. Says whether an alarm can dump here."""
+        with contextlib.suppress(OSError):
+            if self._file and not self._file.is_open and self._file.is_in_use:
+                faulthandler.enable(self._file)
+            listening = [dump.listen() for dump in self._dumps]
+            return any(listening[:1])
+        return False
 
     def take(self) -> str:
+        """Empty the file of what the process has survived, and give it."""
         with contextlib.suppress(OSError):
-            if self._file and os.fstat(self._file.fileno()).st_size:
+            self.listen()
+            if self._file and os.fstat(self._file.number()).st_size:
                 text = self._path.read_text(errors="replace")
-                if CRASH not in text:  # another thread may be crashing just now
-                    self._file.truncate(0)
+                if CRASH not in text and "\0" not in text:  # or else the process may be dying just now
+                    os.ftruncate(self._file.number(), 0)
                 return text
         return ""
 
@@ -66,22 +129,21 @@ class SideFile:
             return
         with contextlib.suppress(OSError):
             self._let_go()
-            if not self._path.stat().st_size:
+            if CRASH not in self._path.read_text(errors="replace"):
                 self._path.unlink()
 
     def _let_go(self) -> None:
         _open.discard(self)
+        signals.on_change.discard(self.listen)
         file, self._file = self._file, None
+        dumps, self._dumps = self._dumps, []
+        for dump in dumps:
+            dump.stop()
+            dump.file.close()
         if file:
-            if _is_free(_DUMP):
-                faulthandler.unregister(_DUMP)
-            if any(held is file for held in gc.get_referents(faulthandler)):  # nobody has taken the handler since
+            if file.is_in_use:
                 faulthandler.disable()
             file.close()
-
-
-def _is_free(number: int) -> bool:
-    return bool(number) and signal.getsignal(number) == signal.SIG_DFL
 
 
 class _Event(ctypes.Structure):
@@ -101,14 +163,15 @@ class Alarm:
 
     def __init__(self, side_file: SideFile, thread: int) -> None:
         self._side_file = side_file
+        self._process = os.getpid()
         self._timers: list[ctypes.c_void_p] = []
-        if not _DUMP:
+        if not OWN_SIGNAL:
             return
         with contextlib.suppress(OSError, AttributeError):
             libc = ctypes.CDLL(None)
             self._library = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
             warn = _Event.Target(function=ctypes.cast(libc.warnx, ctypes.c_void_p))
-            self._add(_Event(signal=_DUMP, how=_SIGNAL_A_THREAD, target=_Event.Target(thread=thread)))
+            self._add(_Event(signal=OWN_SIGNAL, how=_SIGNAL_A_THREAD, target=_Event.Target(thread=thread)))
             self._add(_Event(value=ctypes.addressof(_WARNING), how=_CALL_IN_A_THREAD, target=warn))
 
     def _add(self, event: _Event) -> None:
@@ -123,7 +186,7 @@ class Alarm:
             self._library.timer_settime(timer, 0, when, None)
 
     def close(self) -> None:
-        while self._timers:
+        while self._timers and os.getpid() == self._process:  # a forked child has none, and may have made its own
             self._library.timer_delete(self._timers.pop())
 
 
@@ -132,7 +195,7 @@ def worker_stacks() -> list[Stack]:
     asked = {pid: (file, len(_read(file))) for pid in worker_ids() if (file := _file_of_worker(pid))}
     for pid in asked:
         with contextlib.suppress(OSError):
-            os.kill(pid, _DUMP_WORKER)
+            os.kill(pid, OWN_SIGNAL)
     answers: dict[int, str] = {}
     for _ in range(_MOST_POLLS if asked else 0):
         time.sleep(_POLL_SECONDS)
@@ -145,7 +208,7 @@ def worker_stacks() -> list[Stack]:
 
 def _file_of_worker(pid: int) -> Path | None:
     caught = re.search(r"SigCgt:\s*(\w+)", _read(Path(f"/proc/{pid}/status")))
-    if caught and int(caught[1], 16) >> (_DUMP_WORKER - 1) & 1:
+    if caught and int(caught[1], 16) >> (OWN_SIGNAL - 1) & 1:
         with contextlib.suppress(OSError):
             return next((file for file in Path(f"/proc/{pid}/fd").iterdir() if _WORKERS_FILE in _target(file)), None)
     return None
@@ -168,15 +231,17 @@ def _read(file: Path) -> str:
 _open: set[SideFile] = set()
 
 
+def close_side_files() -> None:
+    for side_file in list(_open):
+        side_file.close()
+
+
+@when_forked
 def _after_fork() -> None:
     """A child's stacks must not pass for this rank's. It gets a file in memory, which its parent reads in /proc."""
     if _open:
         with contextlib.suppress(OSError, AttributeError):
             for side_file in list(_open):
                 side_file._let_go()
-            if _is_free(_DUMP_WORKER):
-                faulthandler.register(_DUMP_WORKER, os.memfd_create(_WORKERS_FILE))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+            if OWN_SIGNAL and not signals.native_handler(OWN_SIGNAL):
+                faulthandler.register(OWN_SIGNAL, moved_up(os.memfd_create(_WORKERS_FILE)))

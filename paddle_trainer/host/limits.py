@@ -1,23 +1,51 @@
 """The limits on this process's host memory, with those of cgroup v1 and v2, which psutil knows nothing of."""
 
 import functools
+import mmap
 import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
+from paddle_trainer.runtime.descriptors import read_again
 from paddle_trainer.trace.records import Limit
+from paddle_trainer.units import KIB
 
 _CACHES = ("active_file", "inactive_file", "slab_reclaimable")
+_STATM, _MEMINFO = Path("/proc/self/statm"), Path("/proc/meminfo")
 _NO_LIMIT = 1 << 60  # v1 writes "no limit" as a number near 2**63
+
+
+class OwnMemory(NamedTuple):
+    resident: int
+    mapped: int
+    data: int  # what RLIMIT_DATA counts
+
+
+def own_memory() -> OwnMemory:
+    """This process's bytes now."""
+    if sys.platform != "linux":
+        memory = psutil.Process().memory_info()
+        return OwnMemory(memory.rss, memory.vms, 0)
+    mapped, resident, _, _, _, data, _ = (int(pages) * mmap.PAGESIZE for pages in read_again(_STATM).split())
+    return OwnMemory(resident, mapped, data)
+
+
+def _physical_memory() -> tuple[int, int]:
+    """The machine's bytes, and those of them that are in use."""
+    counters = _counters(read_again(_MEMINFO)) if sys.platform == "linux" else {}
+    if counters.get("MemAvailable"):
+        return counters["MemTotal"] * KIB, max(counters["MemTotal"] - counters["MemAvailable"], 0) * KIB
+    machine = psutil.virtual_memory()
+    return machine.total, machine.total - machine.available
 
 
 def host_limits() -> list[Limit]:
     """Every limit that applies, the one with the least room first."""
-    own = psutil.Process().memory_info()
-    machine = psutil.virtual_memory()
-    found = [("physical", machine.total, machine.total - machine.available)]
+    own = own_memory()
+    found = [("physical", *_physical_memory())]
     for cgroup in _limited_cgroups():
         if limit := cgroup.limit():
             found.append(("cgroup", limit, cgroup.used() or 0))
@@ -25,13 +53,13 @@ def host_limits() -> list[Limit]:
         import resource
 
         for kind, name, used in (
-            ("rlimit_as", resource.RLIMIT_AS, own.vms),
+            ("rlimit_as", resource.RLIMIT_AS, own.mapped),
             ("rlimit_data", resource.RLIMIT_DATA, own.data),
         ):
             if (limit := resource.getrlimit(name)[0]) != resource.RLIM_INFINITY:
                 found.append((kind, limit, used))
     # `taken` is negative where resident pages do not count against a limit, as shared libraries do not.
-    limits = [Limit(kind=kind, bytes=size, taken=used - own.rss) for kind, size, used in found]
+    limits = [Limit(kind=kind, bytes=size, taken=used - own.resident) for kind, size, used in found]
     return sorted(limits, key=lambda limit: limit.bytes - limit.taken)
 
 
@@ -44,12 +72,16 @@ def _read(path: Path) -> str:
 
 def read_counters(path: Path) -> dict[str, int]:
     """A kernel file of "name value" lines. Empty if it cannot be read."""
-    rows = (line.split() for line in _read(path).splitlines())
+    return _counters(_read(path))
+
+
+def _counters(text: str) -> dict[str, int]:
+    rows = (line.split() for line in text.splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
 def _first_number(folder: Path, *names: str) -> int | None:
-    texts = (_read(folder / name).strip() for name in names)
+    texts = (read_again(folder / name).strip() for name in names)
     return next((int(text) for text in texts if text.isdigit()), None)
 
 
@@ -60,7 +92,7 @@ class Cgroup:
     def limit(self) -> int | None:
         """Past `memory.high` a job crawls. v1 tells of limits on ancestors, which a container cannot see."""
         limits = [_first_number(self.folder, name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
-        limits.append(read_counters(self.folder / "memory.stat").get("hierarchical_memory_limit"))
+        limits.append(self._stat().get("hierarchical_memory_limit"))
         return min((limit for limit in limits if limit is not None and limit < _NO_LIMIT), default=None)
 
     def used(self) -> int | None:
@@ -68,8 +100,11 @@ class Cgroup:
         charged = _first_number(self.folder, "memory.current", "memory.usage_in_bytes")
         if charged is None:
             return None
-        stat = read_counters(self.folder / "memory.stat")
+        stat = self._stat()
         return charged - sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _CACHES)
+
+    def _stat(self) -> dict[str, int]:
+        return _counters(read_again(self.folder / "memory.stat"))
 
     def oom_kills(self) -> int | None:
         counters = read_counters(self.folder / "memory.events") or read_counters(self.folder / "memory.oom_control")

@@ -12,8 +12,11 @@ import psutil
 
 from paddle_trainer.host.limits import Cgroup, own_cgroups, read_counters
 from paddle_trainer.log import harmless
+from paddle_trainer.runtime.threads import hide_again, start_hidden_thread
 from paddle_trainer.trace.records import Process
 from paddle_trainer.units import KIB, SECOND
+
+_SECONDS_TO_START = 10
 
 
 def this_process() -> Process:
@@ -129,11 +132,10 @@ def _host_oom_kills() -> int | None:
 
 def measure_workers() -> tuple[int, int] | None:
     """The bytes that they add, and their number. None if there are no workers now."""
-    parent = psutil.Process()
-    workers = _forks_of(parent)
+    workers = _forks()
     if not workers:
         return None
-    own = _rollup(parent)
+    own = _rollup(psutil.Process())
     if "Pss_Anon" not in own:
         return _private_bytes(workers), len(workers)
     rollups = [rollup for rollup in map(_rollup, workers) if rollup]
@@ -147,17 +149,16 @@ def measure_workers() -> tuple[int, int] | None:
 
 
 def worker_ids() -> list[int]:
-    return [worker.pid for worker in _forks_of(psutil.Process())]
+    return [worker.pid for worker in _forks()]
 
 
-def _forks_of(parent: psutil.Process) -> list[psutil.Process]:
+def _forks() -> list[psutil.Process]:
     """Paddle forks its workers, so they keep our command line. Programs that the script started do not."""
-    command = parent.cmdline()
     forks = []
     for pid in _started_by_multiprocessing():
         with contextlib.suppress(psutil.Error):
             child = psutil.Process(pid)
-            if child.cmdline() == command and child.ppid() == parent.pid:
+            if child.cmdline() == psutil.Process().cmdline() and child.ppid() == os.getpid():
                 forks.append(child)
     return forks
 
@@ -182,19 +183,29 @@ def _private_bytes(workers: list[psutil.Process]) -> int:
 
 
 class Ticker:
-    def __init__(self, name: str, seconds: float, tick: Callable[[], object]) -> None:
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(seconds, harmless(tick)), name=f"paddle-trainer-{name}", daemon=True
-        )
-        self._thread.start()
-        self.native_id = self._thread.native_id or 0
+    """Calls `tick` every so many seconds, in a hidden thread."""
 
-    def _run(self, seconds: float, tick: Callable[[], object]) -> None:
-        while not self._stopping.wait(seconds):
-            tick()
+    def __init__(self, name: str, seconds: float, tick: Callable[[], object]) -> None:
+        self.native_id = 0
+        self._seconds, self._tick, self._process = seconds, harmless(tick), os.getpid()
+        self._started, self._stopping, self._stopped = threading.Event(), threading.Event(), threading.Event()
+        start_hidden_thread(self._run)
+        self._started.wait(_SECONDS_TO_START)  # it never does if memory has run out
+
+    def _run(self) -> None:
+        self.native_id = threading.get_native_id()
+        self._started.set()
+        try:
+            while not self._stopping.wait(self._seconds):
+                self._tick()
+                hide_again()
+        finally:
+            hide_again()
+            self._stopped.set()
 
     def stop(self) -> None:
+        if os.getpid() != self._process:  # a forked child has no such thread
+            return
         self._stopping.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        if self.native_id not in (0, threading.get_native_id()):
+            self._stopped.wait()

@@ -1,7 +1,6 @@
 """Two gauges of this process's resident memory: the kernel's high-water mark, and a sampler for everywhere else."""
 
 import ctypes
-import functools
 import mmap
 import os
 import sys
@@ -10,7 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from paddle_trainer.host.high_water import erased_peak
+from paddle_trainer.host.limits import own_memory
 from paddle_trainer.host.processes import Ticker
+from paddle_trainer.runtime.descriptors import Descriptor
 from paddle_trainer.units import KIB, MIB
 
 # Of so many bytes that come and go, a host may lose as much again: malloc keeps small blocks in a heap that only grows.
@@ -19,11 +21,10 @@ HEAP_BYTES = 512 * MIB
 _SELF_TEST_BYTES = 6 * MIB
 _SAMPLE_SECONDS = 0.005
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-_process = functools.cache(psutil.Process)
 
 
 def resident_bytes() -> int:
-    return int(_process(os.getpid()).memory_info().rss)
+    return own_memory().resident
 
 
 def trim_heap() -> None:
@@ -39,19 +40,26 @@ class KernelResident:
     earlier_peak = 0
 
     def __init__(self) -> None:
-        self._status = Path("/proc/self/status").open("rb", buffering=0)  # noqa: SIM115 - reopening is slow
+        self._status = Descriptor(Path("/proc/self/status"), os.O_RDONLY, 0)
         try:
-            self._clear_refs = Path("/proc/self/clear_refs").open("wb", buffering=0)  # noqa: SIM115
+            self._clear_refs = Descriptor(Path("/proc/self/clear_refs"), os.O_WRONLY, 0)
         except OSError:
             self._status.close()
             raise
+        erased_peak.guard()
 
     def take(self) -> tuple[int, int]:
-        status = os.pread(self._status.fileno(), 4 * KIB, 0)
+        status = os.pread(self._status.number(), 4 * KIB, 0)
         start = status.index(b"VmHWM:")
-        _, peak, _, _, current, _ = status[start : start + 96].split(maxsplit=5)
-        self._clear_refs.write(b"5")
-        return int(current) * KIB, int(peak) * KIB
+        _, peak_text, _, _, current, _ = status[start : start + 96].split(maxsplit=5)
+        peak = int(peak_text) * KIB
+        if peak > erased_peak.bytes:
+            erased_peak.bytes = peak
+        self._reset()
+        return int(current) * KIB, peak
+
+    def _reset(self) -> None:
+        os.write(self._clear_refs.number(), b"5")
 
     def works(self) -> bool:
         """Make a spike, and see the mark catch it and then forget it. Sandboxes accept the write and do nothing."""
@@ -65,6 +73,7 @@ class KernelResident:
     def close(self) -> None:
         self._status.close()
         self._clear_refs.close()
+        erased_peak.put_back_if_rested()
 
 
 def lifetime_peak_bytes() -> int:
@@ -82,15 +91,14 @@ class SampledResident:
     resets = False
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._peak = 0
         self._lifetime_peak = self.earlier_peak = lifetime_peak_bytes()
         self._ticker = Ticker("sampler", _SAMPLE_SECONDS, self._sample)
 
     def _sample(self) -> int:
         with self._lock:
-            current = int(self._process.memory_info().rss)
+            current = resident_bytes()
             self._peak = max(self._peak, current)
         return current
 

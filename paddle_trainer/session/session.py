@@ -19,7 +19,9 @@ from paddle_trainer.compat import errors
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Shape
+from paddle_trainer.runtime.signals import relay_handlers
 from paddle_trainer.session.advisor import Advisor
+from paddle_trainer.session.ending import ending, error_behind
 from paddle_trainer.session.leaks import LeakSearch, largest_holders
 from paddle_trainer.session.program import Program, describe_run
 from paddle_trainer.session.stalls import StallWatch
@@ -56,6 +58,7 @@ class _Run:
         self.has_trained = False
         self.writer = TraceWriter(program.trace_dir, header)
         ledger.note_trace(self.writer.path)
+        ending.follow(self.writer, is_setting_up=first_stage == "init")
         self.advisor = Advisor(header, LeakSearch(self.add))
         self.ballast = mmap.mmap(-1, _BALLAST)  # never touched, so it takes only address space
         self.memory = PhaseMemory(self.recorder, program.take_census, self.add)
@@ -403,6 +406,7 @@ class Session:
 
     def begin_stage(self, stage: str, *, may_reset_rss_peak: bool = True) -> None:
         if not self.stages:
+            relay_handlers()
             _drop_garbage(stage)
         self.stages[stage] = get_recorder().open(process=True, may_reset_process_peak=may_reset_rss_peak)
         if self._program and not (stage == "init" and self._program.has_trainer):  # a trainer's has no model yet
@@ -485,10 +489,10 @@ class Session:
             self._process.report_workers(self.step, sample_now=now)
 
     @harmless
-    def fail(self, error: BaseException) -> None:
+    def fail(self, raised: BaseException) -> None:
         """Only the innermost stage that an exception leaves records it. Memory may be out, so it makes no tensor."""
-        run = self._run
-        if run is None or self._program is None or id(error) == self._failure:
+        run, error = self._run, error_behind(raised)
+        if run is None or error is None or self._program is None or id(error) == self._failure:
             return
         self._failure = id(error)
         run.ballast.close()
@@ -540,5 +544,6 @@ def _long_row(batch: object, program: Program) -> LongRow | None:
 def _drop_garbage(stage: str) -> None:
     """As upstream does, so that deltas show what a stage keeps. A full collection takes as long as a short prediction
     does, so those get only the young objects."""
-    gc.collect(1 if stage in ("eval", "test") else 2)
+    if gc.isenabled():
+        gc.collect(1 if stage in ("eval", "test") else 2)
     get_recorder().release_cache()

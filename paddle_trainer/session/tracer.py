@@ -17,12 +17,16 @@ from paddle_trainer import ledger
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import merge
 from paddle_trainer.compat.calls import Calls
-from paddle_trainer.log import harmless, logger
+from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Layer, Optimizer
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.terminal import summary_blocks
+from paddle_trainer.runtime.exits import before_system_exit, status_of
+from paddle_trainer.runtime.signals import relay_handlers
+from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.session.advisor import print_run
 from paddle_trainer.session.discovery import FoundProgram
+from paddle_trainer.session.ending import ending, error_behind
 from paddle_trainer.session.paddle_adapter import Loop, PaddleAdapter
 from paddle_trainer.units import positive_number
 
@@ -72,6 +76,7 @@ class Tracer:
             self._show()
 
     def _listen(self, thread: threading.Thread) -> None:
+        relay_handlers()
         self._adapter = PaddleAdapter(FoundProgram(self.trace_dir, *self._given))
         self._calls = Calls(self._adapter, thread)
         _open.append(self)
@@ -87,8 +92,9 @@ class Tracer:
     def _end_run(self, error: BaseException | None = None) -> None:
         loop = self._adapter.loop
         self._adapter.loop = Loop(FoundProgram(self.trace_dir, *self._given))
-        if error and not (isinstance(error, SystemExit) and not error.code):
-            loop.fail(error)
+        cause = error_behind(error)
+        if cause is not None:
+            loop.fail(cause)
         loop.end()
         if self._has_met_trainer and not (loop.program.finished_steps or loop.has_failed):
             loop.session.discard_run()  # a trial call of the model must not pass for the latest run
@@ -121,7 +127,9 @@ class Tracer:
 
 class _WholeProcess(Tracer):
     def start(self) -> None:
+        ending.is_the_job = True
         self._listen(threading.main_thread())
+        before_system_exit(self._hear_of_exit)
         atexit.register(self._stop_at_exit)
         self._stop_with_child_process()
         multiprocessing.util.register_after_fork(self, _WholeProcess._stop_with_child_process)
@@ -130,15 +138,27 @@ class _WholeProcess(Tracer):
         """A child of `multiprocessing` catches its own exception, and may end without the exit handlers."""
         multiprocessing.util.Finalize(None, self._stop_at_exit, exitpriority=0)
 
+    @harmless
+    def _hear_of_exit(self, error: BaseException) -> None:
+        """It is recorded now, since to keep it would keep the program's variables alive."""
+        cause = error_behind(error)
+        if cause is not None and self in _open:
+            self._adapter.loop.fail(cause)
+        ending.record(status_of(error), cause)
+
     def _stop_at_exit(self) -> None:
         if self in _open and not paddle.in_dynamic_mode():
             ledger.note_reason("it uses a static graph, and only dynamic mode and to_static can be traced")
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        self._stop(error.__context__ or error if isinstance(error, SystemExit) else error)
+        if error is not None and ending.exit is None:
+            self._hear_of_exit(error)
+        self._stop(None)
+        ending.record_failure_in_latest_trace()
 
 
 @harmless
 def trace_this_process() -> None:
+    console.keep_apart()
     _WholeProcess(ledger.chosen_folder() or ledger.default_folder()).start()
 
 
@@ -163,6 +183,7 @@ def unheard() -> contextlib.AbstractContextManager[None]:
     return _open[-1]._calls.deaf() if _open else contextlib.nullcontext()
 
 
+@when_forked
 def _after_fork() -> None:
     """A loader's worker is forked inside a call, and stays deaf. So does any helper of a process that runs a model."""
     for tracer in list(_open):
@@ -173,7 +194,3 @@ def _after_fork() -> None:
         else:
             tracer._calls.go_deaf()
             _open.remove(tracer)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

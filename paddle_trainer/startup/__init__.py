@@ -4,6 +4,7 @@ import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded 
 from types import ModuleType
 
 from paddle_trainer import ledger
+from paddle_trainer.runtime.signals import handlers_held_back, relay_handlers
 
 
 def before_paddle() -> None:
@@ -16,6 +17,12 @@ def before_paddle() -> None:
 
 
 def _after_paddle(_: ModuleType) -> None:
+    relay_handlers()
+    with handlers_held_back():
+        _start_tracing()
+
+
+def _start_tracing() -> None:
     try:
         from paddle_trainer.session.tracer import trace_this_process
         from paddle_trainer.training.retrofit import trace_upstream_trainers

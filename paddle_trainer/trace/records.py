@@ -446,15 +446,16 @@ class Stacks(Record, tag="stacks", frozen=True):
 
     threads: list[Stack]  # the one that crashed first, or else the one that trains
     crash: str | None = None  # such as "Segmentation fault". Without one, native code held the GIL for too long.
-    signal: str | None = None  # that the process got and had no Python handler for, such as "SIGTERM"
-    exit_status: int | None = None  # of a process that ended through SystemExit
+    signal: str | None = None  # that ended the process, such as "SIGTERM"
+    at_signal: list[Frame] = []  # the stack of the thread that got it, unless that was a crash
 
 
 class Exit(Record, tag="exit", frozen=True):
     """The process is ending, with this status. Stages may still be open, as after `os._exit`."""
 
     status: int
-    error: str | None = None  # the class of the exception that nothing caught
+    error: str | None = None  # the class of the exception that ended it, or that it was handling
+    is_out_of_memory: bool = False
 
 
 class Note(Record, tag="note", frozen=True):

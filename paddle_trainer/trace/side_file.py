@@ -3,10 +3,24 @@
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from paddle_trainer.trace.records import SIDE_FILE_SUFFIX, Frame, Stack, Stacks
-from paddle_trainer.units import MIB
+from paddle_trainer.units import KIB, MIB
 
 CRASH = "Fatal Python error: "
+# faulthandler does not say which signal it got. So each writes at an offset of its own, past a stretch of zeros.
+_FATAL_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+SIGNAL_OFFSETS = {name: 64 * KIB + index for index, name in enumerate(_FATAL_SIGNALS)}
+_ONE_STACK = "\0Stack (most recent call first):"
+_SIGNAL_OF_CRASH = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Floating-point exception": "SIGFPE",
+}
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)")
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u(?!d[89a-f])[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})")
@@ -14,10 +28,26 @@ _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u(?!d[89a-f])[0-9a-f]{4}|U000[1-9a-f]
 
 def read_side_file(trace: Path, training_thread: int | None) -> Stacks | None:
     try:
-        with trace.with_suffix(SIDE_FILE_SUFFIX).open(encoding="ascii", errors="replace") as file:
-            return parse_dump(file.read(MIB), training_thread)
+        with trace.with_suffix(SIDE_FILE_SUFFIX).open(encoding="ascii", errors="replace", newline="") as file:
+            text = file.read(MIB)
     except OSError:
         return None
+    dump = parse_dump(text.partition("\0")[0], training_thread)
+    if dump and dump.crash:
+        return replace(dump, signal=_SIGNAL_OF_CRASH.get(dump.crash))
+    for name, offset in SIGNAL_OFFSETS.items():
+        if text.startswith(_ONE_STACK, offset - 1):
+            return Stacks(threads=dump.threads if dump else [], signal=name, at_signal=_frames_in(text[offset:]))
+    return dump
+
+
+def _frames_in(text: str) -> list[Frame]:
+    return [_frame(match) for match in map(_FRAME.fullmatch, text.splitlines()) if match]
+
+
+def _frame(match: re.Match[str]) -> Frame:
+    file, line, function = (_ESCAPE.sub(_unescaped, part) for part in match.groups())
+    return Frame(file=file, line=int(line.strip("?") or 0), function=function)
 
 
 def parse_dump(text: str, training_thread: int | None = None) -> Stacks | None:
@@ -34,8 +64,7 @@ def parse_dump(text: str, training_thread: int | None = None) -> Stacks | None:
             threads[number] = Stack(name=f"thread {number:#x}", frames=frames)
             first = number if crash and thread[1] == "Current thread" else first
         elif frame := _FRAME.fullmatch(line):
-            file, line_number, function = (_ESCAPE.sub(_unescaped, part) for part in frame.groups())
-            frames.append(Frame(file=file, line=int(line_number.strip("?") or 0), function=function))
+            frames.append(_frame(frame))
     oldest_first = reversed(threads)
     order = sorted(oldest_first, key=lambda number: (not threads[number].frames, number != first))
     return Stacks(crash=crash, threads=[threads[number] for number in order]) if crash or threads else None

@@ -1,6 +1,7 @@
 """Writes one rank's trace, unbuffered, so that it survives SIGKILL."""
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -9,12 +10,13 @@ from pathlib import Path
 import msgspec
 
 from paddle_trainer.log import logger
+from paddle_trainer.runtime.descriptors import Descriptor
+from paddle_trainer.runtime.threads import start_hidden_thread, when_forked
 from paddle_trainer.trace.records import Header, Note, Position, Pulse, Record
 
 # Lines 2 and 3 are rewritten in place. A slot never straddles a page, so SIGKILL cannot cut a write to it in two.
 # They are not mapped into memory, because a truncated file or a full disk would then end training with SIGBUS.
 _SLOT = 256
-_WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _SECONDS_BETWEEN_SYNCS = 10
 _REST_PER_SECOND_OF_SYNC = 20  # some mounts upload the whole file each time
 _SECONDS_BETWEEN_APPENDED_PULSES = 5
@@ -31,8 +33,8 @@ class TraceWriter:
     def __init__(self, folder: Path, header: Header) -> None:
         self.path = folder.absolute() / f"{header.run}.rank{header.rank}.jsonl"
         self.stopped = False
-        self._seeking = threading.RLock()  # a signal handler may save a checkpoint in the middle of a write
-        self._descriptor = -1
+        self._seeking = threading.RLock()
+        self._file: Descriptor | None = None
         line = _encode(header)
         self._position_offset = (len(line) // _SLOT + 1) * _SLOT
         self._pulse_offset = self._position_offset + _SLOT
@@ -70,16 +72,23 @@ class TraceWriter:
             )
 
     def _open(self, flags: int = 0) -> None:
-        self._descriptor = os.open(self.path, _WRITING | flags, 0o666)
-        os.lseek(self._descriptor, 0, os.SEEK_END)
+        self._file = Descriptor(self.path, os.O_WRONLY | flags)
+        open_writers.add(self)
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
+        file, self._file = self._file, None
+        open_writers.discard(self)
         try:
-            if descriptor >= 0:
-                os.close(descriptor)
+            if file:
+                file.close()
         except OSError as error:  # NFS reports a failed write only now
             self._stop(error)
+
+    def _descriptor(self) -> int:
+        file = self._file
+        if file is None:
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        return file.number()
 
     def remove(self, *, keeps_folder: bool) -> None:
         with contextlib.suppress(OSError):  # another rank's trace may be in the folder
@@ -116,7 +125,7 @@ class TraceWriter:
         if self._can_rewrite:
             self._next_delivery = float("inf")
             with contextlib.suppress(RuntimeError):  # no thread can be started
-                threading.Thread(target=self._sync, name="paddle-trainer-sync", daemon=True).start()
+                start_hidden_thread(self._sync)
         else:  # a sync would close the object
             self._next_delivery = time.monotonic() + _SECONDS_BETWEEN_APPENDED_PULSES
             self._append(b"".join(_encode(record) + b"\n" for record in (self._position, pulse) if record))
@@ -125,7 +134,7 @@ class TraceWriter:
         """In a thread of its own, since it may take long. A failure to write shows in the next write, or at close."""
         began = time.monotonic()
         with contextlib.suppress(OSError):
-            os.fsync(self._descriptor)
+            os.fsync(self._descriptor())
         rest = _REST_PER_SECOND_OF_SYNC * (time.monotonic() - began)
         self._next_delivery = time.monotonic() + max(_SECONDS_BETWEEN_SYNCS, rest)
 
@@ -134,7 +143,7 @@ class TraceWriter:
         try:
             with self._seeking:
                 while data and not self.stopped:
-                    data = data[os.write(self._descriptor, data) :]
+                    data = data[os.write(self._descriptor(), data) :]
         except OSError as error:
             self._stop(error)
 
@@ -142,7 +151,7 @@ class TraceWriter:
         line = _encode(record)
         if len(line) < _SLOT and not self.stopped:
             try:
-                self._write_at(self._descriptor, line.ljust(_SLOT - 1), offset)
+                self._write_at(self._descriptor(), line.ljust(_SLOT - 1), offset)
             except OSError as error:
                 self._stop(error)
 
@@ -166,4 +175,14 @@ class TraceWriter:
             # A slot needs no new disk space. Without this note the trace would read as that of a killed run.
             note = Note(topic="trace", message=f"Writing stopped while the run went on: {error.strerror}"[:128])
             with contextlib.suppress(OSError):
-                self._write_at(self._descriptor, _padded(_encode(note), _SLOT), self._pulse_offset)
+                self._write_at(self._descriptor(), _padded(_encode(note), _SLOT), self._pulse_offset)
+
+
+open_writers: set[TraceWriter] = set()
+
+
+@when_forked
+def _leave_traces_to_the_parent() -> None:
+    while open_writers:
+        writer = open_writers.pop()
+        writer.stopped, writer._seeking = True, threading.RLock()

@@ -133,7 +133,8 @@ def test_a_child_is_traced_and_its_workers_are_not(tmp_path):
     )
     assert len(list((tmp_path / "trace").iterdir())) == 1
     summary = summarize(tmp_path)
-    assert (summary.status, summary.steps.count, summary.settings.arguments["num_workers"]) == ("finished", 6, 2)
+    assert (summary.status, summary.steps.count, summary.settings.arguments["num_workers"]) == ("failed", 6, 2)
+    assert summary.exit_status == 3
     assert summary.peak.workers_bytes
 
 

@@ -13,7 +13,6 @@ import pickle
 import reprlib
 import signal
 import sys
-import threading
 import traceback
 from multiprocessing.connection import Connection
 
@@ -99,7 +98,7 @@ def call(request, device):
         function, args, kwargs = pickle.loads(request.read_bytes())
         select(device)
         lost = []  # a thread's exception would otherwise only be printed
-        threading.excepthook = lambda raised: lost.append(raised) if "paddle-trainer" in raised.thread.name else None
+        sys.unraisablehook = lambda raised: lost.append(raised) if "Ticker" in repr(raised.object) else None
         result = function(*args, **kwargs)
         if lost:
             raise lost[0].exc_value

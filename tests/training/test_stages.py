@@ -14,6 +14,7 @@ from paddle_trainer.log import RAISE_FAULTS
 from paddle_trainer.trace.records import Failure, StageEnd
 from paddle_trainer.units import GIB, MIB
 from tests.support import models, stack
+from tests.support.threads import count_our_threads
 from tests.support.training import PlantedMlp, callback, keep_logs, make_trainer, plant, records, step_logs, tensor_of
 
 
@@ -51,7 +52,7 @@ def test_traced_weights_equal_the_stock_trainers_bit_for_bit(request, tmp_path, 
     ours = run(run_everything, tmp_path / "ours", skip_memory_metrics=False, **model)
 
     np.testing.assert_equal(ours["weights"], run(run_everything, tmp_path / "stock", stock=True, **model)["weights"])
-    assert ours["threads"] == {"MainThread", "paddle-trainer-pulse"}  # and not upstream's, which never sleeps
+    assert ours["threads"] == {"MainThread"}  # and not upstream's, which never sleeps
     for stage, keys in zip(("train", "eval", "test"), ours["keys"][-3:], strict=True):
         assert {
             f"{stage}_mem_{name}" for name in ("cpu_alloc_delta", "cpu_peaked_delta", "cpu_peak", "tensor_peak")
@@ -145,10 +146,6 @@ def test_a_stage_that_frees_memory_has_a_negative_delta_that_prints_sensibly(iso
     assert printed == {"eval_mem_cpu_alloc_delta": "-4.0 KiB", "train_mem_cpu_peak": "3.00 GiB"}
 
 
-def our_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("paddle-trainer")]
-
-
 def fail_in(output_dir, stage, interrupt):
     own, armed = KeyError("the user's own"), [True]
 
@@ -170,7 +167,7 @@ def fail_in(output_dir, stage, interrupt):
         )
         {"eval": trainer.evaluate, "test": lambda: trainer.predict(models.mlp_rows())}.get(stage, trainer.train)()
     assert interrupt or raised.value is own
-    assert our_threads() == []
+    assert count_our_threads() == 0
     if stage == "init":
         trainer = make_trainer(output_dir, model)
     return trainer.evaluate(), records(output_dir, Failure), records(output_dir, StageEnd)
@@ -192,14 +189,14 @@ def evaluate_when_training_ends(output_dir):
     last = callback(on_train_end=lambda *_, **__: results.append(trainer.evaluate()))
     trainer = make_trainer(output_dir, callbacks=[last], trace_reset_rss_peak=False)
     trainer.train()
-    return results[0], our_threads()
+    return results[0], count_our_threads()
 
 
 def test_a_callback_may_evaluate_after_the_training_stage_has_ended(isolated, tmp_path):
     metrics, threads = isolated(evaluate_when_training_ends, tmp_path)
 
     assert metrics["eval_mem_tensor_peak"] > 0
-    assert threads == []
+    assert threads == 0
     assert [end.stage for end in records(tmp_path, StageEnd)] == ["init", "train", "eval"]
 
 
@@ -231,7 +228,7 @@ def train_with_a_fault(output_dir, target):
         )
         trainer.train()
         trainer.evaluate()
-    assert our_threads() == []
+    assert count_our_threads() == 0
     return models.weights(trainer.model)
 
 

@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-import threading
 from itertools import count
 
 import numpy as np
@@ -14,6 +13,7 @@ from paddle_trainer import read_trace
 from paddle_trainer.trace.records import Checkpoint, Position, Schedule, StageEnd, Step, Workers
 from paddle_trainer.units import MIB
 from tests.support import models, stack
+from tests.support.threads import count_our_threads
 from tests.support.training import make_trainer, plant, records
 
 
@@ -131,7 +131,7 @@ def train_with_workers(output_dir, rows):
     trainer = make_trainer(output_dir, rows=rows(models.mlp_rows(64).rows), dataloader_num_workers=2, max_steps=9)
     metrics = trainer.train().metrics
     del shared
-    assert not any(thread.name.startswith("paddle-trainer") for thread in threading.enumerate())
+    assert count_our_threads() == 0
     return metrics["train_mem_workers_peak"]
 
 

@@ -2,9 +2,7 @@
 
 import mmap
 import resource
-import threading
 import time
-from unittest import mock
 
 import psutil
 import pytest
@@ -13,6 +11,7 @@ from paddle_trainer import TrainerMemoryTracker
 from paddle_trainer.host import resident
 from paddle_trainer.units import MIB
 from tests.support import stack
+from tests.support.threads import count_our_threads
 from tests.support.training import tensor_of
 
 
@@ -43,21 +42,15 @@ def test_a_spike_made_while_the_gil_is_held_is_caught_every_time(isolated):
 
 def hold_a_block(*, sandboxed):
     if sandboxed:  # as under gVisor: the write succeeds and resets nothing
-        working = resident.KernelResident.__init__
-
-        def ignoring_resets(self):
-            working(self)
-            self._clear_refs = mock.Mock()
-
-        resident.KernelResident.__init__ = ignoring_resets
+        resident.KernelResident._reset = lambda _: None
     spike_holding_the_gil(300)
     lifetime_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with TrainerMemoryTracker(reset_rss_peak=sandboxed) as tracker:
-        threads = threading.active_count()
+        threads = count_our_threads()
         with mmap.mmap(-1, 100 * MIB) as block:
             block[:: mmap.PAGESIZE] = b"x" * (100 * MIB // mmap.PAGESIZE)
             time.sleep(0.5)
-    assert (threads, threading.active_count()) == (2, 1)
+    assert (threads, count_our_threads()) == (1, 0)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss == lifetime_peak
     return tracker.metrics
 

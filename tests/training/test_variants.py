@@ -10,6 +10,7 @@ import pytest
 import paddle_trainer
 from paddle_trainer.trace.records import Layer, Note, Predictions, Step
 from tests.support import models, stack
+from tests.support.threads import count_our_threads
 from tests.support.training import keep_logs, make_trainer, records
 
 
@@ -166,10 +167,9 @@ def test_an_evaluate_that_never_calls_upstreams_is_measured_too(isolated, tmp_pa
 
 
 def trainer_without_a_model(output_dir):
-    import threading
 
     args = stack.arguments(output_dir, skip_memory_metrics=False, trace_reset_rss_peak=False)
-    return stack.Trainer(args=args).model, threading.active_count()
+    return stack.Trainer(args=args).model, count_our_threads()
 
 
 @stack.needs_paddlenlp_3

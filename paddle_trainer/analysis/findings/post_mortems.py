@@ -1,6 +1,7 @@
 """Why a run ended early."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
 
@@ -53,6 +54,14 @@ _READ_THE_LOG = Remedy(
 _READ_THE_CRASH = Remedy(
     id="read_log", text="Check what that line passes to native code, and look in the job's log for a last message."
 )
+_FIND_THE_SENDER = Remedy(
+    id="read_log", text="Something sent it that signal: look in the job's log for a time limit or a pre-emption."
+)
+_FOR_SIGNALS = {
+    "SIGHUP": Remedy(id="keep_terminal", text="Its terminal closed. Start the job under nohup, tmux or a scheduler."),
+    "SIGXCPU": Remedy(id="more_cpu_time", text="It used up its limit of CPU time: raise `ulimit -t`."),
+}
+_RECORDS_SIGNALS = (1, 2)  # the first version of the format that does
 _FOR_WORKERS = {
     "SIGSEGV": Remedy(
         id="numpy_batches", text="Workers crash when the collator makes Paddle tensors: return numpy arrays from it."
@@ -282,12 +291,21 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
         line = users_line(rank.last.stack)
         event = f"The process crashed in native code ({crash}) {place}{f', in {describe_frame(line)}' if line else ''}."
         advice = [_READ_THE_CRASH]
+    elif rank.signal:
+        event = f"The process was stopped by {rank.signal} {place}."
+        advice = [_FOR_SIGNALS.get(rank.signal, _FIND_THE_SENDER)]
     else:
         event = f"The process died {place}, with no exception."
+        if digest.header.version >= _RECORDS_SIGNALS:
+            event += " It had no warning, as with SIGKILL."
         advice = [_READ_THE_LOG]
     room = _last_room(digest)
-    could_be_the_kernel = worker.signal in (None, "SIGKILL") if worker else not crash
-    suspicion = _suspicion(digest, room) if could_be_the_kernel else None if worker else _near_a_ulimit(room)
+    could_be_the_kernel = worker.signal in (None, "SIGKILL") if worker else not (crash or rank.signal)
+    suspicion = None
+    if could_be_the_kernel or (not worker and rank.signal == "SIGTERM" and room and is_tight(room)):
+        suspicion = _suspicion(digest, room)  # earlyoom and some schedulers send SIGTERM first
+    elif crash and not worker:
+        suspicion = _near_a_ulimit(room)
     yield found(
         "killed",
         "error",
@@ -295,14 +313,21 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
         [*(relieve_host(digest, rank) if suspicion else advice), *_resume(digest)],
         rss_bytes=room.own_bytes if room else None,
         limit_bytes=room.limit_bytes if room else None,
+        signal=worker.signal if worker else rank.signal,
     )
 
 
 def _resume(digest: Digest) -> Iterator[Remedy]:
     """By its path: PaddleNLP 3.0 raises a TypeError for True."""
-    if digest.saved_step:
-        path = f"<output_dir>/checkpoint-{digest.saved_step}"
-        yield setting({"resume_from_checkpoint": path}, "in the call of train() goes on from there")
+    if not digest.saved_step:
+        return
+    name = f"checkpoint-{digest.saved_step}"
+    checkpoint = digest.folder.parent / name if digest.folder else None  # a trace lies in the output folder by default
+    if checkpoint and os.path.isdir(checkpoint):  # noqa: PTH112  Path raises for a folder that may not be entered
+        yield setting({"resume_from_checkpoint": str(checkpoint)}, "in the call of train() goes on from there")
+    elif digest.header.has_trainer:
+        text = f"To go on, pass the path of {name}, in the job's output folder, to train() as resume_from_checkpoint."
+        yield Remedy(id="resume_from_checkpoint", text=text)
 
 
 def _last_room(digest: Digest) -> Headroom | None:

@@ -1,0 +1,112 @@
+"""Open files of ours, in a program that may close every descriptor and reuse its number."""
+
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+from paddle_trainer.runtime.threads import OWN_SIGNAL, when_forked
+
+if sys.platform != "win32":
+    import fcntl
+    import resource
+
+STANDARD_ERROR = 2
+_USUAL_LIMIT = 1024
+_LEFT_TO_US = 128
+_LONGEST_KERNEL_FILE = 1 << 16
+
+
+def file_behind_standard_error() -> str:
+    """A name for it, which changes if the program closes or redirects it."""
+    try:
+        status = os.fstat(STANDARD_ERROR)
+    except OSError:
+        return "none"
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def moved_up(number: int) -> int:
+    """Give an open file a high number. The system hands out the lowest, so the program's files do not get there."""
+    if sys.platform == "win32":
+        return number
+    highest = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _USUAL_LIMIT)
+    try:
+        high = fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, max(highest - _LEFT_TO_US, highest // 2))
+    except OSError:  # they are all taken
+        return number
+    os.close(number)
+    return high
+
+
+_owners: dict[int, "Descriptor"] = {}  # by number, the last of ours to get it
+
+
+class Descriptor:
+    """A file that is opened again if the program has closed it. Ask for its `number` before each use."""
+
+    def __init__(self, path: Path, flags: int, offset: int | None = None) -> None:
+        """Without an offset, it starts at the file's end."""
+        self._path, self._offset = path, offset
+        self._flags = flags & ~(os.O_CREAT | os.O_EXCL)
+        self._reopening = threading.RLock()
+        self._open(flags)
+
+    def _open(self, flags: int) -> None:
+        number = moved_up(os.open(self._path, flags | getattr(os, "O_BINARY", 0), 0o666))
+        if self._offset is None:
+            os.lseek(number, 0, os.SEEK_END)
+        else:
+            os.lseek(number, self._offset, os.SEEK_SET)
+        _owners[number] = self
+        if sys.platform == "linux":
+            fcntl.fcntl(number, fcntl.F_SETSIG, OWN_SIGNAL)
+        self._number, self._identity = number, _identity_of(number)
+
+    @property
+    def is_open(self) -> bool:
+        return _identity_of(self._number) == self._identity and _owners[self._number] is self
+
+    def number(self) -> int:
+        if not self.is_open:
+            with self._reopening:
+                if not self.is_open:
+                    self._open(self._flags)
+        return self._number
+
+    def close(self) -> None:
+        if self.is_open:
+            os.close(self._number)
+
+
+def _identity_of(number: int) -> int | None:
+    """On Linux it is a mark of ours on the open file: the signal for O_ASYNC, which is off. `fstat` would flush NFS."""
+    try:
+        if sys.platform == "linux":
+            return fcntl.fcntl(number, fcntl.F_GETSIG)
+        return os.fstat(number).st_ino
+    except OSError:
+        return None
+
+
+_kernel_files: dict[Path, Descriptor] = {}
+
+
+def read_again(path: Path) -> str:
+    """Read a file of /proc or /sys that our thread reads often. Opening it each time would take a low number, which
+    the program could close and reuse before we close it. Empty if it cannot be read."""
+    try:
+        if path not in _kernel_files:
+            _kernel_files[path] = Descriptor(path, os.O_RDONLY, 0)
+        return os.pread(_kernel_files[path].number(), _LONGEST_KERNEL_FILE, 0).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+@when_forked
+def _close_kernel_files() -> None:
+    """Those under /proc/self are the parent's."""
+    while _kernel_files:
+        with contextlib.suppress(OSError):
+            _kernel_files.popitem()[1].close()

@@ -1,0 +1,74 @@
+"""Hears how the process ends. Python's exit handlers are not told, and `os._exit` does not even run them."""
+
+import ctypes
+import functools
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+def status_of(error: BaseException) -> int:
+    """The exit status of a process that this exception ends. A negative one is a signal, as for `subprocess`."""
+    if isinstance(error, KeyboardInterrupt):
+        return -signal.SIGINT
+    if not isinstance(error, SystemExit):
+        return 1
+    if error.code is None:
+        return 0
+    return _as_the_parent_sees(error.code) if isinstance(error.code, int) else 1
+
+
+def _as_the_parent_sees(status: int) -> int:
+    return int(status) % 256 if os.name == "posix" else int(status)
+
+
+def replace_everywhere(original: Any, replacement: Callable[..., object]) -> None:
+    """For good, in a built-in function's own module and in each that has imported it by name."""
+    functools.update_wrapper(replacement, original)
+    for module in list(sys.modules.values()):
+        names = vars(module) if type(module) is ModuleType else {}
+        for name, value in list(names.items()):
+            if value is original:
+                names[name] = replacement
+
+
+def before_os_exit(listener: Callable[[int], object]) -> None:
+    """Call it with the status whenever the program calls `os._exit`."""
+    original = os._exit
+
+    def exit_at_once(status: int) -> NoReturn:
+        try:
+            listener(_as_the_parent_sees(status))
+        finally:
+            original(status)
+
+    replace_everywhere(original, exit_at_once)
+
+
+def before_system_exit(listener: Callable[[SystemExit], object]) -> None:
+    """Call it with the `SystemExit` that ends the process, whether it came from `sys.exit`, `exit` or `raise`.
+
+    Python has no hook for that. But it reads the exception's `code` with no frame of the program left, and nothing
+    else does. So `code` becomes a property.
+    """
+    member = vars(SystemExit)["code"]
+
+    def read_code(error: SystemExit) -> object:
+        if sys._getframe().f_back is None:
+            listener(error)
+        return member.__get__(error)
+
+    def exit_with_an_instance(status: object = None, /) -> NoReturn:
+        """Before Python 3.12, the built-in function may make none."""
+        if status is None:
+            raise SystemExit
+        raise SystemExit(*status) if isinstance(status, tuple) else SystemExit(status)
+
+    [attributes] = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
+    attributes["code"] = property(read_code, member.__set__, member.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    replace_everywhere(sys.exit, exit_with_an_instance)
