@@ -14,6 +14,8 @@ from paddle_trainer.analysis.figures import Figures, Finding, Status, Summary, b
 from paddle_trainer.analysis.series import Buckets, StepBlock
 from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS
 from paddle_trainer.analysis.summary import summarize_traces
+from paddle_trainer.trace.fingerprints import key_of
+from paddle_trainer.trace.privacy import FIRST_PRIVATE_VERSION
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.trace.records import AnyRecord, Layer, Step, Timing
 from paddle_trainer.trace.settings import ALWAYS_KEPT
@@ -77,7 +79,12 @@ class Run(NamedTuple):
     summary: Summary
     steps: StepSample | None  # of its slowest rank
     is_one_file: bool  # as opposed to a folder, which should hold every rank
-    has_all_arguments: bool  # format 1.0 kept only a few
+    version: tuple[int, int]  # of its format
+
+    @property
+    def has_all_arguments(self) -> bool:
+        """Format 1.0 kept only a few."""
+        return self.version > (1, 0)
 
 
 def read_run(traces: list[Trace], *, is_one_file: bool = False) -> Run:
@@ -87,7 +94,7 @@ def read_run(traces: list[Trace], *, is_one_file: bool = False) -> Run:
         zip(traces, summary.ranks, strict=True), key=lambda pair: pair[1].steps.steady_seconds_per_step or 0
     )
     steps = sample_steps(trace, rank.steps.first or 1, rank.steps.count)
-    return Run(summary, steps, is_one_file, has_all_arguments=trace.whole_header().version > (1, 0))
+    return Run(summary, steps, is_one_file, trace.whole_header().version)
 
 
 class Side(Figures, kw_only=True, frozen=True):
@@ -113,6 +120,7 @@ class Comparison(Figures, kw_only=True, frozen=True):
     a: Side
     b: Side
     settings: dict[str, Setting]  # only those that differ
+    unknown_settings: list[str]  # whose hidden text may or may not differ
     peak: dict[str, Change]  # of the highest rank, for each counter
     breakdown: dict[str, Change]
     layers: dict[str, Change]  # own activations with repeated blocks summed, the largest change first
@@ -124,17 +132,20 @@ class Comparison(Figures, kw_only=True, frozen=True):
 
 def compare(a: Run, b: Run) -> Comparison:
     before, after = a.summary, b.summary
+    different = _different(_settings(a, b), _settings(b, a))
+    unknown = [name for name, setting in different.items() if not _is_surely_different(setting, a, b)]
     return Comparison(
         a=_side(a),
         b=_side(b),
-        settings=_different(_settings(a, b), _settings(b, a)),
+        settings={name: setting for name, setting in different.items() if name not in unknown},
+        unknown_settings=unknown,
         peak=_changes(_peaks(before), _peaks(after)),
         breakdown=_changes(*(asdict(run.breakdown) if run.breakdown else {} for run in (before, after))),
         layers=_layer_changes(before, after),
         time=_changes(_times(a), _times(b)),
         new_findings=_findings_only_in(after, before),
         gone_findings=_findings_only_in(before, after),
-        notes=[*_caveats(before, after), *_older_format(a, b), *_gaps("A", a), *_gaps("B", b)],
+        notes=[*_caveats(before, after), *_older_format(a, b), *_hidden_text(unknown), *_gaps("A", a), *_gaps("B", b)],
     )
 
 
@@ -179,6 +190,18 @@ def _settings(run: Run, other: Run) -> dict[str, object]:
 
 def _different(a: dict[str, object], b: dict[str, object]) -> dict[str, Setting]:
     return {name: Setting(a=a.get(name), b=b.get(name)) for name in a | b if a.get(name) != b.get(name)}
+
+
+def _is_surely_different(setting: Setting, a: Run, b: Run) -> bool:
+    """Fingerprints under two keys differ whatever their text."""
+    key_a, key_b = key_of(setting.a), key_of(setting.b)
+    if key_a == key_b:
+        return True
+    if key_a and key_b:
+        return False
+    # Earlier formats left out what looked like a secret, so there a setting's absence does not show its default.
+    shown, hidden = (b, a) if key_a else (a, b)
+    return shown.version >= FIRST_PRIVATE_VERSION or hidden.version < FIRST_PRIVATE_VERSION
 
 
 def _peaks(summary: Summary) -> dict[str, int]:
@@ -238,6 +261,14 @@ def _caveats(a: Summary, b: Summary) -> Iterator[str]:
 def _older_format(a: Run, b: Run) -> Iterator[str]:
     if a.has_all_arguments != b.has_all_arguments:
         yield f"{'B' if a.has_all_arguments else 'A'} has a trace of format 1.0, so only some arguments are compared."
+
+
+def _hidden_text(unknown: list[str]) -> Iterator[str]:
+    if unknown:
+        yield (
+            f"Cannot tell whether these changed: {', '.join(unknown)}. Their text was hidden with different keys, or "
+            "by an earlier release. To compare runs across machines or users, give them one PADDLE_TRAINER_KEY."
+        )
 
 
 def _gaps(name: str, run: Run) -> Iterator[str]:

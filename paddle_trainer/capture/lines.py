@@ -1,6 +1,5 @@
 """Charges the tensors of one forward pass to the source lines that made them."""
 
-import linecache
 import sys
 import time
 import weakref
@@ -15,6 +14,7 @@ from typing import Any
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.capture.meter import Level, Meter
 from paddle_trainer.capture.objects import drop_copied_locals, is_users, reads_own_locals, variables_of
+from paddle_trainer.capture.source import Sources
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.tensors import after_release, forget_release
 from paddle_trainer.log import harmless
@@ -26,7 +26,6 @@ from paddle_trainer.units import SECOND
 Place = tuple[CodeType, int, str]  # with the layer that was running
 _PROBE = "_paddle_trainer_line"
 _MOST_ITEMS = 16  # of a tuple, list or dict, among which tensors are looked for
-_LONGEST_TEXT = 160
 _MOST_LINES = 1000
 _MONITORING_TOOLS = 6
 _LONGEST = 10 * SECOND
@@ -177,12 +176,13 @@ class LineProfile:
     def lines(self, *, at_peak: bool) -> list[Line]:
         """Those of the highest moment, or else of the end. The largest come first."""
         held = _without_debts(self._at_peak if at_peak else self._held)
+        sources = Sources()
         return [
             Line(
                 file=code.co_filename,
                 line=number,
                 function=code.co_name,
-                text=linecache.getline(code.co_filename, number).strip()[:_LONGEST_TEXT],
+                text=sources.line(code.co_filename, number),
                 layer=layer,
                 bytes=size,
             )

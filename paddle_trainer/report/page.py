@@ -64,6 +64,7 @@ def _environment() -> jinja2.Environment:
         "count": "{:,}".format,
         "date": _date,
         "is_plumbing": is_plumbing,
+        "library_path": _library_path,
         "limit_name": lambda kind: limit_name(kind).partition(" (")[0],
         "place": lambda at: describe_place(at.stage, at.step, at.phase),
         "shares": _shares,
@@ -78,6 +79,12 @@ def _by_layer(lines: list[LineFigures]) -> list[tuple[str, list[tuple[LineFigure
     for size, layer, line in parts[:_MOST_LINES]:
         groups[layer].append((line, size))
     return list(groups.items())
+
+
+def _library_path(file: str) -> str:
+    """A page is passed around, so it names none of the user's folders."""
+    _, packages, inside = file.replace("\\", "/").rpartition("-packages/")
+    return inside if packages else file_name(file)
 
 
 def _shares(parts: Struct) -> list[Share]:

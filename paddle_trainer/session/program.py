@@ -18,6 +18,7 @@ from paddle_trainer.capture.timers import open_timer
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.parallel import first_ranks_number
 from paddle_trainer.host.processes import this_process
+from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import FORMAT, SAMPLED, UNAVAILABLE, VERSION, Header, Model
 
 _RANDOM_BITS = 24
@@ -46,7 +47,7 @@ class Program(Measured, Protocol):
 
 def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = False) -> Header:
     versions = {FORMAT: __version__, "python": platform.python_version(), "paddle": paddle.__version__}
-    return Header(
+    header = Header(
         format=FORMAT,
         version=VERSION,
         run=_name_run(is_setting_up=is_setting_up),
@@ -69,6 +70,7 @@ def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = 
             "workers": SAMPLED if program.has_workers else UNAVAILABLE,
         },
     )
+    return redacted(header)
 
 
 def _name_run(*, is_setting_up: bool) -> str:

@@ -13,6 +13,7 @@ from typing import BinaryIO, get_args
 
 import msgspec
 
+from paddle_trainer.trace.privacy import redacted_on_reading
 from paddle_trainer.trace.records import (
     FORMAT,
     VERSION,
@@ -85,7 +86,8 @@ class Trace:
             if header := _read_header(self.path, file):
                 self.on_read(file.tell())
                 yield [header]
-                yield from _read_body(self.path, file, self.on_read, _Cursor(file.tell()))
+                for records in _read_body(self.path, file, self.on_read, _Cursor(file.tell())):
+                    yield redacted_on_reading(records, header.version)
                 if stacks := self.read_side_file():
                     yield [stacks]
 
@@ -121,7 +123,8 @@ class TraceFollower:
         """The records that were added since the last call, then the two that are rewritten."""
         with _opened(self._trace.path) as file:
             file.seek(self._cursor.offset)
-            yield from _read_body(self._trace.path, file, self._trace.on_read, self._cursor)
+            for records in _read_body(self._trace.path, file, self._trace.on_read, self._cursor):
+                yield redacted_on_reading(records, self._trace.whole_header().version)
             file.seek(self._after_header)
             slots = [record for _ in _REWRITTEN_LINES for record in _decode_if_whole(file.readline(_MAX_LINE))]
             yield [record for record in slots if isinstance(record, Position | Pulse | Note)]
@@ -281,7 +284,8 @@ def _read_header(path: Path, file: BinaryIO) -> Header | None:
     _check_identity(path, identity)
     try:
         _check_numbers(line)
-        return msgspec.json.decode(line, type=Header)
+        header = msgspec.json.decode(line, type=Header)
+        return redacted_on_reading([header], header.version)[0]
     except _NOT_A_RECORD as error:
         raise _damaged(path, 1, error) from None
 

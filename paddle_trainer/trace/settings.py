@@ -1,14 +1,16 @@
-"""The arguments that a trace keeps: all that are not at their default, without secrets or the run's folder."""
+"""The arguments that a trace keeps: numbers, flags and the text of settings known to be safe. The rest is hidden."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from numbers import Integral, Real
 from pathlib import Path
+
+from paddle_trainer.trace.fingerprints import fingerprint, key_of
+from paddle_trainer.trace.vocabulary import is_field_name
 
 # Kept even at their defaults, because findings read them. Format 1.0 kept no others, apart from a Layout's.
 ALWAYS_KEPT = (
@@ -24,25 +26,32 @@ _LABELS = (
     *("run_name", "local_rank"),
 )
 
-_PASSWORD = r"secret|passw|passphrase|pwd|credential"
-_TOKEN = r"token(?!iz)|key(?!word)|auth|cookie|webhook|bearer|signature|dsn"
-_PASSWORD_NAME = re.compile(_PASSWORD, re.IGNORECASE)
-_TOKEN_NAME = re.compile(_TOKEN, re.IGNORECASE)
-_SECRETS_IN_TEXT = re.compile(
-    "|".join(
-        (
-            r"(?<=://)\S+(?=@)",  # a URL's user and password
-            r"(?<=\?)\S*=\S*",  # and its query, which may be signed
-            r"\b[\w.-]+:[^\s/@]+(?=@)",  # the same without a scheme
-            rf"(?:{_PASSWORD}|{_TOKEN})[\w-]*[\"']?\s*[=:].*",
-            rf"(?:--[\w-]*(?:{_PASSWORD}|{_TOKEN})[\w-]*|\bbearer)\s+\S+",
-            r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AKIA|ASIA|AIza|eyJ)(?=[\w-]{16})[\w.-]+",
-        )
-    ),
-    re.IGNORECASE | re.DOTALL,
+# Each of these picks among options that upstream or Paddle defines.
+_CHOICES = (
+    *("evaluation_strategy", "eval_strategy", "logging_strategy", "save_strategy", "lr_scheduler_type", "optim"),
+    *("device", "report_to", "log_level", "log_level_replica", "model_type", "dtype", "padding_side", "loss_type"),
+    *("fp16_opt_level", "amp_custom_black_list", "amp_custom_white_list", "weight_quantize_algo", "quant_type"),
+    *("sharding", "sharding_parallel_mesh_dimension", "hybrid_parallel_topo_order", "cp_balance_mode", "cp_comm_type"),
+    *("data_parallel_config", "sequence_parallel_config", "tensor_parallel_config", "pipeline_parallel_config"),
+    *("sharding_parallel_config", "unified_checkpoint_config", "ckpt_quant_stage", "flex_ckpt_comm_method"),
+    *("save_checkpoint_format", "load_checkpoint_format", "muon_qkv_update_mode", "muon_ns_coeff_type"),
+    *("recompute_granularity", "recompute_method", "recompute_modules", "refined_recompute"),
+    *("recompute_mtp_granularity", "recompute_mtp_method", "recompute_mtp_modules"),
 )
-_HIDDEN = "***"
-_LONGEST = 200  # characters. Anything longer, such as a prompt, is kept only as a hash.
+# A script may have an argument of the same name for something else, so the text must look the part too.
+_OPTIONS = re.compile(r"([a-z][a-z_]*([0-9]{1,2}[a-z_]*){0,2}(:-?[0-9]{1,3})?|O[0-9D])")
+_CLASS = re.compile(r"_?[A-Z][A-Za-z]*[0-9]{0,4}[A-Za-z]*")
+_SIZE = re.compile(r"\s*[0-9][0-9.,]*\s*(%|[KMGT]?i?B?)\s*", re.IGNORECASE)
+_SAFE_TEXT: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(_CHOICES, lambda text: all(map(_OPTIONS.fullmatch, text.replace(",", " ").split()))),
+    **dict.fromkeys(("train_dataset", "optimizer"), lambda text: all(map(_CLASS.fullmatch, text.split(" + ")))),
+    **dict.fromkeys(("label_names", "metric_for_best_model"), is_field_name),
+    "memory_budget": _SIZE.fullmatch,
+}
+_PASSWORD = re.compile(r"secret|passw|passphrase|pwd|credential", re.IGNORECASE)  # which may be all digits
+_LONGEST = 200  # characters. A longer list of numbers is more likely data, such as a prompt's tokens.
+_LARGEST = 2**64
+OTHER_SETTINGS = "<other>"  # together, those whose names are data
 _DEEPEST = 4
 
 
@@ -64,10 +73,9 @@ def _default(field: "dataclasses.Field[object]") -> object:
 
 
 def for_trace(settings: Mapping[str, object], output_dir: str = "") -> dict[str, object]:
-    """As JSON can hold them, and as they would be in any other output folder."""
+    """As JSON can hold them, and as they would be in any other output folder. Their text is not hidden yet."""
     plain = {name: _plain(value) for name, value in settings.items() if name not in _LABELS}
-    public = _public_items(plain, output_dir)
-    return {name: _short(name, value) for name, value in public.items() if value is not None}
+    return {name: _without_folder(value, output_dir) for name, value in plain.items() if value is not None}
 
 
 def _plain(value: object, depth: int = 0) -> object:
@@ -90,37 +98,55 @@ def _plain(value: object, depth: int = 0) -> object:
     return None
 
 
-def _is_secret(name: str, value: object) -> bool:
-    """A number is no token, whatever its name: `pad_token_id`, `max_new_tokens`."""
-    return bool(_PASSWORD_NAME.search(name) or (_TOKEN_NAME.search(name) and not isinstance(value, int | float)))
-
-
-def _public_items(settings: dict[str, object], output_dir: str) -> dict[str, object]:
-    return {name: _public(value, output_dir) for name, value in settings.items() if not _is_secret(name, value)}
-
-
-def _public(value: object, output_dir: str) -> object:
+def _without_folder(value: object, output_dir: str) -> object:
     if isinstance(value, dict):
-        return _public_items(value, output_dir)
+        return {name: _without_folder(item, output_dir) for name, item in value.items()}
     if isinstance(value, list):
-        # In a command line or a pair, a secret follows its name.
-        names = ["", *(item if isinstance(item, str) and re.fullmatch(r"[\w-]+", item) else "" for item in value)]
-        return [_HIDDEN if _is_secret(n, item) else _public(item, output_dir) for n, item in zip(names, value)]  # noqa: B905
-    return _SECRETS_IN_TEXT.sub(_HIDDEN, _without_folder(value, output_dir)) if isinstance(value, str) else value
+        return [_without_folder(item, output_dir) for item in value]
+    if not (isinstance(value, str) and output_dir and os.sep in value):
+        return value
+    path = value.removeprefix(f".{os.sep}")
+    for folder in (str(Path(output_dir)), str(Path(output_dir).absolute())):
+        if f"{path}{os.sep}".startswith(folder + os.sep):
+            return f"<output_dir>{path[len(folder) :]}"
+    return value
 
 
-def _without_folder(text: str, output_dir: str) -> str:
-    folders = (str(Path(output_dir)), str(Path(output_dir).absolute())) if output_dir and os.sep in text else ()
-    path = text.removeprefix(f".{os.sep}")
-    inside = (path[len(folder) :] for folder in folders if f"{path}{os.sep}".startswith(folder + os.sep))
-    return next((f"<output_dir>{rest}" for rest in inside), text)
+def public_settings(
+    settings: dict[str, object], is_name: Callable[[str], bool], *, were_scrubbed: bool = False
+) -> dict[str, object]:
+    """Each value whole, or else its fingerprint. Formats before 1.2 `were_scrubbed` of what looked like a secret."""
+    named = {name: value for name, value in settings.items() if name == OTHER_SETTINGS or is_name(name)}
+    others = {name: value for name, value in settings.items() if name not in named}
+    if others:
+        named[OTHER_SETTINGS] = others
+    public = {}
+    for name, value in named.items():
+        if key_of(value) or _is_public(name, value):
+            public[name] = value
+        else:
+            public[name] = fingerprint(name, value, is_partial=were_scrubbed and _may_be_partial(value))
+    return public
 
 
-def _short(name: str, value: object) -> object:
-    """A parallel mode's options stay whole, since a `Layout` is read from them."""
-    text = json.dumps(value, sort_keys=True)
-    return (
-        value
-        if len(text) <= _LONGEST or name.endswith("_parallel_config")
-        else f"sha256:{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    )
+def _may_be_partial(value: object) -> bool:
+    return not isinstance(value, str) or "***" in value or value.startswith("sha256:")
+
+
+def _is_public(name: str, value: object) -> bool:
+    if name == OTHER_SETTINGS or (_PASSWORD.search(name) and not isinstance(value, bool)):
+        return False
+    if name not in _CHOICES and len(json.dumps(value)) > _LONGEST:
+        return False
+    return _holds_only_safe_text(value, _SAFE_TEXT.get(name))
+
+
+def _holds_only_safe_text(value: object, is_safe: Callable[[str], object] | None) -> bool:
+    if isinstance(value, dict):
+        has_safe_keys = all(map(is_safe or is_field_name, value))
+        return has_safe_keys and _holds_only_safe_text(list(value.values()), is_safe)
+    if isinstance(value, list):
+        return all(_holds_only_safe_text(item, is_safe) for item in value)
+    if isinstance(value, str):
+        return not value or bool(is_safe and is_safe(value))
+    return not isinstance(value, int) or abs(value) < _LARGEST

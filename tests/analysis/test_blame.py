@@ -141,7 +141,7 @@ def test_following_lines_is_given_up_if_it_takes_long(isolated, tmp_path):
 
 
 def train_with_markup():
-    source = "def scale(x):\n    return (x * 2).tanh()  # <img src=x onerror=alert(1)> \x1b[31m [bold]\n"
+    source = "def scale(x):\n    return (x * 2).tanh() if x.ndim else x <img> x [bold]  # \x1b[31m \n"
     with open("<b>.py", "w") as file:  # noqa: PTH123
         file.write(source)
     names = {}
@@ -156,7 +156,7 @@ def test_source_text_stays_text(isolated, tmp_path, capsys):
     assert "<b>.py:2" in (shown := capsys.readouterr().err) and "\x1b[31m " not in shown
     assert main(["report", str(tmp_path / "out"), "-o", str(tmp_path / "page.html")]) == 0
     page = (tmp_path / "page.html").read_text()
-    assert "&lt;img src=x" in page and "<img src=x" not in page
+    assert "&lt;img&gt; x [bold]" in page and "<img>" not in page
 
 
 def died(child, folder):

@@ -300,7 +300,7 @@ def test_hostile_names_stay_text(open_report, tmp_path):
             device_name=everything,
             model=replace(usual.model, name=everything),
             process=replace(usual.process, host=everything),
-            arguments={everything: everything},
+            software={everything: everything},
         )
     page = open_report(tmp_path)
     assert page.driver.title == f"{everything} · {everything}"

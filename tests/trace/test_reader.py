@@ -2,6 +2,7 @@ import codecs
 import dataclasses
 import itertools
 import json
+import re
 import tracemalloc
 from pathlib import Path
 from typing import get_args
@@ -94,6 +95,8 @@ def test_a_released_trace_gives_every_figure_that_its_release_gave_and_both_repo
     then = json.loads((released / "summary.json").read_bytes())
     for finding in then["findings"]:
         del finding["message"], finding["advice"]  # words may improve
+    for line in then.get("lines", ()):
+        line["text"] = re.sub(r'"\w+"', '"..."', line["text"])  # string literals no longer show
     assert main(["summary", str(released), "--json"]) == 0
     assert kept(json.loads(capsys.readouterr().out), then) == then
     for form in ("html", "chrome"):

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from paddle_trainer.analysis.comparison import compare, read_run
+from paddle_trainer.trace.fingerprints import key_of
 from paddle_trainer.trace.reader import find_run
-from paddle_trainer.trace.settings import changed_fields, for_trace
+from paddle_trainer.trace.settings import changed_fields, for_trace, public_settings
 from tests.support import models, stack
 
 SECRET = "hunter2x"
@@ -39,25 +40,26 @@ def train(output_dir, data=None, **changes):
     trainer.train()
 
 
+def kept(settings):
+    return public_settings(for_trace(settings), str.isidentifier)
+
+
 def differences(a, b):
     settings = compare(read_run(find_run(a)), read_run(find_run(b))).settings
     return {name: (setting.a, setting.b) for name, setting in settings.items()}
 
 
-def test_compare_sees_every_changed_argument_but_not_folders_or_secrets(isolated, tmp_path):
+def test_compare_sees_every_changed_argument_but_not_folders(isolated, tmp_path):
     first, twin, other = (tmp_path / name for name in ("first", "twin", "other"))
-    isolated(train, first)
+    isolated(train, first, hub_token=SECRET)
     isolated(train, twin, hub_token=SECRET, run_name="twin", logging_dir=str(tmp_path / "logs"))
     data = {"zero_padding": True, "source": f"https://me:{SECRET}@example.org/rows"}
-    isolated(train, other, data, weight_decay=0.5, weights={"a": 2})
+    isolated(train, other, data, weight_decay=0.5, weights={"a": 2}, hub_token=f"{SECRET}2")
 
     assert differences(first, twin) == {}
-    assert differences(first, other) == {
-        "zero_padding": (None, True),
-        "source": (None, "https://***@example.org/rows"),
-        "weight_decay": (None, 0.5),
-        "weights": (None, {"a": 2}),
-    }
+    changed = differences(first, other)
+    assert all(map(key_of, changed.pop("hub_token"))) and key_of(changed.pop("source")[1])
+    assert changed == {"zero_padding": (None, True), "weight_decay": (None, 0.5), "weights": (None, {"a": 2})}
     assert not any(SECRET in trace.path.read_text() for run in (twin, other) for trace in find_run(run))
 
 
@@ -66,7 +68,14 @@ def test_compare_sees_every_changed_argument_but_not_folders_or_secrets(isolated
     [
         {"wandb_api_key": SECRET},
         {"accessToken": SECRET},
-        {"db_password": 2},
+        {"db_password": 271828},
+        {"ak": SECRET},
+        {"weights": {SECRET: 2}},
+        {"train_dataset": SECRET},
+        {"device": f"https://{SECRET}@host"},
+        {"label_names": ["labels", SECRET]},
+        {"memory_budget": SECRET},
+        {f"{SECRET} of the week": 1},
         {"tokens": [SECRET]},
         {"model_init_kwargs": {"use_auth_token": SECRET}},
         {"headers": [("Authorization", f"Basic {SECRET}")]},
@@ -86,17 +95,19 @@ def test_compare_sees_every_changed_argument_but_not_folders_or_secrets(isolated
     ids=str,
 )
 def test_secrets_and_long_texts_are_not_kept(settings):
-    kept = json.dumps(for_trace(settings))
-    assert SECRET not in kept and "password" not in kept
+    (value,) = kept(settings).values()
+    assert key_of(value) and SECRET not in json.dumps(kept(settings))
 
 
-def test_what_only_sounds_secret_is_kept():
-    settings = {"tokenizer_name_or_path": "org/model", "pad_token_id": 0, "max_new_tokens": 9, "data": "https://h/a"}
-    assert for_trace(settings) == settings
+def test_numbers_flags_and_the_text_of_known_settings_are_kept():
+    settings = {"pad_token_id": 0, "max_new_tokens": 9, "betas": [0.9, 0.99], "use_auth_token": False, "prefix": ""}
+    settings |= {"optim": "adamw", "fp16_opt_level": "O2", "memory_budget": "1.5 GiB", "label_names": ["gt_class"]}
+    settings |= {"optimizer": "AdamW + SGD", "device": "gpu:0", "refined_recompute": {"flash_attn": -1}}
+    assert kept(settings) == settings
 
 
 def test_long_values_still_differ():
-    assert for_trace({"layers": list(range(100))}) != for_trace({"layers": list(range(101))})
+    assert kept({"layers": list(range(100))}) != kept({"layers": list(range(101))})
 
 
 def test_values_that_json_cannot_hold_do_no_harm():
@@ -114,4 +125,4 @@ def test_paths_in_the_output_folder_are_relative_to_it(folder):
 
 def test_what_a_layout_is_read_from_stays_whole():
     settings = {"sharding": ["stage2"], "sharding_parallel_config": "enable_stage1_overlap " * 20}
-    assert for_trace(settings, "stage2") == settings
+    assert public_settings(for_trace(settings, "stage2"), str.isidentifier) == settings
