@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import re
 import tokenize
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from paddle_trainer.trace.privacy import LITERAL
 
 Span = tuple[tuple[int, int], tuple[int, int], str]  # a start and an end, as line and column, and what stands in for it
 _LONGEST = 160
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 class Sources:
@@ -57,8 +59,9 @@ class _File:
 def _spans(lines: list[str]) -> Iterator[Span]:
     """Literals and comments, and an empty span after each line of code. They stop where the text is not Python."""
     opened: list[tuple[int, int]] = []  # from Python 3.12 an f-string comes in pieces, and may hold others
+    in_ascii = (_NOT_ASCII.sub("x", line) for line in lines)  # or else early releases of 3.12 miscount the columns
     with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):
-        for token in tokenize.generate_tokens(iter(lines).__next__):
+        for token in tokenize.generate_tokens(in_ascii.__next__):
             kind = tokenize.tok_name[token.type]
             if kind == "ERRORTOKEN":
                 return
