@@ -7,6 +7,7 @@ from typing import Protocol
 
 from paddle_trainer.capture.census import Census, Tally, notice_buckets
 from paddle_trainer.capture.meter import Level
+from paddle_trainer.capture.pinned import NOT_PINNED, find_pinned
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.capture.timers import IN_STEP, SLOTS
 from paddle_trainer.compat.device import Device
@@ -42,13 +43,20 @@ class PhaseMemory:
     """
 
     def __init__(
-        self, recorder: Recorder, take_census: Callable[[Device], Census], add: Callable[[AnyRecord], object]
+        self,
+        recorder: Recorder,
+        take_census: Callable[[Device], Census],
+        add: Callable[[AnyRecord], object],
+        *,
+        has_trainer: bool = True,
     ) -> None:
         self.batch: object = None
+        self.pinned = NOT_PINNED  # of the open pass
         self.live: int | None = None  # at the last boundary
         self._recorder = recorder
         self._take_census = partial(take_census, recorder.device)
         self._add = add
+        self._has_trainer = has_trainer
         self._level: Level | None = None
         self._inputs: object = None
         self._kept: dict[object, Census] = {}
@@ -83,7 +91,7 @@ class PhaseMemory:
             if peak > self._highest[where.stage]:
                 self._keep_peak(peak, where)
         if not where.in_pass:
-            self._inputs = None
+            self._inputs, self.pinned = None, NOT_PINNED
 
     def _keep_peak(self, size: int, where: Where) -> None:
         stage = where.stage
@@ -96,7 +104,7 @@ class PhaseMemory:
             step=where.step,
             phase=where.phase,
             bytes=size,
-            parts=self._explain(size),
+            parts=self._explain(size, has_returned=stage != "train"),
             shape=where.shape,
             callback=where.callback,
         )
@@ -115,28 +123,44 @@ class PhaseMemory:
             self._kept = {self._kind: census}
             self._latest = (live, census, before_pass)
 
-    def _explain(self, peak: int) -> Breakdown:
-        """The parts of the peak between the last two edges."""
-        edge = live, census, _ = max(self._latest, self._previous, key=lambda edge: edge[0])
-        activations = _activations(edge)
+    def _explain(self, peak: int, *, has_returned: bool) -> Breakdown:
+        """The parts of the peak between the last two edges. An evaluation's pass `has_returned` by its last edge."""
+        edge = live, census, before_pass = max(self._latest, self._previous, key=lambda edge: edge[0])
+        activations, temporaries = _activations(edge), peak - live
         rest = live - sum(census) - activations
+        arrived = min(self.pinned.moved_bytes(), activations)
         # A batch from the loader's workers lies in shared memory, which Paddle does not count.
-        inputs = min(Tally(self._recorder.device).add(tensors_in([self.batch, self._inputs])), max(rest, 0))
-        return Breakdown(*census, activations=activations, temporaries=peak - live, inputs=inputs, other=rest - inputs)
+        held = Tally(self._recorder.device).add(tensors_in([self.batch, self._inputs])) - arrived
+        copies, passing = self.pinned.copied_bytes(), 0
+        if not self._has_trainer:  # a loop's own copies are made before its pass
+            held += copies
+        elif before_pass is None or has_returned:  # a Trainer's last as long as its pass
+            passing = min(copies, temporaries)
+        else:
+            arrived += min(copies, activations)
+        held = min(held, max(rest, 0))
+        return Breakdown(
+            *census,
+            activations=activations - arrived,
+            temporaries=temporaries - passing,
+            inputs=held + arrived + passing,
+            other=rest - held,
+        )
 
     @harmless
     def explain_failed_phase(self, where: Where) -> Breakdown | None:
-        closed, inputs = self._level, self._inputs
+        closed, inputs, pinned = self._level, self._inputs, self.pinned
         self._kept.clear()
         self.close_phase(where)
         self._write_peaks()
-        self._inputs = inputs
-        return self._explain(closed.peak) if closed else None
+        self._inputs, self.pinned = inputs, pinned
+        return self._explain(closed.peak, has_returned=False) if closed else None
 
     def begin_pass(self, inputs: object, set_aside: object) -> None:
         """From the latest edge on, what the census does not explain of any rise is activations."""
         # A pipeline takes the tensors out of their batches.
         self._inputs = list(tensors_in([inputs, set_aside])) if set_aside else inputs
+        self.pinned = find_pinned(self._inputs, self._recorder.device)
         live, census, _ = self._latest
         self._before_pass = live - sum(census)
 
@@ -190,6 +214,7 @@ class PhaseMemory:
         if is_last:
             level, self._level = self._level, None
             self.batch = self._inputs = self._at_rest = None
+            self.pinned = NOT_PINNED
             self._kept.clear()
             if level and self._recorder.tensors:
                 self._recorder.tensors.close(level)

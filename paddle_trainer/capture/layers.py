@@ -14,6 +14,7 @@ import paddle
 from paddle_trainer.capture.census import Tally
 from paddle_trainer.capture.lines import LineProfile
 from paddle_trainer.capture.meter import Level, Meter
+from paddle_trainer.capture.pinned import NOT_PINNED, PinnedBatch
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.parallel import (
@@ -69,7 +70,7 @@ class LayerStep:
             self.due = due if last_step is None else min(due, last_step)
 
     @harmless
-    def begin_if_due(self, step: int, *, in_stages: bool = False) -> None:
+    def begin_if_due(self, step: int, pinned: PinnedBatch = NOT_PINNED, *, in_stages: bool = False) -> None:
         if self.due is None or step < self.due:
             return
         due, self.due = self.due, None  # a fault here must not come again at every pass
@@ -79,7 +80,8 @@ class LayerStep:
         elif meter is None:
             self._step_aside("Layers are not measured, because Paddle does not count this device's memory.")
         else:
-            self.profile = LayerProfile(model, self._program.wrapper, self._recorder, meter, in_stages=in_stages)
+            wrapper = self._program.wrapper
+            self.profile = LayerProfile(model, wrapper, self._recorder, meter, pinned, in_stages=in_stages)
             self.due = due
 
     def _step_aside(self, message: str) -> None:
@@ -181,13 +183,16 @@ class LayerProfile:
     made it is differentiated, so each stretch between two arrivals belongs to that tensor's maker.
     """
 
-    def __init__(self, model: Layer, wrapper: Layer, recorder: Recorder, meter: Meter, *, in_stages: bool) -> None:
+    def __init__(
+        self, model: Layer, wrapper: Layer, recorder: Recorder, meter: Meter, pinned: PinnedBatch, *, in_stages: bool
+    ) -> None:
         """`wrapper` is the model as the trainer calls it. With `in_stages`, nothing is measured until `resume_*`."""
         self.can_be_differentiated = False
         self._model = model
         self._recorder = recorder
         self._meter = meter
-        self._wait = recorder.device.wait_for_compute if in_stages else recorder.device.synchronize
+        self._pinned = pinned
+        self._wait = recorder.device.wait_for_compute if in_stages else recorder.device.wait
         self._gathering = _Gathering(wrapper, recorder.device)
         self._in_forward, self._paused = not in_stages, in_stages
         self._earlier_gradients = None if in_stages else self._gradient_bytes()
@@ -232,7 +237,7 @@ class LayerProfile:
             self._is_deriving = before
 
     def _count(self) -> int:
-        return self._recorder.tensor_count() - self._gathering.bytes()
+        return self._recorder.tensor_count() - self._gathering.bytes() - self._pinned.moved_bytes()
 
     def _gradient_bytes(self) -> int:
         return Tally(self._recorder.device).add(gradients_of(self._model.parameters()))
@@ -268,9 +273,8 @@ class LayerProfile:
     @harmless
     def _enter(self, account: _Account, inputs: object) -> None:
         self._charge()
-        if self._earlier_gradients is not None:  # stage 2's wrapper makes its gradient buffers before the first layer
-            self._root.activations -= (buffers := self._gradient_bytes() - self._earlier_gradients)
-            self._lines.discount(buffers)
+        if self._earlier_gradients is not None:
+            self._discount_preparation(self._gradient_bytes() - self._earlier_gradients)
             self._earlier_gradients = None
         self.can_be_differentiated |= paddle.is_grad_enabled()
         self._claim(inputs, self._running[-1])
@@ -281,6 +285,13 @@ class LayerProfile:
             account.reruns += 1
             self._begin_stretch(account)
         self._since = self._now()
+
+    def _discount_preparation(self, new_gradients: int) -> None:
+        """Before the first layer, stage 2's wrapper makes its gradient buffers, and a Trainer copies a pinned batch."""
+        copies = min(self._pinned.copied_bytes(), max(self._root.activations - new_gradients, 0))
+        for size in sorted((new_gradients, copies), reverse=True):  # each is taken from the line that holds most
+            self._root.activations -= size
+            self._lines.discount(size)
 
     @harmless
     def _leave(self, account: _Account, outputs: object) -> None:

@@ -201,10 +201,13 @@ class Recorder:
             gauge.releases_expected -= 1
 
     def release_cache(self) -> None:
-        """Paddle's `empty_cache` takes no lock, and corrupts the heap if a loader's thread allocates meanwhile.
+        """Give the allocator's idle chunks back, unless the device has failed: that would abort the process.
 
-        With caching off, freeing any tensor releases the same chunks under the allocator's lock.
+        Paddle's `empty_cache` takes no lock, and corrupts the heap if a loader's thread allocates meanwhile. With
+        caching off, freeing any tensor releases the same chunks under the allocator's lock.
         """
+        if not self.device.wait():  # freeing waits too, and would be the first to meet the error of a queued kernel
+            return
         if not (self.reserved and can_stop_caching()):
             self.device.empty_cache()
             return

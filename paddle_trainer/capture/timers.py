@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import paddle
 
-from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.device import Device, DeviceError, has_passed
 from paddle_trainer.trace.records import EXACT, SAMPLED, Phases, Timing
 from paddle_trainer.units import MILLISECOND
 
@@ -71,7 +71,7 @@ class HostTimer:
         self._spent = [0] * _SLOT_COUNT
         self._slot = SLOTS["other"]
         self._since = now()
-        self.may_wait = True  # whether this step is one on which we may wait for the device
+        self.is_sampled = True  # whether this step gets the measurements that cost a device time
 
     def mark(self, slot: int) -> None:
         now = self._now()
@@ -96,7 +96,7 @@ class HostTimer:
 
 
 class _DeviceTimer(HostTimer):
-    def __init__(self, synchronize: Callable[[], None], now: Callable[[], int] = time.perf_counter_ns) -> None:
+    def __init__(self, synchronize: Callable[[], object], now: Callable[[], int] = time.perf_counter_ns) -> None:
         super().__init__(now)
         self._synchronize = synchronize
         self._steps = 0
@@ -106,7 +106,7 @@ class _DeviceTimer(HostTimer):
 
     def _count_step(self) -> None:
         self._steps += 1
-        self.may_wait = self._steps < _FIRST_STEPS or (self._steps + 1) % _OCCASIONAL_EVERY == 0
+        self.is_sampled = self._steps < _FIRST_STEPS or (self._steps + 1) % _OCCASIONAL_EVERY == 0
 
 
 class SyncTimer(_DeviceTimer):
@@ -115,14 +115,14 @@ class SyncTimer(_DeviceTimer):
     quality = SAMPLED
 
     def mark(self, slot: int) -> None:
-        if self.may_wait:
+        if self.is_sampled:
             self.wait()
         super().mark(slot)
 
     def end_step(self, step: int) -> StepTime:
-        timed = self.may_wait
+        timed = self.is_sampled
         self._count_step()
-        if self.may_wait and not timed:
+        if self.is_sampled and not timed:
             self.mark(self._slot)  # so that the next step starts on an idle device
         measured = super().end_step(step)
         return measured if timed else measured._replace(phases=None)
@@ -136,34 +136,40 @@ class EventTimer(_DeviceTimer):
     def __init__(
         self,
         make_event: Callable[[], Event],
-        synchronize: Callable[[], None],
+        synchronize: Callable[[], object],
         now: Callable[[], int] = time.perf_counter_ns,
     ) -> None:
         super().__init__(synchronize, now)
         self._make_event = make_event
         self._marks: list[tuple[int, Stamp]] = []
         self._unread: deque[tuple[int, list[tuple[int, Stamp]]]] = deque()
+        self._has_failed = False
         self.mark(self._slot)
 
     def mark(self, slot: int) -> None:
-        event = self._make_event()
-        event.record()
-        self._marks.append((slot, event))
+        try:
+            event = self._make_event()
+            event.record()
+        except DeviceError:
+            self._has_failed = True
+        else:
+            self._marks.append((slot, event))
         super().mark(slot)
 
     def restart(self, slot: int) -> None:
-        self._marks = [(slot, self._marks[-1][1])]
+        self._marks = [(slot, event) for _, event in self._marks[-1:]]
         super().restart(slot)
 
     def end_step(self, step: int) -> StepTime:
-        self._unread.append((step, self._marks))
+        if not self._has_failed:
+            self._unread.append((step, self._marks))
         self._marks = self._marks[-1:]
         self._count_step()
         return super().end_step(step)._replace(phases=None)
 
     def late_timings(self) -> list[Timing]:
         timings = []
-        while self._unread and self._unread[0][1][-1][1].query():
+        while self._unread and has_passed(self._unread[0][1][-1][1]):
             step, marks = self._unread.popleft()
             timings.append(Timing(step=step, times=Phases(*time_by_slot(marks)[:IN_STEP])))
         return timings
@@ -192,5 +198,5 @@ def open_timer(device: Device, *, in_pipeline: bool = False) -> HostTimer:
     if device.is_cpu:
         return HostTimer()
     if device.is_cuda and events_work(timing_event):
-        return EventTimer(timing_event, device.synchronize)
-    return SyncTimer(device.wait_for_compute if in_pipeline else device.synchronize)
+        return EventTimer(timing_event, device.wait)
+    return SyncTimer(device.wait_for_compute if in_pipeline else device.wait)

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from paddle_trainer.compat.host_copy import HostCopy, view_if_on_host
 from paddle_trainer.nesting import ARRAYS, on_host
 from paddle_trainer.protocols import Array, Shape
 from paddle_trainer.trace.records import LongRow
 
 Text = Mapping[str, Array]  # `input_ids`, and what goes with them
+Signs = dict[str, Array]  # the arrays of a text that can show its padding, each with one value a position
 Flags = NDArray[np.bool_]
 _FAR_LONGER = 2
 _MOST_PARTS = 32  # a longer list holds rows
@@ -30,28 +32,56 @@ def batch_shape(batch: object) -> Shape | None:
     return max((shape for shape in shapes if shape[0] == shapes[0][0]), key=math.prod, default=None)
 
 
-def count_tokens(batch: object, pad_id: int | None, *, may_read: bool) -> tuple[int | None, int | None]:
-    """All positions, and those that are padding. Reading values waits for the device, so it needs `may_read`."""
-    texts = list(_texts(batch))
-    if not texts:
-        return None, None
-    positions = sum(math.prod(text["input_ids"].shape) for text in texts)  # a tensor's `size` is slow
-    paddings = [_padding(text, pad_id) if may_read else None for text in texts]
-    if any(flags is None for flags in paddings):
-        return positions, None
-    return positions, sum(int(np.count_nonzero(flags)) for flags in paddings if flags is not None)
+def count_positions(batch: object) -> int | None:
+    """With the padding. None for a batch that has no text."""
+    sizes = [math.prod(text["input_ids"].shape) for text in _texts(batch)]  # a tensor's `size` is slow
+    return sum(sizes) if sizes else None
 
 
-def count_overhang(batch: object, pad_id: int | None) -> int:
-    """The padding that would go if the batch were only as long as its longest row."""
-    paddings = ((_padding(text, pad_id), text["input_ids"].shape[-1]) for text in _texts(batch))
-    by_rows = (flags.reshape(-1, length) for flags, length in paddings if flags is not None)
-    return sum(len(rows) * int(np.count_nonzero(rows.all(axis=0))) for rows in by_rows)
+class Padding(NamedTuple):
+    positions: int
+    overhang: int  # what would go if the batch were only as long as its longest row; 0 unless it is mostly padding
+
+
+class PaddingCount:
+    """Counts a batch's padding without waiting: at once if it is on the host, or else once a copy has arrived there."""
+
+    def __init__(self, batch: object, pad_id: int | None) -> None:
+        texts = list(_texts(batch))
+        self._pad_id = pad_id
+        self._shapes = [tuple(text["input_ids"].shape) for text in texts]
+        self._copy: HostCopy | None = HostCopy([_signs(text, pad_id) for text in texts])
+        self._padding: Padding | None = None
+        self.result()  # the program may reuse or free the host's memory
+
+    def result(self) -> Padding | None:
+        """None if the batch does not show it, or the device has not yet got to the copy."""
+        arrived = self._copy.result() if self._copy else None
+        if arrived is not None:
+            self._copy = None
+            self._padding = self._count(arrived)
+        return self._padding
+
+    def _count(self, texts: list[Signs]) -> Padding | None:
+        by_rows = []
+        for signs, shape in zip(texts, self._shapes, strict=True):
+            flags = _padding(signs, shape, self._pad_id)
+            if flags is None:
+                return None
+            by_rows.append(flags.reshape(-1, shape[-1]))
+        padding = sum(int(np.count_nonzero(rows)) for rows in by_rows)
+        if 2 * padding <= sum(rows.size for rows in by_rows):
+            return Padding(padding, 0)
+        return Padding(padding, sum(len(rows) * int(np.count_nonzero(rows.all(axis=0))) for rows in by_rows))
 
 
 def find_long_row(batch: object, pad_id: int | None) -> LongRow | None:
-    """One to whose length all the others are padded."""
-    flags = next((_padding(text, pad_id) for text in _texts(batch)), None)
+    """One to whose length all the others are padded. It waits for the device, so it is only for a post-mortem."""
+    text = next(_texts(batch), None)
+    if text is None:
+        return None
+    signs = {name: on_host(array) for name, array in _signs(text, pad_id).items()}
+    flags = _padding(signs, tuple(text["input_ids"].shape), pad_id)
     if flags is None or flags.ndim != 2 or len(flags) < 2:
         return None
     lengths = np.count_nonzero(~flags, axis=1)
@@ -72,46 +102,66 @@ def _texts(batch: object) -> Iterator[Text]:
                 yield from _texts(part)
 
 
-def _padding(text: Text, pad_id: int | None) -> Flags | None:
-    """From the surest sign that the batch has."""
-    ids = text["input_ids"]
+def _signs(text: Text, pad_id: int | None) -> Signs:
+    """Chosen by their shapes alone. Those that lie on the host are arrays."""
+    shape = tuple(text["input_ids"].shape)
+    if not shape or not math.prod(shape):
+        return {}
     if any(isinstance(array, paddle.Tensor) and array.is_dist() for array in text.values()):
-        return None  # reading a tensor that is spread over ranks would start a collective
-    for name, find in _SIGNS_OF_PADDING.items():
+        return {}  # reading a tensor that is spread over ranks would start a collective
+    signs = {}
+    for name in _SIGNS_OF_PADDING:
         array = text.get(name)
-        if isinstance(array, ARRAYS) and (found := find(array, tuple(ids.shape))) is not None:
-            return found
-    return None if pad_id is None else np.asarray(on_host(ids) == pad_id)
+        if not isinstance(array, ARRAYS):
+            continue
+        if name == "attention_mask" and _is_square(array, shape):
+            signs[name] = _diagonal(view_if_on_host(array), shape)
+        elif math.prod(array.shape) == math.prod(shape):
+            signs[name] = view_if_on_host(array)
+    if pad_id is not None:
+        signs["input_ids"] = view_if_on_host(text["input_ids"])
+    return signs
 
 
-def _masked(mask: Array, shape: Shape) -> Flags | None:
-    """In the square mask of packed rows a real token sees itself, so only the diagonal is read."""
-    if len(mask.shape) > len(shape) == 2 and (mask.shape[0], *mask.shape[-2:]) == (*shape, shape[1]):
-        rows, length = shape
-        mask = mask.reshape([rows, -1])[:, : length * length : length + 1]
-    elif math.prod(mask.shape) != math.prod(shape):
-        return None
-    values = on_host(mask)
-    additive = values.dtype.kind == "f" and values.max() <= 0  # 0 to keep, a large negative to drop
-    return np.asarray(values != 0 if additive else values == 0)
+def _is_square(mask: Array, shape: Shape) -> bool:
+    return len(mask.shape) > len(shape) == 2 and (mask.shape[0], *mask.shape[-2:]) == (*shape, shape[1])
 
 
-def _hidden_from_itself(first_masked_rows: Array, shape: Shape) -> Flags | None:
+def _diagonal(mask: Array, shape: Shape) -> Array:
+    """In the square mask of packed rows a real token sees itself, so only this is read."""
+    rows, length = shape
+    return mask.reshape([rows, -1])[:, : length * length : length + 1]
+
+
+def _padding(signs: Signs, shape: Shape, pad_id: int | None) -> Flags | None:
+    """From the surest sign that the text has."""
+    for name, find in _SIGNS_OF_PADDING.items():
+        if name in signs:
+            flags = find(signs[name].reshape(shape))
+            if flags is not None:
+                return flags
+    if "input_ids" in signs:
+        return np.asarray(signs["input_ids"] == pad_id)
+    return None
+
+
+def _masked(mask: NDArray[Any]) -> Flags | None:
+    if mask.dtype == np.uint16:  # bfloat16, which is the upper half of a float32
+        mask = (mask.astype(np.uint32) << 16).view(np.float32)
+    additive = mask.dtype.kind == "f" and mask.max() <= 0  # 0 to keep, a large negative to drop
+    return np.asarray(mask != 0 if additive else mask == 0)
+
+
+def _hidden_from_itself(first_masked_rows: NDArray[Any]) -> Flags | None:
     """FlashMask gives, for each token, the first row that may not see it."""
-    values = _like_ids(first_masked_rows, shape)
-    return None if values is None else np.less_equal(values, np.arange(shape[-1]))
+    return np.less_equal(first_masked_rows, np.arange(first_masked_rows.shape[-1]))
 
 
-def _starts_nothing(position_ids: Array, shape: Shape) -> Flags | None:
+def _starts_nothing(position_ids: NDArray[Any]) -> Flags | None:
     """Padding has the position 0, and so has each text's first token, but that is followed by 1."""
-    values = _like_ids(position_ids, shape)
-    if values is None or not values.any() or values[..., 1:].all():  # they may just count on through the padding
+    if not position_ids.any() or position_ids[..., 1:].all():  # they may just count on through the padding
         return None
-    return np.asarray((values == 0) & (np.roll(values, -1, axis=-1) != 1))
-
-
-def _like_ids(array: Array, shape: Shape) -> NDArray[Any] | None:
-    return on_host(array).reshape(shape) if math.prod(array.shape) == math.prod(shape) else None
+    return np.asarray((position_ids == 0) & (np.roll(position_ids, -1, axis=-1) != 1))
 
 
 _SIGNS_OF_PADDING = {

@@ -13,6 +13,10 @@ from paddle.base import core, libpaddle
 from paddle_trainer.protocols import Call, Tensor
 from paddle_trainer.units import MIB
 
+# What Paddle raises for a driver's error. After one in a kernel, every call on the device raises it, and giving memory
+# back to the device aborts the process.
+DeviceError = OSError
+
 _earlier_flags: list[bool] = []
 
 
@@ -70,10 +74,19 @@ class Device:
         if not self.is_cpu:
             paddle.device.synchronize(str(self))
 
+    def wait(self) -> bool:
+        """Wait for all queued work, and say whether the device still works. An error is left for the program to meet."""
+        try:
+            self.synchronize()
+        except DeviceError:
+            return False
+        return True
+
     def wait_for_compute(self) -> None:
-        """Not for transfers: a pipeline's peer may send only after this rank's next move."""
+        """Like `wait`, but not for transfers: a pipeline's peer may send only after this rank's next move."""
         if not self.is_cpu:
-            paddle.device.current_stream().synchronize()
+            with contextlib.suppress(DeviceError):
+                paddle.device.current_stream().synchronize()
 
     def empty_cache(self) -> None:
         if self.is_cuda:
@@ -82,8 +95,7 @@ class Device:
             paddle.device.empty_cache()
 
     def holds(self, tensor: Tensor) -> bool:
-        place = tensor.place
-        return bool(place.is_cpu_place()) if self.is_cpu else not (place.is_cpu_place() or place.is_cuda_pinned_place())
+        return is_on_host(tensor) == self.is_cpu
 
     def name(self) -> str | None:
         return getattr(self._properties(), "name", None) or None
@@ -111,6 +123,24 @@ class Device:
             if not self.is_cpu:
                 return core.get_device_properties(self.kind, self.index)  # the public call refuses plug-ins
         return None
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return bool(tensor.place.is_cpu_place()) or is_pinned(tensor)
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    """In page-locked host memory, where a loader leaves its batches for a GPU or an XPU."""
+    place = tensor.place
+    return bool(place.is_cuda_pinned_place() or (hasattr(place, "is_xpu_pinned_place") and place.is_xpu_pinned_place()))
+
+
+def has_passed(event: Any) -> bool:
+    """Whether the device has got to an event. One that has failed never will."""
+    try:
+        return bool(event.query())
+    except DeviceError:
+        return False
 
 
 def hear_of_empty_cache(around: Callable[[], contextlib.ContextDecorator]) -> None:

@@ -11,7 +11,7 @@ from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.capture.busy import open_busy_clock
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.capture.timers import SLOTS, open_timer
-from paddle_trainer.capture.tokens import count_overhang, count_tokens
+from paddle_trainer.capture.tokens import PaddingCount, count_positions
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Shape
@@ -34,8 +34,8 @@ class Steps:
         self._is_paused = self._batch_is_unused = False
         self._shape: Shape | None = None
         self._tokens: int | None = None
-        self._padding: int | None = None
-        self._overhang = self._samples = 0
+        self._paddings: list[PaddingCount] = []
+        self._samples = 0
         self._window = _LogWindow()
         self._padding_share: float | None = None
 
@@ -56,8 +56,7 @@ class Steps:
 
     def restart(self, phase: str) -> None:
         self._timer.restart(SLOTS[phase])
-        self._tokens = self._padding = None
-        self._overhang = self._samples = 0
+        self._tokens, self._samples, self._paddings = None, 0, []
 
     def forget_unused_batch(self) -> None:
         """A loop skips some after a resume."""
@@ -66,15 +65,24 @@ class Steps:
 
     def count_batch(self, batch: object, shape: Shape | None) -> None:
         self._batch_is_unused = True
-        tokens, padding = count_tokens(batch, self._pad_id, may_read=self._timer.may_wait)
+        tokens = count_positions(batch)
         if tokens is not None:
             self._tokens = (self._tokens or 0) + tokens
+            if self._timer.is_sampled:
+                self._paddings.append(PaddingCount(batch, self._pad_id))
         elif shape:
             self._samples += shape[0]
-        if padding is not None:
-            self._padding = (self._padding or 0) + padding
-            if 2 * padding > (tokens or 0):
-                self._overhang += count_overhang(batch, self._pad_id)
+
+    def _sum_padding(self) -> tuple[int | None, int]:
+        """The step's padding and overhang. They are known only if they are for each of its batches."""
+        positions = overhang = 0
+        for count in self._paddings:
+            padding = count.result()
+            if padding is None:
+                return None, 0
+            positions += padding.positions
+            overhang += padding.overhang
+        return (positions if self._paddings else None), overhang
 
     def count_pass(self, shape: Shape | None, *, in_stages: bool) -> None:
         self._batch_is_unused, self._window.in_stages = False, in_stages
@@ -84,6 +92,7 @@ class Steps:
     def end(self, number: int) -> Step:
         """It ends at the last boundary."""
         wall, log, times = self._timer.end_step(number)
+        padding, overhang = self._sum_padding()
         step = Step(
             step=number,
             at=0,
@@ -93,12 +102,12 @@ class Steps:
             shape=self._shape,
             tokens=self._tokens,
             samples=self._samples,
-            padding=self._padding,
-            overhang=self._overhang,
+            padding=padding,
+            overhang=overhang,
             merged=self.is_merged,
         )
-        self._shape = self._tokens = self._padding = None
-        self._overhang = self._samples = 0
+        self._shape = self._tokens = None
+        self._samples, self._paddings = 0, []
         self.is_merged = False
         return step
 
@@ -133,6 +142,7 @@ class Steps:
     def close(self) -> None:
         if self._busy:
             self._busy.stop()
+        self._read_late_timings()
 
 
 def _seconds(nanoseconds: float) -> float:

@@ -178,3 +178,27 @@ def trap():
     if CARD:
         pytest.skip("only the plug-in has a trap")
     _plugin().Trap()
+
+
+def time_events():
+    """Make events behave as CUDA's. Paddle gives a plug-in's no `elapsed_time`, and waits for one that is dropped."""
+    import paddle
+
+    if CARD:
+        return
+    between, recorded = _plugin().MillisecondsBetween, []
+    between.restype = ctypes.c_double
+    events = paddle.base.core.CustomDeviceEvent
+    record = events.record
+
+    def elapsed_time(start, end):
+        milliseconds = between(ctypes.c_void_p(start.raw_event), ctypes.c_void_p(end.raw_event))
+        if milliseconds < 0:
+            raise OSError("the device has not got to both events")
+        return milliseconds
+
+    def record_and_keep(event, stream):
+        recorded.append(event)
+        record(event, stream)
+
+    events.elapsed_time, events.record = elapsed_time, record_and_keep

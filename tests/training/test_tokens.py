@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.capture.tokens import count_tokens
+from paddle_trainer.capture.tokens import PaddingCount, count_positions
 from paddle_trainer.trace.records import Step
 from tests.support import models, stack
 from tests.support.training import keep_logs, make_trainer, records, step_logs
@@ -107,12 +107,17 @@ def formers_batches(folder):
     return batches
 
 
+def count_tokens(batch, pad_id):
+    padding = PaddingCount(batch, pad_id).result()
+    return count_positions(batch), padding and padding.positions
+
+
 def real_tokens(folder):
     counts = {}
     for name, batch in (formers_batches if stack.FORMERS else paddlenlp_batches)(folder).items():
         tensors = paddle.utils.map_structure(paddle.to_tensor, batch)
         for form, each in (("arrays", batch), ("tensors", tensors)):
-            positions, padding = count_tokens(each, None, may_read=True)
+            positions, padding = count_tokens(each, None)
             assert padding, name
             counts[name, form] = positions - padding
     return counts
@@ -128,7 +133,22 @@ def test_every_packed_form_has_the_tokens_of_its_texts(request, tmp_path, where)
 @pytest.mark.parametrize(("pad_id", "padding"), [(None, None), (0, 2)])
 def test_positions_that_count_on_through_the_padding_tell_nothing(pad_id, padding):
     batch = {"input_ids": np.array([[7, 7, 0, 0]]), "position_ids": np.arange(4)[None]}
-    assert count_tokens(batch, pad_id, may_read=True) == (4, padding)
+    assert count_tokens(batch, pad_id) == (4, padding)
+
+
+def count_odd_tensors():
+    mask = np.array([[1, 1, 1, 0], [1, 0, 0, 0]])
+    additive = paddle.to_tensor(np.where(mask, 0, -1e4), "float32").astype("bfloat16")
+    wide = paddle.to_tensor(np.pad(mask, ((0, 0), (3, 0)), constant_values=1))
+    ids = paddle.ones([2, 4], "int64")
+    masks = (additive, wide[:, 3:], paddle.to_tensor(mask.T).T)
+    counts = [count_tokens({"input_ids": ids, "attention_mask": each}, None) for each in masks]
+    return counts, count_tokens({"input_ids": paddle.zeros([2, 0], "int64")}, 0)
+
+
+@pytest.mark.parametrize("where", ["isolated", "on_device"])
+def test_masks_in_bfloat16_views_and_empty_batches_are_read_rightly(request, where):
+    assert request.getfixturevalue(where)(count_odd_tensors) == ([(8, 4)] * 3, (0, None))
 
 
 def train_packed(output_dir):

@@ -122,13 +122,8 @@ C_Status BlockingCopy(C_Device, void* target, const void* source, size_t size) {
   return Health();
 }
 
-// The host's memory is pageable, so as on CUDA a copy to it blocks even on a stream.
-C_Status CopyToHost(C_Device device, C_Stream stream, void* target, const void* source, size_t size) {
-  Drain(stream);
-  return BlockingCopy(device, target, source, size);
-}
-
-C_Status CopyWithinDevice(C_Device, C_Stream stream, void* target, const void* source, size_t size) {
+// To the host too, as to pinned memory on CUDA: the target must stay until the copy is done.
+C_Status CopyOnStream(C_Device, C_Stream stream, void* target, const void* source, size_t size) {
   return LaunchBrief(stream, [=] { std::memmove(target, source, size); });
 }
 
@@ -140,13 +135,13 @@ C_Stream StreamFilling(const void* address) {
 }
 
 C_Status BlockingCopyWithinDevice(C_Device device, void* target, const void* source, size_t size) {
-  if (C_Stream stream = StreamFilling(source)) return CopyWithinDevice(device, stream, target, source, size);
+  if (C_Stream stream = StreamFilling(source)) return CopyOnStream(device, stream, target, source, size);
   return BlockingCopy(device, target, source, size);
 }
 
 // As on CUDA, the source is staged, and the caller may free it at once.
 C_Status CopyFromHost(C_Device device, C_Stream stream, void* target, const void* source, size_t size) {
-  if (IsIdle(stream)) return CopyWithinDevice(device, stream, target, source, size);
+  if (IsIdle(stream)) return CopyOnStream(device, stream, target, source, size);
   const char* bytes = static_cast<const char*>(source);
   return Launch(stream, [target, staged = std::vector<char>(bytes, bytes + size)] {
     std::memcpy(target, staged.data(), staged.size());
@@ -231,8 +226,7 @@ void ProvideStreams(C_DeviceInterface& table) {
   table.memory_copy_h2d = table.memory_copy_d2h = BlockingCopy;
   table.memory_copy_d2d = BlockingCopyWithinDevice;
   table.async_memory_copy_h2d = CopyFromHost;
-  table.async_memory_copy_d2h = CopyToHost;
-  table.async_memory_copy_d2d = CopyWithinDevice;
+  table.async_memory_copy_d2h = table.async_memory_copy_d2d = CopyOnStream;
   ProvideEvents(table);
 }
 
@@ -256,4 +250,9 @@ extern "C" size_t Synchronizations() { return synchronizations; }
 
 extern "C" void KeepBusy(C_Stream stream, double seconds) {
   Launch(stream, [seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+}
+
+extern "C" double MillisecondsBetween(C_Event start, C_Event end) {
+  if (!start->last || !end->last || !start->last->is_reached || !end->last->is_reached) return -1;
+  return std::chrono::duration<double, std::milli>(end->last->time - start->last->time).count();
 }

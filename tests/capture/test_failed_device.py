@@ -1,0 +1,151 @@
+"""After an error in a kernel, the program gets its own traceback and exit status, and the trace says that it failed."""
+
+import contextlib
+import traceback
+from pathlib import Path
+
+import paddle
+import pytest
+
+import paddle_trainer
+from paddle_trainer import GPUMemoryMonitor, Tracer, TrainerMemoryTracker
+from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.capture.tokens import PaddingCount
+from paddle_trainer.trace.records import Failure
+from tests.support import device, like_cuda, stack
+from tests.support.programs import run_python
+from tests.support.ranks import run_ranks
+from tests.support.training import PlantedMlp, plant, records, tensor_of
+
+pytestmark = device.needs_plugin
+PACKAGE = Path(paddle_trainer.__file__).parent
+
+
+def trap_at_call(number):
+    """It leaves a chunk in the cache, so that there is something to free."""
+    calls = iter(range(1, 1000))
+
+    def count():
+        if next(calls) == number:
+            tensor_of(8)
+            device.trap()
+
+    return count
+
+
+@contextlib.contextmanager
+def the_programs_own_error():
+    with pytest.raises(OSError, match="CustomDevice") as raised:
+        yield
+    assert raised.value.__context__ is None
+    frames = traceback.extract_tb(raised.value.__traceback__)
+    *_, innermost = (frame for frame in frames if "/paddle/" not in frame.filename)
+    # A wrapper of Paddle's call is in the traceback too, but only passes it on.
+    assert PACKAGE not in Path(innermost.filename).parents or "call(" in innermost.line, innermost
+
+
+def train_into_a_trap(output_dir, phase, step, has_events=False):
+    if has_events:
+        like_cuda.time_steps_with_events()
+    trainer = plant(output_dir, phase, trap_at_call(step))
+    with the_programs_own_error():
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("phase", "step", "has_events"),
+    [("forward", 1, False), ("forward", 2, True), ("backward", 3, False), ("other", 2, False), ("other", 2, True)],
+)
+def test_a_trainer_raises_the_devices_error(on_device, tmp_path, phase, step, has_events):
+    on_device(train_into_a_trap, tmp_path, phase, step, has_events)
+    assert summarize(tmp_path).status == "failed"
+    assert [failure.error for failure in records(tmp_path, Failure)] == ["OSError"]
+
+
+def loop(in_forward=lambda: None, between_steps=lambda: None, wrap=lambda model: model):
+    model = wrap(PlantedMlp(in_forward))
+    optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+    for _ in range(8):
+        model(paddle.ones([4, 16])).mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        between_steps()
+
+
+def loop_into_a_trap(folder, where, has_events):
+    if has_events:
+        like_cuda.time_steps_with_events()
+    with the_programs_own_error(), Tracer(folder):
+        loop(**{where: trap_at_call(2)})
+
+
+@pytest.mark.parametrize("has_events", [False, True], ids=["synchronising", "events"])
+@pytest.mark.parametrize("where", ["in_forward", "between_steps"])
+def test_a_traced_loop_raises_the_devices_error(on_device, tmp_path, where, has_events):
+    on_device(loop_into_a_trap, tmp_path / "trace", where, has_events)
+    assert summarize(tmp_path / "trace").status == "failed"
+
+
+def ranks_into_a_trap(folder):
+    paddle.distributed.init_parallel_env()
+    with the_programs_own_error(), Tracer(folder):
+        loop(between_steps=trap_at_call(5))
+
+
+def test_ranks_whose_waiting_is_being_timed_raise_the_devices_error(start_on_device, tmp_path):
+    run_ranks(start_on_device, ranks_into_a_trap, tmp_path / "trace")
+
+
+def go_on_after_a_trap(folder):
+    kept = tensor_of(1)  # noqa: F841
+    with GPUMemoryMonitor() as monitor, TrainerMemoryTracker(), Tracer(folder), contextlib.suppress(OSError):
+        loop(trap_at_call(2))
+    with TrainerMemoryTracker(stage="eval") as tracker:
+        pass
+    return monitor.get_peak_stats().allocated, tracker.metrics["eval_mem_tensor_peak"]
+
+
+def test_a_program_that_catches_the_error_goes_on_and_can_still_measure(on_device, tmp_path):
+    assert all(on_device(go_on_after_a_trap, tmp_path / "trace"))
+
+
+def trap_while_a_mask_is_copied():
+    device.make_asynchronous()
+    batch = {"input_ids": paddle.ones([4, 16]), "attention_mask": paddle.ones([4, 16])}
+    device.keep_busy(1)
+    under_way = PaddingCount(batch, None)
+    device.trap()
+    return under_way.result(), PaddingCount(batch, None).result()
+
+
+def test_padding_is_unknown_once_the_device_has_failed(on_device):
+    assert on_device(trap_while_a_mask_is_copied) == (None, None)
+
+
+SCRIPT = """
+import paddle
+from tests.support import device
+
+device.select(device.NAME)
+model = paddle.nn.Linear(16, 3)
+optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+batch = paddle.ones([4, 16])
+for step in range(4):
+    if step == 2:
+        paddle.zeros([1 << 21])
+        device.trap()
+    model(batch).mean().backward()  # the line that fails
+    optimizer.step()
+"""
+
+
+@pytest.mark.device
+@pytest.mark.skipif(stack.OLD_PADDLE, reason="Paddle 2 does not count a plug-in device's memory")
+def test_under_run_the_process_ends_with_its_traceback_and_status(device_environment, tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    command = ("-m", "paddle_trainer", "run", "--trace-dir", "trace", "job.py")
+    done = run_python(*command, cwd=tmp_path, **device_environment)
+
+    assert done.returncode == 1, done.stderr
+    assert "the line that fails" in done.stderr and done.stderr.count("Traceback") == 1
+    assert summarize(tmp_path / "trace").status == "failed"
