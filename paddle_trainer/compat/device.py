@@ -75,7 +75,7 @@ class Device:
             paddle.device.synchronize(str(self))
 
     def wait(self) -> bool:
-        """Wait for all queued work, and say whether the device still works. An error is left for the program to meet."""
+        """Wait for all queued work, and say whether the device still works. The program will meet an error itself."""
         try:
             self.synchronize()
         except DeviceError:
