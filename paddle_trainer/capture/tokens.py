@@ -8,13 +8,14 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from paddle_trainer.compat.device import is_on_host
 from paddle_trainer.compat.host_copy import HostCopy, view_if_on_host
 from paddle_trainer.nesting import ARRAYS, on_host
 from paddle_trainer.protocols import Array, Shape
 from paddle_trainer.trace.records import LongRow
 
 Text = Mapping[str, Array]  # `input_ids`, and what goes with them
-Signs = dict[str, Array]  # the arrays of a text that can show its padding, each with one value a position
+Signs = dict[str, Any]  # the arrays of a text that can show its padding, each with one value a position
 Flags = NDArray[np.bool_]
 _FAR_LONGER = 2
 _MOST_PARTS = 32  # a longer list holds rows
@@ -47,12 +48,18 @@ class PaddingCount:
     """Counts a batch's padding without waiting: at once if it is on the host, or else once a copy has arrived there."""
 
     def __init__(self, batch: object, pad_id: int | None) -> None:
-        texts = list(_texts(batch))
         self._pad_id = pad_id
-        self._shapes = [tuple(text["input_ids"].shape) for text in texts]
-        self._copy: HostCopy | None = HostCopy([_signs(text, pad_id) for text in texts])
+        self._copy: HostCopy | None = None
         self._padding: Padding | None = None
-        self.result()  # the program may reuse or free the host's memory
+        self._shapes: list[Shape] = []
+        signs = []
+        for text in _texts(batch):
+            self._shapes.append(tuple(text["input_ids"].shape))
+            signs.append(_signs(text, self._shapes[-1], pad_id))
+        if all(isinstance(array, np.ndarray) for each in signs for array in each.values()):
+            self._padding = self._count(signs)
+        else:
+            self._copy = HostCopy(signs)
 
     def result(self) -> Padding | None:
         """None if the batch does not show it, or the device has not yet got to the copy."""
@@ -80,8 +87,9 @@ def find_long_row(batch: object, pad_id: int | None) -> LongRow | None:
     text = next(_texts(batch), None)
     if text is None:
         return None
-    signs = {name: on_host(array) for name, array in _signs(text, pad_id).items()}
-    flags = _padding(signs, tuple(text["input_ids"].shape), pad_id)
+    shape = tuple(text["input_ids"].shape)
+    signs = {name: on_host(array) for name, array in _signs(text, shape, pad_id).items()}
+    flags = _padding(signs, shape, pad_id)
     if flags is None or flags.ndim != 2 or len(flags) < 2:
         return None
     lengths = np.count_nonzero(~flags, axis=1)
@@ -102,25 +110,29 @@ def _texts(batch: object) -> Iterator[Text]:
                 yield from _texts(part)
 
 
-def _signs(text: Text, pad_id: int | None) -> Signs:
+def _signs(text: Text, shape: Shape, pad_id: int | None) -> Signs:
     """Chosen by their shapes alone. Those that lie on the host are arrays."""
-    shape = tuple(text["input_ids"].shape)
     if not shape or not math.prod(shape):
         return {}
     if any(isinstance(array, paddle.Tensor) and array.is_dist() for array in text.values()):
         return {}  # reading a tensor that is spread over ranks would start a collective
+    mask = text.get("attention_mask")
+    if isinstance(mask, ARRAYS) and _is_square(mask, shape):
+        return {"attention_mask": _diagonal(view_if_on_host(mask), shape)}
     signs = {}
     for name in _SIGNS_OF_PADDING:
         array = text.get(name)
-        if not isinstance(array, ARRAYS):
-            continue
-        if name == "attention_mask" and _is_square(array, shape):
-            signs[name] = _diagonal(view_if_on_host(array), shape)
-        elif math.prod(array.shape) == math.prod(shape):
-            signs[name] = view_if_on_host(array)
+        if isinstance(array, ARRAYS) and math.prod(array.shape) == math.prod(shape):
+            signs[name] = _read_if_on_host(array)
+            if name != "position_ids":  # only these may turn out to tell nothing
+                return signs
     if pad_id is not None:
-        signs["input_ids"] = view_if_on_host(text["input_ids"])
+        signs["input_ids"] = _read_if_on_host(text["input_ids"])
     return signs
+
+
+def _read_if_on_host(array: Any) -> Any:
+    return array.numpy() if isinstance(array, paddle.Tensor) and is_on_host(array) else array
 
 
 def _is_square(mask: Array, shape: Shape) -> bool:

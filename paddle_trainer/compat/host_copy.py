@@ -50,10 +50,7 @@ class HostCopy:
         self._event: paddle.device.Event | None = None
         self._copies: list[Tensor] = []
         self._value: object = None
-        tensors = list(tensors_in(value))
-        if not tensors:
-            self._value = value
-        elif all(map(_is_on_current_device, tensors)):
+        if all(map(_is_on_current_device, tensors_in(value))):
             with contextlib.suppress(DeviceError, MemoryError):
                 self._start(value)
 

@@ -8,7 +8,7 @@ from tests.support import device, stack
 from tests.support.device import set_device_capacity
 from tests.support.training import callback, keep_logs, make_trainer, plant, step_logs, tensor_of
 
-RETRY_WARNING = "released its cache and retried at least 1 time"
+RETRY_WARNING = "released its cache and retried at least 1 time (a lower bound"
 
 
 def watch_a_spike():
