@@ -92,27 +92,43 @@ class Calls:
             finally:
                 self.is_deaf = False
 
+        patch: Call = heard
         if isinstance(owner, ModuleType):  # pickle looks a function up in the module that it claims
             heard.__module__ = owner.__name__
-        patch = _OutermostCall(self, original, heard) if owner is paddle.nn.Layer else heard
+        elif owner is paddle.nn.Layer:
+            patch = _LayersCall(heard, owner, name, self)
+        else:
+            patch = _Method(heard, owner, name, self)
         self._patches.enter_context(replaced(owner, name, patch))
 
 
-class _OutermostCall:
-    """`Layer.__call__`. A layer inside a layer gets the original itself, so that it takes no more of the stack."""
+class _Method:
+    """A wrapped method that pickles by its name. dill would copy a function whole, with the session in its closure."""
 
-    def __init__(self, calls: Calls, original: Call, heard: Call) -> None:
-        self._calls, self._original, self._heard = calls, original, heard
+    def __init__(self, heard: Any, owner: object, name: str, calls: Calls) -> None:
+        functools.update_wrapper(self, heard.__wrapped__)
+        self._heard, self._original, self._place, self._calls = heard, heard.__wrapped__, (owner, name), calls
 
-    def __get__(self, layer: object, kind: type | None = None) -> Call:
-        if layer is None:
-            return self._heard
-        calls = self._calls
-        is_inside = calls.is_deaf or threading.get_ident() != calls._thread
-        return MethodType(self._original if is_inside else self._heard, layer)
+    def __get__(self, instance: object, kind: type | None = None) -> Call:
+        return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._heard(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._original, name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, self._place
+
+
+class _LayersCall(_Method):
+    def __get__(self, instance: object, kind: type | None = None) -> Call:
+        """A layer inside a layer gets the original, so that it takes no more of the stack."""
+        if instance is None:
+            return self
+        is_inside = self._calls.is_deaf or threading.get_ident() != self._calls._thread
+        return MethodType(self._original if is_inside else self, instance)
 
 
 def _family(kind: type) -> Iterator[type]:

@@ -146,8 +146,11 @@ for number in wanted:
 """),
     "times its steps out": Program("""
 import random
-def time_out(*_):
-    raise TimeoutError
+def time_out(_, frame):
+    if "/lib/python" in frame.f_code.co_filename:  # Paddle itself loses one in some thousands
+        signal.setitimer(signal.ITIMER_REAL, 0.0001)
+    else:
+        raise TimeoutError
 signal.signal(signal.SIGALRM, time_out)
 caught = 0
 for _ in range(200):
@@ -158,7 +161,6 @@ for _ in range(200):
             step()
     except TimeoutError:
         caught += 1
-        paddle.set_grad_enabled(True).__enter__()
 print(caught)
 """),
     "saves from a handler": Program("""
@@ -268,6 +270,7 @@ for _ in range(60):
 """),
     "has no standard error": Program("train()", command="{python} job.py 2>&-"),
     "removes the folder that it started in": Program("""
+train()
 os.mkdir("gone")
 os.chdir("gone")
 os.rmdir("../gone")

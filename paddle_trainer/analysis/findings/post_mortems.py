@@ -297,7 +297,7 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     else:
         event = f"The process died {place}, with no exception."
         if digest.header.version >= _RECORDS_SIGNALS:
-            event += " It had no warning, as with SIGKILL."
+            event += " That leaves SIGKILL, or an exit in native code."
         advice = [_READ_THE_LOG]
     room = _last_room(digest)
     could_be_the_kernel = worker.signal in (None, "SIGKILL") if worker else not (crash or rank.signal)
