@@ -9,6 +9,7 @@ from typing import Protocol
 
 import paddle
 import psutil
+from msgspec.structs import replace
 
 from paddle_trainer import __version__
 from paddle_trainer.capture.census import Census
@@ -53,7 +54,7 @@ def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = 
         run=_name_run(is_setting_up=is_setting_up),
         rank=paddle.distributed.get_rank(),
         world_size=paddle.distributed.get_world_size(),
-        started=time.time_ns(),
+        started=0,
         process=this_process(),
         software=versions | program.describe_software(),
         device=str(recorder.device),
@@ -70,7 +71,7 @@ def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = 
             "workers": SAMPLED if program.has_workers else UNAVAILABLE,
         },
     )
-    return redacted(header)
+    return replace(redacted(header), started=time.time_ns())  # last, since the run's clock starts next
 
 
 def _name_run(*, is_setting_up: bool) -> str:

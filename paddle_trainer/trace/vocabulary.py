@@ -17,7 +17,7 @@ _TEXT = (
     # Training
     "acc accuracy act action activation adam advantage all alpha auc aux average avg backward best beta bias bleu ce "
     "checkpoint ckpt coef config cost count counter decay delta dev dice ema end epoch err error eval evaluation "
-    "factor final first forward gamma global grad gradient hist history infer iou iter iteration kl last latest "
+    "factor final first fleet forward gamma global grad gradient hist history infer iou iter iteration kl last latest "
     "learning level list loader local log logit loss lr mae max mean memory metric min miou mode moment momentum mse "
     "neg negative new next nll num obs old opt optim optimizer param parameter past per perplexity positive ppl "
     "precision pred predict prediction prev prob probability queue rank rate recall reg replay result reward rouge "
@@ -32,7 +32,7 @@ _TEXT = (
     "relu res residual rnn rope rotary route router rpn se self shared short shortcut sigmoid silu skip softmax stage "
     "stem tanh tip transformer transition unit up upsample yolo "
     # Joining words
-    "and by extra has is no of other to use with "
+    "and by extra has is no of other to use using with "
 )
 _WORDS = frozenset(_TEXT.split())
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
