@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import ParamSpec, TextIO, TypeVar
 
 from paddle_trainer.runtime.descriptors import file_behind_standard_error
@@ -72,7 +73,9 @@ def report_fault(error: Exception, where: str) -> None:
     logger.debug("Fault in %s", where, exc_info=error)
     if (fault := (kind, frame.f_code, line)) not in _reported:
         _reported.add(fault)
-        logger.warning("Tracing failed in %s (%s: %s). Training goes on; some figures are missing.", where, kind, error)
+        # Its line, since its message may quote the program's data.
+        cause = f"{kind} at {Path(frame.f_code.co_filename).name}:{line}"
+        logger.warning("Tracing failed in %s (%s). Training goes on; some figures are missing.", where, cause)
 
 
 def harmless(function: Callable[P, R]) -> Callable[P, R | None]:

@@ -1,6 +1,7 @@
 """Measures every layer during one forward and backward pass."""
 
 import contextlib
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -31,9 +32,12 @@ from paddle_trainer.compat.tensors import after_release, forget_release
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, Layer, Shape, Tensor
+from paddle_trainer.runtime.recursion import MoreRecursion
+from paddle_trainer.runtime.signals import native_callback
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import EXACT, AnyRecord, Note
 
+_MORE_FRAMES_FOR_EACH = 2  # of the program's, since here every call of a layer is wrapped
 _PROBE = "_paddle_trainer_probe"
 
 
@@ -206,7 +210,8 @@ class LayerProfile:
         self._lines = LineProfile(meter, recorder.device, self._count, lambda: self._running[-1].name)
         self._since = self._now()
         self._is_closed = self._is_deriving = False
-        self._patches = contextlib.ExitStack()
+        self._patches, self._stack_room = contextlib.ExitStack(), contextlib.ExitStack()
+        self._stack_room.enter_context(MoreRecursion(_MORE_FRAMES_FOR_EACH * sys.getrecursionlimit()))
         self._follow_calls()
 
     def _follow_calls(self) -> None:
@@ -330,11 +335,13 @@ class LayerProfile:
                 maker.unsettled += size
                 after_release(tensor, _PROBE, partial(self._after_release, maker, size))
 
+    @native_callback
     def _before_release(self, identity: int, _: object) -> None:
         self._known.pop(identity, None)
         if self._in_forward:
             self._running[-1].activations += self._change()
 
+    @native_callback
     def _after_release(self, maker: _Account, size: int) -> None:
         if self._in_forward:
             freed = -self._change()
@@ -343,6 +350,7 @@ class LayerProfile:
             maker.unsettled -= credited
             self._running[-1].activations -= freed - credited
 
+    @native_callback
     @harmless
     def _arrive(self, maker: _Account, gradient: Tensor) -> None:
         if not self._is_deriving:
@@ -400,6 +408,7 @@ class LayerProfile:
     def close(self) -> None:
         self._in_forward, self._is_closed = False, True
         self._patches.close()
+        self._stack_room.close()
         self._lines.close()
         self._end_stretch()
         for reference in list(self._known.values()):

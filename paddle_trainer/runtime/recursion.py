@@ -2,24 +2,37 @@
 
 import sys
 
-WRAPPERS_FRAMES = 100  # those around an outermost call, and what our code calls at the program's deepest point
+_WRAPPERS_FRAMES = 100  # those around an outermost call, and what our code calls at the program's deepest point
+_HIGHEST_LIMIT = 2**30
+
+
+class _Limit:
+    """Python's recursion limit, as the program's own plus the frames that we have added."""
+
+    def __init__(self) -> None:
+        self._programs = self._ours = sys.getrecursionlimit()
+        self._added = 0
+
+    def add(self, frames: int) -> None:
+        current = sys.getrecursionlimit()
+        if current != self._ours:  # the program has set it
+            self._programs = current
+        self._added += frames
+        self._ours = max(min(self._programs + self._added, _HIGHEST_LIMIT), self._programs)
+        sys.setrecursionlimit(self._ours)
+
+
+_limit = _Limit()
 
 
 class MoreRecursion:
-    """Inside, the recursion limit is higher by so many frames. A limit that the program sets meanwhile stays."""
+    """Inside, the recursion limit is higher by so many frames. Such blocks may end in any order."""
 
-    __slots__ = ("_earlier", "_frames")
-
-    def __init__(self, frames: int = WRAPPERS_FRAMES) -> None:
+    def __init__(self, frames: int = _WRAPPERS_FRAMES) -> None:
         self._frames = frames
 
     def __enter__(self) -> None:
-        self._earlier = sys.getrecursionlimit()
-        sys.setrecursionlimit(self._raised())
+        _limit.add(self._frames)
 
     def __exit__(self, *_: object) -> None:
-        if sys.getrecursionlimit() == self._raised():
-            sys.setrecursionlimit(self._earlier)
-
-    def _raised(self) -> int:
-        return min(self._earlier + self._frames, 2**31 - 1)
+        _limit.add(-self._frames)

@@ -15,6 +15,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.planning.budget import MemoryBudget
 from paddle_trainer.protocols import Batch, Call, CallbackHandler, Layer, Trainer
+from paddle_trainer.runtime.recursion import MoreRecursion
 from paddle_trainer.session.session import Session
 from paddle_trainer.session.tracer import handed_over, is_listening
 from paddle_trainer.session.tracker import SessionTracker
@@ -166,7 +167,7 @@ class _Loop:
 
     def _stage(self, stage: str, call: Call, /, *args: object, **kwargs: object) -> object:
         tracker = self._adapter.tracker
-        with tracker.holding(stage):
+        with tracker.holding(stage), MoreRecursion():
             try:
                 result = call(*args, **kwargs)
             except BaseException as error:
