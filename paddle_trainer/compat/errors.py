@@ -4,20 +4,31 @@ import re
 import signal
 import traceback
 
+from paddle_trainer.compat.device import current_device
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Layer
 from paddle_trainer.units import GIB, KIB, MIB, TIB
 
+_CUDA_RAN_OUT = r"CUDA error\(2\)|_STATUS_ALLOC_FAILED|Failed, (cuda|hip) error \S+ 'out of memory'"
 # Forward raises MemoryError. Backward and some operators wrap the same failure in an OSError or a RuntimeError.
 _WRAPPED = re.compile(
-    r"ResourceExhausted|Out of memory error on|CUDA error\(2\)|_STATUS_ALLOC_FAILED|std::bad_alloc"
+    rf"ResourceExhausted|Out of memory error on|{_CUDA_RAN_OUT}|std::bad_alloc"
     r"|failed to map segment from shared object|[Cc]annot allocate memory"
 )
-_ON_DEVICE = re.compile(r"Out of memory error on (?!CPU|cpu)|CUDA error\(2\)|_STATUS_ALLOC_FAILED")
+# NCCL_CHECK writes "NCCL error FILE:LINE 'TEXT'", and PADDLE_ENFORCE_GPU_SUCCESS "NCCL error(CODE), TEXT".
+_NCCL = r"NCCL error(\(\d+\), | \S+ ')"
+_CUDA_FAILED_IN_NCCL = re.compile(rf"{_NCCL}unhandled cuda error")
+_ROOM_FOR_NCCL = 2 * GIB  # its buffers and the CUDA context, which Paddle's counters leave out
+_ON_DEVICE = re.compile(rf"Out of memory error on (?!CPU|cpu)|{_CUDA_RAN_OUT}|{_CUDA_FAILED_IN_NCCL.pattern}")
 _REQUEST = re.compile(r"(?:Cannot allocate|Unable to allocate|Fail to alloc memory of) ([\d.]+) ?([kKMGT]?)")
 _WORKER_DIED = re.compile(r"DataLoader process \(pid .*?\) exited(?: is killed by signal: ([\w -]+))?", re.DOTALL)
 _SHARED_MEMORY_IS_FULL = "insufficient shared storage space"  # after a SIGBUS this stands where the pid should
-_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|gloo.*Timed out|NCCL error\([26]\)|ncclRemoteError")
+_PEER_IS_GONE = re.compile(
+    r"gloo.*(Connection (closed|reset) by peer|Timed out|Broken pipe)"
+    # Before NCCL 2.13 a closed socket is a system error. So is a full /dev/shm, of which Paddle adds the detail.
+    rf"|{_NCCL}(remote process exited|unhandled system error(?!.*No space left on device))"
+    r"|TCP (send error|receive error|connection reset by peer)\. Details"  # the store, which rank 0 serves
+)
 _UNITS = {"": 1, "K": KIB, "M": MIB, "G": GIB, "T": TIB}  # Paddle writes "MB" and means MiB
 
 
@@ -51,16 +62,27 @@ def cause_of(error: BaseException) -> tuple[str, str | None]:
     worker_died, worker_signal = _dead_worker(error) or (False, None)
     if worker_died:
         return "worker_died", worker_signal
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or _has_nccl_run_out(error):
         return "out_of_memory", None
     if not isinstance(error, Exception):
         return "interrupted", None
     return "peer_lost" if _PEER_IS_GONE.search(_message(error)) else "error", None
 
 
+@harmless
+def _has_nccl_run_out(error: BaseException) -> bool:
+    """NCCL has one text for every failure of CUDA, so the card must be full too. No step can be redone after it."""
+    if not _CUDA_FAILED_IN_NCCL.search(_message(error)):
+        return False
+    device = current_device()
+    capacity = device.capacity()
+    return capacity is not None and capacity - device.reserved().current() < min(_ROOM_FOR_NCCL, capacity // 4)
+
+
 def _message(error: BaseException) -> str:
     """Only of the classes that Paddle's own code raises: any other's `__str__` may fail."""
-    return str(error) if isinstance(error, RuntimeError | SystemError | OSError) else ""
+    is_paddles = isinstance(error, RuntimeError | SystemError | OSError) or type(error) is ValueError
+    return str(error) if is_paddles else ""
 
 
 @harmless
