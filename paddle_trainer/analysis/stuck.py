@@ -1,19 +1,35 @@
-"""Reads the stacks of a stall: which line is stuck, or in which collective the rank only waits."""
+"""Reads the stacks of a stall: which line is stuck, whether it is the program's own business, or what it waits for."""
 
 import re
 from itertools import takewhile
 
 from paddle_trainer.trace.frames import describe_frame, is_plumbing, scripts_line
-from paddle_trainer.trace.records import Frame, Stack, Stall
+from paddle_trainer.trace.records import DEVICE_READ, OWN_CODE, WORK, Frame, Header, Stack, Stall
 
 _COLLECTIVE = re.compile(
     r"all_?(reduce|gather|to_?all)|reduce_scatter|broadcast|barrier|scatter|gather|reduce|send|recv"
 )
 _NAMES = {"allreduce": "all-reduce", "allgather": "all-gather", "alltoall": "all-to-all"}
+_WORKING_FOLDERS = (
+    "io/",
+    "reader/",
+    "batch.py",
+    "nn/layer/layers.py",
+    "jit/",
+    "optimizer/",
+    "amp/grad_",
+    "framework/io",
+)
+_BACKWARD = ("backward", "grad")
+# Paddle's functions that return only once the device has caught up.
+_DEVICE_READS = frozenset(
+    ("item", "_float_", "_int_", "_long_", "_index_", "__nonzero__", "__array__", "cpu", "to_tensor", "synchronize")
+)
 
 
 def _is_in(frame: Frame, folder: str) -> bool:
-    return f"/paddle/{folder}" in frame.file.replace("\\", "/")
+    """A user's folder may be named "paddle" too, as it is in Paddle's images."""
+    return f"/paddle/{folder}" in frame.file.replace("\\", "/") and is_plumbing(frame.file)
 
 
 def _training(stall: Stall) -> list[Frame]:
@@ -22,6 +38,42 @@ def _training(stall: Stall) -> list[Frame]:
 
 def _called_by_the_user(stack: list[Frame]) -> list[Frame]:
     return list(takewhile(lambda frame: is_plumbing(frame.file), stack))
+
+
+def activity_in(stack: list[Frame], header: Header) -> str:
+    if header.device != "cpu" and _reads_device(stack):
+        return DEVICE_READ
+    return WORK if is_in_work(stack, header) else OWN_CODE
+
+
+def is_in_work(stack: list[Frame], header: Header) -> bool:
+    """A Trainer's stage ends with its work. A program's own loop has no visible end, so only the stack tells."""
+    return header.has_trainer or collective_in(stack) is not None or any(map(_is_work, stack))
+
+
+def activity_of(stall: Stall, header: Header) -> str:
+    """A dump that is still in the side file has only its stacks."""
+    if stall.held_gil and stall.activity == WORK and not stall.has_ended:
+        return activity_in(_training(stall), header)
+    return stall.activity
+
+
+def _reads_device(stack: list[Frame]) -> bool:
+    return any(_is_in(frame, "") and frame.function in _DEVICE_READS for frame in _called_by_the_user(stack))
+
+
+def _is_work(frame: Frame) -> bool:
+    if frame.function == "forward" or any(_is_in(frame, folder) for folder in _WORKING_FOLDERS):
+        return True
+    return _is_in(frame, "") and frame.function in _BACKWARD
+
+
+def is_making_a_batch(stall: Stall) -> bool:
+    """Whether a loader is stuck in code that no other rank can be holding up."""
+    if not (waits_for_loader(stall) and _stuck_loaders(stall)):
+        return False
+    frames = stuck_frames(stall)
+    return not (collective_in(frames) or _reads_device(frames))
 
 
 def collective_of(stall: Stall) -> str | None:

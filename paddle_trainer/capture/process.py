@@ -41,28 +41,28 @@ class Backoff:
 
 
 class _WorkerGauge:
+    """Two threads sample, and neither waits for the other: reading a worker's page tables can take long."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._peak = 0
+        self._peaks: dict[int, int] = {}  # by thread, so that no thread overwrites another's
         self._next_sample = 0.0
         self.unreported: tuple[int, int] | None = None
 
     def sample(self) -> None:
-        with self._lock:
-            started = time.monotonic()
-            if measured := measure_workers():
-                self.unreported = measured
-                self._peak = max(self._peak, measured[0])
-            self._next_sample = started + (time.monotonic() - started) * _REST_PER_SECOND_OF_WORK
+        started, thread = time.monotonic(), threading.get_ident()
+        measured = measure_workers()
+        if measured:
+            self.unreported = measured
+            self._peaks[thread] = max(self._peaks.get(thread, 0), measured[0])
+        self._next_sample = started + (time.monotonic() - started) * _REST_PER_SECOND_OF_WORK
 
     def sample_if_rested(self) -> None:
         if time.monotonic() >= self._next_sample:
             self.sample()
 
     def take(self) -> tuple[int, int]:
-        with self._lock:
-            peak, self._peak = self._peak, 0
-        return 0, peak
+        peaks, self._peaks = self._peaks, {}
+        return 0, max(peaks.copy().values(), default=0)
 
 
 class _PerStep:

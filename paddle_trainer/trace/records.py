@@ -21,6 +21,11 @@ EXACT: Final = "exact"
 SAMPLED: Final = "sampled"
 UNAVAILABLE: Final = "unavailable"
 
+# What the training thread does in a pause.
+WORK: Final = "work"  # a loader, a model, backward, an optimizer, a collective, or anything that a Trainer calls
+DEVICE_READ: Final = "device_read"  # it waits for the device, which may itself wait for another rank
+OWN_CODE: Final = "own_code"  # whatever else a program without a Trainer does
+
 
 class Phases(Struct, array_like=True, frozen=True, gc=False):
     """One figure for each phase of a step."""
@@ -196,6 +201,7 @@ class Position(Record, tag="position", frozen=True):
     phase: str  # a field of Phases, or "forward_backward", "log", "save" or "load"
     tensors: int | None = None
     shape: tuple[int, ...] | None = None
+    progress: tuple[int, int] | None = None  # on one of several ranks: steps finished, and passes begun since
 
 
 class Pulse(Record, tag="pulse", frozen=True):
@@ -422,7 +428,10 @@ class Failure(Record, tag="failure", frozen=True):
 
 
 class Stall(Record, tag="stall", frozen=True):
-    """Nothing has moved `since`. Written when that is noticed, and again when it has ended or an exception cuts it."""
+    """Nothing has moved `since`. Written when that is noticed, and again when it has ended or an exception cuts it.
+
+    On one of several ranks it may be a harmless wait. Only all ranks' records together tell.
+    """
 
     at: int
     since: int
@@ -433,6 +442,8 @@ class Stall(Record, tag="stall", frozen=True):
     workers: list[Stack] = []
     held_gil: bool = False
     has_ended: bool = False
+    activity: str = WORK
+    progress: tuple[int, int] | None = None  # as in Position
 
 
 class Exhausted(Record, tag="exhausted", frozen=True):

@@ -1,15 +1,15 @@
 """A run that stands still. However many ranks it has, there is one verdict: who holds the others up, and where."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary, Remedy, Severity
 from paddle_trainer.analysis.findings.remedies import found
-from paddle_trainer.analysis.stuck import collective_in, collective_of, describe_line, describe_threads, stuck_line
+from paddle_trainer.analysis.halts import Halt, halt_of, long_wait, short_wait, stuck_by_themselves, suspects
+from paddle_trainer.analysis.stuck import collective_in, describe_line, describe_threads, stuck_line
 from paddle_trainer.analysis.wording import count_of, describe_place
-from paddle_trainer.trace.records import Stall
+from paddle_trainer.trace.records import DEVICE_READ, OWN_CODE, STALL_SECONDS, Stall
 from paddle_trainer.units import SECOND, format_duration
 
 _LOOK_THERE = Remedy(
@@ -23,42 +23,66 @@ _SAME_COLLECTIVES = Remedy(
     id="same_collectives", text="Every rank must call the same collectives in the same order. If so, check the network."
 )
 _READ_ITS_LOG = Remedy(id="read_log", text="Stop the job, since the others cannot go on, and read that rank's log.")
+_GATHER_TRACES = Remedy(
+    id="read_summary", text="`paddle-trainer summary` of all ranks' traces names the one that they wait for."
+)
 _FATES = {"killed": "died", "out_of_memory": "ran out of memory"}
 _ENDINGS = {"killed": "It was killed while stalled.", "running": ""}
 _MOST_NAMED = 3
+_MOST_STEPS_AHEAD = 2  # of its device, that a host gets before the queue of kernels is full
 
 
 class Standing(NamedTuple):
     """What a verdict needs of one rank."""
 
     summary: RankSummary
-    stall: Stall | None  # that has not ended, as of now or of the rank's death
-    longest_ended: Stall | None
+    halt: Halt | None  # that has not ended, as of now or of the rank's death
+    longest_ended: Halt | None
     ended: int
     time_ended: int
     idle: int  # from its last move to its last sign of life
     has_lost_a_peer: bool
-    has_no_more_batches: bool
-    is_one_of_several: bool
+    last_batch: int | None  # the step that had a loader's last batch, or will have
+    is_at_rest: bool  # it has evaluated, saved or ended an epoch since its last step
+    long_wait: int  # which such work is given
+    patience: int  # after which it recorded its stall, or would at the soonest
+    world_size: int
 
     @property
-    def collective(self) -> str | None:
-        return collective_of(self.stall) if self.stall and self.is_one_of_several else None
+    def has_no_more_batches(self) -> bool:
+        return self.last_batch is not None and self.last_batch == self.summary.steps.last
+
+    @property
+    def silence(self) -> float:
+        """Since its last sign of life."""
+        return (self.summary.last.seconds_ago or 0) * SECOND - self.idle
 
 
 def standing_of(digest: Digest, rank: RankSummary, stall: Stall | None) -> Standing:
-    last_batch = digest.exhausted_after or rank.steps.planned_last
+    noticed, longest = digest.stalls.open, digest.stalls.longest
+    given = digest.header.arguments.get("trace_stall_seconds")
+    seconds = given if isinstance(given, int | float) else STALL_SECONDS
     return Standing(
         summary=rank,
-        stall=stall,
-        longest_ended=digest.stalls.longest,
+        halt=halt_of(stall, digest) if stall else None,
+        longest_ended=halt_of(longest, digest) if longest else None,
         ended=digest.stalls.count,
         time_ended=digest.stalls.time,
         idle=digest.last_sign_of_life - digest.last_move,
         has_lost_a_peer=_has_lost_a_peer(digest, rank),
-        has_no_more_batches=last_batch is not None and last_batch == rank.steps.last,
-        is_one_of_several=digest.header.world_size > 1,
+        last_batch=digest.exhausted_after or rank.steps.planned_last,
+        is_at_rest=_is_at_rest(digest, rank),
+        long_wait=long_wait(seconds),
+        patience=noticed.at - noticed.since if noticed and not digest.failure else short_wait(seconds),
+        world_size=digest.header.world_size,
     )
+
+
+def _is_at_rest(digest: Digest, rank: RankSummary) -> bool:
+    if rank.last.stage != "train" or rank.last.phase in ("save", "load") or rank.steps.last is None:
+        return True
+    evaluated_after = digest.last_stage.step if digest.last_stage and digest.last_stage.stage != "train" else None
+    return rank.steps.last in (evaluated_after, digest.saved_step, digest.exhausted_after)
 
 
 def _has_lost_a_peer(digest: Digest, rank: RankSummary) -> bool:
@@ -72,9 +96,9 @@ def _has_lost_a_peer(digest: Digest, rank: RankSummary) -> bool:
 
 def stall_verdict(ranks: Sequence[Standing]) -> Iterator[Finding]:
     """`ranks` are in the order in which they would have failed."""
-    if len(ranks) == 1 and (stall := ranks[0].stall):
-        yield stall_of_one_rank(stall, ranks[0].collective, ranks[0].summary)
-    elif verdict := _among_ranks(ranks) or _ended(ranks):
+    verdict = _alone(ranks[0]) if ranks[0].world_size == 1 else _among_ranks(ranks)
+    verdict = verdict or _ended(ranks)
+    if verdict:
         yield verdict
 
 
@@ -83,28 +107,65 @@ def stall_of_one_rank(stall: Stall, collective: str | None, rank: RankSummary | 
     waits = f", waiting for other ranks in {collective}" if collective else ""
     line = describe_line(stall)
     event = f"Nothing has moved for {_duration(stall, rank)} {_place(stall)}{line and ','}{line}{waits}."
-    ask = Remedy(
-        id="read_summary", text="`paddle-trainer summary` of all ranks' traces names the one that they wait for."
-    )
     sentences = [event, *describe_threads(stall), _ending(rank)]
-    return _found(stall, _severity(rank), sentences, ask if collective else _LOOK_THERE)
+    return _found(stall, _severity(rank), sentences, _GATHER_TRACES if collective else _LOOK_THERE)
+
+
+def _alone(rank: Standing) -> Finding | None:
+    if rank.halt is None or rank.halt.activity == OWN_CODE:
+        return None
+    return stall_of_one_rank(rank.halt.stall, None, rank.summary)
 
 
 def _among_ranks(ranks: Sequence[Standing]) -> Finding | None:
-    stalled = [(rank, rank.stall) for rank in ranks if rank.stall]
-    if not stalled:
+    """A rank judges its own pauses. So while one has recorded none, it is at work, and to wait for it is no stall."""
+    waiting = [rank for rank in ranks if _is_held_up(rank, ranks)]
+    if not waiting:
         return _who_was_lost(ranks)
-    waiting = [rank for rank, _ in stalled]
-    if died := _that_died(ranks, min(stall.at - stall.since for _, stall in stalled)):
+    verdict = _who_is_gone(ranks, waiting)
+    if verdict:
+        return verdict
+    stuck = stuck_by_themselves(_halts(ranks))
+    if stuck:
+        return _who_is_stuck(stuck, waiting)
+    at_work = [rank for rank in ranks if not rank.halt and rank.summary.status != "finished"]
+    if at_work:
+        return _who_is_silent(at_work, waiting)
+    if len(ranks) < ranks[0].world_size:
+        return _without_all_traces(waiting, ranks[0].world_size - len(ranks))
+    return _who_is_hindmost([rank for rank in ranks if rank.halt], waiting)
+
+
+def _halts(ranks: Sequence[Standing]) -> list[Halt]:
+    return [rank.halt for rank in ranks if rank.halt]
+
+
+def _is_held_up(rank: Standing, ranks: Sequence[Standing]) -> bool:
+    """On a device any line may wait, but only for a rank that has not got as far."""
+    if rank.halt is None or rank.halt.activity != OWN_CODE:
+        return rank.halt is not None
+    hindmost = min(other.summary.steps.last or 0 for other in ranks)
+    is_ahead = (rank.summary.steps.last or 0) > hindmost
+    return rank.halt.is_on_device and (is_ahead or any(rank.halt.passes > halt.passes for halt in _halts(ranks)))
+
+
+def _who_is_gone(ranks: Sequence[Standing], waiting: list[Standing]) -> Finding | None:
+    died = _that_died(ranks, min(halt.length for halt in _halts(waiting)))
+    if died:
         return _blame(died[:1], _how_it_died(died[0].summary), waiting, _READ_ITS_LOG)
-    if (left := _that_left(ranks)) and (others := [rank for rank in waiting if rank not in left]):
+    left = _that_left(ranks)
+    others = _besides(left, waiting)
+    if left and others:
         return _blame(left, _how_it_left(left[0]), others, _EVEN_BATCHES)
-    if lost := [rank for rank in ranks if rank.has_lost_a_peer and not rank.stall]:  # with no other cause in sight
+    lost = [rank for rank in ranks if rank.has_lost_a_peer and not rank.halt]
+    if lost:  # with no other cause in sight
         return _blame(lost[:1], _how_it_died(lost[0].summary), waiting, _READ_ITS_LOG)
-    moving = [rank for rank in ranks if not rank.stall and rank.summary.status == "running"]
-    if moving and all(rank.collective for rank in waiting):
-        return _behind(moving, waiting)
-    return _odd_ones_out(stalled)
+    return None
+
+
+def _besides(culprits: Sequence[Standing], ranks: Sequence[Standing]) -> list[Standing]:
+    numbers = {rank.summary.rank for rank in culprits}
+    return [rank for rank in ranks if rank.summary.rank not in numbers]
 
 
 def _who_was_lost(ranks: Sequence[Standing]) -> Finding | None:
@@ -114,24 +175,29 @@ def _who_was_lost(ranks: Sequence[Standing]) -> Finding | None:
         return None
     if left := _that_left(ranks):
         return _blame(left, _how_it_left(left[0]), lost, _EVEN_BATCHES)
-    silent = [rank for rank in ranks if rank.summary.status_doubt]
-    return _behind(silent, lost) if silent else None
+    silent = [rank for rank in ranks if rank.summary.status_doubt and not rank.is_at_rest]
+    return _last_seen(silent[0], lost) if silent else None
 
 
 def _that_died(ranks: Sequence[Standing], wait: int) -> list[Standing]:
     """Not those that outlived their last move by much of the others' `wait`: they were killed with the job."""
-    dead = (rank for rank in ranks if rank.summary.status not in ("running", "finished") and not rank.stall)
+    dead = (rank for rank in ranks if rank.summary.status not in ("running", "finished") and not rank.halt)
     return [
         rank for rank in dead if not rank.has_lost_a_peer and (rank.summary.error or not wait or 2 * rank.idle < wait)
     ]
 
 
 def _that_left(ranks: Sequence[Standing]) -> list[Standing]:
-    """While another rank has begun a further step."""
-    furthest = max(rank.summary.last.step for rank in ranks)
-    done = [rank for rank in ranks if rank.summary.status == "finished" or rank.has_no_more_batches]
-    goes_on = any(rank not in done and rank.summary.last.step == furthest for rank in ranks) if done else False
-    return [rank for rank in done if goes_on and (rank.summary.steps.last or 0) < furthest]
+    """While another rank, whose own batches did not end there, has begun a further step."""
+    furthest = max(ranks, key=lambda rank: rank.summary.last.step)
+    left = []
+    for rank in ranks:
+        steps = rank.summary.steps.last or 0
+        ran_out = rank.has_no_more_batches and furthest.last_batch != steps
+        is_behind = rank is not furthest and steps < furthest.summary.last.step
+        if is_behind and (ran_out or rank.summary.status == "finished"):
+            left.append(rank)
+    return left if furthest.summary.status != "finished" else []
 
 
 def _how_it_died(rank: RankSummary) -> str:
@@ -143,52 +209,118 @@ def _how_it_left(rank: Standing) -> str:
     return f"{how} after step {rank.summary.steps.last or 0:,}"
 
 
-def _behind(moving: list[Standing], waiting: list[Standing]) -> Finding | None:
-    """To wait for a rank that evaluates or saves is no stall. If that one hangs, it says so itself in time."""
-    rank = moving[0].summary
-    if rank.last.stage != "train" or rank.last.phase == "save" or moving[0].has_no_more_batches:
+def _who_is_silent(at_work: list[Standing], waiting: list[Standing]) -> Finding | None:
+    """A rank that is frozen, or whose host is gone, records nothing. One that holds the GIL does so a little late."""
+    # Traces from another host may be an old copy, or lie on a slow mount. Then all ranks seem silent.
+    usual = min(rank.silence if rank.summary.status_doubt else 0 for rank in waiting)
+    patience = min(rank.patience for rank in waiting)
+    steps = min(rank.summary.steps.last or 0 for rank in waiting)
+    for rank in at_work:
+        allowed = rank.long_wait if rank.is_at_rest else 2 * patience
+        may_be_awaited = rank.summary.status == "running" and (rank.summary.steps.last or 0) <= steps
+        if may_be_awaited and rank.silence - usual >= allowed:
+            return _last_seen(rank, waiting)
+    return None
+
+
+def _last_seen(rank: Standing, waiting: list[Standing]) -> Finding:
+    return _blame([rank], f"gave its last sign of life {_last_place(rank.summary)}", waiting, _READ_ITS_LOG)
+
+
+def _without_all_traces(waiting: list[Standing], missing: int) -> Finding:
+    rank, halt = waiting[0], _halts(waiting)[0]
+    sentences = [
+        f"{_describe_groups(suspects(_halts(waiting)))}.",
+        f"Nothing has moved for {_duration(halt.stall, rank.summary)}.",
+        f"Cannot tell why without the trace of {count_of(missing, 'more rank')}, which may be evaluating or saving.",
+        _ending(rank.summary),
+    ]
+    may_be_harmless = rank.summary.status == "running" and halt.length < rank.long_wait
+    return _found(halt.stall, "info" if may_be_harmless else _severity(rank.summary), sentences, _GATHER_TRACES)
+
+
+def _who_is_hindmost(halted: list[Standing], waiting: list[Standing]) -> Finding | None:
+    groups = suspects(_halts(halted))
+    first = groups[0][0]
+    culprits = _ranks_of([halt for group in groups for halt in group], halted)
+    others = _besides(culprits, waiting)
+    if all(group[0].activity == OWN_CODE for group in groups) and _may_be_on_purpose(culprits, others):
         return None
-    seen = "gave its last sign of life" if rank.status_doubt else "was last seen"
-    return _blame(moving[:1], f"{seen} {_last_place(rank)}", waiting, _READ_ITS_LOG)
+    if len(groups) > 1 or first.activity == DEVICE_READ or not (others or len(culprits) == 1):
+        return _cannot_tell(groups, culprits[0], len(others))
+    remedy = _SAME_COLLECTIVES if first.collective else _LOOK_THERE
+    return _blame(culprits, _describe_halt(first, len(culprits)), others, remedy, first)
 
 
-def _odd_ones_out(stalled: list[tuple[Standing, Stall]]) -> Finding:
-    """On a GPU a collective returns at once, and the wait shows on some later line. So the hindmost is blamed."""
-    groups: defaultdict[object, list[tuple[Standing, Stall]]] = defaultdict(list)
-    for rank, stall in stalled:
-        groups[rank.collective, stuck_line(stall), stall.step].append((rank, stall))
+def _may_be_on_purpose(culprits: list[Standing], others: list[Standing]) -> bool:
+    """A program's own code gets the long wait, unless it holds up a step in the middle of an epoch."""
+    halts = _halts(culprits)
+    holds_up_a_step = any(other.passes > halts[0].passes for other in _halts(others))
+    if holds_up_a_step and not all(rank.is_at_rest for rank in culprits):
+        return False
+    return max(halt.length for halt in halts) < culprits[0].long_wait
 
-    def blame_first(group: list[tuple[Standing, Stall]]) -> tuple[int, ...]:
-        rank, stall = group[0]
-        return rank.collective is not None, stall.step, stall.phase != "data", len(group)
 
-    group = min(groups.values(), key=blame_first)
-    (first, stall), odd = group[0], [rank for rank, _ in group]
-    numbers = {rank.summary.rank for rank in odd}
-    others = [rank for rank, _ in stalled if rank.summary.rank not in numbers]
-    verb, line = "is" if len(odd) == 1 else "are", describe_line(stall)
-    if first.collective:
-        what = f"{verb} in {first.collective}{line and ','}{line} {_place(stall)}"
-        return _blame(odd, what, others, _SAME_COLLECTIVES, stall)
-    return _blame(odd, f"{verb} stuck{line} {_place(stall)}", others, _LOOK_THERE, stall)
+def _who_is_stuck(group: list[Halt], waiting: list[Standing]) -> Finding:
+    culprits = _ranks_of(group, waiting)
+    others = [rank for rank in _besides(culprits, waiting) if rank.halt and not rank.halt.is_stuck_by_itself]
+    return _blame(culprits, _describe_halt(group[0], len(group)), others, _LOOK_THERE, group[0])
+
+
+def _cannot_tell(groups: list[list[Halt]], witness: Standing, further: int) -> Finding:
+    stall = groups[0][0].stall
+    sentences = [
+        "Cannot tell which rank holds the others up.",
+        f"{_describe_groups(groups)}.",
+        f"{count_of(further, 'other rank')} only wait{'s' * (further == 1)}." if further else "",
+        f"Nothing has moved for {_duration(stall, witness.summary)}.",
+        _ending(witness.summary),
+    ]
+    remedy = _SAME_COLLECTIVES if groups[0][0].is_seen_waiting else _LOOK_THERE
+    return _found(stall, _severity(witness.summary), sentences, remedy, waiting_ranks=further)
+
+
+def _ranks_of(halts: list[Halt], ranks: list[Standing]) -> list[Standing]:
+    by_number = {rank.summary.rank: rank for rank in ranks}
+    return [by_number[halt.rank] for halt in halts]
+
+
+def _describe_groups(groups: list[list[Halt]]) -> str:
+    described = [
+        f"{_named([halt.rank for halt in group])} {_describe_halt(group[0], len(group), is_certain=False)}"
+        for group in groups[:_MOST_NAMED]
+    ]
+    rest = sum(map(len, groups[_MOST_NAMED:]))
+    return ". ".join(described) + (f", and {rest:,} more elsewhere" if rest else "")
+
+
+def _describe_halt(halt: Halt, ranks: int, *, is_certain: bool = True) -> str:
+    verb, line = "is" if ranks == 1 else "are", describe_line(halt.stall)
+    if halt.collective:
+        state = f"in {halt.collective}{line and ','}"
+    elif halt.activity == DEVICE_READ:
+        state = "waiting for the device"
+    else:
+        state = "stuck" if is_certain else "standing still"
+    return f"{verb} {state}{line} {_place(halt.stall)}"
 
 
 def _blame(
-    culprits: list[Standing], what: str, others: list[Standing], remedy: Remedy, own: Stall | None = None
+    culprits: list[Standing], what: str, others: list[Standing], remedy: Remedy, own: Halt | None = None
 ) -> Finding:
     witness = culprits[0] if own else others[0]
-    stall = witness.stall
-    sentences = [f"{_named(culprits)} {what}{_the_others(others, len(culprits))}."]
+    stall = witness.halt.stall if witness.halt else None
+    sentences = [f"{_named([rank.summary.rank for rank in culprits])} {what}{_the_others(others, len(culprits))}."]
     if stall:
         sentences += [f"Nothing has moved for {_duration(stall, witness.summary)}.", _ending(witness.summary)]
     if own:
-        sentences += describe_threads(own)
+        sentences += describe_threads(own.stall)
     blamed = culprits[0].summary.rank if others or len(culprits) == 1 else None
     return _found(stall, _severity(witness.summary), sentences, remedy, blamed, waiting_ranks=len(others))
 
 
-def _named(ranks: list[Standing]) -> str:
-    numbers = sorted(rank.summary.rank for rank in ranks)
+def _named(ranks: list[int]) -> str:
+    numbers = sorted(ranks)
     more = f" and {len(numbers) - _MOST_NAMED:,} more" if len(numbers) > _MOST_NAMED else ""
     return f"Rank{'s' if numbers[1:] else ''} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
 
@@ -198,28 +330,42 @@ def _the_others(others: list[Standing], culprits: int) -> str:
         return ""
     who = f"rank {others[0].summary.rank}" if len(others) == 1 else f"the other {len(others):,}"
     whom = "it" if culprits == 1 else "them"
-    if not others[0].stall:
+    if not others[0].halt:
         return f"; {who} lost {whom} {_last_place(others[0].summary)}"
-    places = [rank.collective for rank in others if rank.collective]
-    where = f" in {max(sorted(set(places)), key=places.count)}" if places else describe_line(others[0].stall)
+    places = [halt.collective for halt in _halts(others) if halt.collective]
+    where = f" in {max(sorted(set(places)), key=places.count)}" if places else describe_line(others[0].halt.stall)
     return f"; {who} wait{'s' if len(others) == 1 else ''} for {whom}{where}"
 
 
 def _ended(ranks: Sequence[Standing]) -> Finding | None:
-    """Ranks that only waited, for one that had no stall, waited for its evaluation or its save."""
-    past = [(rank, rank.longest_ended) for rank in ranks if rank.longest_ended]
-    stuck = [(rank, stall) for rank, stall in past if not (rank.is_one_of_several and collective_of(stall))]
-    if not stuck and len(past) < len(ranks):
+    past = [rank.longest_ended for rank in ranks if rank.longest_ended]
+    groups = _suspects_of_the_past(past, ranks[0].world_size)
+    if not groups or any(group[0].activity == OWN_CODE for group in groups):
         return None
-    rank, stall = max(stuck or past, key=lambda each: each[1].at - each[1].since)
-    line, waited = describe_line(stall), "" if stuck else f", waiting in {collective_of(stall)}"
+    halt = max(groups[0], key=lambda halt: halt.length)
+    (rank,) = _ranks_of([halt], list(ranks))
+    line, waited = describe_line(halt.stall), f", waiting in {halt.collective}" if halt.collective else ""
+    # A rank that has more pauses than the others has also waited for their evaluations.
+    can_count = rank.ended > 1 and all(other.ended == rank.ended for other in ranks)
     sentences = [
-        f"Nothing moved for {format_duration(stall.at - stall.since)} {_place(stall)}{line and ','}{line}{waited}.",
+        f"Nothing moved for {format_duration(halt.length)} {_place(halt.stall)}{line and ','}{line}{waited}.",
         "The run then went on, and its times include the wait.",
-        f"It stalled {count_of(rank.ended, 'time')}, for {format_duration(rank.time_ended)}." if rank.ended > 1 else "",
+        f"It stalled {count_of(rank.ended, 'time')}, for {format_duration(rank.time_ended)}." if can_count else "",
     ]
-    blamed = rank.summary.rank if rank.is_one_of_several and stuck else None
-    return _found(stall, "info", [*sentences, *describe_threads(stall)], _LOOK_THERE, blamed)
+    is_to_blame = len(groups) == 1 and len(groups[0]) < rank.world_size and not halt.is_seen_waiting
+    blamed = halt.rank if is_to_blame else None
+    return _found(halt.stall, "info", [*sentences, *describe_threads(halt.stall)], _LOOK_THERE, blamed)
+
+
+def _suspects_of_the_past(past: list[Halt], world_size: int) -> list[list[Halt]]:
+    """Unless all ranks stood still together, those that did had waited for one that evaluated or saved."""
+    stuck = stuck_by_themselves(past)
+    if stuck:
+        return [stuck]
+    steps = [halt.stall.step for halt in past]
+    if len(past) < world_size or max(steps) - min(steps) > _MOST_STEPS_AHEAD:
+        return []
+    return suspects(past)
 
 
 def _place(stall: Stall) -> str:

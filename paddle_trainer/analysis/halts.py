@@ -1,0 +1,106 @@
+"""Tells the rank that is stuck from those that wait for it.
+
+Under gloo a rank waits inside the collective. Under NCCL that returns at once, and the rank stops at some later line.
+Either way it has started a collective that the stuck rank has not, so the stuck rank has never got further.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.stuck import activity_of, collective_of, is_making_a_batch, stuck_line
+from paddle_trainer.trace.records import DEVICE_READ, WORK, Header, Stall
+from paddle_trainer.units import SECOND
+
+_TIMES_FOR_LONG_WORK, _ENOUGH_FOR_LONG_WORK = 60, 1800  # seconds
+_LONGEST_WAIT = 10**6  # seconds
+# With micro-batches, or several losses, forward and backward take turns. So neither comes before the other.
+_IN_A_PASS = ("forward", "backward", "forward_backward")
+_DURING_PASS, _AFTER_PASS, _IN_OPTIMIZER = range(3)
+
+
+def short_wait(seconds: float) -> int:
+    """For a pause in a step."""
+    return round(min(seconds, _LONGEST_WAIT) * SECOND)
+
+
+def long_wait(seconds: float) -> int:
+    """For the first step, evaluation, checkpoints and the work between epochs."""
+    return short_wait(max(seconds, min(_TIMES_FOR_LONG_WORK * seconds, _ENOUGH_FOR_LONG_WORK)))
+
+
+class Halt(NamedTuple):
+    """One rank's stall, in terms that compare with the other ranks'."""
+
+    rank: int
+    stall: Stall
+    activity: str
+    collective: str | None
+    is_on_device: bool
+    is_stuck_by_itself: bool
+    passes: tuple[int, int]  # steps finished, and passes begun since
+    place_in_step: tuple[int, ...]
+
+    @property
+    def length(self) -> int:
+        return self.stall.at - self.stall.since
+
+    @property
+    def is_seen_waiting(self) -> bool:
+        return self.collective is not None or self.activity == DEVICE_READ
+
+
+def is_stuck_by_itself(stall: Stall, header: Header) -> bool:
+    """Whether its own stacks show that it waits for no other rank. On a device, any operator may be waiting."""
+    if header.device != "cpu":
+        return is_making_a_batch(stall)
+    return activity_of(stall, header) == WORK and collective_of(stall) is None and bool(stall.threads)
+
+
+def halt_of(stall: Stall, digest: Digest) -> Halt:
+    header = digest.header
+    finished, passes = _progress(stall, digest)
+    # A pipeline's stages are in different phases at any time.
+    is_in_stages = digest.layout.pipeline_degree > 1
+    return Halt(
+        rank=header.rank,
+        stall=stall,
+        activity=activity_of(stall, header),
+        collective=collective_of(stall) if header.world_size > 1 else None,
+        is_on_device=header.device != "cpu",
+        is_stuck_by_itself=is_stuck_by_itself(stall, header),
+        passes=(finished, passes),
+        place_in_step=(stall.step, _DURING_PASS if is_in_stages or not passes else _place_in_pass(stall.phase)),
+    )
+
+
+def _progress(stall: Stall, digest: Digest) -> tuple[int, int]:
+    if stall.progress:
+        return stall.progress
+    if digest.position and digest.position.progress and not stall.has_ended:  # it is still in the side file
+        return digest.position.progress
+    has_begun_a_pass = stall.stage == "train" and stall.phase in (*_IN_A_PASS, "optimizer")  # all that format 1.1 tells
+    finished = stall.step if digest.steps.last is None else min(stall.step, digest.steps.last.step)
+    return finished - (has_begun_a_pass and finished == stall.step), int(has_begun_a_pass)
+
+
+def _place_in_pass(phase: str) -> int:
+    if phase in _IN_A_PASS:
+        return _DURING_PASS
+    return _IN_OPTIMIZER if phase == "optimizer" else _AFTER_PASS
+
+
+def stuck_by_themselves(halts: list[Halt]) -> list[Halt]:
+    """Of several such groups, the hindmost."""
+    stuck = [halt for halt in halts if halt.is_stuck_by_itself]
+    return suspects(stuck)[0] if stuck else []
+
+
+def suspects(halts: list[Halt]) -> list[list[Halt]]:
+    """The hindmost ranks, grouped by their line, the smallest group first. More than one group leaves it open."""
+    least = min((halt.passes, halt.place_in_step) for halt in halts)
+    hindmost = [halt for halt in halts if (halt.passes, halt.place_in_step) == least]
+    groups: defaultdict[object, list[Halt]] = defaultdict(list)
+    for halt in [halt for halt in hindmost if not halt.is_seen_waiting] or hindmost:
+        groups[halt.collective, stuck_line(halt.stall)].append(halt)
+    return sorted(groups.values(), key=len)
