@@ -59,6 +59,8 @@ def activity_of(stall: Stall, header: Header) -> str:
 
 
 def _reads_device(stack: list[Frame]) -> bool:
+    if any(frame.function == "_numpy" and frame.file.endswith("paddle_patch.py") for frame in stack[:1]):
+        return True  # the trainers put that in the place of `numpy`
     return any(_is_in(frame, "") and frame.function in _DEVICE_READS for frame in _called_by_the_user(stack))
 
 

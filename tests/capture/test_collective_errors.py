@@ -69,7 +69,7 @@ def outlive_rank_0():
         os.kill(os.getpid(), signal.SIGKILL)
     store, causes = paddle.distributed.collective._default_store, []
     for call in (lambda: paddle.distributed.all_reduce(paddle.ones([1])), lambda: store.get("never set")):
-        with pytest.raises(Exception) as raised:  # noqa: B017, PT011  the class differs between releases
+        with pytest.raises(Exception) as raised:  # noqa: PT011  the class differs between releases
             call()
         causes.append((errors.cause_of(raised.value)[0], str(raised.value)))
     return causes
