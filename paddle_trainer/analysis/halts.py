@@ -60,8 +60,9 @@ def is_stuck_by_itself(stall: Stall, header: Header) -> bool:
 def halt_of(stall: Stall, digest: Digest) -> Halt:
     header = digest.header
     finished, passes = _progress(stall, digest)
-    # A pipeline's stages are in different phases at any time.
-    is_in_stages = digest.layout.pipeline_degree > 1
+    place_in_step = stall.step, _place_in_pass(stall.phase) if passes else _DURING_PASS
+    if digest.layout.pipeline_degree > 1 or (header.model.part and header.model.part.stages > 1):
+        passes, place_in_step = 0, (0, 0)  # within a step, a later stage waits before it has begun
     return Halt(
         rank=header.rank,
         stall=stall,
@@ -70,7 +71,7 @@ def halt_of(stall: Stall, digest: Digest) -> Halt:
         is_on_device=header.device != "cpu",
         is_stuck_by_itself=is_stuck_by_itself(stall, header),
         passes=(finished, passes),
-        place_in_step=(stall.step, _DURING_PASS if is_in_stages or not passes else _place_in_pass(stall.phase)),
+        place_in_step=place_in_step,
     )
 
 

@@ -95,6 +95,12 @@ def test_it_says_so_when_it_cannot_tell(tmp_path, ranks, arguments):
     assert (found.rank, found.severity) == (None, "warning")
 
 
+def test_a_later_stage_of_a_pipeline_waits_though_it_is_behind(tmp_path):
+    part = records.ModelPart(stage=0, stages=2, parameters=1, trainable_parameters=1, parameter_bytes=4)
+    ranks = [halted(9, 1, "forward", 1), halted(9, 0, "data", 2, ITEM)]
+    assert verdict(tmp_path, ranks, model=replace(runs.header().model, part=part)).rank == 0
+
+
 EVALUATING = [records.StageStart(at=0, stage="eval", step=9)]
 SPENT = [records.Exhausted(step=9)]
 SAVED = [records.Checkpoint(at=0, step=9, wall=1)]
