@@ -83,7 +83,7 @@ def harmless(function: Callable[P, R]) -> Callable[P, R | None]:
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
-        # This is `handlers_held_back` written out, since a step comes here dozens of times.
+        # This is `with_handlers_held_back` written out, since a step comes here dozens of times.
         is_nested = this_thread.is_in_our_code
         this_thread.is_in_our_code = True
         try:

@@ -20,6 +20,7 @@ from paddle_trainer.compat.tensors import after_release, forget_release
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.protocols import Tensor
+from paddle_trainer.runtime.signals import native_callback
 from paddle_trainer.trace.records import Line
 from paddle_trainer.units import SECOND
 
@@ -78,8 +79,10 @@ class LineProfile:
     def stop(self) -> None:
         if self._level is None:
             return
-        if sys.gettrace() == self._hear:  # or else the program has started a debugger
+        if sys.gettrace() == self._hear:
             sys.settrace(None)
+        else:  # Python also stops tracing when a signal's handler raises in it
+            self.obstacle = self.obstacle or "in a pass that a debugger or a signal has interrupted"
         self._charge()
         level, self._level = self._level, None
         self._meter.close(level)
@@ -157,13 +160,18 @@ class LineProfile:
                 self._makers[address] = self._place
                 self._unclaimed -= size
             self._watched[id(tensor)] = weakref.ref(tensor, partial(self._before_release, id(tensor), address, size))
-            after_release(tensor, _PROBE, self._settle)
+            after_release(tensor, _PROBE, self._after_release)
 
+    @native_callback
     def _before_release(self, identity: int, address: int, size: int, _: object) -> None:
         self._watched.pop(identity, None)
         if self._level:
             self._charge()
             self._unsettled = address, size
+
+    @native_callback
+    def _after_release(self) -> None:
+        self._settle()
 
     def _settle(self) -> None:
         """The graph may hold a tensor's memory for longer than Python does."""

@@ -18,6 +18,7 @@ from paddle.optimizer import Optimizer
 from paddle_trainer.compat.patching import replaced
 from paddle_trainer.protocols import Call
 from paddle_trainer.runtime.recursion import MoreRecursion
+from paddle_trainer.runtime.signals import with_handlers_allowed, with_handlers_held_back
 
 # Each call, with the listener's method that goes around it as `method(original, *args, **kwargs)`.
 _CALLS = (
@@ -79,18 +80,22 @@ class Calls:
 
     def _hear(self, owner: object, name: str, hook: Call, *, hears_within: bool = False) -> None:
         original = getattr(owner, name)
+        programs_call = functools.partial(with_handlers_allowed, original)
+
+        def listen(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+            self.is_deaf = not hears_within
+            try:
+                with MoreRecursion():
+                    return hook(programs_call, *args, **kwargs)
+            finally:
+                self.is_deaf = False
 
         @functools.wraps(original)
         def heard(*args: object, **kwargs: object) -> object:
             # `to_static` compiles this into the program, so it does nothing else first.
             if self.is_deaf or threading.get_ident() != self._thread or not paddle.in_dynamic_mode():
                 return original(*args, **kwargs)
-            try:
-                self.is_deaf = not hears_within
-                with MoreRecursion():
-                    return hook(original, *args, **kwargs)
-            finally:
-                self.is_deaf = False
+            return with_handlers_held_back(listen, args, kwargs)
 
         patch: Call = heard
         if isinstance(owner, ModuleType):  # pickle looks a function up in the module that it claims

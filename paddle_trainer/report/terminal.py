@@ -295,7 +295,8 @@ def _side(screen: Screen, name: str, side: Side) -> Lines:
 
 def _settings(screen: Screen, comparison: Comparison) -> Lines:
     if not comparison.settings:
-        return [Text("The recorded settings are the same.")]
+        which = "settings that can be compared" if comparison.unknown_settings else "recorded settings"
+        return [Text(f"The {which} are the same.")]
     lines = screen.table(_A_AND_B, [], ("Settings", "A", "B"))
     for name, setting in comparison.settings.items():
         a, b = (screen.safe("-" if value is None else str(value)) for value in (setting.a, setting.b))

@@ -49,15 +49,28 @@ def run_waiting_handlers() -> None:
             run_waiting_handlers()
 
 
-@contextlib.contextmanager
-def handlers_held_back() -> Iterator[None]:
-    before, this_thread.is_in_our_code = this_thread.is_in_our_code, True
+def with_handlers_held_back(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Call a function of ours. Handlers run when it has returned, or when it calls `with_handlers_allowed`."""
+    is_nested = this_thread.is_in_our_code
     try:
-        yield
+        this_thread.is_in_our_code = True
+        return function(*args, **kwargs)
+    finally:
+        this_thread.is_in_our_code = is_nested
+        if this_thread.waiting and not is_nested:
+            run_waiting_handlers()
+
+
+def with_handlers_allowed(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Make the program's call, from inside a wrapper of ours. To the wrapper, a handler's exception is that call's."""
+    before = this_thread.is_in_our_code
+    try:
+        this_thread.is_in_our_code = False
+        if this_thread.waiting:
+            run_waiting_handlers()
+        return function(*args, **kwargs)
     finally:
         this_thread.is_in_our_code = before
-        if not before:
-            run_waiting_handlers()
 
 
 def native_callback(function: Callable[P, R]) -> Callable[P, R]:
@@ -67,7 +80,7 @@ def native_callback(function: Callable[P, R]) -> Callable[P, R]:
     def callback(*args: P.args, **kwargs: P.kwargs) -> R:
         return function(*args, **kwargs)
 
-    _callbacks.add(callback.__code__)
+    _callbacks.add(callback.__code__)  # type: ignore[attr-defined]
     return callback
 
 
@@ -100,9 +113,8 @@ def _programs_own(handler: object) -> object:
 
 def _set_relayed(number: int, handler: Any, /) -> object:
     earlier = _set_handler(number, _Relay(handler) if callable(handler) else handler)
-    with handlers_held_back():
-        for listener in list(on_change):
-            listener()
+    for listener in list(on_change):
+        with_handlers_held_back(listener)
     return _programs_own(earlier)
 
 

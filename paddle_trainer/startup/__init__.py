@@ -4,7 +4,7 @@ import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded 
 from types import ModuleType
 
 from paddle_trainer import ledger
-from paddle_trainer.runtime.signals import handlers_held_back, relay_handlers
+from paddle_trainer.runtime.signals import relay_handlers, with_handlers_held_back
 
 
 def before_paddle() -> None:
@@ -18,8 +18,7 @@ def before_paddle() -> None:
 
 def _after_paddle(_: ModuleType) -> None:
     relay_handlers()
-    with handlers_held_back():
-        _start_tracing()
+    with_handlers_held_back(_start_tracing)
 
 
 def _start_tracing() -> None:

@@ -117,3 +117,10 @@ HELLO, BYE, SCRUBBED, HASHED = ({"prompt": text} for text in ("Hello", "Bye", "h
 )
 def test_compare_claims_only_what_it_knows(compare, a, b, verdict):
     assert compare(a, b) == compare(b, a) == verdict
+
+
+def test_the_screen_does_not_call_such_settings_the_same(compare, tmp_path, capsys):
+    compare((HELLO, "mine"), (BYE, "theirs"))
+    main(["compare", str(tmp_path / "a"), str(tmp_path / "b")])
+    screen = capsys.readouterr().out
+    assert "recorded settings are the same" not in screen and "whether these changed: prompt" in screen

@@ -11,8 +11,6 @@ from paddle_trainer.analysis.summary import summarize
 from tests.session import loops
 from tests.session.test_tracer import tracer
 
-STEPS = 4
-
 
 class SignalAtCall:
     """Raises a signal as the nth function of ours begins, which is where Python looks for signals."""
@@ -43,25 +41,15 @@ def train(model, optimizer, steps):
         loops.update(optimizer, model(paddle.ones([loops.ROWS, 192])).mean())
 
 
-def signal_in_step(step, place, folder):
-    """Whether it was sent, whether the program caught an exception, and the steps that the trace has after it."""
-    from paddle_trainer import Tracer
-
-    model = loops.Net()
-    optimizer, was_caught = loops.adam(model), False
-    with Tracer(folder):
-        train(model, optimizer, step - 1)
-        sender = SignalAtCall(place)
-        try:
-            with sender:
-                train(model, optimizer, 1)
-        except TimeoutError:
-            was_caught = True
-        train(model, optimizer, STEPS)
-    summary = summarize(folder)
-    assert summary.status == "finished" and summary.steps.count >= step - 1 + STEPS, (place, summary.steps)
-    assert sys.getrecursionlimit() == 1000
-    return sender.was_sent, was_caught, summary
+def step_with_a_signal(model, optimizer, place):
+    """Whether the program caught an exception. None if the step has fewer calls of ours."""
+    sender = SignalAtCall(place)
+    try:
+        with sender:
+            train(model, optimizer, 1)
+    except TimeoutError:
+        return True
+    return False if sender.was_sent else None
 
 
 def time_out(*_):
@@ -72,32 +60,49 @@ def save(*_):
     paddle.save({"step": 1}, "state")
 
 
-def signal_all_over(handler, step, stride):
-    import gc
-
-    gc.disable()  # a full collection at each end of each trace would take most of the time
-    sys.setrecursionlimit(1000)
+def signal_at_each_call(handler):
+    """Each step with a signal is followed by two without."""
     signal.signal(signal.SIGALRM, handler)
-    outcomes = []
-    for place in range(1, 10**6, stride):
-        was_sent, was_caught, summary = signal_in_step(step, place, f"trace{place}")
-        if not was_sent:
-            return outcomes
-        outcomes.append((was_caught, summary.steps.count))
-    return None
+    model, limit, caught = loops.Net(), sys.getrecursionlimit(), []
+    optimizer = loops.adam(model)
+    with tracer():
+        train(model, optimizer, 3)
+        while None not in caught:
+            caught.append(step_with_a_signal(model, optimizer, len(caught) + 1))
+            train(model, optimizer, 2)
+    assert sys.getrecursionlimit() == limit
+    return caught[:-1]
 
 
-@pytest.mark.parametrize(("step", "stride"), [(2, 97), (4, 5)], ids=["the measured step", "a later step"])
-def test_a_handlers_exception_reaches_the_program_and_tracing_goes_on(isolated, faults_only_warn, capsys, step, stride):
-    outcomes = isolated(signal_all_over, time_out, step, stride)
-    assert len(outcomes) > 20 and all(was_caught for was_caught, _ in outcomes)
-    assert "Tracing failed" not in (errors := capsys.readouterr().err) and "Exception ignored" not in errors
+@pytest.mark.parametrize("handler", [time_out, save])
+def test_a_handler_may_raise_or_save_at_any_call_of_ours(isolated, tmp_path, handler):
+    caught = isolated(signal_at_each_call, handler)
+    assert len(caught) > 100 and set(caught) == {handler is time_out}
+    summary = summarize(tmp_path)
+    whole_steps = 3 + 2 * len(caught) + caught.count(False) + 3
+    assert summary.status == "finished" and whole_steps <= summary.steps.count <= whole_steps + caught.count(True)
 
 
-@pytest.mark.parametrize(("step", "stride"), [(2, 97), (4, 5)], ids=["the measured step", "a later step"])
-def test_a_handler_may_save(isolated, step, stride):
-    outcomes = isolated(signal_all_over, save, step, stride)
-    assert len(outcomes) > 20 and set(outcomes) == {(False, step + STEPS)}
+def signal_in_the_measured_step(handler):
+    signal.signal(signal.SIGALRM, handler)
+    model, limit, caught = loops.Net(), sys.getrecursionlimit(), []
+    optimizer = loops.adam(model)
+    while None not in caught:
+        with tracer(f"trace{len(caught)}"):
+            train(model, optimizer, 1)
+            caught.append(step_with_a_signal(model, optimizer, 1 + 151 * len(caught)))
+            train(model, optimizer, 2)
+    assert sys.getrecursionlimit() == limit
+    return caught[:-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("handler", [time_out, save])
+def test_likewise_while_layers_are_measured(isolated, tmp_path, capsys, handler):
+    caught = isolated(signal_in_the_measured_step, handler)
+    assert len(caught) > 8 and set(caught) == {handler is time_out}
+    assert {summarize(trace).status for trace in tmp_path.glob("trace*")} == {"finished"}
+    assert "Exception ignored" not in capsys.readouterr().err
 
 
 def press_ctrl_c_inside_our_code(times):
