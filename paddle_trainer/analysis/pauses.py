@@ -31,7 +31,14 @@ class Pauses:
 
     def __init__(self) -> None:
         self.by_kind: dict[str, deque[Pause]] = {kind: deque(maxlen=_MOST_PAUSES) for kind in ("evaluation", "save")}
+        self.epoch_steps: int | None = None  # of the last whole epoch
+        self._epoch_ended: int | None = None
         self._last: Step | None = None
+
+    def end_epoch(self, step: int) -> None:
+        if self._epoch_ended is not None and step > self._epoch_ended:
+            self.epoch_steps = step - self._epoch_ended
+        self._epoch_ended = step
 
     def add_steps(self, first: Step, last: Step) -> None:
         self._last = last

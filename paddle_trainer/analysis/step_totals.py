@@ -1,7 +1,9 @@
 """Sums over steps. Every step of a run passes through here, so each figure is taken from a whole batch at once."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 
 from msgspec.structs import astuple
 
@@ -44,6 +46,10 @@ class Floors:
             self.values[-1] = min(self.values[-1], *window)
             self._room -= len(window)
             start += len(window)
+
+    def since(self, step: int) -> list[int]:
+        """From the window that has this step."""
+        return self.values[max(bisect_right(self.steps, step) - 1, 0) :]
 
     def _open_window(self, step: int, value: int) -> None:
         if len(self.values) == _MOST_POINTS:
@@ -102,6 +108,8 @@ class StepTotals:
         self.tensor_floors, self.rss_floors = Floors(), Floors()
         self.time_floors = {phase: Floors() for phase in PHASES}
         self.work_floors = Floors()
+        self.input_floors = Floors()  # the elements of a step's largest batch
+        self.need_floors = Floors()  # tensors at a step's peak, above what the step before left
         self.log = self.retries = self.samples = 0
         self.tokens = self.inspected_tokens = self.padding = self.overhang = self.inspected_steps = 0
         self.merged = False
@@ -137,8 +145,9 @@ class StepTotals:
         return self.phase_peaks[PHASES.index(phase)]
 
     def add_steps(self, steps: Sequence[Step]) -> None:
-        self.first, self.last = self.first or steps[0], steps[-1]
         early = WARM_UP_STEPS - self.warm_up.steps
+        self._add_needs([self.last, *steps][early:])
+        self.first, self.last = self.first or steps[0], steps[-1]
         self.warm_up.add_steps(steps[:early])
         self.steady.add_steps(steps[early:])
         self._add_floors(steps[early:])
@@ -173,6 +182,16 @@ class StepTotals:
         # Attention takes time in proportion to the tokens times the length of a row.
         work = [(step.tokens or math.prod(step.shape)) * step.shape[-1] for step in steps if step.shape]
         self.work_floors.extend(numbers, work)
+        self.input_floors.extend(numbers, [math.prod(step.shape) for step in steps if step.shape])
+
+    def _add_needs(self, steps: Sequence[Step | None]) -> None:
+        """The first is there only for what it left."""
+        numbers, needs = [], []
+        for before, step in pairwise(steps):
+            if before and step and step.peaks and before.live is not None:
+                numbers.append(step.step)
+                needs.append(max(astuple(step.peaks)) - before.live)
+        self.need_floors.extend(numbers, needs)
 
     def _add_time_floors(self, timed: list[tuple[int, Phases]]) -> None:
         if timed:

@@ -6,6 +6,7 @@ Of a long container it follows a sample, so its time does not depend on how many
 
 import functools
 import gc
+import re
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from msgspec.structs import replace
 
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.capture.objects import (
@@ -29,6 +31,7 @@ from paddle_trainer.capture.objects import (
 )
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.tensors import graph_size, has_graph
+from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.installation import INSTALLED_UNDER, TRAINER_MODULES
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.trace.records import Holder
@@ -45,10 +48,14 @@ _LONGEST_PATH = 200
 # By identity, since a metaclass may define how classes compare.
 _PLAIN = set(map(id, (int, float, bool, type(None), types.BuiltinFunctionType, types.ModuleType, property)))
 _TEXTS = set(map(id, (str, bytes, bytearray)))
+_UNBOUNDED = set(map(id, (list, dict, tuple, set)))
+_A_CAPACITY = re.compile(r"(\w*__|_)?(capacity|max_?size|maxlen|buffer_size)")  # `max_len` is that of a text
 _A_LAYERS_OWN = ("_sub_layers", "_buffers")  # Paddle keeps a layer's attributes in these
 _CACHED_FUNCTION = type(functools.cache(int))
 
-Counts = dict[str, int]  # by path: a container's items, an array's bytes, or the nodes of a tensor's graph
+_GRAPH = "'s graph"
+
+Counts = dict[str, int]  # by path: a container's items, an array's bytes or, with `_GRAPH`, a tensor's graph's nodes
 Named = tuple[str, Any]
 
 
@@ -60,7 +67,9 @@ class Survey:
         self._device = device
         self._found: defaultdict[str, list[Any]] = defaultdict(list)
         self._seen: dict[int, object] = {}
+        self._capacities: dict[int, int] = {}  # by the identity of a container
         self._graphs = 0
+        self._most = _all_memory(device)
         self._walk([*_globals_of(_modules(installed=False)), *_variables_of(frames)])
         if with_libraries:
             self._walk([pair for pair in _globals_of(_modules(installed=True)) if _may_grow(pair[1])], deepest=1)
@@ -74,8 +83,28 @@ class Survey:
                 if id(value) not in self._seen:
                     self._seen[id(value)] = value
                     self._count(path, value)
-                    below += filter(_may_hold, _children(path, value)) if len(below) < left else ()
+                    if len(below) < left:
+                        children = list(filter(_may_hold, _children(path, value)))
+                        self._note_capacity(value, children)
+                        below += children
             level, left = below, max(left - len(level), 0)
+
+    def _note_capacity(self, owner: object, children: list[Named]) -> None:
+        """What an object declares is taken to bound its containers, unless one of them shows that it does not."""
+        containers = [owner]
+        if container_base(owner) is None:
+            containers = [child for _, child in children if container_base(child)]
+        if not containers or id(type(owner)) in _UNBOUNDED:
+            return
+        capacity = _declared_capacity(owner)
+        for container in containers:
+            if capacity and container_base(container).__len__(container) <= capacity:
+                self._capacities[id(container)] = capacity
+
+    def _capacity(self, containers: list[Any]) -> int | None:
+        if all(id(each) in self._capacities for each in containers):
+            return sum(self._capacities[id(each)] for each in containers)
+        return None
 
     def _count(self, path: str, value: Any) -> None:
         if base := container_base(value):
@@ -84,7 +113,7 @@ class Survey:
             count = allocation_of(value, self._device)[1]
             if has_graph(value) and self._graphs < _MOST_GRAPHS and "[*]" not in path:
                 self._graphs += 1
-                count += graph_size(value, _MOST_NODES)
+                self.counts[path + _GRAPH] += graph_size(value, _MOST_NODES)
         elif issubclass(type(value), np.ndarray):
             count = np.ndarray.nbytes.__get__(value)
         else:
@@ -93,11 +122,16 @@ class Survey:
             self.counts[path] += count
             self._found[path].append(value)
 
-    def grown_since(self, earlier: Counts, steps: int) -> list[Holder]:
-        """One that is new since then may only be a variable that was not yet set."""
-        added = {path: count - earlier[path] for path, count in self.counts.items() if count > earlier.get(path, count)}
-        outermost = [path for path in added if not any(path.startswith(f"{other}[") for other in added)]
-        return self._weigh(outermost, {path: added[path] / steps for path in outermost}, _MOST_WEIGHED)
+    def weigh_grown(self, added: dict[str, float]) -> list[Holder]:
+        """`added` gives the rise of some paths' counts in each step."""
+        graphs = {path.removesuffix(_GRAPH): pace for path, pace in added.items() if path.endswith(_GRAPH)}
+        paces = {path: pace for path, pace in (graphs | added).items() if path in self._found}
+        outermost = [path for path in paces if not any(path.startswith(f"{other}[") for other in paces)]
+        # A loop's last output has a graph too. It pins no more each step, however large it gets.
+        return [
+            holder if holder.count or path in graphs else replace(holder, has_graph=False)
+            for path, holder in zip(outermost, self._weigh(outermost, paces, _MOST_WEIGHED), strict=True)
+        ]
 
     def largest(self, *, in_tensors: bool, least_items: int = 0) -> list[Holder]:
         """A quick weighing of all picks those that are worth a close one."""
@@ -114,7 +148,7 @@ class Survey:
         return sum(base.__len__(each) for each in self._found[path] if (base := container_base(each)))
 
     def _weigh(self, paths: list[str], added: dict[str, float], most_items: int) -> list[Holder]:
-        share = max(_MOST_OBJECTS_WEIGHED // max(len(paths), 1), 16)
+        share = max(_MOST_OBJECTS_WEIGHED // max(len(paths), 1), 32)
         return [self._holder(path, added.get(path), Scales(self._device, share), most_items) for path in paths]
 
     def _holder(self, path: str, added: float | None, scales: Scales, most_items: int) -> Holder:
@@ -131,26 +165,61 @@ class Survey:
             count=count,
             item=of_class(type(first), "__name__"),
             shape=_shape_of(first),
-            tensor_bytes=size.tensors,
-            host_bytes=size.host,
+            tensor_bytes=min(size.tensors, self._most.tensors),
+            host_bytes=min(size.host, self._most.host),
             has_graph=size.has_graph,
             added=added,
+            capacity=self._capacity(values),
         )
 
 
 def _extrapolated(sample: list[Any], count: int, scales: Scales) -> Size:
+    """The size of `count` items, of which `sample` are some."""
     sizes: list[Size] = []
     for item in sample:
         size = scales.weigh(item)
-        if scales.is_spent and sizes:
+        if scales.was_cut_short and len(sizes) >= 2:
             break
         sizes.append(size)
-    if not sizes:
-        return Size(0, 0, False)
+    tensors = _total([size.tensors for size in sizes], count)
+    host = _total([size.host for size in sizes], count)
+    return Size(tensors, host, any(size.has_graph for size in sizes))
+
+
+def _total(sizes: list[int], count: int) -> int:
+    """The largest may be one of a kind, so it does not stand for the items that were not weighed."""
+    if len(sizes) < 2:
+        return sum(sizes)
     if len(sizes) > 2:  # the first has been charged for all that the items share
-        sizes[0] = Size(*map(min, sizes[0], map(max, *sizes[1:])))  # type: ignore[arg-type]
-    tensors, host, graphs = map(sum, zip(*sizes, strict=True))
-    return Size(tensors * count // len(sizes), host * count // len(sizes), bool(graphs))
+        sizes = [min(sizes[0], max(sizes[1:])), *sizes[1:]]
+    usual = (sum(sizes) - max(sizes)) / (len(sizes) - 1)
+    return sum(sizes) + round(usual * (count - len(sizes)))
+
+
+def _all_memory(device: Device) -> Size:
+    """What the process has. A size from a sample may be above it, and so may an array that was never written to."""
+    resident = resident_bytes()
+    try:
+        allocated = device.allocated().current()
+    except (NotImplementedError, ValueError, RuntimeError, OSError):  # this build does not count them
+        allocated = 0
+    if device.is_cpu:  # Paddle does not count shared memory, or tensors that are made of arrays
+        return Size(max(allocated, resident), resident, False)
+    return Size(allocated if allocated > 0 else sys.maxsize, resident, False)
+
+
+def _declared_capacity(value: object) -> int | None:
+    """The most items that a deque takes, or that a queue, a cache or a buffer keeps in its containers."""
+    if issubclass(type(value), deque):
+        return deque.maxlen.__get__(value)  # type: ignore[no-any-return]
+    if type(value) is _CACHED_FUNCTION:
+        return _CACHED_FUNCTION.cache_info(value).maxsize
+    if issubclass(type(value), paddle.io.Dataset | paddle.nn.Layer):  # there it is an image's, or an expert's
+        return None
+    for name, size in attributes_of(value):
+        if type(size) is int and size > 0 and type(name) is str and _A_CAPACITY.fullmatch(name):
+            return size
+    return None
 
 
 def _shape_of(value: Any) -> tuple[int, ...] | None:
@@ -215,9 +284,7 @@ def _children(path: str, value: Any) -> Iterable[Named]:
     if kind is types.FunctionType:
         return _of_function(value) if is_users(value.__code__.co_filename) else ()
     if kind is _CACHED_FUNCTION:
-        own = vars(value)
-        caches = (each for each in gc.get_referents(value) if type(each) is dict and each is not own)
-        return [(f"{path}'s cache", cache) for cache in caches]
+        return [(f"{path}'s cache", _results_in(value))]
     if issubclass(kind, types.MethodType | functools.partial | staticmethod | classmethod):
         return [(path, each) for each in gc.get_referents(value)]
     if issubclass(kind, type):
@@ -225,6 +292,21 @@ def _children(path: str, value: Any) -> Iterable[Named]:
         return [(f"{of_class(value, '__name__')}.{name}", each) for name, each in members if name[:2] != "__"]
     is_known = is_tensor(value) or issubclass(kind, np.ndarray | paddle.optimizer.Optimizer | types.ModuleType)
     return () if is_known else _attributes(path, value)
+
+
+def _results_in(function: Any) -> dict[Any, Any]:
+    """A bounded cache keeps them in links that hide them, so they come in a dict of our own."""
+    held = gc.get_referents(function)
+    own = vars(function)
+    place = max(index for index, each in enumerate(held) if type(each) is dict and each is not own)
+    if _declared_capacity(function) is None:
+        return held[place]  # type: ignore[no-any-return]
+    keys_and_results = [each for each in held[:place] if not _is_part_of_functools(each)]
+    return dict(enumerate(keys_and_results[1::2]))
+
+
+def _is_part_of_functools(value: object) -> bool:
+    return type(value) is type and of_class(value, "__module__") == "functools"
 
 
 def _items(path: str, container: Any, base: type) -> Iterator[Named]:

@@ -1,9 +1,11 @@
 """Looks into Python objects without running any of their code: no property, `__getattr__`, `__len__` or `__iter__`."""
 
+import array
 import dis
 import functools
 import gc
 import inspect
+import mmap
 import sys
 import types
 from collections import deque
@@ -19,17 +21,25 @@ from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.tensors import has_graph
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.trace.frames import is_plumbing
+from paddle_trainer.trace.wrappers import is_wrapper
 
 _COPIES_LOCALS = sys.version_info < (3, 13)
 _CONTAINERS = (list, dict, deque, set, tuple, frozenset)
-_SIZED_BY_PYTHON = (str, bytes, bytearray, int, float, *_CONTAINERS)
+_SIZED_BY_PYTHON = (str, bytes, bytearray, array.array, int, float, *_CONTAINERS)
 _SHARED = (type, types.ModuleType, types.CodeType, paddle.nn.Layer, paddle.optimizer.Optimizer, paddle.io.Dataset)
-_OF_A_CLASS = {name: vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__name__", "__module__")}
+_OF_A_CLASS = {
+    name: vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__name__", "__module__", "__basicsize__")
+}
 
 
 def is_users(file: str) -> bool:
     """Or a model's, and not plumbing."""
     return not is_plumbing(file) or "/paddle/vision/models/" in file
+
+
+def is_blamed(code: types.CodeType) -> bool:
+    """Whether its lines are charged with what they allocate. If not, its caller's line is."""
+    return is_users(code.co_filename) and not is_wrapper(code)
 
 
 def reads_own_locals(code: types.CodeType) -> bool:
@@ -86,7 +96,9 @@ def attributes_of(value: object) -> Iterator[tuple[str, object]]:
     for kind in of_class(type(value), "__mro__")[:-1]:
         members = of_class(kind, "__dict__")
         if issubclass(type(members.get("__dict__")), types.GetSetDescriptorType | types.MemberDescriptorType):
-            yield from list(dict.items(members["__dict__"].__get__(value)))
+            own = members["__dict__"].__get__(value)
+            if issubclass(type(own), dict):  # a class's is not
+                yield from list(dict.items(own))
         for name, member in list(members.items()) if "__slots__" in members else ():
             if type(member) is types.MemberDescriptorType:
                 try:
@@ -105,19 +117,22 @@ class Scales:
     """Weighs objects with all that they hold. What it has weighed once weighs nothing again."""
 
     def __init__(self, device: Device, most_objects: int) -> None:
+        self.was_cut_short = False  # the last weighing
         self._device = device
         self._left = most_objects
         self._seen: set[int] = set()
         self._allocations: set[int] = set()
 
-    @property
-    def is_spent(self) -> bool:
-        return self._left <= 0
-
     def weigh(self, value: object) -> Size:
+        """One value may use up only half of what is left, so that another can be held against it."""
         tensors, host, graph = 0, 0, False
         unvisited: list[Any] = [value]
-        while unvisited and self._left > 0:
+        kept_back = self._left // 2
+        self.was_cut_short = False
+        while unvisited:
+            if self._left <= kept_back:
+                self.was_cut_short = True
+                break
             value = unvisited.pop()
             self._left -= 1
             if id(value) in self._seen or issubclass(type(value), _SHARED):
@@ -143,11 +158,19 @@ class Scales:
 def _own_size(value: Any) -> int:
     kind = type(value)
     if issubclass(kind, np.ndarray):
-        base = np.ndarray.base.__get__(value)
-        # One that Paddle made keeps its memory in an object that we cannot look into.
-        return 0 if issubclass(type(base), np.ndarray | bytes | bytearray) else np.ndarray.nbytes.__get__(value)
-    base = next((base for base in _SIZED_BY_PYTHON if issubclass(kind, base)), object)
-    return sys.getsizeof(value) if kind is base else base.__sizeof__(value)
+        return np.ndarray.nbytes.__get__(value) if _stands_for_its_memory(value) else 0
+    for base in _SIZED_BY_PYTHON:
+        if issubclass(kind, base):
+            return sys.getsizeof(value) if kind is base else int(base.__sizeof__(value))
+    # Not `object.__sizeof__`: it reads a count of items that generators, coroutines and frames do not have.
+    return int(of_class(kind, "__basicsize__"))
+
+
+def _stands_for_its_memory(values: Any) -> bool:
+    """A view may repeat its base any number of times, and a mapped file is on disk. But an array that Paddle made
+    keeps its memory in an object that we cannot look into."""
+    base = np.ndarray.base.__get__(values)
+    return not (issubclass(type(base), np.ndarray | bytes | bytearray | mmap.mmap) or gc.is_tracked(base))
 
 
 def _held_by(value: Any) -> list[object]:

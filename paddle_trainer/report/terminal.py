@@ -248,7 +248,8 @@ def _findings(findings: list[Finding], screen: Screen, room: int) -> Lines:
     """As many as fit, the gravest first, and the rest by name."""
     lines: Lines = []
     for shown, finding in enumerate(findings):
-        advice = screen.paragraph("  advice", advice_after(findings[:shown], finding), _LABEL, "dim", most_lines=4)
+        text = advice_after(findings[:shown], finding)
+        advice = screen.paragraph("  advice", text, _LABEL, "dim", most_lines=4) if text else []
         left = room - len(lines) - len(advice) - (2 if shown + 1 < len(findings) else 0)
         most = _MESSAGE_LINES if lines else max(left, _MESSAGE_LINES)
         label, style = finding.severity.capitalize(), STYLES[finding.severity]

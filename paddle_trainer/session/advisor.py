@@ -1,32 +1,29 @@
 """Follows a run from inside its process: warns while there is time to act, and sums up at the end."""
 
 import contextlib
-import gc
-import logging
-import sys
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
-from paddle_trainer.analysis.findings import POST_MORTEMS, URGENT, Rule, examine_rank, kind_of
-from paddle_trainer.analysis.findings.growth import memory_growth
+from paddle_trainer.analysis.findings import POST_MORTEMS, Rule, examine_rank, kind_of
+from paddle_trainer.analysis.findings.pressure import eval_accumulation, near_limit
 from paddle_trainer.analysis.findings.stalls import stall_of_one_rank
 from paddle_trainer.analysis.stuck import collective_of
 from paddle_trainer.analysis.summary import merge, summarize_rank
-from paddle_trainer.analysis.wording import printable
 from paddle_trainer.capture.monitor import warn_of_retries
-from paddle_trainer.log import harmless, logger
+from paddle_trainer.log import console, harmless
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.terminal import print_summary
+from paddle_trainer.session.growth_watch import STEPS_TO_CONFIRM, GrowthWatch
 from paddle_trainer.session.leaks import LeakSearch
+from paddle_trainer.session.messages import log_finding
 from paddle_trainer.trace.records import AnyRecord, Checkpoint, Failure, Header, Predictions, StageEnd, Stall, Step
 from paddle_trainer.units import SECOND
 
 _LONGEST_PAUSE = 2 * SECOND  # between looks, each of which takes a fraction of a millisecond
 _FIRST_STEPS = 64  # looked at more often: a fast leak, or a bad batch size, shows early
 _EARLY_GAP = 4
-_STEPS_TO_CONFIRM = 2
 _COUNT_RETRIES = (Step, StageEnd)
-_MOST_COLLECTIONS = 10  # each takes some tenths of a second
+_ABOUT_LIMITS = (eval_accumulation, near_limit)
 
 
 class Advisor:
@@ -34,11 +31,10 @@ class Advisor:
 
     def __init__(self, header: Header, search: LeakSearch) -> None:
         self.digest = Digest(header)
-        self._search = search
         self._speaks = header.rank == 0
+        self._growth = GrowthWatch(self.digest, search, speaks=self._speaks)
         self._said: set[object] = set()
-        self._suspected: set[tuple[object, ...]] = set()
-        self._steps = self._collections = 0
+        self._steps = 0
         self._look_at_step = 1
         self._look_at_time = 0
 
@@ -54,21 +50,16 @@ class Advisor:
         elif type(record) is Failure:
             # On any rank: the others cannot know what happened to this one.
             for finding in self._examine(POST_MORTEMS):
-                _log(finding)
+                log_finding(finding)
         elif type(record) in (Predictions, StageEnd, Checkpoint) and not self.digest.failure:
             self._look_after_pause(is_last=type(record) is StageEnd and not self.digest.open_stages)
 
     def _look_after_pause(self, *, is_last: bool) -> None:
         """What a pause has kept shows best after the next step, if there is one."""
         self._look_at_step = min(self._look_at_step, self._steps + 1)
-        if is_last and (growth := self._examine((memory_growth,))):
-            self._search_for(growth, is_last=True)
-        self._warn([finding for finding in self._examine(URGENT) if is_last or finding.id != "memory_growth"])
-
-    def _search_for(self, growth: list[Finding], *, is_last: bool = False) -> None:
-        step = self.digest.steps.last.step if self.digest.steps.last else 0
-        for in_workers in {finding.evidence["memory"] == "workers" for finding in growth}:
-            self._search.look(step, in_workers=in_workers, is_last=is_last)
+        if is_last:
+            self._growth.conclude()
+        self._warn(self._examine(_ABOUT_LIMITS))
 
     def _examine(self, rules: tuple[Rule, ...]) -> list[Finding]:
         return examine_rank(self.digest, summarize_rank(self.digest), rules)
@@ -76,33 +67,23 @@ class Advisor:
     def _look_after_step(self, step: Step) -> None:
         self._look_at_time = step.at + _LONGEST_PAUSE
         self._look_at_step = self._steps + (_EARLY_GAP if self._steps < _FIRST_STEPS else self._steps // 4)
-        findings = self._examine(URGENT)
-        growth = [finding for finding in findings if finding.id == "memory_growth"]
-        unsaid = set(map(kind_of, growth)) - self._said
-        self._suspected, unconfirmed = unsaid, unsaid - self._suspected
-        if unconfirmed:
-            # Until it is collected, garbage looks just like a leak. Its fall then shows in the trace too.
-            if gc.isenabled() and self._collections < _MOST_COLLECTIONS:
-                self._collections += 1
-                gc.collect()
-            self._look_at_step = self._steps + _STEPS_TO_CONFIRM
-        if unexplained := [finding for finding in growth if "holders" not in finding.evidence]:
-            self._search_for(unexplained)
-            findings = self._examine(URGENT)
-        self._warn([finding for finding in findings if kind_of(finding) not in unconfirmed])
+        self._growth.look()
+        if self._growth.is_in_doubt:
+            self._look_at_step = self._steps + STEPS_TO_CONFIRM
+        self._warn(self._examine(_ABOUT_LIMITS))
 
     def _warn(self, findings: list[Finding]) -> None:
         for finding in findings:
             if finding.severity != "info" and kind_of(finding) not in self._said:
                 self._said.add(kind_of(finding))
                 if self._speaks:
-                    _log(finding)
+                    log_finding(finding)
 
     def warn_of_stall(self, stall: Stall) -> None:
         """On any rank, and from any thread."""
         if "stall" not in self._said:
             self._said.add("stall")
-            _log(stall_of_one_rank(stall, collective_of(stall) if self.digest.header.world_size > 1 else None))
+            log_finding(stall_of_one_rank(stall, collective_of(stall) if self.digest.header.world_size > 1 else None))
 
     @harmless
     def print_summary(self) -> None:
@@ -112,7 +93,7 @@ class Advisor:
 
 def print_run(digest: Digest) -> None:
     """To standard error: standard output is the program's own."""
-    stream = sys.stderr
+    stream = console.stream()
     if stream is None:
         return
     with contextlib.suppress(OSError, ValueError):  # it is closed, or nobody reads it
@@ -122,8 +103,3 @@ def print_run(digest: Digest) -> None:
             print_summary(merge([digest]), screen)
         stream.write(table.get())
         stream.flush()
-
-
-def _log(finding: Finding) -> None:
-    level = logging.ERROR if finding.severity == "error" else logging.WARNING
-    logger.log(level, "%s: %s\n  Advice: %s", finding.id, printable(finding.message), printable(finding.advice))

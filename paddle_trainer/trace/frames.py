@@ -5,9 +5,10 @@ import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 
 from paddle_trainer.trace.records import Frame
+from paddle_trainer.trace.wrappers import is_wrapper
 
 _MOST_FRAMES = 100  # as for faulthandler
 _OWN_FOLDER = f"{Path(__file__).parents[1].as_posix()}/"
@@ -27,8 +28,14 @@ def frames_of(innermost: FrameType | None) -> list[Frame]:
 
 
 def frames_of_traceback(start: TracebackType | None) -> list[Frame]:
-    """From where an exception was raised to where it was caught."""
-    return _frames(reversed(list(traceback.walk_tb(start))))
+    """From where an exception was raised to where it was caught. Wrappers are left out, since a path does not tell
+    them, and none of their lines is to blame."""
+    walk = [(frame, line) for frame, line in traceback.walk_tb(start) if not _is_foreign_wrapper(frame.f_code)]
+    return _frames(reversed(walk))
+
+
+def _is_foreign_wrapper(code: CodeType) -> bool:
+    return not is_plumbing(code.co_filename) and is_wrapper(code)
 
 
 def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:

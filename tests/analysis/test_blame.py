@@ -100,7 +100,8 @@ def test_the_lines_add_up_to_the_activations_and_are_the_models(isolated, tmp_pa
     summary = summarize(tmp_path / "out")
     assert sum(line.bytes for line in summary.lines) == pytest.approx(summary.breakdown.activations, rel=0.02)
     assert f"/{stack.UPSTREAM}/transformers/" in summary.lines[0].file and summary.lines[0].text
-    assert any(".*.self_attn" in layer for line in summary.lines[:5] for layer in line.layers)
+    attention = "layers.*" if name == "bert" else ".*.self_attn"  # BERT's is Paddle's own, and is charged to its caller
+    assert any(attention in layer for line in summary.lines[:5] for layer in line.layers)
 
 
 def train_under(tool):

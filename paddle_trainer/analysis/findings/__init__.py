@@ -18,7 +18,7 @@ from paddle_trainer.analysis.findings.pressure import (
     idle_switch,
     near_limit,
 )
-from paddle_trainer.analysis.findings.remedies import with_our_arguments
+from paddle_trainer.analysis.findings.remedies import with_our_arguments, with_remedies
 from paddle_trainer.analysis.findings.slowdowns import slowdown
 from paddle_trainer.analysis.findings.waste import input_bound, padding_waste, slow_callback
 from paddle_trainer.analysis.wording import count_of
@@ -26,10 +26,11 @@ from paddle_trainer.analysis.wording import count_of
 Rule = Callable[[Digest, RankSummary], Iterator[Finding]]
 
 POST_MORTEMS: tuple[Rule, ...] = (out_of_memory, killed)
-URGENT: tuple[Rule, ...] = (memory_growth, eval_accumulation, near_limit)
 _ALL = (
     *POST_MORTEMS,
-    *URGENT,
+    memory_growth,
+    eval_accumulation,
+    near_limit,
     slowdown,
     idle_switch,
     fragmentation,
@@ -38,12 +39,22 @@ _ALL = (
     padding_waste,
     dominant_part,
 )
+_ONLY_IF_SHORT = ("find_holder", "smaller_model")
 _SEVERITIES = ("error", "warning", "info")
 
 
 def examine_rank(digest: Digest, rank: RankSummary, rules: Iterable[Rule] = _ALL) -> list[Finding]:
-    findings = (finding for rule in rules for finding in rule(digest, rank))
-    return [with_our_arguments(reworded(finding, digest, rank), digest) for finding in findings]
+    findings = [reworded(finding, digest, rank) for rule in rules for finding in rule(digest, rank)]
+    if not any(finding.id == "memory_growth" for finding in findings):
+        findings = list(map(_in_proportion, findings))
+    return [with_our_arguments(finding, digest) for finding in findings]
+
+
+def _in_proportion(finding: Finding) -> Finding:
+    """Every run has a largest part. That is no reason to hunt for a leak, or to give up the model."""
+    if finding.severity != "info":
+        return finding
+    return with_remedies(finding, (remedy for remedy in finding.remedies if remedy.id not in _ONLY_IF_SHORT))
 
 
 def kind_of(finding: Finding) -> tuple[object, ...]:

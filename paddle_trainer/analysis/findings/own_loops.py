@@ -46,18 +46,17 @@ def _remedies(finding: Finding, digest: Digest, rank: RankSummary) -> Iterator[R
         yield _PAD_LESS
     for remedy in finding.remedies:
         if remedy.id == "dataloader_num_workers":
-            yield _workers(digest, remedy)
+            yield _workers(remedy)
         elif remedy.id == "find_holder":
             yield _FIND_HOLDER
         elif remedy.id in _FOR_ANY_PROGRAM and remedy != SHORTEN_ROWS:  # which speaks of a Trainer's settings
             yield replace(remedy, text=remedy.text.replace("a callback", "code in the loop"))
 
 
-def _workers(digest: Digest, remedy: Remedy) -> Remedy:
+def _workers(remedy: Remedy) -> Remedy:
     workers, effect = remedy.settings[remedy.id], remedy.text.partition(" ")[2]
-    loader = "the DataLoader" if "num_workers" in digest.header.arguments else "a paddle.io.DataLoader"
     return Remedy(
-        id="num_workers", text=f"num_workers={workers} in {loader} {effect}", settings={"num_workers": workers}
+        id="num_workers", text=f"num_workers={workers} in the DataLoader {effect}", settings={"num_workers": workers}
     )
 
 

@@ -30,7 +30,7 @@ from paddle_trainer.analysis.wording import count_of, describe_logits, describe_
 from paddle_trainer.trace.records import Limit, Predictions
 from paddle_trainer.units import MIB, format_bytes
 
-_PART_NAMES = {"optimizer": "optimizer state", "other": "tensors that nothing explains"}
+_PART_NAMES = {"optimizer": "optimizer state", "other": "other tensors that the program holds"}
 _FAR_ABOVE, _SHARE_OF_DEVICE = 1.5, 0.3
 _VERY_FAR_ABOVE, _LARGE_CACHE = 3, 128 * MIB  # worth a mention even with room to spare
 _COPIES_OF_PILE = 2  # each batch is added by copying the whole pile

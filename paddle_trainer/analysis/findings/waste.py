@@ -28,9 +28,10 @@ _GROUP_ROWS = Remedy(
 
 
 def input_bound(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """Training waits for data."""
+    """Training waits for data. Without a loader, nothing tells making a batch from any other work between steps."""
     times, workers = digest.steps.steady, digest.workers
-    if times.timed_steps < _LEAST_TIMED_STEPS:
+    has_loader = digest.header.has_trainer or "num_workers" in digest.header.arguments
+    if not has_loader or times.timed_steps < _LEAST_TIMED_STEPS:
         return
     means = times.means()
     wait, work = means["data"], sum(means.values()) - means["data"]

@@ -1,0 +1,127 @@
+"""Which memories grow, whatever the reason, and how much of that ever larger batches account for."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import median
+
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.findings.trends import STEADY, Trend, find_slope, find_stairs
+from paddle_trainer.analysis.pauses import Pause
+from paddle_trainer.units import KIB, MIB
+
+# The counter of tensors is exact. malloc and Python's own caches move by less than this.
+LEAST_BYTES = {"tensors": 512 * KIB, "process": 32 * MIB, "workers": 32 * MIB}
+RESIDENT_PER_TENSOR_BYTE = 2  # at worst, with what malloc keeps
+_PAUSES = 3
+_LEAST_IN_JUMPS = _PAUSES * LEAST_BYTES["process"] // 2
+_LEAST_SHARE = 0.02  # of the level at which the series began
+_PASSES_LEFT_OVER = 2  # a loop's variables hold one batch's outputs, and perhaps those of the one before
+_BATCHES_AHEAD, _BATCHES_A_WORKER = 4, 2
+_BYTES_AN_ELEMENT = 8
+
+
+def suspicions(digest: Digest) -> dict[str, Trend]:
+    """By memory: "tensors", "process" or "workers"."""
+    trends = {
+        "tensors": _in_pauses(digest, "tensors", LEAST_BYTES["tensors"]) or _in_tensors(digest),
+        "process": _in_pauses(digest, "process", _LEAST_IN_JUMPS) or _in_process(digest),
+        "workers": _in_workers(digest),
+    }
+    return {memory: trend for memory, trend in trends.items() if trend}
+
+
+def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
+    """The most that `memory` may have grown by because the batches did, with nothing kept."""
+    elements = digest.steps.input_floors.since(trend.first_step)
+    if not _has_risen(elements):
+        return 0
+    needs = digest.steps.need_floors.since(trend.first_step) or [0]
+    batches = _BATCHES_AHEAD + _BATCHES_A_WORKER * digest.workers
+    in_batches = batches * _BYTES_AN_ELEMENT * (max(elements) - min(elements))
+    in_passes = _PASSES_LEFT_OVER * (max(needs) - min(needs))
+    if memory == "tensors":
+        return in_batches + in_passes
+    # A plug-in's device may share the host's memory, and its allocator keeps the blocks of every smaller batch.
+    has_own_memory = digest.header.device.startswith(("gpu", "xpu"))
+    cached = 0 if has_own_memory else digest.reserved_peak or 0
+    return RESIDENT_PER_TENSOR_BYTE * (in_batches + in_passes) + cached
+
+
+def _has_risen(values: list[int]) -> bool:
+    """Most of the last third are above most of the first. Batches of random lengths are not."""
+    third = len(values) // 3
+    if not third:
+        return False
+    early, late = sorted(values[:third], reverse=True), sorted(values[-third:])
+    return late[third // 4] > early[third // 4]
+
+
+def _least(values: list[int], least_bytes: int) -> float:
+    return max(least_bytes, _LEAST_SHARE * values[0] if values else 0)
+
+
+def _in_pauses(digest: Digest, memory: str, least: int) -> Trend | None:
+    """Each of the last three evaluations, or saves, has kept about as much, and the steps between them nothing."""
+    trends = (_kept_by(kind, list(pauses), memory, least) for kind, pauses in digest.pauses.by_kind.items())
+    # Where both come at the same steps, the one at whose own end it shows.
+    return max(filter(None, trends), key=lambda pair: pair[0], default=(0, None))[1]
+
+
+def _kept_by(kind: str, pauses: list[Pause], memory: str, least: int) -> tuple[bool, Trend] | None:
+    if not all(memory in pause.before and memory in (pause.after or pause.at_end) for pause in pauses):
+        return None
+    # The last may be too recent to show what a callback keeps after it.
+    for chosen in (pauses, pauses[:-1] if pauses and pauses[-1].after is None else []):
+        levels = [(pause.after or pause.at_end)[memory] for pause in chosen]
+        kept = [level - pause.before[memory] for level, pause in zip(levels, chosen, strict=True)]
+        count = _count_steady(kept, levels) if len(chosen) >= _PAUSES else 0
+        if count >= _PAUSES and sum(kept[-count:]) >= _least(levels, least):
+            first, last, each = chosen[-count], chosen[-1], median(kept[-count:])
+            at_end = all(2 * (one.at_end.get(memory, 0) - one.before[memory]) > each for one in chosen[-count:])
+            gap = (last.step - first.step) / (count - 1)
+            if at_end or gap > 1:  # with a pause at every step, what the step keeps looks the same
+                is_own = at_end == (kind == "evaluation")
+                return is_own, Trend(each / max(gap, 1), first.step, last.step, kind, each, count)
+    return None
+
+
+def _count_steady(kept: list[int], levels: list[int]) -> int:
+    """How many, from the last back, kept a like amount that is still there, and is most of the rise."""
+    usual, count = median(kept[-_PAUSES:]), 0
+    for index in reversed(range(len(kept))):
+        if usual <= 0 or not STEADY * usual <= kept[index]:
+            break
+        if count and not 0.5 * kept[index + 1] <= levels[index + 1] - levels[index] <= 1.5 * kept[index + 1]:
+            break
+        count += 1
+    return count
+
+
+def _in_tensors(digest: Digest) -> Trend | None:
+    steps, values = digest.steps.tensor_floors.steps, digest.steps.tensor_floors.values
+    least = _least(values, LEAST_BYTES["tensors"])
+    return find_stairs(steps, values, least=least) or find_slope(steps, values, least=least, points=6)
+
+
+def _in_process(digest: Digest) -> Trend | None:
+    steps, values = digest.steps.rss_floors.steps, digest.steps.rss_floors.values
+    # On a CPU each larger batch leaves the heap larger.
+    more = digest.steps.peak_spread + (digest.steps.last.new_state if digest.steps.last else 0)
+    heap = RESIDENT_PER_TENSOR_BYTE * more if digest.header.device == "cpu" else 0
+    stairs = find_stairs(steps, values, least=_least(values, _LEAST_IN_JUMPS) + heap)
+    return stairs or find_slope(steps, values, least=_least(values, LEAST_BYTES["process"]) + heap, points=12)
+
+
+def _in_workers(digest: Digest) -> Trend | None:
+    steps, values = digest.worker_floors.steps, digest.worker_floors.values
+    trends = (
+        find_slope(steps[life], values[life], least=_least(values[life], LEAST_BYTES["workers"]), points=6)
+        for life in _lifetimes(values)
+    )
+    return next(filter(None, trends), None)
+
+
+def _lifetimes(values: Sequence[int]) -> Iterator[slice]:
+    """Loader workers start afresh with each epoch, which shows as a fall by a quarter or more."""
+    restarts = [index for index, (before, after) in enumerate(pairwise(values), 1) if after < 0.75 * before]
+    return (slice(start, end) for start, end in pairwise([0, *restarts, len(values)]))
