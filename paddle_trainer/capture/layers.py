@@ -414,6 +414,7 @@ class LayerProfile:
         for reference in list(self._known.values()):
             forget_release(reference(), _PROBE)
         self._known.clear()
+        self._pinned = NOT_PINNED  # hooks on a graph may keep this profile for longer than the loop keeps its batch
 
     def lines(self, step: int) -> AnyRecord:
         """Those of forward's highest moment if the pass peaks there, and else those that backward begins with."""
