@@ -19,6 +19,7 @@ from tests.support.training import PlantedMlp, plant, records, tensor_of
 
 pytestmark = device.needs_plugin
 PACKAGE = Path(paddle_trainer.__file__).parent
+USING_THE_DEVICE = [PACKAGE / name for name in ("compat/device.py", "compat/host_copy.py", "capture/timers.py")]
 
 
 def trap_at_call(number):
@@ -38,10 +39,8 @@ def the_programs_own_error():
     with pytest.raises(OSError, match="CustomDevice") as raised:
         yield
     assert raised.value.__context__ is None
-    frames = traceback.extract_tb(raised.value.__traceback__)
-    *_, innermost = (frame for frame in frames if "/paddle/" not in frame.filename)
-    # A wrapper of Paddle's call is in the traceback too, but only passes it on.
-    assert PACKAGE not in Path(innermost.filename).parents or "call(" in innermost.line, innermost
+    files = {Path(frame.filename) for frame in traceback.extract_tb(raised.value.__traceback__)}
+    assert files.isdisjoint(USING_THE_DEVICE)
 
 
 def train_into_a_trap(output_dir, phase, step, has_events=False):

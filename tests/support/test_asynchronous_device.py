@@ -81,6 +81,7 @@ def train(is_asynchronous, **settings):
     return trainer.train().training_loss
 
 
+@stack.needs_paddlenlp_3
 @pytest.mark.parametrize("settings", [{}, {"sharding": "stage2"}], ids=["data parallel", "sharded"])
 def test_ranks_train_to_the_same_loss_when_asynchronous(start_on_device, settings):
     expected = run_ranks(start_on_device, train, False, **settings)
