@@ -230,6 +230,7 @@ class Digest:
                 self.stalls.add(record)
             case records.Exhausted():
                 self.exhausted_after = record.step
+                self.pauses.end_epoch(record.step)
             case records.Stacks():
                 self.stacks = record
             case records.Exit():

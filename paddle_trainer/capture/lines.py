@@ -13,7 +13,7 @@ from typing import Any
 
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.capture.meter import Level, Meter
-from paddle_trainer.capture.objects import drop_copied_locals, is_users, reads_own_locals, variables_of
+from paddle_trainer.capture.objects import drop_copied_locals, is_blamed, reads_own_locals, variables_of
 from paddle_trainer.capture.source import Sources
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.tensors import after_release, forget_release
@@ -213,7 +213,7 @@ def _without_debts(held: Counter[Place]) -> Counter[Place]:
 
 
 def _is_followed(code: CodeType) -> bool:
-    return is_users(code.co_filename) and not (reads_own_locals(code) or _has_namesakes(code))
+    return is_blamed(code) and not (reads_own_locals(code) or _has_namesakes(code))
 
 
 def _has_namesakes(code: CodeType) -> bool:

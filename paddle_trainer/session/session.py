@@ -353,7 +353,7 @@ class Session:
         """`is_exhausted` if it is known that the loader had no more batches."""
         if self._run and self._stalls and self.stage == "train":
             self._stalls.rest(finished)
-            if is_exhausted and self._run.advisor.digest.header.world_size > 1:
+            if is_exhausted:
                 self._run.add(Exhausted(step=finished))
 
     def end_turn(self) -> None:

@@ -447,7 +447,7 @@ class Stall(Record, tag="stall", frozen=True):
 
 
 class Exhausted(Record, tag="exhausted", frozen=True):
-    """On one of several ranks, a loader of training has no more batches."""
+    """A loader of training has no more batches."""
 
     step: int
 

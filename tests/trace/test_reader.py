@@ -95,6 +95,9 @@ def test_a_released_trace_gives_every_figure_that_its_release_gave_and_both_repo
     then = json.loads((released / "summary.json").read_bytes())
     for finding in then["findings"]:
         del finding["message"], finding["advice"]  # words may improve
+        # These runs are healthy, and are no longer sent after a leak.
+        if "remedies" in finding:
+            finding["remedies"] = [remedy for remedy in finding["remedies"] if remedy["id"] != "find_holder"]
     for line in then.get("lines", ()):
         line["text"] = re.sub(r'"\w+"', '"..."', line["text"])  # string literals no longer show
     assert main(["summary", str(released), "--json"]) == 0

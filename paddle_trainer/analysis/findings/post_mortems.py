@@ -20,7 +20,7 @@ from paddle_trainer.analysis.figures import (
 )
 from paddle_trainer.analysis.findings import remedies
 from paddle_trainer.analysis.findings.growth import memory_growth
-from paddle_trainer.analysis.findings.holders import Culprit, describe_holder
+from paddle_trainer.analysis.findings.holders import Culprit, describe_holder, is_possible
 from paddle_trainer.analysis.findings.pressure import relieve_host
 from paddle_trainer.analysis.findings.remedies import found, setting
 from paddle_trainer.analysis.findings.savings import logits_bytes
@@ -85,7 +85,7 @@ def out_of_memory(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
     named = [describe_logits(failure.shape, words, logits)] if logits and failure.shape else []
     growth = next(memory_growth(digest, rank), None)
     grew = ["Memory had been growing, so a smaller batch would only put this off."] if growth else []
-    held = _largest_holders(failure)
+    held = _largest_holders(digest, failure)
     line = _line_of(failure)
     yield found(
         "out_of_memory",
@@ -155,8 +155,9 @@ def _is_resuming(digest: Digest, failure: Failure) -> bool:
     return failure.is_resumed and failure.stage == "train" and digest.steps.count <= 1
 
 
-def _largest_holders(failure: Failure) -> list[Culprit]:
-    sizes = (Culprit(each, each.tensor_bytes + each.host_bytes * (not failure.on_device)) for each in failure.holders)
+def _largest_holders(digest: Digest, failure: Failure) -> list[Culprit]:
+    holders = [each for each in failure.holders if is_possible(each, digest)]
+    sizes = (Culprit(each, each.tensor_bytes + each.host_bytes * (not failure.on_device)) for each in holders)
     tensors = sum(astuple(failure.parts)) if failure.parts else 0
     least = _WORTH_NAMING * (tensors if failure.on_device else max(tensors, (failure.rss or 0) / 2))
     return sorted((each for each in sizes if each.bytes > least), key=lambda each: -each.bytes)[:_MOST_HOLDERS]
