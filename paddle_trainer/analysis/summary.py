@@ -26,10 +26,20 @@ from paddle_trainer.analysis.findings import examine_rank, examine_run
 from paddle_trainer.analysis.findings.between_ranks import Rank
 from paddle_trainer.analysis.findings.stalls import stall_verdict, standing_of
 from paddle_trainer.analysis.step_totals import PHASES
-from paddle_trainer.analysis.stuck import stuck_frames
+from paddle_trainer.analysis.stuck import activity_of, stuck_frames
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.trace.reader import Trace, TraceError, find_run
-from paddle_trainer.trace.records import EXACT, PULSE_SECONDS, STALL_SECONDS, Frame, Model, ModelPart, Peak, Stall
+from paddle_trainer.trace.records import (
+    EXACT,
+    OWN_CODE,
+    PULSE_SECONDS,
+    STALL_SECONDS,
+    Frame,
+    Model,
+    ModelPart,
+    Peak,
+    Stall,
+)
 from paddle_trainer.units import SECOND
 
 _MOST_RANKS = 1_000_000
@@ -153,7 +163,7 @@ def summarize_rank(digest: Digest) -> RankSummary:
     header, ending, peak = digest.header, find_ending(digest), _highest_peak(digest)
     stall = _open_stall(digest, ending)
     stack = _last_stack(digest, ending, stall)
-    lost, moved = _time_lost(stall), digest.most_offloaded
+    lost, moved = _time_lost(digest, stall), digest.most_offloaded
     return RankSummary(
         rank=header.rank,
         host=header.process.host,
@@ -287,9 +297,11 @@ def _stall_in_side_file(digest: Digest) -> Stall | None:
     )
 
 
-def _time_lost(stall: Stall | None) -> dict[str, int]:
+def _time_lost(digest: Digest, stall: Stall | None) -> dict[str, int]:
     """By phase. No step holds it yet, and without it the rates of a run that hangs would look healthy."""
     if stall is None or stall.stage != "train" or stall.phase in ("log", "save"):
+        return {}
+    if activity_of(stall, digest.header) == OWN_CODE:  # it may come after the last step
         return {}
     phase = "forward" if stall.phase == "forward_backward" else stall.phase
     return {phase if phase in PHASES else "other": max(stall.at - stall.since, 0)}

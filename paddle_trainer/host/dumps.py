@@ -179,11 +179,11 @@ class Alarm:
         if self._library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)) == 0:
             self._timers.append(timer)
 
-    def set(self, nanoseconds: int) -> None:
-        """From now. 0 switches it off."""
-        when = (ctypes.c_long * 4)(0, 0, *divmod(nanoseconds if self._side_file.listen() else 0, SECOND))
-        for timer in self._timers:
-            self._library.timer_settime(timer, 0, when, None)
+    def set(self, dump_after: int, warn_after: int) -> None:
+        """In nanoseconds from now. 0 switches it off."""
+        waits = (dump_after, warn_after) if self._side_file.listen() else (0, 0)
+        for timer, wait in zip(self._timers, waits, strict=False):
+            self._library.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, *divmod(wait, SECOND)), None)
 
     def close(self) -> None:
         while self._timers and os.getpid() == self._process:  # a forked child has none, and may have made its own

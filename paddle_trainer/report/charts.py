@@ -32,8 +32,10 @@ def chart_data(summary: Summary, traces: list[Trace]) -> Data:
     all_series = {trace.whole_header().rank: Series(trace, stretches) for trace in traces}
     clock_name, clock = _unit(_CLOCK_UNITS, max(series.end for series in all_series.values()))
     figures = {rank.rank: rank for rank in summary.ranks}
+    # A rank records its wait for another's evaluation too. Only the verdict tells whether the run stalled.
+    has_stalled = any(finding.id == "stall" for finding in summary.findings)
     ranks = [
-        {"rank": rank, "memory": memory_chart(series, figures[rank], clock), "time": time_chart(series)}
+        {"rank": rank, "memory": memory_chart(series, figures[rank], clock, has_stalled), "time": time_chart(series)}
         for rank, series in all_series.items()
     ]
     return {"clock": clock_name, "ranks": ranks, "layers": layer_chart(summary.layers)}
@@ -48,7 +50,7 @@ def _unit(units: dict[str, int], largest: float) -> tuple[str, int]:
     return next((unit for unit in reversed(units.items()) if largest >= 2 * unit[1]), next(iter(units.items())))
 
 
-def memory_chart(series: Series, rank: RankSummary, clock: int) -> Data:
+def memory_chart(series: Series, rank: RankSummary, clock: int, has_stalled: bool) -> Data:
     tensors = {"peak": series.peaks, "live": series.live, "reserved": series.reserved}
     host = {"resident": series.rss, "workers": series.workers}
     panels = {
@@ -70,6 +72,7 @@ def memory_chart(series: Series, rank: RankSummary, clock: int) -> Data:
         "marks": [
             {"kind": kind, "start": round(start / clock, 7), "end": round(end / clock, 7), "text": text}
             for kind, start, end, text in _marks(series, rank)
+            if has_stalled or kind != "stall"
         ],
     }
 

@@ -6,8 +6,6 @@ from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
 from paddle_trainer.analysis.findings import POST_MORTEMS, Rule, examine_rank, kind_of
 from paddle_trainer.analysis.findings.pressure import eval_accumulation, near_limit
-from paddle_trainer.analysis.findings.stalls import stall_of_one_rank
-from paddle_trainer.analysis.stuck import collective_of
 from paddle_trainer.analysis.summary import merge, summarize_rank
 from paddle_trainer.capture.monitor import warn_of_retries
 from paddle_trainer.log import console, harmless
@@ -16,7 +14,7 @@ from paddle_trainer.report.terminal import print_summary
 from paddle_trainer.session.growth_watch import STEPS_TO_CONFIRM, GrowthWatch
 from paddle_trainer.session.leaks import LeakSearch
 from paddle_trainer.session.messages import log_finding
-from paddle_trainer.trace.records import AnyRecord, Checkpoint, Failure, Header, Predictions, StageEnd, Stall, Step
+from paddle_trainer.trace.records import AnyRecord, Checkpoint, Failure, Header, Predictions, StageEnd, Step
 from paddle_trainer.units import SECOND
 
 _LONGEST_PAUSE = 2 * SECOND  # between looks, each of which takes a fraction of a millisecond
@@ -78,12 +76,6 @@ class Advisor:
                 self._said.add(kind_of(finding))
                 if self._speaks:
                     log_finding(finding)
-
-    def warn_of_stall(self, stall: Stall) -> None:
-        """On any rank, and from any thread."""
-        if "stall" not in self._said:
-            self._said.add("stall")
-            log_finding(stall_of_one_rank(stall, collective_of(stall) if self.digest.header.world_size > 1 else None))
 
     @harmless
     def print_summary(self) -> None:

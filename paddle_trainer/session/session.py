@@ -100,6 +100,7 @@ class Session:
         self._init: StageEnd | None = None
         self._failure: int | None = None
         self._loading_since = 0
+        self._progress: tuple[int, int] | None = None  # on one of several ranks: steps finished, and passes begun since
         self._is_resumed = False
 
     @property
@@ -156,7 +157,13 @@ class Session:
 
     def _write_position(self, run: _Run) -> None:
         position = Position(
-            at=run.now(), stage=self.stage, step=self.step, phase=self.phase, tensors=run.memory.live, shape=self.shape
+            at=run.now(),
+            stage=self.stage,
+            step=self.step,
+            phase=self.phase,
+            tensors=run.memory.live,
+            shape=self.shape,
+            progress=self._progress,
         )
         run.writer.set_position(position)
         if self._stalls:
@@ -235,6 +242,8 @@ class Session:
     @harmless
     def begin_pass(self, phase: str, inputs: object, *, set_aside: object = None, in_stages: bool = False) -> None:
         """`set_aside` are earlier batches that it runs too. `in_stages` is for a pipeline's schedule."""
+        if self._progress:
+            self._progress = self._progress[0], self._progress[1] + 1
         self.enter(phase)
         self._take_inputs(inputs, set_aside)
         self.passes = min(self.passes + 1, 2)
@@ -335,6 +344,8 @@ class Session:
         """What came before was setting up, and is no part of the first step."""
         if self._stalls:
             self._stalls.begin_steps(finished + 1)
+        if self._run and self._run.advisor.digest.header.world_size > 1:
+            self._progress = finished, 0
         self.enter("other", finished)
         if self._run and self._process and self.layers:
             if last is not None:
@@ -364,6 +375,8 @@ class Session:
 
     @harmless
     def end_step(self) -> None:
+        if self._progress:
+            self._progress = self.step, 0
         self.enter("other")
         had_passes, self.passes, self._failure = self.passes, 0, None
         if (steps := self._steps) is None:
@@ -435,7 +448,7 @@ class Session:
             run.add(self._init)
             self._init = None
         self.layers = LayerStep(program, run.recorder, run.add)
-        self._stalls = stalls = StallWatch(run, program.stall_seconds, run.advisor.warn_of_stall)
+        self._stalls = stalls = StallWatch(run, program.stall_seconds)
         self._process = ProcessWatch(
             run.recorder, run, run.writer.set_pulse, stalls.look, has_workers=program.has_workers
         )

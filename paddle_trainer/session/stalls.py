@@ -71,7 +71,7 @@ class StallWatch:
     Work is of three kinds, each with a pace of its own: the "first" step, any later "step", and all that is "apart".
     """
 
-    def __init__(self, run: Run, seconds: float | None, _: object = None) -> None:
+    def __init__(self, run: Run, seconds: float | None) -> None:
         self._run, self._header = run, run.advisor.digest.header
         self._follows_pace = seconds is None
         self._short_wait, self._long_wait = short_wait(seconds or STALL_SECONDS), long_wait(seconds or STALL_SECONDS)
@@ -134,10 +134,15 @@ class StallWatch:
     def _put_off_alarm(self) -> None:
         """It goes off only if no look could be taken for a whole wait."""
         position, spell = self._position, self._spell
-        is_recorded = spell is not None and spell.position is position and spell.stall is not None
-        wait = 0 if is_recorded else self._patience(position, self._kind_of(position)) + self._notable
-        if self._alarm:
-            self._alarm.set(wait)
+        if self._alarm is None:
+            return
+        if spell and spell.position is position and spell.stall:
+            self._alarm.set(0, 0)
+            return
+        wait = self._patience(position, self._kind_of(position)) + self._notable
+        # No code can judge its warning. `item` keeps the GIL as it waits for a rank, and so may a program's own code.
+        is_certain = self._header.has_trainer and self._header.world_size == 1
+        self._alarm.set(wait, wait if is_certain else max(wait, self._long_wait + self._notable))
 
     def _hand_on_ended(self) -> None:
         """To the run's digest, which is the training thread's."""
@@ -258,7 +263,7 @@ class StallWatch:
         spell.stall = stall = redacted(stall)
         self._put_off_alarm()
         if self._header.world_size == 1 or is_stuck_by_itself(stall, self._header):
-            _warn(spell, stall_of_one_rank(stall, None))  # first, in case it is the trace's storage that hangs
+            _warn(spell, stall_of_one_rank(stall))  # first, in case it is the trace's storage that hangs
         self._run.writer.append(stall)
 
     def _ask_peers(self, spell: _Spell, stall: Stall) -> None:

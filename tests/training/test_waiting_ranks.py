@@ -113,7 +113,7 @@ def has_recorded_its_wait(folder):
     ("start", "read", "aside", "is_shared"),
     [
         ("start_child", numpy, evaluate, True),
-        ("start_on_device", numpy, save_and_upload, True),
+        ("start_on_device", item, save_and_upload, True),
         pytest.param("start_on_device", numpy, evaluate, False, marks=slow),
         pytest.param("start_child", numpy, save_and_upload, False, marks=slow),
     ],

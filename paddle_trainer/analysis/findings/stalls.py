@@ -102,19 +102,18 @@ def stall_verdict(ranks: Sequence[Standing]) -> Iterator[Finding]:
         yield verdict
 
 
-def stall_of_one_rank(stall: Stall, collective: str | None, rank: RankSummary | None = None) -> Finding:
+def stall_of_one_rank(stall: Stall, rank: RankSummary | None = None) -> Finding:
     """Without its `rank`'s summary, it is for the log of the process itself."""
-    waits = f", waiting for other ranks in {collective}" if collective else ""
     line = describe_line(stall)
-    event = f"Nothing has moved for {_duration(stall, rank)} {_place(stall)}{line and ','}{line}{waits}."
+    event = f"Nothing has moved for {_duration(stall, rank)} {_place(stall)}{line and ','}{line}."
     sentences = [event, *describe_threads(stall), _ending(rank)]
-    return _found(stall, _severity(rank), sentences, _GATHER_TRACES if collective else _LOOK_THERE)
+    return _found(stall, _severity(rank), sentences, _LOOK_THERE)
 
 
 def _alone(rank: Standing) -> Finding | None:
     if rank.halt is None or rank.halt.activity == OWN_CODE:
         return None
-    return stall_of_one_rank(rank.halt.stall, None, rank.summary)
+    return stall_of_one_rank(rank.halt.stall, rank.summary)
 
 
 def _among_ranks(ranks: Sequence[Standing]) -> Finding | None:
