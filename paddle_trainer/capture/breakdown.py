@@ -48,7 +48,7 @@ class PhaseMemory:
         take_census: Callable[[Device], Census],
         add: Callable[[AnyRecord], object],
         *,
-        has_trainer: bool = True,
+        has_trainer: bool,
     ) -> None:
         self.batch: object = None
         self.pinned = NOT_PINNED  # of the open pass

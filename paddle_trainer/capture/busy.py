@@ -50,12 +50,18 @@ def _stamp_if_idle(event: paddle.device.Event) -> Stamp | None:
     return _HostStamp() if event.query() else None
 
 
+@functools.cache
+def _lasting_event(device: Device) -> paddle.device.Event:
+    """A plug-in's event waits as it is destroyed, or aborts the process if the device has failed."""
+    return paddle.device.Event()
+
+
 def _stamps_for(device: Device) -> Callable[[], Stamp | None]:
     if device.is_cpu:
         return _HostStamp
     if device.is_cuda and events_work(timing_event):
         return _event_stamp
-    return functools.partial(_stamp_if_idle, paddle.device.Event())
+    return functools.partial(_stamp_if_idle, _lasting_event(device))
 
 
 class BusyClock:

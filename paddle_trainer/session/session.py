@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import mmap
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,7 @@ from paddle_trainer import ledger
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.capture.breakdown import PhaseMemory
 from paddle_trainer.capture.layers import LayerStep
+from paddle_trainer.capture.pinned import NOT_PINNED
 from paddle_trainer.capture.process import ProcessWatch
 from paddle_trainer.capture.recorder import Span, get_recorder
 from paddle_trainer.capture.tokens import batch_shape, find_long_row
@@ -61,7 +63,7 @@ class _Run:
         ending.follow(self.writer, is_setting_up=first_stage == "init")
         self.advisor = Advisor(header, LeakSearch(self.add))
         self.ballast = mmap.mmap(-1, _BALLAST)  # never touched, so it takes only address space
-        self.memory = PhaseMemory(self.recorder, program.take_census, self.add)
+        self.memory = PhaseMemory(self.recorder, program.take_census, self.add, has_trainer=program.has_trainer)
         self._sinks: tuple[Callable[[AnyRecord], object], ...] = (self.writer.append, self.advisor.add)
         self._origin = time.perf_counter_ns()
 
@@ -250,7 +252,8 @@ class Session:
         if self._steps:
             self._steps.count_pass(self.shape, in_stages=in_stages)
         if self.layers and self.layers.due is not None:
-            self.layers.begin_if_due(self.step, in_stages=in_stages)
+            pinned = self._run.memory.pinned if self._run else NOT_PINNED
+            self.layers.begin_if_due(self.step, pinned, in_stages=in_stages)
 
     def continue_activations(self, left_over: int, *, from_earlier_passes: bool) -> None:
         if self._run:
@@ -408,7 +411,7 @@ class Session:
 
     @harmless
     def wait_for_device(self) -> None:
-        if self._steps:
+        if self._steps and self._failure is None:  # after one, queued work may wait for a rank that never comes
             self._steps.wait_for_device()
 
     @harmless
@@ -462,7 +465,7 @@ class Session:
         try:
             self._leave(outer or stage, is_last=outer is None)
             if not self.stages:
-                _drop_garbage(stage)
+                _drop_garbage(stage, keeps_cache=self._failure is not None or sys.exc_info()[1] is not None)
         finally:
             span.close()
         return span, self._record_end(stage, span, is_last=outer is None)
@@ -554,9 +557,10 @@ def _long_row(batch: object, program: Program) -> LongRow | None:
 
 
 @harmless
-def _drop_garbage(stage: str) -> None:
+def _drop_garbage(stage: str, *, keeps_cache: bool = False) -> None:
     """As upstream does, so that deltas show what a stage keeps. A full collection takes as long as a short prediction
     does, so those get only the young objects."""
     if gc.isenabled():
         gc.collect(1 if stage in ("eval", "test") else 2)
-    get_recorder().release_cache()
+    if not keeps_cache:  # releasing waits for the device, and a traceback must not
+        get_recorder().release_cache()

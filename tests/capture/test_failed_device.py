@@ -61,9 +61,9 @@ def test_a_trainer_raises_the_devices_error(on_device, tmp_path, phase, step, ha
     assert [failure.error for failure in records(tmp_path, Failure)] == ["OSError"]
 
 
-def loop(in_forward=lambda: None, between_steps=lambda: None, wrap=lambda model: model):
-    model = wrap(PlantedMlp(in_forward))
-    optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+def loop(in_forward=lambda: None, between_steps=lambda: None, optimizer_class=paddle.optimizer.AdamW):
+    model = PlantedMlp(in_forward)
+    optimizer = optimizer_class(parameters=model.parameters())
     for _ in range(8):
         model(paddle.ones([4, 16])).mean().backward()
         optimizer.step()
@@ -93,6 +93,45 @@ def ranks_into_a_trap(folder):
 
 def test_ranks_whose_waiting_is_being_timed_raise_the_devices_error(start_on_device, tmp_path):
     run_ranks(start_on_device, ranks_into_a_trap, tmp_path / "trace")
+
+
+def lagging_ranks_into_a_trap(folder):
+    class Lagging(paddle.optimizer.AdamW):
+        def step(self):
+            super().step()
+            device.keep_busy(0.1)
+
+    device.make_asynchronous()
+    paddle.distributed.init_parallel_env()
+    with the_programs_own_error(), Tracer(folder):
+        loop(between_steps=trap_at_call(6), optimizer_class=Lagging)
+
+
+def test_ranks_whose_device_lags_raise_its_error(start_on_device, tmp_path):
+    run_ranks(start_on_device, lagging_ranks_into_a_trap, tmp_path / "trace")
+
+
+def raise_behind_endless_work(folder, has_trainer):
+    """As when a collective has been queued for a rank that never comes."""
+
+    def stall_and_raise():
+        device.keep_busy(3600)
+        raise KeyError("the program's")
+
+    device.make_asynchronous()
+    like_cuda.time_steps_with_events()
+    if has_trainer:
+        trainer = plant(folder, "forward", stall_and_raise)
+        with pytest.raises(KeyError):
+            trainer.train()
+    else:
+        with pytest.raises(KeyError), Tracer(folder):
+            loop(stall_and_raise)
+
+
+@pytest.mark.parametrize("has_trainer", [True, False], ids=["Trainer", "Tracer"])
+def test_an_exception_does_not_wait_for_the_device(start_on_device, tmp_path, has_trainer):
+    start_on_device(raise_behind_endless_work, tmp_path, has_trainer).result(timeout=60)
 
 
 def go_on_after_a_trap(folder):

@@ -9,7 +9,7 @@ import pytest
 from paddle_trainer import Tracer
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.compat.device import Device, current_device
-from paddle_trainer.trace.records import Peak
+from paddle_trainer.trace.records import Layer, Lines, Peak
 from paddle_trainer.units import KIB, MIB
 from tests.support import device, like_cuda, models
 from tests.support.training import make_trainer, records
@@ -64,7 +64,7 @@ def pinned(train, folder):
     train(folder)
 
 
-@pytest.mark.parametrize("train", [with_a_trainer, in_a_loop])
+@pytest.mark.parametrize("train", [with_a_trainer, in_a_loop, in_a_loop_that_copies])
 def test_the_copy_of_a_pinned_batch_is_inputs(on_device, tmp_path, train):
     on_device(pinned, train, tmp_path)
     peak = records(tmp_path, Peak)[-1]
@@ -72,6 +72,8 @@ def test_the_copy_of_a_pinned_batch_is_inputs(on_device, tmp_path, train):
     assert peak.parts.inputs == pytest.approx(MIB, abs=SLACK)
     assert peak.parts.activations == pytest.approx(3 * MIB, abs=SLACK)
     assert 0 <= peak.parts.other < SLACK
+    assert records(tmp_path, Layer)[0].activations == pytest.approx(3 * MIB, abs=SLACK)
+    assert not [line for line in records(tmp_path, Lines)[0].lines if "cuda" in repr(line) and line.bytes > SLACK]
 
 
 def test_in_evaluation_the_copy_is_inputs_too(on_device, tmp_path):
