@@ -43,6 +43,10 @@ def run_in(folder, program, python):
     return Outcome(done.returncode, done.stdout, files), done.stderr
 
 
+def count_tracebacks(errors):
+    return sum(line.startswith("Traceback") for line in errors.splitlines())
+
+
 def traced_into(folder):
     return f"{PYTHON} -m paddle_trainer run --trace-dir {shlex.quote(str(folder))}"
 
@@ -65,7 +69,7 @@ def test_a_program_has_the_same_output_status_and_files(tmp_path, name):
     ours, errors = run_in(tmp_path / "ours", program, traced_into(tmp_path / "trace"))
 
     assert ours == plain, errors
-    assert errors.count("Traceback") == plain_errors.count("Traceback") and "Tracing failed" not in errors, errors
+    assert count_tracebacks(errors) == count_tracebacks(plain_errors) and "Tracing failed" not in errors, errors
     assert {ending_of(trace) for trace in (tmp_path / "trace").glob("*.jsonl")} == {program.ending}
 
 
