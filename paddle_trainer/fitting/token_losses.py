@@ -106,6 +106,20 @@ def _add_transposed_product(total: paddle.Tensor, errors: paddle.Tensor, hidden:
             total[words.start : words.stop] = piece
 
 
+def _add_to_words(total: paddle.Tensor, axis: int, words: range, slab: paddle.Tensor) -> None:
+    """Not with `index_add_`, which a GPU runs on a single thread under `FLAGS_cudnn_deterministic`."""
+    view = paddle.slice(total, [axis], [words.start], [words.stop])
+    if view._is_shared_buffer_with(total):
+        view.add_(slab)
+        return
+    del view  # a copy, where there are no strided kernels
+    first_row, first_column = (0, words.start) if axis else (words.start, 0)
+    columns = _tensor(first_column + np.arange(slab.shape[1]))
+    for rows in spans(len(slab), -(-len(slab) // PIECES)):  # the kernel makes two indices for each value
+        indices = _tensor(first_row + np.c_[rows]), columns
+        total.index_put_(indices, slab._slice(rows.start, rows.stop), accumulate=True)
+
+
 class ChunkedLosses(paddle.autograd.PyLayer):  # type: ignore[misc]
     """Paddle never frees the arguments of a PyLayer that raised, as on running out of memory. They hold the graph."""
 
@@ -266,4 +280,4 @@ class _Sweep:
         for term, total in zip(self._trained, totals, strict=True):
             factors = _rows(term.hidden, tokens), in_dtype(errors, total.dtype)
             slab = paddle.matmul(*(factors[::-1] if term.is_transposed else factors), transpose_x=True)
-            total.index_add_(_tensor(words), term.words_axis, slab)
+            _add_to_words(total, term.words_axis, words, slab)
