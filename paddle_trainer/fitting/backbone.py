@@ -21,6 +21,7 @@ from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting import provenance
+from paddle_trainer.fitting.device_errors import followed_by, is_device_error
 from paddle_trainer.fitting.replay import (
     Gradients,
     LayerCall,
@@ -81,6 +82,7 @@ class Backbone:
         self.split, self._has_replays, self._failure = {}, False, None
         try:
             with (
+                followed_by(self._restore_zeros),
                 intercepted(paddle.nn.Layer, "__call__", self._call),
                 intercepted(core.eager, "run_backward", self._backward),
                 intercepted(core.eager, "run_partial_grad", self._grad),
@@ -91,8 +93,6 @@ class Backbone:
             if self._failure:  # Paddle wraps what is raised in backward
                 raise UnsplittableError(self._failure) from error
             raise
-        finally:
-            self._restore_zeros()
 
     def parts(self, call: LayerCall, size: int) -> list[range]:
         """Inner layers may see each token as a row."""
@@ -137,6 +137,8 @@ class Backbone:
                 with self._sizes.attempting(call.rows), self._inside():
                     return self._run(call)
             except Exception as error:
+                if is_device_error(error):
+                    raise
                 if not is_out_of_memory(error):
                     self._verdicts.setdefault(call.layer, {})[call.form] = False
                     self._note_obstacle(call.layer, error)

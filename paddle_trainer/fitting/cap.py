@@ -22,16 +22,18 @@ import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat import saved_tensors
-from paddle_trainer.compat.device import can_stop_caching, is_caching, not_caching
+from paddle_trainer.compat.device import can_stop_caching, is_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
 from paddle_trainer.compat.operators import growing_operators_intercepted, product_bytes
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.compat.tensors import tree
+from paddle_trainer.fitting.device_errors import Uncached
 from paddle_trainer.fitting.offload.offloader import Offloader
 from paddle_trainer.fitting.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.fitting.snapshots import tensors_of
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
+from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, Tensor, Trainer
 from paddle_trainer.units import format_bytes
 
@@ -74,16 +76,14 @@ class Cap:
         self._can_retreat: Callable[[], bool] = _never
         self._failure: BaseException | None = None
         self._store: Store | None = None
-        self._uncached: contextlib.ExitStack | None = None
+        self._uncached = Uncached(self._recorder)
 
     def has_room_for(self, size: int) -> bool:
         """Once all activations have left."""
         return (self._tensors_before_pass or self._tensors()) + size <= self._nearly_full
 
     def close(self) -> None:
-        uncached, self._uncached = self._uncached, None
-        if uncached:
-            uncached.close()
+        self._uncached.stop()
 
     @contextlib.contextmanager
     def holding(self, *, offloads: bool, trains: bool, promised: int = 0) -> Iterator[None]:
@@ -160,7 +160,8 @@ class Cap:
             if not is_out_of_memory(error) or (self._failure and str(self._failure) in str(error)):
                 raise
             self._largest = max(self._largest, requested_bytes(error) or 0)
-            if not self._offload(math.inf):
+            # Under auto parallel, an operator may have exchanged its arguments with other ranks before it failed.
+            if any(each.is_dist() for each in tensors_in((args, kwargs))) or not self._offload(math.inf):
                 raise
         return operator(*args, **kwargs)
 
@@ -234,10 +235,8 @@ class Cap:
 
     def _stop_caching(self) -> None:
         """A small tensor that is cut from a large free chunk would keep all of it from going back to the device."""
-        if self._uncached is None and self._recorder.reserved and can_stop_caching():
-            self._uncached = contextlib.ExitStack()
-            self._uncached.enter_context(self._recorder.releasing())
-            self._uncached.enter_context(not_caching())
+        if not self._uncached.is_started and self._recorder.reserved and can_stop_caching():
+            self._uncached.start()
 
     def _no_room(self, coming: int) -> MemoryError:
         ceiling = self._ceiling

@@ -2,6 +2,7 @@
 
 Under data parallelism and sharding stage 1 each rank splits, and redoes, as it must. Where a pass itself communicates,
 the ranks go in lockstep: they agree on each choice, and a rank with less to do runs passes that count for nothing.
+A model or a loss may communicate in any mode. `Independence` keeps that out of whatever a rank repeats by itself.
 """
 
 import contextlib
@@ -15,9 +16,10 @@ import paddle
 from paddle.base import core
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
+from paddle_trainer.compat.communication import hearing_of_communication
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.patching import backward_intercepted, collectives_intercepted, not_intercepted
-from paddle_trainer.fitting.splitting import RedoError, UnsplittableError
+from paddle_trainer.compat.patching import backward_intercepted, not_intercepted
+from paddle_trainer.fitting.splitting import CommunicationError, RedoError, UnsplittableError
 from paddle_trainer.host.processes import Ticker
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
@@ -110,17 +112,50 @@ class Agreement:
             raise error
 
 
+class Independence:
+    """Tells whether a rank may choose by itself how often a pass runs. It may until a pass is found to communicate."""
+
+    def __init__(self, *, is_lost: bool, is_in_lockstep: bool) -> None:
+        """Ranks in lockstep all run the same passes, and are meant to communicate in them."""
+        self.is_lost = is_lost
+        self._is_in_lockstep = is_in_lockstep
+        self._is_relied_on = False
+
+    @contextlib.contextmanager
+    def watching(self, heard: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Put it around a batch. `heard` is called before each communication that goes ahead."""
+
+        def before_communication() -> None:
+            if self._is_relied_on:
+                raise CommunicationError("it communicates with other ranks")
+            self.is_lost = True
+            heard()
+
+        with contextlib.nullcontext() if self._is_in_lockstep else hearing_of_communication(before_communication):
+            yield
+
+    @contextlib.contextmanager
+    def relied_on(self) -> Iterator[None]:
+        """Inside, code that is about to communicate gets a `CommunicationError`, so that it can be run once instead."""
+        before, self._is_relied_on = self._is_relied_on, True
+        try:
+            yield
+        finally:
+            self._is_relied_on = before
+
+
 class Exchange:
     """Averages gradients under data parallelism, and stops all ranks if one cannot go on.
 
     `DataParallel` averages during backward, where a rank could not go back on a failure. So it is kept from that.
     """
 
-    def __init__(self, layout: Layout, session: Session, *, automatic: bool) -> None:
-        self.has_communicated = False  # since the last optimizer step; if so, this rank cannot go back alone
+    def __init__(self, layout: Layout, session: Session, independence: Independence, *, automatic: bool) -> None:
+        self.has_averaged = False  # since the last optimizer step; if so, this rank cannot go back alone
+        self._independence = independence
         self._session = session
         self._is_alone = layout.world_size == 1
-        self._may_wait_inside = layout.communicates_in_passes
+        self._may_wait_inside = layout.communicates_in_passes or independence.is_lost
         self._trades_flags = automatic and not (self._is_alone or layout.communicates_in_passes)
         self._alarm = Alarm()
         self._due: paddle.DataParallel | None = None
@@ -136,7 +171,7 @@ class Exchange:
         self._due = model if isinstance(model, paddle.DataParallel) and model.grad_need_sync else None
         self._has_met = False
         try:
-            with without_synchronising(model), collectives_intercepted(self._heard):
+            with without_synchronising(model), self._independence.watching(self._heard):
                 yield
         except Exception as error:
             if not self._is_alone and (is_out_of_memory(error) or isinstance(error, UnsplittableError)):
@@ -151,15 +186,14 @@ class Exchange:
 
     def _backward(self, run: Call, *args: object) -> None:
         run(*args)
-        self.has_communicated = True
+        self.has_averaged = True
         with not_intercepted():
             self._meet()
 
-    def _heard(self, collective: Call, *args: object, **kwargs: object) -> object:
+    def _heard(self) -> None:
         """The loss communicates, as one does that takes negatives from all ranks."""
-        self.has_communicated = self._may_wait_inside = True
+        self._may_wait_inside = True
         self._alarm.listen()
-        return collective(*args, **kwargs)
 
     def _meet(self) -> None:
         self._has_met = True

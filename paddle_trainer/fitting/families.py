@@ -8,6 +8,8 @@ import functools
 import re
 from collections.abc import Iterable
 
+import paddle
+
 from paddle_trainer.protocols import Layer
 
 INDEPENDENT = {
@@ -39,7 +41,7 @@ def mixing_among(layers: Iterable[Layer], *, training: bool) -> str | None:
     """Names the first of these layers that may let one sample affect another, if there is one."""
     for layer in layers:
         settings, name = vars(layer), type(layer).__name__
-        if _uses_batch_statistics(settings, training=training):
+        if _uses_batch_statistics(layer, training=training):
             return f"{name} normalises over the samples of the batch"
         if not _is_independent(type(layer)) or _works_across_samples(settings):
             return f"{name} is not known to treat samples independently"
@@ -57,7 +59,10 @@ def _is_independent(kind: type) -> bool:
     return module.startswith(families) or bool(_SHARED.match(module))
 
 
-def _uses_batch_statistics(settings: dict[str, object], *, training: bool) -> bool:
+def _uses_batch_statistics(layer: Layer, *, training: bool) -> bool:
+    if isinstance(layer, paddle.nn.SyncBatchNorm):  # it ignores the settings below, so freezing it does nothing
+        return training
+    settings = vars(layer)
     use_global = settings.get("_use_global_stats", True)
     if training:
         return not use_global

@@ -30,6 +30,7 @@ from paddle_trainer.fitting.chunked_loss import (
     chunking_refusal,
     find_head,
 )
+from paddle_trainer.fitting.device_errors import caching_after_device_error
 from paddle_trainer.fitting.recompute import RecomputeError, recompute_refusal, recomputing, repeated_blocks
 from paddle_trainer.fitting.splitting import count_rows, most_rows, row_length, row_width, spans
 from paddle_trainer.layout import Layout
@@ -166,6 +167,7 @@ class Levers:
         with (
             self._chunked(chunk) if chunk and not self.needs_logits else contextlib.nullcontext(),
             recomputing(model, count) if count else contextlib.nullcontext() as recomputation,
+            caching_after_device_error(),
         ):
             yield
         if recomputation and recomputation.did_nothing:

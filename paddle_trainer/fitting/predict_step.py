@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_trainer.compat.patching import collectives_intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState, preserved_paddle_random_state
 from paddle_trainer.fitting.denominators import Mean, MeanWatch, Site
 from paddle_trainer.fitting.route import Route, Way
@@ -42,7 +41,9 @@ class SplitEvaluation:
 
     def _may_redo(self) -> bool:
         """Declared weights ask for the user's forward to be run in parts, and so allow that."""
-        return self._recovers and (self._route.way is Way.DECLARED or not self._route.levers.unknown_code)
+        route = self._route
+        may_run_again = route.way is Way.DECLARED or not route.levers.unknown_code
+        return self._recovers and may_run_again and not route.independence.is_lost
 
     def _attempt(self, inputs: Batch, prediction_step: Step) -> Outputs | None:
         """None if it is worth another."""
@@ -54,7 +55,7 @@ class SplitEvaluation:
             return has_lighter_choice and self._may_redo()
 
         try:
-            with collectives_intercepted(self._heard), route.levers.applied(can_retreat, can_redo_any=True):
+            with route.independence.watching(), route.levers.applied(can_retreat, can_redo_any=True):
                 result = self._run(inputs, prediction_step, is_split=is_split)
         except UnsplittableError as error:
             if route.way is Way.BACKBONE:
@@ -68,10 +69,6 @@ class SplitEvaluation:
         route.announce(is_split=is_split)
         return tuple(result)
 
-    def _heard(self, collective: Call, *args: object, **kwargs: object) -> object:
-        self._recovers = False  # the other ranks would not take part a second time
-        return collective(*args, **kwargs)
-
     def _run(self, inputs: Batch, prediction_step: Step, *, is_split: bool) -> Outputs:
         route = self._route
         if route.way is Way.BACKBONE:
@@ -80,7 +77,7 @@ class SplitEvaluation:
         if not is_split:
             return prediction_step(copied(inputs))
         splitter = route.splitter(inputs)
-        with route.agreement.deciding():
+        with route.agreement.deciding(), route.in_weighted_parts():
             return self._run_parts(splitter, route.levers.parts(inputs), prediction_step)
 
     def _run_parts(self, splitter: Splitter, parts: list[range], prediction_step: Step) -> Outputs:

@@ -27,6 +27,7 @@ from paddle_trainer.fitting.denominators import (
     normalised,
     shares,
 )
+from paddle_trainer.fitting.device_errors import is_device_error
 from paddle_trainer.fitting.sketches import HALF, tolerance
 from paddle_trainer.fitting.splitting import Rows, Splitter, UnsplittableError
 from paddle_trainer.nesting import is_tensor
@@ -170,6 +171,8 @@ def find_recipe(probe: Probe, rows: list[int], counts: Counts, candidates: Seque
     except UnsplittableError:
         raise
     except Exception as error:
+        if is_device_error(error):
+            raise
         if not is_out_of_memory(error):
             raise UnsplittableError(f"the loss of a few samples raised {type(error).__name__}") from error
     # One row shows the terms, though not how a rest would be weighted.

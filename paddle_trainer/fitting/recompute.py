@@ -18,6 +18,7 @@ from paddle import nn
 
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.autograd import Autocast
+from paddle_trainer.compat.communication import hearing_of_communication
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState, SharedRandomState, preserved_paddle_random_state
@@ -270,21 +271,28 @@ class _State:
         self._tensors = tensors_of(layers)
         self._overwritten = Overwritten(self._tensors)
         self._shared_generators = SharedRandomState()
-        self._may_draw = False
+        self._may_draw = self._communicates = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._overwritten.watching():
+        with self._overwritten.watching(), hearing_of_communication(self._note_communication):
             yield
         self._may_draw = self._shared_generators.is_past()
 
+    def _note_communication(self) -> None:
+        self._communicates = True
+
     def replay(self, run: Callable[[], Saved | None]) -> Saved | None:
-        """A loader's thread draws from Python's and NumPy's generators, so they are wound back only if need be."""
+        """A loader's thread draws from Python's and NumPy's generators, so they are wound back only if need be.
+
+        Finding that out takes a run of its own. Other ranks would not match it, so a block that communicates gets none.
+        """
         now = SharedRandomState()
-        saved = self._as_at_first(run)
-        if not (self._may_draw and now.is_past()):
-            return saved
-        del saved
+        if not (self._may_draw and self._communicates):
+            saved = self._as_at_first(run)
+            if not (self._may_draw and now.is_past()):
+                return saved
+            del saved
         self._shared_generators.restore()
         try:
             return self._as_at_first(run)

@@ -19,6 +19,7 @@ from typing import cast
 import paddle
 
 from paddle_trainer.arguments import option
+from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import muted
@@ -27,7 +28,7 @@ from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.backbone import KEEPS_ITS_GRAPH, Backbone
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.denominators import MeanWatch, Passes
-from paddle_trainer.fitting.exchange import Agreement, without_synchronising
+from paddle_trainer.fitting.exchange import Agreement, Independence, largest_on_any_rank, without_synchronising
 from paddle_trainer.fitting.levers import Levers
 from paddle_trainer.fitting.splitting import Splitter, count_rows, most_rows
 from paddle_trainer.fitting.weights import Weigher
@@ -54,9 +55,13 @@ class Route:
         self.agreement = Agreement(
             is_on=layout.communicates_in_passes if levers.trains else gathers, gathers_in_forward=gathers
         )
+        self._meets_all_ranks = levers.trains and has_synchronised_layer(provenance.layers_of(trainer))
+        self.independence = Independence(
+            is_lost=self._meets_all_ranks, is_in_lockstep=self.agreement.is_on or bool(layout.split_model_modes)
+        )
         self.against_weights: str | None = None
         self._trainer = trainer
-        self._parts = _BackboneParts(levers, may_shrink=layout.recovers_from_oom)
+        self._parts = _BackboneParts(levers, self.independence, may_shrink=layout.recovers_from_oom)
         self._backbone = Backbone(self._parts, self.agreement.have_the_same, keeps_gradients=layout.sharding_stage > 0)
         # Sharding stage 2 prepares for a backward at each forward.
         self._model = trainer.model if layout.sharding_stage >= 2 else model
@@ -69,6 +74,8 @@ class Route:
         is_loss_whole = self.way is Way.BACKBONE and levers.unknown_code
         if (self.agreement.is_on and levers.adapts) or (is_loss_whole and not self.agreement.is_on):
             levers.chunk_logits_that_cannot_fit(inputs)
+        if self.independence.is_lost and not self.agreement.is_on and self.way is not Way.BACKBONE:
+            return self._splits_as_the_others_do(inputs)
         own = levers.choice
         if own.micro_batch_size is None and not levers.adapts:
             return False
@@ -80,6 +87,32 @@ class Route:
             levers.start_from(agreed)
             levers.record("budget", inputs)
         return rows > (size or _OFF)
+
+    def _splits_as_the_others_do(self, inputs: Batch) -> bool:
+        """Each weighted part would communicate. So only the user, who speaks for all ranks, can ask for parts."""
+        levers, asked = self.levers, option(self._trainer.args, "micro_batch_size")
+        if not self._has_declared_training:
+            self.against_weights = "the pass communicates with other ranks"
+            return self.splits(inputs)
+        if levers.size != asked:
+            levers.start_from(replace(levers.choice, micro_batch_size=asked))
+            levers.record("refused", inputs)
+        if asked and self._meets_all_ranks:
+            count = len(levers.parts(inputs))
+            most, negated_least = largest_on_any_rank(count, -count)
+            if most != -negated_least:  # then all ranks run this batch whole
+                return False
+        return most_rows(inputs) > (asked or _OFF)
+
+    def in_weighted_parts(self) -> contextlib.AbstractContextManager[None]:
+        """Around all that weighted parts run. They may communicate only if every rank has been told to run them."""
+        if self._has_declared_training and self.levers.size == option(self._trainer.args, "micro_batch_size"):
+            return contextlib.nullcontext()
+        return self.independence.relied_on()
+
+    @property
+    def _has_declared_training(self) -> bool:
+        return self.levers.trains and self.way is Way.DECLARED
 
     @property
     def _declared_weight(self) -> Call | None:
@@ -179,8 +212,9 @@ class Route:
 class _BackboneParts:
     """Halves the micro-batch when a backbone runs out of memory, in the middle of a step that goes on."""
 
-    def __init__(self, levers: Levers, *, may_shrink: bool) -> None:
+    def __init__(self, levers: Levers, independence: Independence, *, may_shrink: bool) -> None:
         self.batch: Batch = ()
+        self._independence = independence
         self._levers = levers
         self._may_shrink = may_shrink
 
@@ -192,8 +226,13 @@ class _BackboneParts:
         rows = min(self.size or rows, rows, most_rows(self.batch))
         return math.ceil(rows / 2) if rows > 1 and self._may_shrink and self._levers.adapts else None
 
-    def attempting(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        return self._levers.cap.retreating(lambda: True) if self._smaller(rows) else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def attempting(self, rows: int) -> Iterator[None]:
+        with (
+            self._independence.relied_on(),
+            self._levers.cap.retreating(lambda: True) if self._smaller(rows) else contextlib.nullcontext(),
+        ):
+            yield
 
     def shrink(self, error: Exception, rows: int) -> bool:
         if size := self._smaller(rows):

@@ -11,6 +11,7 @@ import paddle
 
 from paddle_trainer.compat.storage import copy_on_host, storage_of
 from paddle_trainer.compat.write_barrier import barrier
+from paddle_trainer.fitting.device_errors import followed_by
 from paddle_trainer.protocols import Layer, Tensor
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
@@ -72,26 +73,24 @@ class Overwritten:
             self._earlier.append((tensor, copy_on_host(tensor)))
 
     def restore(self) -> None:
-        for tensor, values in self._earlier:
-            tensor.detach().copy_(values, True)
+        _write(self._earlier)
 
     @contextlib.contextmanager
     def taken_back(self) -> Iterator[None]:
         """Inside, the tensors have their earlier values."""
         current = [(tensor, copy_on_host(tensor)) for tensor, _ in self._earlier]
         self.restore()
-        try:
+        with followed_by(lambda: _write(current)):
             yield
-        finally:
-            for tensor, values in current:
-                tensor.detach().copy_(values, True)
+
+
+def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, values in pairs:
+        tensor.detach().copy_(values, True)
 
 
 @contextlib.contextmanager
 def writes_undone(tensors: Iterable[Tensor]) -> Iterator[None]:
     overwritten = Overwritten(tensors)
-    try:
-        with overwritten.watching():
-            yield
-    finally:
-        overwritten.restore()
+    with followed_by(overwritten.restore), overwritten.watching():
+        yield

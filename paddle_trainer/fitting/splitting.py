@@ -25,6 +25,10 @@ class RedoError(UnsplittableError):
     """A batch has shown that it was split wrongly. That has been corrected, and the work must be redone."""
 
 
+class CommunicationError(UnsplittableError):
+    """Work that other ranks may run another number of times was about to communicate with them. It has not yet."""
+
+
 def count_rows(batch: object) -> int:
     """The length of `input_ids`, or else of the first array that is not shared by all rows. 1 if there is none."""
     if isinstance(batch, Mapping) and has_rows(batch.get("input_ids")):

@@ -18,7 +18,7 @@ from paddle_trainer.fitting.denominators import Denominator, Mean, MeanWatch, Si
 from paddle_trainer.fitting.exchange import Exchange
 from paddle_trainer.fitting.origins import is_foreign
 from paddle_trainer.fitting.route import DECLARE, Route, Way
-from paddle_trainer.fitting.splitting import RedoError, Splitter, UnsplittableError, most_rows
+from paddle_trainer.fitting.splitting import CommunicationError, RedoError, Splitter, UnsplittableError, most_rows
 from paddle_trainer.fitting.weights import Seen, scaled
 from paddle_trainer.layout import Layout
 from paddle_trainer.nesting import copied, read_together
@@ -54,7 +54,7 @@ class SplitSteps:
         self._trainer = trainer
         self._in_train = in_train
         self._layout = Layout.of_trainer(trainer)
-        self._exchange = Exchange(self._layout, route.levers.session, automatic=route.levers.adapts)
+        self._exchange = Exchange(self._layout, route.levers.session, route.independence, automatic=route.levers.adapts)
         self._window: list[_Attempt] = []
         self._window_step: int | None = None
         self._is_repeatable = False  # the window
@@ -90,14 +90,14 @@ class SplitSteps:
         if self._window:
             self.route.levers.succeeded([batch.inputs for batch in self._window])
         self._window, self._window_step = [], self._trainer.state.global_step
-        self._is_repeatable, self._exchange.has_communicated = self._in_train, False
+        self._is_repeatable, self._exchange.has_averaged = self._in_train, False
 
     def _may_redo_alone(self, batch: _Attempt) -> bool:
         """Until backward begins no gradient has changed, so the batch can run again by itself.
 
         Declared weights ask for the user's forward to be run in parts, and so allow that.
         """
-        if self.route.agreement.is_on or self._exchange.has_communicated:
+        if self.route.agreement.is_on or self.route.independence.is_lost or self._exchange.has_averaged:
             return False
         is_declared = self.route.way is Way.DECLARED and provenance.is_plain(self._trainer, "training_step")
         may_run_again = is_declared or not self.route.levers.unknown_code
@@ -151,6 +151,9 @@ class SplitSteps:
     def _correct(self, error: UnsplittableError, batch: _Attempt) -> None:
         """Raises, unless another attempt can do better."""
         route = self.route
+        if isinstance(error, CommunicationError) and self._may_redo_alone(batch):
+            route.independence.is_lost = True
+            return
         batch.corrections += 1
         is_agreed = self._is_repeatable and route.agreement.is_on and error is route.agreement.agreed_on
         route.agreement.agreed_on = None
@@ -169,13 +172,15 @@ class SplitSteps:
         route = self.route
         if batch.is_split and route.way is not Way.BACKBONE:
             try:
-                run = self.parts.prepare(batch.inputs, may_redo=self._is_repeatable)
+                with route.in_weighted_parts():
+                    run = self.parts.prepare(batch.inputs, may_redo=self._is_repeatable)
             except UnsplittableError as error:
                 if route.way is not Way.KNOWN:
                     raise
                 route.against_weights = str(error)
             else:
-                return run(batch.training_step)
+                with route.in_weighted_parts():
+                    return run(batch.training_step)
         with route.splitting_backbone(batch.inputs) if route.way is Way.BACKBONE else contextlib.nullcontext():
             return self._run_once(batch)
 

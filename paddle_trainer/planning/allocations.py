@@ -1,5 +1,6 @@
 """Records every allocation of one pass, with Paddle's profiler."""
 
+import contextlib
 import gc
 import itertools
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from paddle import profiler
 
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.fitting.device_errors import caching_after_device_error, followed_by
 from paddle_trainer.planning import PlanningError
 
 _BACKWARD = profiler.TracerEventType.Backward
@@ -62,10 +64,9 @@ def record(run: Callable[[], object]) -> Recording:
     session.start()
     span = recorder.open()
     try:
-        run()
+        with followed_by(session.stop), contextlib.closing(span), caching_after_device_error():
+            run()
     finally:
-        span.close()
-        session.stop()
         session.profiler = None  # Paddle allows one at a time, and a traceback would keep this one alive
         if collects:
             gc.enable()

@@ -1,12 +1,10 @@
 """Keeps a device's cache as a budget's margin assumes it to be."""
 
-import contextlib
-
 import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.compat.device import not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.fitting.device_errors import Uncached
 from paddle_trainer.planning.margin import Chunks
 
 _SPARE = 0.02  # of the limit, for what is allocated beside the chunks
@@ -22,21 +20,19 @@ class Arena:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._recorder = get_recorder()
-        self._uncached = contextlib.ExitStack()
+        self._uncached = Uncached(self._recorder)
         self.is_whole = True  # False if a tensor that pins an earlier chunk has left too little room for it
         self._has_run_a_pass = False
         self._laid_out: tuple[Chunks, int | None] | None = None  # with the bytes that were then reserved
         self._stop_caching()  # the first pass makes the gradients, and whatever a model keeps
 
     def close(self) -> None:
-        self._uncached.close()
+        self._uncached.stop()
         self._recorder.release_cache()
 
     def _stop_caching(self) -> None:
         """Without a cache each tensor gets a chunk of its own, so those that stay pin nothing. That is slow."""
-        self._uncached.close()
-        self._uncached.enter_context(self._recorder.releasing())
-        self._uncached.enter_context(not_caching())
+        self._uncached.start()
         self._recorder.release_cache()
 
     def after_pass(self, *, will_grow: bool) -> None:
@@ -51,7 +47,7 @@ class Arena:
         recorder = self._recorder
         if not self._has_run_a_pass or self._laid_out == (chunks, recorder.reserved_bytes()):
             return
-        self._uncached.close()
+        self._uncached.stop()
         if chunks or self._laid_out:
             recorder.release_cache()
         self._laid_out = None

@@ -13,6 +13,7 @@ from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.cap import Ceiling
 from paddle_trainer.fitting.choice import premises
+from paddle_trainer.fitting.device_errors import is_device_error
 from paddle_trainer.fitting.exchange import failed_ranks, largest_on_any_rank
 from paddle_trainer.fitting.levers import Levers
 from paddle_trainer.fitting.origins import is_library
@@ -92,8 +93,9 @@ def _all_ranks_stopping() -> Iterator[None]:
     """If what is inside raises on any of them."""
     try:
         yield
-    except Exception:
-        failed_ranks(failed=True)
+    except Exception as error:
+        if not is_device_error(error):
+            failed_ranks(failed=True)
         raise
     if ranks := failed_ranks(failed=False):
         raise PlanningError(f"memory_budget cannot be met on rank {', '.join(map(str, ranks))}. Its log says why.")
@@ -158,6 +160,8 @@ class _Run:
             with levers.cap.holding(offloads=False, trains=True):
                 self.pick = Pick(self._trainer, batch, self._limit)
         except Exception as error:  # if it is the job's own, its first pass will raise it again
+            if is_device_error(error):
+                raise
             logger.debug("No pick", exc_info=error)
             self._no_pick = str(error) if isinstance(error, PlanningError) else f"No forecast ({in_brief(error)})."
         levers.close()  # the probes have loaded libraries, which take room

@@ -67,7 +67,9 @@ class Forecast:
     input_bytes: Callable[[Shape], int]  # of all the batches that are held
     redo_bytes: Callable[[Shape], int] = lambda _: 0  # of a step's earlier batches, kept in case a lever must redo them
     may_split_later: bool = False  # then whole batches are kept and exchanged as split ones are
+    inputs_wait_on_host: bool = False  # then a kept batch is on the device only once it has been cut into parts
     can_resize: bool = True  # whether it holds for other lengths
+    length_step: int = 1  # it holds only for multiples of this
     # From a batch's rows to the data's, which differ where a collator makes several of one. None if it packs them.
     data_rows: Callable[[int], int | None] = int
     splits_backbone: bool = False  # if not, each micro-batch has a weighted loss and a backward pass of its own
@@ -153,7 +155,8 @@ class Forecast:
         return self.steady.exchanging_after_backward() if self._may_split(choice) else self.steady
 
     def _inputs(self, choice: Choice, shape: Shape) -> int:
-        return self.input_bytes(shape) + (self.redo_bytes(shape) if self._may_split(choice) else 0)
+        keeps_batches = self.splits(choice, shape) if self.inputs_wait_on_host else self._may_split(choice)
+        return self.input_bytes(shape) + (self.redo_bytes(shape) if keeps_batches else 0)
 
     def _pass(self, choice: Choice, shape: Shape | None) -> tuple[Pass, Shape]:
         """The pass in which the step peaks, and the shape that it sees."""

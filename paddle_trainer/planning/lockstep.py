@@ -17,12 +17,11 @@ from typing import Any, ClassVar
 
 import paddle
 import psutil
-from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 from paddle.distributed.communication.group import Group
 
+from paddle_trainer.compat.communication import KernelCall, hearing_of_kernels
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.planning import PlanningError, in_brief
 from paddle_trainer.protocols import Call
 
@@ -33,8 +32,6 @@ _MASTER_VARIABLES = ("MASTER_PORT", "PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS")
 _SAME_SIZE = ("all_reduce", "allreduce", "all_gather", "broadcast", "reduce")
 _ANY_SIZE = ("all_to_all", "alltoall", "scatter", "gather", "barrier")
 _BETWEEN_TWO = ("send", "recv")
-# Tensor parallel's kernels that communicate by themselves.
-_KERNELS = ("c_concat", "c_softmax_with_cross_entropy", "c_softmax_with_multi_label_cross_entropy", "mp_allreduce_sum")
 _ERRORS: dict[str, type[Exception]] = {"memory": MemoryError, "planning": PlanningError, "other": RuntimeError}
 
 
@@ -59,9 +56,7 @@ class Lockstep:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, Group, "process_group", Group.process_group)
             Group.process_group = property(partial(_WatchedGroup, self))
-            for operators in (_C_ops, _legacy_C_ops):
-                for name in filter(partial(hasattr, operators), _KERNELS):
-                    stack.enter_context(intercepted(operators, name, self._kernel))
+            stack.enter_context(hearing_of_kernels(self._before_kernel))
             try:
                 yield
             except BaseException as error:
@@ -115,10 +110,8 @@ class Lockstep:
             self._meet(group.ranks, f"{name} of {size} values" if name.startswith(_SAME_SIZE) else name)
         return call(*args, **kwargs)
 
-    def _kernel(self, call: Call, *args: Any, **kwargs: object) -> object:
-        group = paddle.distributed.fleet.get_hybrid_communicate_group().get_model_parallel_group()
-        self._meet(group.ranks, f"a kernel on {args[0].shape}")
-        return call(*args, **kwargs)
+    def _before_kernel(self, call: KernelCall) -> None:
+        self._meet(call.ranks, f"{call.name} on {call.shape}" if call.shape else call.name)
 
     def _meet(self, ranks: Sequence[int], purpose: str) -> None:
         """A rank that has failed comes to no later meeting. So if its word is read first, either all go on or none."""

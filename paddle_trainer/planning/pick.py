@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.splitting import count_rows
-from paddle_trainer.nesting import ARRAYS, leaves
+from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
 from paddle_trainer.planning.chooser import Fit
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
 from paddle_trainer.planning.margin import Chunks
@@ -42,7 +43,7 @@ class Pick:
         """Takes fewer rows at a time for a batch that is larger than any so far. True if the choice has changed."""
         rows, length = count_rows(batch), sequence_length(batch) or 1
         shape = Shape(max(rows, self._shape.rows), max(length, self._shape.length))
-        can_tell = self._planner.forecast.can_resize or shape.length == self._shape.length
+        can_tell = self._is_forecast(length) and (self._planner.forecast.can_resize or length <= self._shape.length)
         if shape == self._shape or not can_tell or (self._too_long and shape.length >= self._too_long):
             return False
         before, fit = self.fit.choice, self._planner.refit(self._limit, self.fit, shape)
@@ -52,14 +53,22 @@ class Pick:
             self._too_long = shape.length
         return self.fit.choice != before
 
+    def _is_forecast(self, length: int) -> bool:
+        """At any other length, attention takes a kernel that the probes have not seen."""
+        return length % self._planner.forecast.length_step == 0
+
     def promise(self, batch: Batch) -> int:
         """The bytes of tensors that this batch will stay under, or 0 if the job is not the one that was probed."""
         fit, arrays = self.fit, [leaf for leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
+        recorder, length = get_recorder(), sequence_length(batch) or 1
         size = sum(math.prod(each.shape) * item_bytes(each) for each in arrays)
-        is_larger = size > self._planner.bytes_of(self._shape) or (sequence_length(batch) or 1) > self._shape.length
-        peak = max(fit.peak, (get_recorder().live_bytes() or 0) + self._rise)
+        is_larger = size > self._planner.bytes_of(self._shape) or length > self._shape.length
+        # What waits on the host, as in pinned memory, has yet to be copied.
+        to_come = sum(bytes_of(each) for each in tensors_in(batch) if not recorder.device.holds(each))
+        peak = max(fit.peak, (recorder.live_bytes() or 0) + to_come + self._rise)
         noise = round(TOLERANCE * self._rise)
-        if is_larger or peak + fit.margin > self._limit + noise or self._frozen_now() != self._frozen:
+        is_another_job = is_larger or not self._is_forecast(length) or self._frozen_now() != self._frozen
+        if is_another_job or peak + fit.margin > self._limit + noise:
             return 0
         return peak + noise
 

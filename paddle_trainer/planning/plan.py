@@ -107,7 +107,10 @@ class MemoryPlan:
             )
             refusal = f"This model {fixed}, so there is no forecast for seq_len={seq_len}."
             raise PlanningError(" ".join([refusal, *self.notes]))
-        return self._own.shape.length if seq_len is None else whole_number("seq_len", seq_len)
+        length = self._own.shape.length if seq_len is None else whole_number("seq_len", seq_len)
+        if length % self._own.length_step:
+            raise PlanningError(" ".join([f"There is no forecast for seq_len={seq_len}.", *self.notes]))
+        return length
 
     def __repr__(self) -> str:
         try:
@@ -138,6 +141,7 @@ class MemoryPlan:
 
     def _grid(self, title: str, recompute: bool) -> list[str]:
         lengths = _scaled(self.seq_len) if self.seq_len and self._own.can_resize else [self.seq_len]
+        lengths = [length for length in lengths if (length or 0) % self._own.length_step == 0]
         rows = [[title, *(f"length {length}  " if length else "" for length in lengths)]]
         for size in _scaled(self.batch_size):
             rows.append([f"  batch size {size}", *(self._cell(size, length, recompute) for length in lengths)])

@@ -14,7 +14,9 @@ import paddle
 
 from paddle_trainer.arguments import option, tracing_options
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.attention import MASK_ALIGNMENT
 from paddle_trainer.compat.autograd import has_gradient_hooks
+from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import muted
@@ -22,7 +24,8 @@ from paddle_trainer.compat.random_state import preserved_random_state
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.chunked_loss import can_chunk, find_head
-from paddle_trainer.fitting.provenance import obstacle_among, unknown_code
+from paddle_trainer.fitting.device_errors import is_device_error
+from paddle_trainer.fitting.provenance import layers_of, obstacle_among, unknown_code
 from paddle_trainer.fitting.recompute import recomputing, repeated_blocks
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import logger
@@ -62,6 +65,12 @@ from paddle_trainer.planning.steady import (
 )
 from paddle_trainer.protocols import Batch, Tensor, Trainer
 from paddle_trainer.session.tracer import unheard
+
+_ALIGNED = "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
+_UNALIGNED = (
+    "Attention is forecast with its matrix of scores. A batch whose length is a multiple of 8, as a collator's "
+    "pad_to_multiple_of=8 makes it, keeps none and needs less."
+)
 
 
 class _Kind(NamedTuple):
@@ -114,7 +123,7 @@ class Planner:
         _refuse_unsupported(trainer)
         self._in_train = first_batch is not None
         self._trainer, self._layout = trainer, Layout.of_trainer(trainer)
-        self._communicates = self._layout.communicates_in_passes
+        self._communicates = self._layout.communicates_in_passes or has_synchronised_layer(layers_of(trainer))
         self._stage: _Stage | None = None
         self._fitted: dict[_Kind, Fitted | PlanningError] = {}
         self._evaluations: dict[bool, list[Callable[[Choice], tuple[int, int]]]] = {}  # by whether it is chunked
@@ -243,10 +252,12 @@ class Planner:
 
     def _forecast(self, steady: Steady, batches_in_step: int) -> Forecast:
         trainer, args, samples = self._trainer, self._trainer.args, self._samples
-        held = batches_held(args.dataloader_num_workers, are_tensors=samples.are_tensors) + batches_in_step - 1
+        held = _batches_held(trainer, samples) + batches_in_step - 1
         kept = args.gradient_accumulation_steps - batches_in_step
         if samples.length and not samples.can_resize:
             self.notes.append(f"The probes have the data's own length, because {samples.why_not_resized}.")
+        if samples.is_attention_aligned is not None:
+            self.notes.append(_ALIGNED if samples.is_attention_aligned else _UNALIGNED)
         return Forecast(
             shape=Shape(samples.batch_size, samples.length or 1),
             steady=steady,
@@ -255,7 +266,9 @@ class Planner:
             input_bytes=lambda shape: held * samples.bytes_of(shape),
             redo_bytes=lambda shape: kept * samples.bytes_of(shape),
             may_split_later=option(args, "auto_micro_batch"),
+            inputs_wait_on_host=samples.wait_on_host and not samples.are_tensors,
             can_resize=samples.can_resize,
+            length_step=MASK_ALIGNMENT if samples.is_attention_aligned else 1,
             data_rows=samples.rows_in,
             splits_backbone=self._splits_backbone["training_step"],
         )
@@ -312,7 +325,7 @@ class Planner:
                 largest = max(probe_shapes(samples), key=math.prod)
                 probe = f"A probe of at most {largest}" + (f", for {kind}," if any(kind) else "")
                 return ProbeTooLargeError(f"{probe} ran out of memory ({in_brief(error)}).")
-            if is_first:  # that is the user's own pass, and its errors are theirs to see
+            if is_first or is_device_error(error):  # the first is the user's own pass, and its errors are theirs to see
                 raise
             return PlanningError(self._note_failure(str(kind), error))
 
@@ -344,6 +357,8 @@ class Planner:
         try:
             return steady.total + max(rise(choice)[0] for rise in self._evaluations_under(choice))
         except Exception as error:
+            if is_device_error(error):
+                raise
             self._note_failure("evaluation", error)
             return None
 
@@ -357,6 +372,8 @@ class Planner:
         try:
             rises = [rise(replace(choice, recompute_layers=0)) for rise in self._evaluations_under(choice)]
         except Exception as error:
+            if is_device_error(error):
+                raise
             raise PlanningError(f"No forecast for evaluation: {in_brief(error)}.") from None
         return max(peak + (0 if self.forecast.room.device == "cpu" else gaps) for peak, gaps in rises)
 
@@ -393,7 +410,7 @@ class Planner:
         forecast = EvaluationForecast(
             partial(fit_chunked, trainer.model) if is_chunked else fit_whole, predict, samples
         )
-        held = batches_held(args.dataloader_num_workers, are_tensors=samples.are_tensors)
+        held = _batches_held(trainer, samples)
         piling = Piling(args.dataset_world_size, args.eval_accumulation_steps, get_recorder().device.is_cpu, held)
         return cache(partial(forecast.rise, batches=batches, piling=piling))
 
@@ -401,6 +418,11 @@ class Planner:
         logger.debug("No forecast for %s", part, exc_info=error)
         self.notes.append(f"No forecast for {part}: {error if isinstance(error, PlanningError) else in_brief(error)}.")
         return self.notes[-1]
+
+
+def _batches_held(trainer: Trainer, samples: Samples) -> int:
+    workers = trainer.args.dataloader_num_workers
+    return batches_held(workers, are_tensors=samples.are_tensors, wait_on_host=samples.wait_on_host)
 
 
 def _read_samples(trainer: Trainer) -> tuple[Samples, list[str]]:

@@ -3,17 +3,19 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import paddle
 
+from paddle_trainer.compat.attention import choosing_attention
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting.backbone import Backbone
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.chunked_loss import UnchunkableError, chunked_loss
+from paddle_trainer.fitting.device_errors import caching_after_device_error, is_device_error
 from paddle_trainer.fitting.recompute import RecomputeError
 from paddle_trainer.fitting.replay import Gradients, LayerCall, Replay, Tensors
 from paddle_trainer.fitting.sketches import sketch
@@ -75,6 +77,8 @@ def fit_pass(run: Run, samples: Samples) -> FittedPass:
         except CannotShortenError as error:
             samples.keep_length(str(error))
         except Exception as error:
+            if is_device_error(error):
+                raise
             if is_out_of_memory(error) and samples.longest_probe > BLOCK:  # the longest may exceed a real batch
                 samples.probe_up_to(BLOCK)
             elif isinstance(error, PlanningError | UnchunkableError | RecomputeError) or is_out_of_memory(error):
@@ -89,10 +93,21 @@ def fit_pass(run: Run, samples: Samples) -> FittedPass:
         raise PlanningError(f"The model cannot take a probe of the data's own samples: {error}.") from error
 
 
+@contextlib.contextmanager
+def _as_in_real_batches(samples: Samples) -> Iterator[None]:
+    """Inside, a probe's length can neither put an index out of range nor give attention another kernel."""
+
+    def may_be_aligned() -> bool:
+        return samples.length is None or samples.align_attention(probe_shapes(samples))
+
+    with indices_checked(), choosing_attention(may_be_aligned), caching_after_device_error():
+        yield
+
+
 def _probe(run: Run, samples: Samples) -> FittedPass:
     shapes = probe_shapes(samples)
     recordings = {}
-    with indices_checked():
+    with _as_in_real_batches(samples):
         run(samples.batch(shapes[0]))  # a first pass is not steady: it makes the gradients, and fills caches
         for shape in shapes:
             batch = samples.batch(shape)
@@ -125,7 +140,7 @@ def fit_chunked(model: Layer, run: Run, samples: Samples) -> Fitted:
     if larger <= _SMALL_CHUNK:
         raise PlanningError("too few tokens have a loss")
     batch = samples.batch(shapes[-1])
-    with indices_checked():
+    with _as_in_real_batches(samples):
         small = record(partial(run_chunked, copied(batch))).sizes
         chunks.size = larger
         large = record(partial(run_chunked, copied(batch))).sizes

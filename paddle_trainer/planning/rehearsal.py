@@ -14,6 +14,7 @@ from paddle_trainer.compat.autograd import SavedGradients, is_trained, stand_in
 from paddle_trainer.compat.parallel import drop_gradient_shards
 from paddle_trainer.compat.patching import backward_intercepted, intercepted, muted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state, preserved_random_state
+from paddle_trainer.fitting.device_errors import followed_by
 from paddle_trainer.fitting.exchange import without_synchronising
 from paddle_trainer.fitting.snapshots import writes_undone
 from paddle_trainer.fitting.train_step import clear_gradients
@@ -35,13 +36,14 @@ _CONFIGURED = {"recompute_granularity": "full", "recompute_method": "uniform", "
 def before_first_batch(trainer: Trainer) -> Iterator[None]:
     """For probes inside `train`, of code that keeps no state. Nothing has a gradient yet."""
     is_sharded = Layout.of_trainer(trainer).sharding_stage > 0  # its gradients lie in buffers that must stay
-    with muted(), preserved_paddle_random_state(), _gradients_kept([] if is_sharded else trainer.model.parameters()):
-        try:
-            with without_synchronising(trainer.model_wrapped):
-                yield
-        finally:
-            if is_sharded:
-                clear_gradients(trainer)
+    with (
+        muted(),
+        preserved_paddle_random_state(),
+        _gradients_kept([] if is_sharded else trainer.model.parameters()),
+        followed_by(partial(clear_gradients, trainer) if is_sharded else _nothing),
+        without_synchronising(trainer.model_wrapped),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -76,11 +78,11 @@ def _never_stepping(optimizer: Optimizer) -> Optimizer:
 def _gradients_kept(parameters: list[Tensor]) -> Iterator[None]:
     saved, had_gradients_on = SavedGradients(parameters), paddle.is_grad_enabled()
     paddle.set_grad_enabled(True)
-    try:
-        yield
-    finally:
-        paddle.set_grad_enabled(had_gradients_on)  # a failed backward can leave it off
-        saved.restore()
+    with followed_by(saved.restore):
+        try:
+            yield
+        finally:
+            paddle.set_grad_enabled(had_gradients_on)  # a failed backward can leave it off
 
 
 class ProbeStep:

@@ -10,10 +10,12 @@ import numpy as np
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
+from paddle_trainer.compat.device import current_device
+from paddle_trainer.compat.loaders import keeps_batches_on_host
 from paddle_trainer.compat.random_state import preserved_random_state
 from paddle_trainer.fitting.splitting import Splitter
 from paddle_trainer.log import logger
-from paddle_trainer.nesting import ARRAYS, children, is_tensor, leaves, map_leaves, on_host, rebuild
+from paddle_trainer.nesting import ARRAYS, children, is_tensor, leaves, map_leaves, on_host, rebuild, tensors_in
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.copies import copy_of_data, is_read_once
 from paddle_trainer.planning.forecast import Shape
@@ -28,7 +30,8 @@ _ROWS_KEPT = 16
 def samples_of(batch: Batch) -> Samples:
     """Runs neither the data set nor the collator."""
     splitter = Splitter(map_leaves(lambda leaf: on_host(leaf) if is_tensor(leaf) else leaf, batch))
-    return Samples(range(min(splitter.rows, _ROWS_KEPT)), splitter.take, splitter.rows)
+    wait_on_host = not any(map(current_device().holds, tensors_in(batch)))
+    return Samples(range(min(splitter.rows, _ROWS_KEPT)), splitter.take, splitter.rows, wait_on_host=wait_on_host)
 
 
 def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
@@ -41,16 +44,23 @@ def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
     if trainer._is_iterable_dataset(trainer.train_dataset):
         replace = partial(setattr, trainer, "train_dataset")
         rows = _peek(trainer.train_dataset, replace, has_workers=trainer.args.dataloader_num_workers > 0)
+        all_rows = iter(rows)
         notes.append(f"The data is iterable: its length is the longest of the first {len(rows)} samples.")
     else:
         # The loader's data set has lost the columns that the model does not take.
         dataset = copy_of_data(getattr(loader, "dataset", trainer.train_dataset))
-        rows = _longest_rows(_spread_over(dataset))
+        rows, all_rows = _longest_rows(_spread_over(dataset)), _spread_over(dataset)
         if len(dataset) > _MOST_ROWS_READ:
             notes.append(f"The length is the longest of {_MOST_ROWS_READ:,} samples, out of {len(dataset):,}.")
     if not rows:
         raise PlanningError("Probes are made from the training data, and it has no samples.")
-    samples = Samples(_longest_rows(rows), collate, trainer.args.per_device_train_batch_size)
+    samples = Samples(
+        _longest_rows(rows),
+        collate,
+        trainer.args.per_device_train_batch_size,
+        all_rows=all_rows,
+        wait_on_host=keeps_batches_on_host(loader, current_device()),
+    )
     if samples.packs:
         notes.append(
             "The collator packs a batch into one row, which micro-batches cannot split. Each counts as the longest."
@@ -64,7 +74,13 @@ def evaluation_data(trainer: Trainer, dataset: object) -> tuple[Samples, list[Sh
         raise PlanningError("its data is iterable")
     loader = trainer.get_eval_dataloader(dataset)
     collate, dataset = _collator(loader, trainer), copy_of_data(loader.dataset)
-    samples = Samples(_longest_rows(_spread_over(dataset)), collate, trainer.args.per_device_eval_batch_size)
+    samples = Samples(
+        _longest_rows(_spread_over(dataset)),
+        collate,
+        trainer.args.per_device_eval_batch_size,
+        all_rows=_spread_over(dataset),
+        wait_on_host=keeps_batches_on_host(loader, current_device()),
+    )
 
     def shape(indices: list[int]) -> Shape:
         if samples.length is None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from paddle_trainer.compat.attention import MASK_ALIGNMENT
 from paddle_trainer.nesting import ARRAYS, Path, leaves_by_path, map_leaves
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.forecast import Shape
@@ -71,8 +72,19 @@ class _Collated(NamedTuple):
 class Samples:
     """Learns how each axis grows by collating each row alone, and then a whole batch of the longest."""
 
-    def __init__(self, rows: Sequence[object], collate: Collate, batch_size: int = 2) -> None:
-        self._collate, self.batch_size = collate, batch_size
+    def __init__(
+        self,
+        rows: Sequence[object],
+        collate: Collate,
+        batch_size: int = 2,
+        *,
+        all_rows: Iterable[object] = (),
+        wait_on_host: bool = False,
+    ) -> None:
+        """`all_rows` are read only if their lengths turn out to matter. The loader's batches may `wait_on_host`."""
+        self._collate, self.batch_size, self.wait_on_host = collate, batch_size, wait_on_host
+        self._all_rows = itertools.chain(rows, all_rows)
+        self.is_attention_aligned: bool | None = None  # None unless the length decides which kernel it takes
         self.least_rows = 1  # in a probe
         alone = [_Collated.of(collate([row])) for row in rows]
         longest = max(range(len(rows)), key=lambda index: (alone[index].length, sum(alone[index].sizes.values())))
@@ -140,6 +152,14 @@ class Samples:
     def probe_up_to(self, length: int) -> None:
         """For ranks with different rows to run the same probes."""
         self.longest_probe = min(self.longest_probe, length)
+
+    def align_attention(self, probes: Iterable[Shape]) -> bool:
+        """Whether attention may take its kernel for multiples of 8, since all batches and all these probes do."""
+        if self.is_attention_aligned is None:
+            of_rows = (sequence_length(self._collate([row])) or 0 for row in self._all_rows)
+            lengths = itertools.chain((shape.length for shape in probes), of_rows)
+            self.is_attention_aligned = not any(length % MASK_ALIGNMENT for length in lengths)
+        return self.is_attention_aligned
 
     def bytes_of(self, shape: Shape) -> int:
         sizes = dict(self._item_bytes)

@@ -18,7 +18,9 @@ from paddle_trainer.protocols import Layer, Optimizer, Tensor, Trainer
 from paddle_trainer.units import FLOAT32_BYTES
 
 _WRAPPED = ("_inner_opt", "inner_optimizer", "_optim")
-BATCHES_HELD = {"gpu": 3, "cpu": 6}  # the one in use, and those that Paddle's loader has read ahead
+# The one in use, and those that Paddle's loader has read ahead. On CUDA those wait in pinned memory instead.
+BATCHES_HELD = {"gpu": 1, "other device": 3, "cpu": 6}
+_TENSOR_BATCHES_HELD = 8  # a collator's tensors are made on the device, and wait there
 
 
 class Steady(NamedTuple):
@@ -86,11 +88,13 @@ def sizes_to_come(trainer: Trainer, steady: Steady) -> list[int]:
     return sizes * ((steady.gradients + steady.optimizer) // max(sum(sizes), 1))
 
 
-def batches_held(loader_workers: int = 0, *, are_tensors: bool = False) -> int:
+def batches_held(loader_workers: int = 0, *, are_tensors: bool = False, wait_on_host: bool = False) -> int:
     """It does not count the shared memory of the loader's workers."""
-    if not get_recorder().device.is_cpu:
-        return 8 if are_tensors and not loader_workers else BATCHES_HELD["gpu"]  # a collator's tensors wait there too
-    return 0 if loader_workers else BATCHES_HELD["cpu"]
+    if get_recorder().device.is_cpu:
+        return 0 if loader_workers else BATCHES_HELD["cpu"]
+    if are_tensors and not loader_workers:
+        return _TENSOR_BATCHES_HELD
+    return BATCHES_HELD["gpu" if wait_on_host else "other device"]
 
 
 def with_gradients(model: Layer) -> list[Tensor]:
