@@ -162,7 +162,8 @@ def steady_after_probes(trainer: Trainer, set_aside: Sequence[Tensor], alignment
         return steady
     notes.append("One more copy of the gradients is counted, for their all-reduce.")
     with_buckets = steady._replace(other=steady.other + steady.gradients, buckets=steady.gradients)
-    if not isinstance(wrapped, paddle.DataParallel) or args.recompute or layout.master_gradients:
+    recomputes = getattr(args, "recompute", getattr(args, "recompute_granularity", None))  # the last is PaddleFormers'
+    if not isinstance(wrapped, paddle.DataParallel) or recomputes or layout.master_gradients:
         return with_buckets.exchanging_after_backward()
     return steady if has_stepped(trainer.optimizer) else with_buckets
 
