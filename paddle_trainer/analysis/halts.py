@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.stuck import activity_of, collective_of, is_making_a_batch, stuck_line
+from paddle_trainer.analysis.stuck import activity_of, collective_of, is_in_pipeline, is_making_a_batch, stuck_line
 from paddle_trainer.trace.records import DEVICE_READ, WORK, Header, Stall
 from paddle_trainer.units import SECOND
 
@@ -39,7 +39,8 @@ class Halt(NamedTuple):
     is_on_device: bool
     is_stuck_by_itself: bool
     passes: tuple[int, int]  # steps finished, and passes begun since
-    place_in_step: tuple[int, ...]
+    place_in_step: tuple[int, int]
+    is_in_stages: bool
 
     @property
     def length(self) -> int:
@@ -60,9 +61,6 @@ def is_stuck_by_itself(stall: Stall, header: Header) -> bool:
 def halt_of(stall: Stall, digest: Digest) -> Halt:
     header = digest.header
     finished, passes = _progress(stall, digest)
-    place_in_step = stall.step, _place_in_pass(stall.phase) if passes else _DURING_PASS
-    if digest.layout.pipeline_degree > 1 or (header.model.part and header.model.part.stages > 1):
-        passes, place_in_step = 0, (0, 0)  # within a step, a later stage waits before it has begun
     return Halt(
         rank=header.rank,
         stall=stall,
@@ -71,7 +69,8 @@ def halt_of(stall: Stall, digest: Digest) -> Halt:
         is_on_device=header.device != "cpu",
         is_stuck_by_itself=is_stuck_by_itself(stall, header),
         passes=(finished, passes),
-        place_in_step=place_in_step,
+        place_in_step=(stall.step, _place_in_pass(stall.phase) if passes else _DURING_PASS),
+        is_in_stages=digest.layout.pipeline_degree > 1 or is_in_pipeline(stall),
     )
 
 
@@ -99,8 +98,12 @@ def stuck_by_themselves(halts: list[Halt]) -> list[Halt]:
 
 def suspects(halts: list[Halt]) -> list[list[Halt]]:
     """The hindmost ranks, grouped by their line, the smallest group first. More than one group leaves it open."""
-    least = min((halt.passes, halt.place_in_step) for halt in halts)
-    hindmost = [halt for halt in halts if (halt.passes, halt.place_in_step) == least]
+    if any(halt.is_in_stages for halt in halts):  # within a step, a later stage waits before it has begun
+        places: list[tuple[int, ...]] = [halt.passes[:1] for halt in halts]
+    else:
+        places = [halt.passes + halt.place_in_step for halt in halts]
+    least = min(places)
+    hindmost = [halt for halt, place in zip(halts, places, strict=True) if place == least]
     groups: defaultdict[object, list[Halt]] = defaultdict(list)
     for halt in [halt for halt in hindmost if not halt.is_seen_waiting] or hindmost:
         groups[halt.collective, stuck_line(halt.stall)].append(halt)

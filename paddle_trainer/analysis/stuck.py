@@ -93,6 +93,12 @@ def collective_in(stack: list[Frame]) -> str | None:
     return "backward's all-reduce" if any(frame.function == "backward" for frame in frames) else None
 
 
+def is_in_pipeline(stall: Stall) -> bool:
+    """In Paddle's schedule, or in one that the program has made of sends and receives."""
+    in_schedule = any(_is_in(frame, "distributed/fleet/meta_parallel/pipeline_") for frame in _training(stall))
+    return in_schedule or collective_of(stall) in ("send", "recv")
+
+
 def waits_for_loader(stall: Stall) -> bool:
     return any(_is_in(frame, "io/") for frame in _called_by_the_user(_training(stall)))
 

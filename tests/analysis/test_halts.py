@@ -96,9 +96,8 @@ def test_it_says_so_when_it_cannot_tell(tmp_path, ranks, arguments):
 
 
 def test_a_later_stage_of_a_pipeline_waits_though_it_is_behind(tmp_path):
-    part = records.ModelPart(stage=0, stages=2, parameters=1, trainable_parameters=1, parameter_bytes=4)
-    ranks = [halted(9, 1, "forward", 1), halted(9, 0, "data", 2, ITEM)]
-    assert verdict(tmp_path, ranks, model=replace(runs.header().model, part=part)).rank == 0
+    recv = Frame(file=f"{PADDLE}/distributed/communication/recv.py", line=1, function="recv")
+    assert verdict(tmp_path, [halted(9, 1, "forward", 1), halted(9, 0, "data", 2, recv)]).rank == 0
 
 
 EVALUATING = [records.StageStart(at=0, stage="eval", step=9)]
