@@ -7,6 +7,7 @@ import multiprocessing
 import queue
 import signal
 import sys
+import time
 from unittest import mock
 
 import numpy as np
@@ -78,6 +79,27 @@ def assert_no_leak(summary, log):
 def test_ever_longer_batches_are_no_leak(request, capsys, where, workers):
     summary = request.getfixturevalue(where)(train, nothing, 40, 96, workers)
     assert_no_leak(summary, capsys.readouterr().err)
+
+
+class ManyFields(Rows):
+    def __getitem__(self, index):
+        return [super().__getitem__(index)] * 16
+
+
+def train_on_many_fields():
+    from paddle_trainer import Tracer
+
+    model = paddle.nn.Linear(WIDTH, 1)
+    optimizer = loops.adam(model)
+    with Tracer():
+        for fields in paddle.io.DataLoader(ManyFields(40, 32), batch_size=4):
+            loops.update(optimizer, model(fields[0]).mean())
+            time.sleep(0.01)  # so that the loader is as far ahead as it may be
+    return summarize("trace")
+
+
+def test_the_batches_that_a_loader_holds_ahead_count_with_all_their_fields(isolated, capsys):
+    assert_no_leak(isolated(train_on_many_fields), capsys.readouterr().err)
 
 
 def leak_beside_longer_batches(make, size):

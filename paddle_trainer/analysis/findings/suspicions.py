@@ -1,5 +1,6 @@
 """Which memories grow, whatever the reason, and how much of that ever larger batches account for."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
@@ -16,7 +17,7 @@ _PAUSES = 3
 _LEAST_IN_JUMPS = _PAUSES * LEAST_BYTES["process"] // 2
 _LEAST_SHARE = 0.02  # of the level at which the series began
 _PASSES_LEFT_OVER = 2  # a loop's variables hold one batch's outputs, and perhaps those of the one before
-_BATCHES_AHEAD, _BATCHES_A_WORKER = 4, 2
+_BATCHES_AHEAD, _BATCHES_A_WORKER = 6, 2
 _BYTES_AN_ELEMENT = 8
 
 
@@ -37,7 +38,7 @@ def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
         return 0
     needs = digest.steps.need_floors.since(trend.first_step) or [0]
     batches = _BATCHES_AHEAD + _BATCHES_A_WORKER * digest.workers
-    in_batches = batches * _BYTES_AN_ELEMENT * (max(elements) - min(elements))
+    in_batches = batches * _bytes_an_element(digest) * (max(elements) - min(elements))
     in_passes = _PASSES_LEFT_OVER * (max(needs) - min(needs))
     if memory == "tensors":
         return in_batches + in_passes
@@ -45,6 +46,14 @@ def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
     has_own_memory = digest.header.device.startswith(("gpu", "xpu"))
     cached = 0 if has_own_memory else digest.reserved_peak or 0
     return RESIDENT_PER_TENSOR_BYTE * (in_batches + in_passes) + cached
+
+
+def _bytes_an_element(digest: Digest) -> float:
+    """A batch's shape is that of one array, and it may have many more."""
+    peak = digest.peaks.get("train")
+    if peak is None or not peak.shape:
+        return _BYTES_AN_ELEMENT
+    return max(peak.parts.inputs / max(math.prod(peak.shape), 1), _BYTES_AN_ELEMENT)
 
 
 def _has_risen(values: list[int]) -> bool:
