@@ -9,7 +9,6 @@ from typing import Any
 
 import paddle
 from paddle.base import core
-from paddle.distributed.communication import stream
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from paddle_trainer.protocols import Call
@@ -104,15 +103,6 @@ def derivatives_intercepted(around: Call) -> contextlib.AbstractContextManager[N
 
 def compiled_calls_intercepted(around: Call) -> contextlib.AbstractContextManager[None]:
     return intercepted(StaticFunction, "__call__", around, always=True)
-
-
-@contextlib.contextmanager
-def collectives_intercepted(around: Call) -> Iterator[None]:
-    """Every collective of `paddle.distributed` ends in one of these."""
-    with contextlib.ExitStack() as patches:
-        for name in stream.__all__ if paddle.distributed.get_world_size() > 1 else ():
-            patches.enter_context(intercepted(stream, name, around))
-        yield
 
 
 def without_dropout() -> contextlib.AbstractContextManager[None]:

@@ -51,19 +51,23 @@ class _SignalDump:
 
     def listen(self) -> bool:
         """Start, or give way, as the program's own handlers require. Says whether the signal now dumps here."""
-        if self._is_listening and not (self._reaches_faulthandler() and self.file.is_open):
+        if self._is_listening and not (self._is_unhandled() and self._reaches_faulthandler() and self.file.is_open):
             self.stop()
         if not self._is_listening and self._is_free():
             is_ours = self._number == OWN_SIGNAL  # any other goes on to do what it would have done
             faulthandler.register(self._number, self.file, all_threads=is_ours, chain=not is_ours)
-            _SignalDump._faulthandlers, self._is_listening = signals.native_handler(self._number), True
+            self._is_listening = True
+            _SignalDump._faulthandlers = self._faulthandlers or signals.native_handler(self._number)
         return self._is_listening
+
+    def _is_unhandled(self) -> bool:
+        return signal.getsignal(self._number) == signal.SIG_DFL
 
     def _reaches_faulthandler(self) -> bool:
         return signals.native_handler(self._number) == self._faulthandlers
 
     def _is_free(self) -> bool:
-        if signal.getsignal(self._number) != signal.SIG_DFL or self._reaches_faulthandler():
+        if not self._is_unhandled() or self._reaches_faulthandler():
             return False
         # Paddle has a native handler for SIGTERM, which prints a message and then dies of it.
         return self._number == signal.SIGTERM or not signals.native_handler(self._number)
