@@ -240,6 +240,13 @@ class Summary(Figures, kw_only=True, frozen=True):
     missing_ranks: list[int]
     ranks: list[RankSummary]
 
+    @property
+    def cause(self) -> str | None:
+        """What ended it, in a word: an exception's class, an exit status or a signal."""
+        if self.error == "SystemExit" and self.exit_status:
+            return f"exit status {self.exit_status}"
+        return self.error or self.signal
+
     def pressing_headroom(self) -> list[Headroom | None]:
         """The limits worth showing, the one that matters first. None stands for a device's that is unknown."""
         host = [room for room in self.headroom if room.kind != DEVICE][:1]

@@ -13,8 +13,9 @@ import mmap
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
-from paddle_trainer.host.limits import own_memory
+from paddle_trainer.host.limits import own_memory, read_counters
 from paddle_trainer.runtime.exits import before_os_exit, replace_everywhere
 from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.units import KIB, MIB
@@ -27,6 +28,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 class _ErasedPeak:
     def __init__(self) -> None:
         self.bytes = 0
+        self._mark_put_back = 0  # it may be a little high, which must not add up from one time to the next
         self._is_guarded = False
         self._next_time = 0.0
 
@@ -37,6 +39,11 @@ class _ErasedPeak:
             self._answer_for_getrusage()
             atexit.register(self.put_back)
             before_os_exit(lambda _: self.put_back())
+
+    def note(self, mark: int) -> None:
+        """The mark is about to be reset."""
+        if mark > self.bytes and mark != self._mark_put_back:
+            self.bytes = mark
 
     def _answer_for_getrusage(self) -> None:
         import resource
@@ -59,10 +66,14 @@ class _ErasedPeak:
             self._next_time = began + (time.monotonic() - began) * _REST_PER_SECOND_OF_WORK
 
     def put_back(self) -> None:
-        missing = self.bytes - own_memory().resident if self.bytes else 0
-        if missing > 0:
+        if self.bytes and self.bytes > _mark():
             with contextlib.suppress(OSError):
-                _seem_resident(missing)
+                _seem_resident(self.bytes - own_memory().resident)
+            self._mark_put_back = _mark()
+
+
+def _mark() -> int:
+    return read_counters(Path("/proc/self/status")).get("VmHWM", 0) * KIB
 
 
 def _seem_resident(size: int) -> None:

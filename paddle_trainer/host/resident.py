@@ -53,8 +53,7 @@ class KernelResident:
         start = status.index(b"VmHWM:")
         _, peak_text, _, _, current, _ = status[start : start + 96].split(maxsplit=5)
         peak = int(peak_text) * KIB
-        if peak > erased_peak.bytes:
-            erased_peak.bytes = peak
+        erased_peak.note(peak)
         self._reset()
         return int(current) * KIB, peak
 
@@ -63,7 +62,8 @@ class KernelResident:
 
     def works(self) -> bool:
         """Make a spike, and see the mark catch it and then forget it. Sandboxes accept the write and do nothing."""
-        _, self.earlier_peak = self.take()
+        self.take()
+        self.earlier_peak = erased_peak.bytes
         with mmap.mmap(-1, _SELF_TEST_BYTES) as spike:
             spike[:: mmap.PAGESIZE] = b"x" * (_SELF_TEST_BYTES // mmap.PAGESIZE)
         _, with_spike = self.take()

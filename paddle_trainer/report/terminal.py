@@ -106,7 +106,7 @@ def _room(room: Headroom | None, device: str) -> str:
 def describe_ending(summary: Summary) -> str:
     if summary.status == "finished":
         return "finished"
-    error = f" ({summary.error})" if summary.error else ""
+    error = f" ({summary.cause})" if summary.cause else ""
     seen = "; last seen" if summary.status_doubt else ""
     last, first = summary.last, summary.first_failed_rank if summary.world_size > 1 else None
     rank = "" if first is None else f"; rank {first} failed first"

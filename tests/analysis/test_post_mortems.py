@@ -127,6 +127,8 @@ def test_a_killed_run_gives_its_place_and_last_memory_and_a_live_one_is_running(
     assert (summary.status, summary.status_doubt) == ("killed", None)
     assert astuple(summary.last)[:3] == ("train", 3, "backward")
     found = finding(summary, "killed")
+    assert summary.signal == (None if number == signal.SIGKILL else number.name)
+    assert number.name in found.message or "Aborted" in found.message
     assert found.evidence["rss_bytes"] == pytest.approx(rss, rel=0.05) and "killer" not in found.message
 
 
