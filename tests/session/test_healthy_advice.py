@@ -32,7 +32,7 @@ def data_kept_as_a_tensor():
     images, model = paddle.ones([20_000, 192]), loops.Net()
     optimizer = loops.adam(model)
     for step in range(12):
-        loops.update(optimizer, model(images[8 * step : 8 * step + 8]).mean())
+        loops.update(optimizer, model(images[8 * step : 8 * step + 8] / 255).mean())
 
 
 def high_level():
@@ -43,7 +43,7 @@ def high_level():
 
 def trainer_beside_a_table():
     table = paddle.ones([4096, 1024])
-    make_trainer("run", max_steps=12, evaluation_strategy="steps", eval_steps=3).train()
+    make_trainer("run", max_steps=12).train()
     return table
 
 
