@@ -12,7 +12,7 @@ from paddle_trainer.trace.records import Stall
 from tests.analysis import test_stragglers as stragglers
 from tests.analysis.helpers import alarms, finding, logged
 from tests.session import loops
-from tests.support import device
+from tests.support import device, stack
 from tests.support.modes import Mode
 from tests.support.ranks import start_ranks
 from tests.training.test_stalls import WAIT, hang, line_of, on_call, stall_in
@@ -143,6 +143,7 @@ def hang_in_a_trainer(output_dir, mode):
 
 
 @slow
+@stack.needs_paddlenlp
 @pytest.mark.parametrize("layout", ["data", "pipeline"])
 def test_a_trainers_waiting_rank_is_never_blamed(start_on_device, tmp_path, layout):
     children = Mode(layout).start(start_on_device, hang_in_a_trainer, tmp_path)
@@ -156,6 +157,7 @@ def straggle(*arguments):
 
 
 @slow
+@stack.needs_paddlenlp
 def test_a_straggler_is_named_and_not_the_rank_that_waits(start_on_device, tmp_path):
     Mode("data").run(start_on_device, straggle, tmp_path, "backward", 1)
     straggler = finding(summarize(tmp_path), "straggler")
