@@ -122,7 +122,7 @@ class ProcessWatch:
         self._limit_readings = Backoff(_LONGEST_GAP_BETWEEN_LIMITS)
         self._utilisation = Utilisation(recorder.device)
         self._beat()
-        self._ticker = Ticker("pulse", PULSE_SECONDS, self._tick)
+        self._ticker = Ticker(PULSE_SECONDS, self._tick)
         self.thread = self._ticker.native_id
 
     @harmless

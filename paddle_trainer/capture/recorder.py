@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -15,6 +14,7 @@ from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import KernelResident, SampledResident, open_resident_gauge
 from paddle_trainer.log import harmless
+from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Limit, StageEnd, Usage
 
 
@@ -259,11 +259,8 @@ def existing_recorder() -> Recorder | None:
     return _recorders.get(current_device()) if _recorders else None
 
 
+@when_forked
 def _forget_in_child() -> None:
     """The open files under /proc/self are the parent's, and a child must not reset the parent's peak."""
     _recorders.clear()
     _process_meter.cache_clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)

@@ -238,7 +238,7 @@ class Alarm:
         if self._ticker is None:
             self._store = _connect()
             self._earlier = self._store.add(_COUNT, 0)
-            self._ticker = Ticker("alarm", _PERIOD_SECONDS, self._check)
+            self._ticker = Ticker(_PERIOD_SECONDS, self._check)
 
     def close(self) -> None:
         ticker, self._ticker = self._ticker, None

@@ -185,7 +185,7 @@ def _private_bytes(workers: list[psutil.Process]) -> int:
 class Ticker:
     """Calls `tick` every so many seconds, in a hidden thread."""
 
-    def __init__(self, name: str, seconds: float, tick: Callable[[], object]) -> None:
+    def __init__(self, seconds: float, tick: Callable[[], object]) -> None:
         self.native_id = 0
         self._seconds, self._tick, self._process = seconds, harmless(tick), os.getpid()
         self._started, self._stopping, self._stopped = threading.Event(), threading.Event(), threading.Event()

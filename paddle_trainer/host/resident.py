@@ -94,7 +94,7 @@ class SampledResident:
         self._lock = threading.RLock()
         self._peak = 0
         self._lifetime_peak = self.earlier_peak = lifetime_peak_bytes()
-        self._ticker = Ticker("sampler", _SAMPLE_SECONDS, self._sample)
+        self._ticker = Ticker(_SAMPLE_SECONDS, self._sample)
 
     def _sample(self) -> int:
         with self._lock:

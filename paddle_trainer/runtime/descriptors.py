@@ -40,7 +40,26 @@ def moved_up(number: int) -> int:
     return high
 
 
-_owners: dict[int, "Descriptor"] = {}  # by number, the last of ours to get it
+_owners: dict[int, "OwnFile"] = {}  # by number, the last of ours to get it
+
+
+class OwnFile:
+    """Takes over an open descriptor, and can tell whether its `number` is still that file's."""
+
+    def __init__(self, number: int) -> None:
+        self.number = moved_up(number)
+        _owners[self.number] = self
+        if sys.platform == "linux":
+            fcntl.fcntl(self.number, fcntl.F_SETSIG, OWN_SIGNAL)
+        self._identity = _identity_of(self.number)
+
+    @property
+    def is_open(self) -> bool:
+        return _identity_of(self.number) == self._identity and _owners[self.number] is self
+
+    def close(self) -> None:
+        if self.is_open:
+            os.close(self.number)
 
 
 class Descriptor:
@@ -51,33 +70,29 @@ class Descriptor:
         self._path, self._offset = path, offset
         self._flags = flags & ~(os.O_CREAT | os.O_EXCL)
         self._reopening = threading.RLock()
-        self._open(flags)
+        self._file = self._open(flags)
 
-    def _open(self, flags: int) -> None:
-        number = moved_up(os.open(self._path, flags | getattr(os, "O_BINARY", 0), 0o666))
+    def _open(self, flags: int) -> OwnFile:
+        file = OwnFile(os.open(self._path, flags | getattr(os, "O_BINARY", 0), 0o666))
         if self._offset is None:
-            os.lseek(number, 0, os.SEEK_END)
+            os.lseek(file.number, 0, os.SEEK_END)
         else:
-            os.lseek(number, self._offset, os.SEEK_SET)
-        _owners[number] = self
-        if sys.platform == "linux":
-            fcntl.fcntl(number, fcntl.F_SETSIG, OWN_SIGNAL)
-        self._number, self._identity = number, _identity_of(number)
+            os.lseek(file.number, self._offset, os.SEEK_SET)
+        return file
 
     @property
     def is_open(self) -> bool:
-        return _identity_of(self._number) == self._identity and _owners[self._number] is self
+        return self._file.is_open
 
     def number(self) -> int:
-        if not self.is_open:
+        if not self._file.is_open:
             with self._reopening:
-                if not self.is_open:
-                    self._open(self._flags)
-        return self._number
+                if not self._file.is_open:
+                    self._file = self._open(self._flags)
+        return self._file.number
 
     def close(self) -> None:
-        if self.is_open:
-            os.close(self._number)
+        self._file.close()
 
 
 def _identity_of(number: int) -> int | None:

@@ -1,17 +1,20 @@
 """Where offloaded tensors wait: in host memory or, if the host is the device, in a file."""
 
+import io
+import os
 import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 
 from paddle_trainer.compat.storage import bytes_of, copy_on_host, raw_bytes
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.protocols import Tensor
+from paddle_trainer.runtime.descriptors import OwnFile
 from paddle_trainer.units import format_bytes
 
 Fetch = Callable[[Tensor], object]  # fills a flat tensor with what was stored. Dropping it frees the space.
@@ -49,9 +52,10 @@ class FileStore:
         self._gaps: defaultdict[int, list[int]] = defaultdict(list)  # by size. Passes repeat theirs.
 
     @cached_property
-    def _file(self) -> IO[bytes]:
+    def _own_file(self) -> OwnFile:
         self._folder.mkdir(parents=True, exist_ok=True)
-        file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115 - it lives as long as the store
+        with tempfile.TemporaryFile(dir=self._folder, buffering=0) as temporary:
+            file = OwnFile(os.dup(temporary.fileno()))
         weakref.finalize(self, file.close)
         return file
 
@@ -59,7 +63,7 @@ class FileStore:
         size = bytes_of(flat)
         start = self._gaps[size].pop() if self._gaps[size] else self._length
         try:
-            self._transfer(self._file.write, flat, start)
+            self._transfer(io.FileIO.write, flat, start)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -69,17 +73,19 @@ class FileStore:
         self._length = max(self._length, start + size)
 
         def fetch(target: Tensor) -> None:
-            self._transfer(self._file.readinto, target, start)  # type: ignore[attr-defined]
+            self._transfer(io.FileIO.readinto, target, start)
 
         weakref.finalize(fetch, self._gaps[size].append, start)
         return fetch
 
-    def _transfer(self, move: Callable[[memoryview], int], flat: Tensor, start: int) -> None:
+    def _transfer(self, move: Callable[[io.FileIO, memoryview], int | None], flat: Tensor, start: int) -> None:
         """One system call moves at most 2 GiB."""
-        left = raw_bytes(flat)
-        self._file.seek(start)
+        if not self._own_file.is_open:
+            raise RuntimeError("The program has closed the descriptor of the file of offloaded activations.")
+        file, left = io.FileIO(self._own_file.number, "r+", closefd=False), raw_bytes(flat)
+        file.seek(start)
         while left:
-            count = move(left)
+            count = move(file, left)
             if not count:
                 raise OSError("The file of offloaded activations has been cut short.")
             left = left[count:]
