@@ -14,11 +14,12 @@ from collections.abc import Callable
 import paddle
 
 from paddle_trainer.capture.timers import IN_STEP, SLOTS, Stamp, events_work, time_by_slot, timing_event
+from paddle_trainer.compat.communication import calls_that_wait
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.parallel import calls_that_wait
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.runtime.signals import native_callback
 from paddle_trainer.trace.records import Busy, Phases
 from paddle_trainer.units import MILLISECOND
 
@@ -111,13 +112,14 @@ class BusyClock:
 
     def _follow_reducer(self, parameters: list[Tensor]) -> None:
         """It all-reduces from C++ as each gradient is stored: after `register_hook`s, before later backward hooks."""
+        begin = native_callback(lambda _: self._begin_waiting())
         for parameter in parameters:
-            self._undo.callback(parameter.register_hook(lambda _: self._begin_waiting()).remove)
+            self._undo.callback(parameter.register_hook(begin).remove)
         if not self._follows_reducer:
             self._follows_reducer = True
             end_waiting = weakref.WeakMethod(self._end_waiting)  # Paddle cannot remove such a hook
             for parameter in parameters:
-                parameter._register_backward_hook(lambda: (end := end_waiting()) and end())
+                parameter._register_backward_hook(native_callback(lambda: (end := end_waiting()) and end()))
 
     def _timed(self, call: Call, *args: object, **kwargs: object) -> object:
         self._begin_waiting()

@@ -37,6 +37,11 @@ _RING_ID_AT = {
 }
 _ALSO_RUN_ALONE = ("margin_cross_entropy", "class_center_sample")
 _RANK_COUNT = 5  # among their arguments
+# The operators that do little besides, so that their time counts as waiting.
+_MOSTLY_WAITING = (
+    *("c_allreduce_sum_", "c_concat", "mp_allreduce_sum", "sync_batch_norm_"),
+    *("c_softmax_with_cross_entropy", "c_softmax_with_multi_label_cross_entropy"),
+)
 _OF_ANY_SIZE = (*_BATCH_NORMS, "global_gather", "global_scatter", *_ALSO_RUN_ALONE)
 
 
@@ -100,7 +105,7 @@ def hearing_of_communication(heard: Call) -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         if paddle.distributed.get_world_size() > 1:
-            for owner, name in _methods_that_communicate():
+            for owner, name in _methods_of_groups(_GROUP_METHODS):
                 patches.enter_context(intercepted(owner, name, method))
             patches.enter_context(hearing_of_kernels(lambda _: heard()))
         yield
@@ -114,6 +119,14 @@ def _is_gathering_weights() -> bool:
     )
 
 
-def _methods_that_communicate() -> list[tuple[type, str]]:
+def _methods_of_groups(prefixes: tuple[str, ...]) -> list[tuple[type, str]]:
     owners = [getattr(core, name) for name in _GROUPS if hasattr(core, name)]
-    return [(owner, name) for owner in owners for name in vars(owner) if name.startswith(_GROUP_METHODS)]
+    return [(owner, name) for owner in owners for name in vars(owner) if name.startswith(prefixes)]
+
+
+def calls_that_wait() -> Iterator[tuple[object, str]]:
+    """Each that can wait for another rank, as its owner and its name."""
+    yield from _methods_of_groups((*_GROUP_METHODS, "_end_coal", "group_end"))
+    yield from ((core.task, call) for call in ("wait", "synchronize"))
+    for module in (_C_ops, _legacy_C_ops):
+        yield from ((module, call) for call in _MOSTLY_WAITING if call in vars(module))

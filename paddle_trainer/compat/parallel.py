@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterable, Iterator
 
 import paddle
-from paddle import _C_ops, _legacy_C_ops
-from paddle.base import core
 from paddle.distributed import collective
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
 from paddle.jit.dy2static.program_translator import StaticFunction
@@ -14,12 +12,6 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Layer, Tensor
 
-_COLLECTIVES = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send", "_end_coal", "group_end")
-# Tensor parallel's operators that communicate without passing through Python.
-_OPERATORS = (
-    *("c_allreduce_sum_", "c_concat", "mp_allreduce_sum"),
-    *("c_softmax_with_cross_entropy", "c_softmax_with_multi_label_cross_entropy"),
-)
 _PATIENCE_SECONDS = 2
 _numbers_agreed = itertools.count()
 
@@ -103,15 +95,6 @@ def shared_with_earlier_stages(pipeline: PipelineLayer) -> Iterator[Tensor]:
         if pipeline.global_rank != min(shared["ranks"]):
             names = shared["weight_attr"]
             yield from (getattr(shared["layer"], name) for name in ([names] if isinstance(names, str) else names))
-
-
-def calls_that_wait() -> Iterator[tuple[object, str]]:
-    """Each that can wait for another rank, as its owner and its name."""
-    for name in ("ProcessGroup", "ProcessGroupNCCL", "ProcessGroupBKCL", "ProcessGroupCustom", "ProcessGroupGloo"):
-        if group := getattr(core, name, None):
-            yield from ((group, call) for call in list(vars(group)) if call.startswith(_COLLECTIVES))
-    yield from ((core.task, call) for call in ("wait", "synchronize"))
-    yield from ((module, call) for module in (_C_ops, _legacy_C_ops) for call in _OPERATORS if call in vars(module))
 
 
 @harmless
