@@ -10,6 +10,7 @@ import pytest
 from paddle_trainer.analysis.summary import summarize
 from tests.session import loops
 from tests.session.test_tracer import tracer
+from tests.support import models, stack
 
 
 class SignalAtCall:
@@ -127,3 +128,33 @@ def press_ctrl_c_inside_our_code(times):
 def test_a_second_ctrl_c_does_not_wait(isolated):
     assert isolated(press_ctrl_c_inside_our_code, 1) == ["ours ended", "interrupted"]
     assert isolated(press_ctrl_c_inside_our_code, 2) == ["interrupted"]
+
+
+def signal_all_over_a_trainer(folder, handler):
+    """The signal comes one call later in each step, and the user's own `compute_loss` retries after a timeout."""
+    caught = []
+
+    class Retries(stack.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            try:
+                with SignalAtCall(len(caught) + 1) as sender:
+                    loss = super().compute_loss(*args, **kwargs)
+                    self.log({"seen": 1})
+            except TimeoutError:
+                caught.append(True)
+                return super().compute_loss(*args, **kwargs)
+            caught.append(False if sender.was_sent else None)
+            return loss
+
+    signal.signal(signal.SIGALRM, handler)
+    args = stack.arguments(folder, skip_memory_metrics=False, max_steps=60)
+    Retries(models.Mlp(), args=args, train_dataset=models.mlp_rows(), data_collator=models.collate).train()
+    return [each for each in caught if each is not None]
+
+
+@pytest.mark.parametrize("handler", [time_out, save])
+def test_likewise_under_a_trainer(isolated, tmp_path, handler):
+    caught = isolated(signal_all_over_a_trainer, tmp_path, handler)
+    assert len(caught) > 10 and set(caught) == {handler is time_out}
+    summary = summarize(tmp_path)
+    assert (summary.status, summary.steps.count) == ("finished", 60)
