@@ -46,6 +46,7 @@ class Advisor:
             if self._steps >= self._look_at_step or record.at >= self._look_at_time:
                 self._look_after_step(record)
         elif type(record) is Failure:
+            self._growth.warn_of_all()
             # On any rank: the others cannot know what happened to this one.
             for finding in self._examine(POST_MORTEMS):
                 log_finding(finding)

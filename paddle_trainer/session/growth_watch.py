@@ -61,6 +61,10 @@ class GrowthWatch:
         self._digest.settle()
         for in_workers in {memory == "workers" for memory in suspicions(self._digest)}:
             self._search.look(self._step(), in_workers=in_workers, is_last=True)
+        self.warn_of_all()
+
+    def warn_of_all(self) -> None:
+        """Without a further search, for which a run that has failed may have no memory."""
         findings = self._findings()
         for memory in list(self._warned):
             if not _still_holds(memory, findings):

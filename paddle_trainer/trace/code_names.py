@@ -14,6 +14,7 @@ from typing import Any
 # By identity and past any metaclass, which could define how classes compare or answer.
 _WRAPPERS = set(map(id, (staticmethod, classmethod, property, CellType)))
 _members_of = vars(type)["__dict__"].__get__
+_base_of = vars(type)["__base__"].__get__
 _name_of = vars(type)["__name__"].__get__
 
 
@@ -22,6 +23,7 @@ class CodeNames:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
+        self._wanted: set[str] | None = None  # while a search keeps no others
         self._searches = [self._search_layers_and_arguments, self._search_everything]  # that have not been made
 
     def expect_new_code(self) -> None:
@@ -29,6 +31,23 @@ class CodeNames:
         self._searches = [self._search_layers_and_arguments, self._search_everything]
         with contextlib.suppress(MemoryError):
             self._read([frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())])
+
+    @contextlib.contextmanager
+    def searched_only_for(self, names: set[str]) -> Iterator[None]:
+        """Inside, no search is made. To keep every name takes megabytes, which a process out of memory cannot spare."""
+        self._wanted = names
+        self.expect_new_code()
+        with contextlib.suppress(MemoryError):
+            while self._searches and not names <= self._names:
+                self._searches.pop(0)()
+        self._wanted, self._searches = None, []
+        try:
+            yield
+        finally:
+            self._searches = [self._search_layers_and_arguments, self._search_everything]
+
+    def _keep(self, names: Iterable[str]) -> None:
+        self._names.update(names if self._wanted is None else self._wanted.intersection(names))
 
     def __contains__(self, name: str) -> bool:
         with contextlib.suppress(MemoryError):  # a post-mortem is worth more than a name in it
@@ -39,7 +58,7 @@ class CodeNames:
     def _search_layers_and_arguments(self) -> None:
         """Nearly every name is theirs, and they are a small part of the code."""
         for kind in _all_classes():
-            self._names.add(_name_of(kind))
+            self._keep([_name_of(kind)])
             members = _members_of(kind)
             if "forward" in members or "__dataclass_fields__" in members:
                 self._read(members.values())
@@ -51,7 +70,7 @@ class CodeNames:
             if type(module) is ModuleType:
                 self._read(vars(module).values())
                 if "__file__" not in vars(module):  # a notebook keeps its variables, but not the code that set them
-                    self._names.update(list(vars(module)))
+                    self._keep(list(vars(module)))
 
     def _read(self, values: Iterable[Any]) -> None:
         waiting, seen = list(values), set()
@@ -59,7 +78,7 @@ class CodeNames:
             value = waiting.pop()
             kind = type(value)
             if kind is CodeType:
-                self._names.update(value.co_names, value.co_varnames, value.co_cellvars, [value.co_name])
+                self._keep((*value.co_names, *value.co_varnames, *value.co_cellvars, value.co_name))
                 waiting += value.co_consts
             elif kind is FunctionType and id(value) not in seen:
                 seen.add(id(value))
@@ -69,10 +88,9 @@ class CodeNames:
 
 
 def _all_classes() -> Iterator[type]:
-    waiting, seen = [object], set[int]()
+    """Each once, from its first base."""
+    waiting: list[type] = [object]
     while waiting:
         kind = waiting.pop()
-        if id(kind) not in seen:
-            seen.add(id(kind))
-            waiting += type.__subclasses__(kind)
-            yield kind
+        waiting += (child for child in type.__subclasses__(kind) if _base_of(child) is kind)
+        yield kind

@@ -142,7 +142,7 @@ _code_names = CodeNames()
 _WRITING = _Redactor(_code_names.__contains__)
 _READING = _Redactor(lambda name: True)  # its names were judged as it was written
 _READING_EARLIER = _Redactor(looks_like_code, is_of_earlier_release=True)  # that run's code cannot be asked
-_MAY_FOLLOW_NEW_CODE = (Header, Setup, Holders, Failure)
+_MAY_FOLLOW_NEW_CODE = (Header, Setup, Holders)
 
 
 def redacted(record: R) -> R:
@@ -150,9 +150,23 @@ def redacted(record: R) -> R:
     rule: Callable[[R], R] | None = _WRITING.rules.get(type(record))
     if rule is None:
         return record
+    if isinstance(record, Failure):
+        with _code_names.searched_only_for(_names_in_question(record)):
+            return rule(record)
     if isinstance(record, _MAY_FOLLOW_NEW_CODE):
         _code_names.expect_new_code()
     return rule(record)
+
+
+def _names_in_question(failure: Failure) -> set[str]:
+    asked: set[str] = set()
+
+    def note(name: str) -> bool:
+        asked.add(name)
+        return False
+
+    _Redactor(note).rules[Failure](failure)
+    return asked
 
 
 def redacted_on_reading(records: list[R], version: tuple[int, int]) -> list[R]:

@@ -52,6 +52,8 @@ _PASSWORD = re.compile(r"secret|passw|passphrase|pwd|credential", re.IGNORECASE)
 _LONGEST = 200  # characters. A longer list of numbers is more likely data, such as a prompt's tokens.
 _LARGEST = 2**64
 OTHER_SETTINGS = "<other>"  # together, those whose names are data
+# We choose these, and findings read them.
+_OUR_OWN_NAMES = (OTHER_SETTINGS, *ALWAYS_KEPT, "evaluates_with_gradients", "trace_stall_seconds")
 _DEEPEST = 4
 
 
@@ -116,7 +118,7 @@ def public_settings(
     settings: dict[str, object], is_name: Callable[[str], bool], *, were_scrubbed: bool = False
 ) -> dict[str, object]:
     """Each value whole, or else its fingerprint. Formats before 1.2 `were_scrubbed` of what looked like a secret."""
-    named = {name: value for name, value in settings.items() if name == OTHER_SETTINGS or is_name(name)}
+    named = {name: value for name, value in settings.items() if name in _OUR_OWN_NAMES or is_name(name)}
     others = {name: value for name, value in settings.items() if name not in named}
     if others:
         named[OTHER_SETTINGS] = others

@@ -88,7 +88,8 @@ def culprits(digest: Digest, memory: str, trend: Trend) -> list[Culprit]:
 def _all_there_is(digest: Digest, memory: str) -> int | None:
     """A graph's size is worked out from the growth, and may come out above it."""
     if memory == "tensors":
-        return max([*digest.steps.phase_peaks, *(peak.bytes for peak in digest.peaks.values())])
+        left = digest.steps.last.live if digest.steps.last else None
+        return max([*digest.steps.phase_peaks, *(peak.bytes for peak in digest.peaks.values()), left or 0])
     return digest.workers_peak if memory == "workers" else digest.rss_peak
 
 
