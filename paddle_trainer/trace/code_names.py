@@ -8,6 +8,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -78,7 +79,7 @@ class CodeNames:
             value = waiting.pop()
             kind = type(value)
             if kind is CodeType:
-                self._keep((*value.co_names, *value.co_varnames, *value.co_cellvars, value.co_name))
+                self._keep(chain(value.co_names, value.co_varnames, value.co_cellvars, [value.co_name]))
                 waiting += value.co_consts
             elif kind is FunctionType and id(value) not in seen:
                 seen.add(id(value))
