@@ -121,8 +121,8 @@ class ProcessWatch:
         self._worker_samples = Backoff()
         self._limit_readings = Backoff(_LONGEST_GAP_BETWEEN_LIMITS)
         self._utilisation = Utilisation(recorder.device)
-        self._beat()
         self._ticker = Ticker(PULSE_SECONDS, self._tick)
+        self._beat()  # which opens the files that the thread will read
         self.thread = self._ticker.native_id
 
     @harmless

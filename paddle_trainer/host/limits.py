@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from paddle_trainer.runtime.descriptors import read_again
+from paddle_trainer.runtime.descriptors import kernel_files
 from paddle_trainer.trace.records import Limit
 from paddle_trainer.units import KIB
 
@@ -29,13 +29,14 @@ def own_memory() -> OwnMemory:
     if sys.platform != "linux":
         memory = psutil.Process().memory_info()
         return OwnMemory(memory.rss, memory.vms, 0)
-    mapped, resident, _, _, _, data, _ = (int(pages) * mmap.PAGESIZE for pages in read_again(_STATM).split())
+    pages = kernel_files.read(_STATM).split()
+    mapped, resident, _, _, _, data, _ = (int(count) * mmap.PAGESIZE for count in pages)
     return OwnMemory(resident, mapped, data)
 
 
 def _physical_memory() -> tuple[int, int]:
     """The machine's bytes, and those of them that are in use."""
-    counters = _counters(read_again(_MEMINFO)) if sys.platform == "linux" else {}
+    counters = _counters(kernel_files.read(_MEMINFO)) if sys.platform == "linux" else {}
     if counters.get("MemAvailable"):
         return counters["MemTotal"] * KIB, max(counters["MemTotal"] - counters["MemAvailable"], 0) * KIB
     machine = psutil.virtual_memory()
@@ -81,7 +82,7 @@ def _counters(text: str) -> dict[str, int]:
 
 
 def _first_number(folder: Path, *names: str) -> int | None:
-    texts = (read_again(folder / name).strip() for name in names)
+    texts = (kernel_files.read(folder / name).strip() for name in names)
     return next((int(text) for text in texts if text.isdigit()), None)
 
 
@@ -104,7 +105,7 @@ class Cgroup:
         return charged - sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _CACHES)
 
     def _stat(self) -> dict[str, int]:
-        return _counters(read_again(self.folder / "memory.stat"))
+        return _counters(kernel_files.read(self.folder / "memory.stat"))
 
     def oom_kills(self) -> int | None:
         counters = read_counters(self.folder / "memory.events") or read_counters(self.folder / "memory.oom_control")

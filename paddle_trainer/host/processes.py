@@ -12,6 +12,7 @@ import psutil
 
 from paddle_trainer.host.limits import Cgroup, own_cgroups, read_counters
 from paddle_trainer.log import harmless
+from paddle_trainer.runtime.descriptors import kernel_files
 from paddle_trainer.runtime.threads import hide_again, start_hidden_thread
 from paddle_trainer.trace.records import Process
 from paddle_trainer.units import KIB, SECOND
@@ -190,6 +191,7 @@ class Ticker:
         self._seconds, self._tick, self._process = seconds, harmless(tick), os.getpid()
         self._started, self._stopping, self._stopped = threading.Event(), threading.Event(), threading.Event()
         start_hidden_thread(self._run)
+        kernel_files.keep_open_for(self)
         self._started.wait(_SECONDS_TO_START)  # it never does if memory has run out
 
     def _run(self) -> None:
@@ -209,3 +211,4 @@ class Ticker:
         self._stopping.set()
         if self.native_id not in (0, threading.get_native_id()):
             self._stopped.wait()
+        kernel_files.release(self)

@@ -1,6 +1,5 @@
 """Open files of ours, in a program that may close every descriptor and reuse its number."""
 
-import contextlib
 import os
 import sys
 import threading
@@ -105,23 +104,38 @@ def _identity_of(number: int) -> int | None:
         return None
 
 
-_kernel_files: dict[Path, Descriptor] = {}
+class _KernelFiles:
+    """Files of /proc and /sys, which stay open while a thread of ours may read them. To open one each time would take
+    a low number, which the program could close and reuse before that thread closes it."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Descriptor] = {}
+        self._readers: set[object] = set()
+
+    def keep_open_for(self, reader: object) -> None:
+        self._readers.add(reader)
+
+    def release(self, reader: object) -> None:
+        self._readers.discard(reader)
+        if not self._readers:
+            self.close()
+
+    def close(self) -> None:
+        self._readers.clear()
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def read(self, path: Path) -> str:
+        """Empty if it cannot be read."""
+        try:
+            if not self._readers:
+                return path.read_text(errors="replace")
+            if path not in self._files:
+                self._files[path] = Descriptor(path, os.O_RDONLY, 0)
+            return os.pread(self._files[path].number(), _LONGEST_KERNEL_FILE, 0).decode(errors="replace")
+        except OSError:
+            return ""
 
 
-def read_again(path: Path) -> str:
-    """Read a file of /proc or /sys that our thread reads often. Opening it each time would take a low number, which
-    the program could close and reuse before we close it. Empty if it cannot be read."""
-    try:
-        if path not in _kernel_files:
-            _kernel_files[path] = Descriptor(path, os.O_RDONLY, 0)
-        return os.pread(_kernel_files[path].number(), _LONGEST_KERNEL_FILE, 0).decode(errors="replace")
-    except OSError:
-        return ""
-
-
-@when_forked
-def _close_kernel_files() -> None:
-    """Those under /proc/self are the parent's."""
-    while _kernel_files:
-        with contextlib.suppress(OSError):
-            _kernel_files.popitem()[1].close()
+kernel_files = _KernelFiles()
+when_forked(kernel_files.close)  # those under /proc/self are the parent's

@@ -423,7 +423,7 @@ class Session:
     def begin_stage(self, stage: str, *, may_reset_rss_peak: bool = True) -> None:
         if not self.stages:
             relay_handlers()
-            _drop_garbage(stage)
+            self._drop_garbage(stage)
         self.stages[stage] = get_recorder().open(process=True, may_reset_process_peak=may_reset_rss_peak)
         if self._program and not (stage == "init" and self._program.has_trainer):  # a trainer's has no model yet
             self._record_start(stage, self._program)
@@ -465,10 +465,20 @@ class Session:
         try:
             self._leave(outer or stage, is_last=outer is None)
             if not self.stages:
-                _drop_garbage(stage, keeps_cache=self._failure is not None or sys.exc_info()[1] is not None)
+                self._drop_garbage(stage, keeps_cache=self._failure is not None or sys.exc_info()[1] is not None)
         finally:
             span.close()
         return span, self._record_end(stage, span, is_last=outer is None)
+
+    @harmless
+    def _drop_garbage(self, stage: str, *, keeps_cache: bool = False) -> None:
+        """As upstream's tracker does, so that deltas show what a stage keeps. A full collection takes as long as a
+        short prediction does, so those get only the young objects."""
+        reports_deltas = self._program is None or self._program.has_trainer
+        if reports_deltas or gc.isenabled():
+            gc.collect(1 if stage in ("eval", "test") else 2)
+        if not keeps_cache:  # releasing waits for the device, and a traceback must not
+            get_recorder().release_cache()
 
     @harmless
     def _leave(self, stage: str, *, is_last: bool) -> None:
@@ -554,13 +564,3 @@ def _long_row(batch: object, program: Program) -> LongRow | None:
         return find_long_row(batch, program.pad_id)
     except (MemoryError, OSError):  # reading a mask may need the device
         return None
-
-
-@harmless
-def _drop_garbage(stage: str, *, keeps_cache: bool = False) -> None:
-    """As upstream does, so that deltas show what a stage keeps. A full collection takes as long as a short prediction
-    does, so those get only the young objects."""
-    if gc.isenabled():
-        gc.collect(1 if stage in ("eval", "test") else 2)
-    if not keeps_cache:  # releasing waits for the device, and a traceback must not
-        get_recorder().release_cache()

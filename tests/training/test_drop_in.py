@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import os
+import re
 import shutil
 from unittest import mock
 
@@ -236,4 +237,5 @@ def test_each_faulty_line_gets_one_warning(caplog):
     second = harmless(lambda: {}["second"])
 
     assert [first(), first(), second(), second()] == [None] * 4
-    assert ["first" in message for message in caplog.messages] == [True, False]
+    lines = [each.__wrapped__.__code__.co_firstlineno for each in (first, second)]
+    assert [int(re.search(r"KeyError at test_drop_in.py:(\d+)", message)[1]) for message in caplog.messages] == lines

@@ -174,4 +174,4 @@ def trainer_without_a_model(output_dir):
 
 @stack.needs_paddlenlp_3
 def test_a_trainer_without_a_model_leaves_nothing_running(isolated, tmp_path):
-    assert isolated(trainer_without_a_model, tmp_path) == (None, 1)
+    assert isolated(trainer_without_a_model, tmp_path) == (None, 0)
