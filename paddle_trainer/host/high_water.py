@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paddle_trainer.host.limits import own_memory, read_counters
+from paddle_trainer.log import harmless
 from paddle_trainer.runtime.exits import before_os_exit, replace_everywhere
 from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.units import KIB, MIB
@@ -65,6 +66,7 @@ class _ErasedPeak:
             self.put_back()
             self._next_time = began + (time.monotonic() - began) * _REST_PER_SECOND_OF_WORK
 
+    @harmless
     def put_back(self) -> None:
         if self.bytes and self.bytes > _mark():
             with contextlib.suppress(OSError):
