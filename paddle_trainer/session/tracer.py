@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import multiprocessing.util
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -136,7 +137,14 @@ class _WholeProcess(Tracer):
 
     def _stop_with_child_process(self) -> None:
         """A child of `multiprocessing` catches its own exception, and may end without the exit handlers."""
-        multiprocessing.util.Finalize(None, self._stop_at_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, self._stop_in_child, exitpriority=0)
+
+    def _stop_in_child(self) -> None:
+        """A pool terminates a worker that is slow to exit, as we make this one. Paddle would print a fatal error."""
+        is_worker = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
+        if is_worker and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # in place of Paddle's native handler
+        self._stop_at_exit()
 
     @harmless
     def _hear_of_exit(self, error: BaseException) -> None:

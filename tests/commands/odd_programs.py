@@ -107,6 +107,7 @@ train()
 """),
     "uses the model in a pool": Program("""
 import multiprocessing
+paddle.disable_signal_handler()  # or it prints a message for each worker that the pool is quick enough to terminate
 def predict(rows):
     with paddle.no_grad():
         return round(float(net(paddle.ones([rows, 16])).sum()), 5)
@@ -147,10 +148,9 @@ for number in wanted:
     "times its steps out": Program("""
 import random
 def time_out(_, frame):
-    if "/lib/python" in frame.f_code.co_filename:  # Paddle itself loses one in some thousands
-        signal.setitimer(signal.ITIMER_REAL, 0.0001)
-    else:
+    if frame.f_globals.get("__name__", "").partition(".")[0] in ("__main__", "paddle_trainer"):
         raise TimeoutError
+    signal.setitimer(signal.ITIMER_REAL, 0.0001)  # Paddle itself loses one now and then
 signal.signal(signal.SIGALRM, time_out)
 caught = 0
 for _ in range(200):

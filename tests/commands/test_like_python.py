@@ -1,6 +1,7 @@
 """Each odd program does under `paddle-trainer run` what it does under `python`, and its trace says how it ended."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tests.support.isolation import REPOSITORY, TIMEOUT_SECONDS
 from tests.support.programs import run_python
 
 PYTHON = shlex.quote(sys.executable)
+PADDLES_TIME_AND_PIDS = re.compile(r"\[(TimeInfo|SignalInfo): .*")  # in its message about SIGTERM
 # The others take some seconds each, and are left to the slow tests.
 QUICK = ("joins every thread", "closes descriptors and opens four files", "exits after it has caught an OOM")
 
@@ -30,7 +32,7 @@ def run_in(folder, program, python):
     (folder / "job.py").write_text(program.source)
     settings = {"PYTHONPATH": str(REPOSITORY), "PYTHONDONTWRITEBYTECODE": "1", RAISE_FAULTS: "", "PYTHONUNBUFFERED": ""}
     done = subprocess.run(
-        ["bash", "-c", "trap - INT HUP; " + program.command.format(python=python, bare=PYTHON)],
+        ["env", "--default-signal", "bash", "-c", program.command.format(python=python, bare=PYTHON)],
         cwd=folder,
         env=os.environ | settings,
         stdin=subprocess.DEVNULL,
@@ -40,7 +42,7 @@ def run_in(folder, program, python):
         check=False,
     )
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    return Outcome(done.returncode, done.stdout, files), done.stderr
+    return Outcome(done.returncode, PADDLES_TIME_AND_PIDS.sub("", done.stdout), files), done.stderr
 
 
 def count_tracebacks(errors):
