@@ -12,7 +12,7 @@ from paddle_trainer import GPUMemoryMonitor, Tracer, TrainerMemoryTracker
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture.tokens import PaddingCount
 from paddle_trainer.trace.records import Failure
-from tests.support import device, like_cuda, stack
+from tests.support import device, like_cuda, models, stack
 from tests.support.programs import run_python
 from tests.support.ranks import run_ranks
 from tests.support.training import PlantedMlp, plant, records, tensor_of
@@ -121,7 +121,8 @@ def raise_behind_endless_work(folder, has_trainer):
     device.make_asynchronous()
     like_cuda.time_steps_with_events()
     if has_trainer:
-        trainer = plant(folder, "forward", stall_and_raise)
+        # One batch: with more, Paddle's loader may be copying the next, and would wait for that at the exit.
+        trainer = plant(folder, "forward", stall_and_raise, rows=models.mlp_rows(4))
         with pytest.raises(KeyError):
             trainer.train()
     else:
