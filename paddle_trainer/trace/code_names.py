@@ -93,5 +93,6 @@ def _all_classes() -> Iterator[type]:
     waiting: list[type] = [object]
     while waiting:
         kind = waiting.pop()
-        waiting += (child for child in type.__subclasses__(kind) if _base_of(child) is kind)
+        children: list[type] = type.__subclasses__(kind)
+        waiting += (child for child in children if _base_of(child) is kind)
         yield kind
