@@ -65,7 +65,7 @@ def ending_of(trace):
 def test_a_program_has_the_same_output_status_and_files(tmp_path, name):
     program = PROGRAMS[name]
     plain, plain_errors = run_in(tmp_path / "plain", program, PYTHON)
-    if "unshare failed" in plain_errors:
+    if plain_errors.startswith("unshare:"):
         pytest.skip("it takes the right to make a namespace")
     assert (plain.status == 0) == (program.ending == "finished"), plain_errors
     ours, errors = run_in(tmp_path / "ours", program, traced_into(tmp_path / "trace"))
