@@ -99,6 +99,7 @@ class Digest:
         self.last_stage: records.StageEnd | None = None
         self.stages: dict[str, Stage] = {}
         self.peaks: dict[str, records.Peak] = {}  # by stage
+        self.peak_with_a_batch: records.Peak | None = None  # the latest of training. One while loading has none.
         self.predictions: dict[str, records.Predictions] = {}  # by stage, the largest
         self.layers: dict[str, records.Layer] = {}
         self.lines: records.Lines | None = None
@@ -205,7 +206,7 @@ class Digest:
             case records.Limits():
                 self._add_limits(record)
             case records.Peak():
-                self.peaks[record.stage] = record
+                self._add_peak(record)
             case records.Layer():
                 self._add_layer(record)
             case records.Predictions():
@@ -245,6 +246,11 @@ class Digest:
                 self._add_offload(record)
             case records.Note():
                 self.notes[record.topic] = record.message
+
+    def _add_peak(self, peak: records.Peak) -> None:
+        self.peaks[peak.stage] = peak
+        if peak.stage == "train" and peak.shape and peak.parts.inputs:
+            self.peak_with_a_batch = peak
 
     def _add_offload(self, batch: records.Offload) -> None:
         step = self._offloaded

@@ -24,7 +24,7 @@ _REQUEST = re.compile(r"(?:Cannot allocate|Unable to allocate|Fail to alloc memo
 _WORKER_DIED = re.compile(r"DataLoader process \(pid .*?\) exited(?: is killed by signal: ([\w -]+))?", re.DOTALL)
 _SHARED_MEMORY_IS_FULL = "insufficient shared storage space"  # after a SIGBUS this stands where the pid should
 _PEER_IS_GONE = re.compile(
-    r"gloo.*(Connection (closed|reset) by peer|Timed out|Broken pipe)"
+    r"gloo.*(Connection (closed|reset) by peer|Timed out|TIMEOUT|Broken pipe)"
     # Before NCCL 2.13 a closed socket is a system error. So is a full /dev/shm, of which Paddle adds the detail.
     rf"|{_NCCL}(remote process exited|unhandled system error(?!.*No space left on device))"
     r"|TCP (send error|receive error|connection reset by peer)\. Details"  # the store, which rank 0 serves

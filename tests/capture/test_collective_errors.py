@@ -40,6 +40,7 @@ def enforced(code, text, detail=""):
         (checked("out of memory", "cuda"), "out_of_memory"),
         (checked("an illegal memory access was encountered", "cuda"), "error"),
         (ValueError("(InvalidArgument) TCP send error. Details: Broken pipe.\n"), "peer_lost"),
+        (RuntimeError("[/paddle/third_party/gloo/gloo/transport/tcp/pair.cc:584] TIMEOUT self_rank = 1"), "peer_lost"),
         (ConnectionResetError(104, "Connection reset by peer"), "error"),  # a download's, not a rank's
     ],
 )

@@ -50,7 +50,7 @@ def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
 
 def _bytes_an_element(digest: Digest) -> float:
     """A batch's shape is that of one array, and it may have many more."""
-    peak = digest.peaks.get("train")
+    peak = digest.peak_with_a_batch
     if peak is None or not peak.shape:
         return _BYTES_AN_ELEMENT
     return max(peak.parts.inputs / max(math.prod(peak.shape), 1), _BYTES_AN_ELEMENT)
