@@ -12,8 +12,7 @@ from typing import ClassVar
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import DeviceError, current_device, not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
-
-_STDERR = 2
+from paddle_trainer.runtime.descriptors import STANDARD_ERROR
 
 
 def is_device_error(error: BaseException) -> bool:
@@ -64,7 +63,7 @@ class Uncached:
         if self.is_started:
             return
         if not faulthandler.is_enabled():
-            faulthandler.enable(_STDERR, all_threads=False)
+            faulthandler.enable(STANDARD_ERROR, all_threads=False)
             self._printing.callback(faulthandler.disable)
         stack = self._started[self] = contextlib.ExitStack()
         stack.enter_context(self._recorder.releasing())

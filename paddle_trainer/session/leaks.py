@@ -18,6 +18,7 @@ from paddle_trainer.capture.holders import Counts, Survey
 from paddle_trainer.compat.device import Device, current_device
 from paddle_trainer.host.processes import worker_ids
 from paddle_trainer.log import harmless
+from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.trace.records import AnyRecord, Holder, Holders
 from paddle_trainer.units import KIB
 
@@ -142,7 +143,7 @@ class _Workers:
         self._page = mmap.mmap(-1, 64 * KIB)
         self._listening = memoryview(mmap.mmap(-1, 8 * self._SLOTS)).cast("q")  # process ids
         self._baseline: _Baseline | None = None
-        os.register_at_fork(after_in_child=self._listen)
+        when_forked(self._listen)
 
     @classmethod
     def shared(cls) -> "_Workers":
