@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.stuck import activity_of, collective_of, is_in_pipeline, is_making_a_batch, stuck_line
-from paddle_trainer.trace.records import DEVICE_READ, WORK, Header, Stall
+from paddle_trainer.trace.records import DEVICE_READ, STALL_SECONDS, WORK, Header, Stall
 from paddle_trainer.units import SECOND
 
 _TIMES_FOR_LONG_WORK, _ENOUGH_FOR_LONG_WORK = 60, 1800  # seconds
@@ -17,6 +17,12 @@ _LONGEST_WAIT = 10**6  # seconds
 # With micro-batches, or several losses, forward and backward take turns. So neither comes before the other.
 _IN_A_PASS = ("forward", "backward", "forward_backward")
 _DURING_PASS, _AFTER_PASS, _IN_OPTIMIZER = range(3)
+
+
+def stall_seconds(header: Header) -> float:
+    """The run's `trace_stall_seconds`, or else the default."""
+    given = header.arguments.get("trace_stall_seconds")
+    return given if isinstance(given, int | float) else STALL_SECONDS
 
 
 def short_wait(seconds: float) -> int:

@@ -25,6 +25,7 @@ from paddle_trainer.analysis.figures import (
 from paddle_trainer.analysis.findings import examine_rank, examine_run
 from paddle_trainer.analysis.findings.between_ranks import Rank
 from paddle_trainer.analysis.findings.stalls import stall_verdict, standing_of
+from paddle_trainer.analysis.halts import stall_seconds
 from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.analysis.stuck import activity_of, stuck_frames
 from paddle_trainer.analysis.wording import count_of
@@ -33,7 +34,6 @@ from paddle_trainer.trace.records import (
     EXACT,
     OWN_CODE,
     PULSE_SECONDS,
-    STALL_SECONDS,
     Frame,
     Model,
     ModelPart,
@@ -284,8 +284,7 @@ def _stall_in_side_file(digest: Digest) -> Stall | None:
     stacks, place, since = digest.stacks, _last_place(digest), digest.last_move
     if stacks is None or stacks.crash or not stacks.threads:
         return None
-    given = digest.header.arguments.get("trace_stall_seconds")
-    wait = round((given if isinstance(given, int | float) else STALL_SECONDS) * SECOND)
+    wait = round(stall_seconds(digest.header) * SECOND)
     return Stall(
         at=since + wait,
         since=since,

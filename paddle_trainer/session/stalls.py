@@ -12,11 +12,11 @@ from paddle_trainer.analysis.figures import Finding
 from paddle_trainer.analysis.findings.stalls import stall_of_one_rank
 from paddle_trainer.analysis.halts import is_stuck_by_itself, long_wait, short_wait
 from paddle_trainer.analysis.stuck import activity_in
-from paddle_trainer.analysis.wording import printable
 from paddle_trainer.host.dumps import Alarm, SideFile, worker_stacks
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.session.activity import Activity
 from paddle_trainer.session.advisor import Advisor
+from paddle_trainer.session.messages import log_finding
 from paddle_trainer.session.peers import stall_of_run
 from paddle_trainer.trace.frames import frames_of
 from paddle_trainer.trace.privacy import redacted
@@ -292,4 +292,4 @@ class StallWatch:
 
 def _warn(spell: _Spell, finding: Finding) -> None:
     spell.has_warned = True
-    logger.warning("%s: %s\n  Advice: %s", finding.id, printable(finding.message), printable(finding.advice))
+    log_finding(replace(finding, severity="warning"))  # this rank still runs, whatever has become of the others

@@ -7,7 +7,7 @@ import contextlib
 import gc
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -25,11 +25,15 @@ class CodeNames:
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._wanted: set[str] | None = None  # while a search keeps no others
-        self._searches = [self._search_layers_and_arguments, self._search_everything]  # that have not been made
+        self._searches = self._all_searches()  # that have not been made
+
+    def _all_searches(self) -> list[Callable[[], None]]:
+        """The quickest first."""
+        return [self._search_layers_and_arguments, self._search_everything]
 
     def expect_new_code(self) -> None:
         """The running code is read at once, since a script's own is gone when it has ended."""
-        self._searches = [self._search_layers_and_arguments, self._search_everything]
+        self._searches = self._all_searches()
         with contextlib.suppress(MemoryError):
             self._read([frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())])
 
@@ -45,7 +49,7 @@ class CodeNames:
         try:
             yield
         finally:
-            self._searches = [self._search_layers_and_arguments, self._search_everything]
+            self._searches = self._all_searches()
 
     def _keep(self, names: Iterable[str]) -> None:
         self._names.update(names if self._wanted is None else self._wanted.intersection(names))

@@ -6,10 +6,18 @@ from typing import NamedTuple
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary, Remedy, Severity
 from paddle_trainer.analysis.findings.remedies import found
-from paddle_trainer.analysis.halts import Halt, halt_of, long_wait, short_wait, stuck_by_themselves, suspects
+from paddle_trainer.analysis.halts import (
+    Halt,
+    halt_of,
+    long_wait,
+    short_wait,
+    stall_seconds,
+    stuck_by_themselves,
+    suspects,
+)
 from paddle_trainer.analysis.stuck import collective_in, describe_line, describe_threads, stuck_line
 from paddle_trainer.analysis.wording import count_of, describe_place
-from paddle_trainer.trace.records import DEVICE_READ, OWN_CODE, STALL_SECONDS, Stall
+from paddle_trainer.trace.records import DEVICE_READ, OWN_CODE, Stall
 from paddle_trainer.units import SECOND, format_duration
 
 _LOOK_THERE = Remedy(
@@ -60,8 +68,7 @@ class Standing(NamedTuple):
 
 def standing_of(digest: Digest, rank: RankSummary, stall: Stall | None) -> Standing:
     noticed, longest = digest.stalls.open, digest.stalls.longest
-    given = digest.header.arguments.get("trace_stall_seconds")
-    seconds = given if isinstance(given, int | float) else STALL_SECONDS
+    seconds = stall_seconds(digest.header)
     return Standing(
         summary=rank,
         halt=halt_of(stall, digest) if stall else None,
