@@ -34,7 +34,7 @@ NAME = "testdev"
 CARD = os.environ.get("TEST_DEVICE")
 LIBRARY = f"lib{NAME}.so"
 SOURCES = Path(__file__).with_name("plugin")
-CACHE = Path(__file__).parents[2] / "build" / NAME
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paddle-trainer-tests")
 
 needs_plugin = pytest.mark.skipif(bool(CARD), reason="knows the plug-in's name or size")
 
@@ -49,7 +49,7 @@ def build(compiler, mailbox):
     Ranks leave their messages to each other in the folder `mailbox`.
     """
     paddle = Path(importlib.util.find_spec("paddle").origin).resolve().parent
-    command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w", f"-I{paddle / 'include'}"]
+    command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w"]
     sources, libraries = [SOURCES / "device.cc", SOURCES / "streams.cc"], []
     if not stack.OLD_PADDLE:
         command.append("-DPADDLE_3")
@@ -57,8 +57,13 @@ def build(compiler, mailbox):
         libraries = [f"-L{paddle / 'libs'}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{paddle / 'libs'}"]
     version = paddle / "version" / "__init__.py"
     header = SOURCES / "streams.h"
-    objects = [_cached("part.o", [*command, "-c", source], source, header, version) for source in sources]
-    library = _cached(LIBRARY, [compiler, "-shared", "-pthread", *objects, *libraries])
+    objects = []
+    for source in sources:
+        # The key leaves out the paths, so that all checkouts, and all environments with this Paddle, share the work.
+        key = [command, *(path.read_bytes() for path in (source, header, version))]
+        objects.append(_cached("part.o", [*command, f"-I{paddle / 'include'}", "-c", source], key))
+    link = [compiler, "-shared", "-pthread", *objects, *libraries]
+    library = _cached(LIBRARY, link, link)
     return {
         "CUSTOM_DEVICE_ROOT": str(library.parent),
         "TESTDEV_MAILBOX": str(mailbox),
@@ -66,10 +71,10 @@ def build(compiler, mailbox):
     }
 
 
-def _cached(name, command, *inputs):
-    """What the compiler's `command` makes, in a folder named after the command and the contents of `inputs`."""
-    key = hashlib.sha256(repr([command, *(path.read_bytes() for path in inputs)]).encode()).hexdigest()[:16]
-    product, draft = CACHE / key / name, CACHE / f"{key}.draft"
+def _cached(name, command, key):
+    """What the compiler's `command` makes, in a folder named after `key`."""
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    product, draft = CACHE / digest / name, CACHE / f"{digest}.draft"
     product.parent.mkdir(parents=True, exist_ok=True)
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Each test worker comes here.
