@@ -64,8 +64,25 @@ logger = _make_logger()
 _reported: set[tuple[object, ...]] = set()
 
 
+class FeatureOffError(RuntimeError):
+    """A feature needs a private name that the installed Paddle, or trainer, does not have."""
+
+    def __init__(self, feature: str, name: str) -> None:
+        super().__init__(feature, name)
+        self.feature = feature
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.feature[0].upper()}{self.feature[1:]} is off: the installed version has no {self.name}."
+
+
 def report_fault(error: Exception, where: str) -> None:
     """Warn once for each line that raises: a fault that repeats at every step, through several callers, is one."""
+    if isinstance(error, FeatureOffError):
+        if (error.feature,) not in _reported:
+            _reported.add((error.feature,))
+            logger.warning("%s", str(error))
+        return
     if os.environ.get(RAISE_FAULTS):
         raise error
     kind = type(error).__qualname__

@@ -18,6 +18,7 @@ from paddle_trainer.capture.meter import Level, Meter
 from paddle_trainer.capture.pinned import NOT_PINNED, PinnedBatch
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.entry_points import COMPILED_CALL, GRAD, LAYER_CALL, creates_graph
 from paddle_trainer.compat.parallel import (
     gathered_parameters,
     gradients_of,
@@ -27,7 +28,6 @@ from paddle_trainer.compat.parallel import (
     shard_of,
     weights_of,
 )
-from paddle_trainer.compat.patching import compiled_calls_intercepted, derivatives_intercepted, intercepted
 from paddle_trainer.compat.tensors import after_release, forget_release
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.nesting import tensors_in
@@ -37,7 +37,7 @@ from paddle_trainer.runtime.signals import native_callback
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import EXACT, AnyRecord, Note
 
-_MORE_FRAMES_FOR_EACH = 2  # of the program's, since here every call of a layer is wrapped
+_MORE_FRAMES_FOR_EACH = 3  # of the program's, since here every call of a layer is wrapped
 _PROBE = "_paddle_trainer_probe"
 
 
@@ -215,9 +215,9 @@ class LayerProfile:
         self._follow_calls()
 
     def _follow_calls(self) -> None:
-        self._patches.enter_context(intercepted(paddle.nn.Layer, "__call__", self.call, always=True))
-        self._patches.enter_context(compiled_calls_intercepted(self.call_compiled))
-        self._patches.enter_context(derivatives_intercepted(self._derive))
+        self._patches.enter_context(LAYER_CALL.subscribed(self.call, always=True))
+        self._patches.enter_context(COMPILED_CALL.subscribed(self.call_compiled, always=True))
+        self._patches.enter_context(GRAD.subscribed(self._derive, always=True))
         self._patches.callback(self._lines.stop)
         if self._in_forward:
             self._lines.start()
@@ -235,7 +235,7 @@ class LayerProfile:
                 self._follow_calls()
 
     def _derive(self, call: Call, /, *args: object, **kwargs: object) -> object:
-        before, self._is_deriving = self._is_deriving, True
+        before, self._is_deriving = self._is_deriving, self._is_deriving or creates_graph(args)
         try:
             return call(*args, **kwargs)
         finally:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.commands.doctor import OK, WRONG
 from paddle_trainer.installation import TRAINER_MODULES, installed_trainers
-from paddle_trainer.planning.twins.upstream import small_llama
+from paddle_trainer.planning.estimate.upstream import small_llama
 from paddle_trainer.protocols import Layer, Tensor
 from paddle_trainer.trace.records import EXACT, UNAVAILABLE
 from paddle_trainer.units import GIB, format_bytes

@@ -17,13 +17,13 @@ from rich.console import Console
 from paddle_trainer.commands import BAD_INPUT, CommandError
 from paddle_trainer.installation import BrokenStackError
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.planning.twins.config import ConfigError, load, read_config
-from paddle_trainer.planning.twins.job import STAGES, Job, read_arguments
+from paddle_trainer.planning.estimate.config import ConfigError, load, read_config
+from paddle_trainer.planning.estimate.job import STAGES, Job, read_arguments
 from paddle_trainer.report.screen import Lines, Screen
 from paddle_trainer.units import format_bytes, parse_budget
 
 if TYPE_CHECKING:
-    from paddle_trainer.planning.twins.estimate import Answer
+    from paddle_trainer.planning.estimate.estimate import Answer
 
 _LARGEST_COUNT = 1 << 24
 _MOST_CARDS = 1 << 16
@@ -97,7 +97,7 @@ def main(options: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(), _progress() as progress:
             warnings.simplefilter("ignore")  # upstream's deprecations are nothing that this user can act on
             progress("Loading Paddle")
-            from paddle_trainer.planning.twins.estimate import estimate
+            from paddle_trainer.planning.estimate.estimate import estimate
 
             gc.freeze()  # each full collection would walk all that was just imported
             answer = estimate(job, options.budget, progress, finds_layout=finds_layout)

@@ -16,7 +16,7 @@ from unittest.mock import patch
 import paddle
 from paddle.base import core, framework
 
-from paddle_trainer.compat.patching import not_intercepted
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, Layer, Tensor
 
@@ -137,7 +137,7 @@ class _Operators:
             tracer = framework._dygraph_tracer()
             level, tracer._amp_level = tracer._amp_level, core.AmpLevel.O0  # on a CPU, Paddle casts all to float32
             try:
-                with not_intercepted():
+                with muted(Role.FITTING):
                     return self._run(operator, level != core.AmpLevel.O0, call, (args, kwargs))
             finally:
                 tracer._amp_level = level

@@ -1,126 +1,228 @@
-"""Replaces Paddle's functions and flags for a moment."""
+"""The one place that patches Paddle.
+
+A function is wrapped once, when the first subscriber comes, and is put back when the last one leaves. A subscriber's
+hook is called as `hook(call, *args, **kwargs)` and makes the call itself. The latest subscriber is the outermost.
+"""
 
 import contextlib
+import enum
 import functools
+import pkgutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from types import MethodType, ModuleType
+from typing import Any, NamedTuple
 
-import paddle
-from paddle.base import core
-from paddle.jit.dy2static.program_translator import StaticFunction
-
+from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.protocols import Call
 
-_suspended = ContextVar("suspended", default=False)
-_muted = ContextVar("muted", default=False)
-is_muted = _muted.get
+
+class Role(enum.Enum):
+    """What a subscriber is for, which says when it is muted."""
+
+    TRACING = enum.auto()  # follows the program's steps, as a `Tracer` and the hooks on a trainer's methods do
+    FITTING = enum.auto()  # changes or watches a pass for a lever or a forecast
+
+
+_muted: ContextVar[tuple[Role, ...]] = ContextVar("muted", default=())
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Inside, a trainer's methods run bare: no clock, trace, event or splitting sees them."""
-    token = _muted.set(True)
+def muted(role: Role) -> Iterator[None]:
+    """Inside, subscribers of this role are not called.
+
+    A probe mutes `TRACING`, since it is no step of the program's. A callback or a lever's own work in the middle of a
+    pass mutes `FITTING`, since it is no part of that pass.
+    """
+    token = _muted.set((*_muted.get(), role))
     try:
         yield
     finally:
         _muted.reset(token)
 
 
-@contextlib.contextmanager
-def not_intercepted() -> Iterator[None]:
-    """For what runs in the middle of a step and is no part of it, such as a callback, or work of our own."""
-    token = _suspended.set(True)
-    try:
-        yield
-    finally:
-        _suspended.reset(token)
+def is_muted(role: Role) -> bool:
+    return role in _muted.get()
 
 
-@contextlib.contextmanager
-def intercepted(owner: object, name: str, around: Call, *, always: bool = False) -> Iterator[None]:
-    """Inside, this thread's calls become `around(original, ...)`. A loader's thread is left alone.
+class Subscriber:
+    """Follows the calls that one thread makes, so a loader's thread is left alone.
 
-    Patch a class rather than its instance: a copy of the instance would take the patch along. A measurement is
-    `always` made, even where others are `not_intercepted`.
+    One with no role is never muted. A measurement has none, since memory is used whatever the work is for.
     """
-    original = getattr(owner, name)
-    thread: int | None = threading.get_ident()
 
-    @functools.wraps(original)
-    def replacement(*args: object, **kwargs: object) -> object:
-        if threading.get_ident() != thread or (not always and _suspended.get()):
-            return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
+    def __init__(self, role: Role | None, thread: threading.Thread | None = None) -> None:
+        self.is_in_a_call = False  # set it to miss the calls that are made inside another
+        self._thread = thread.ident if thread else threading.get_ident()
+        self._role = role
+        self._wrappers: list[_Wrapper] = []
 
-    try:
-        with replaced(owner, name, replacement):
+    def is_listening(self) -> bool:
+        return not self.is_in_a_call and self._thread == threading.get_ident() and self._role not in _muted.get()
+
+    def subscribe(self, owner: object, name: str, hook: Call) -> None:
+        """Name a class rather than its instance: a copy of the instance would take the patch along."""
+        wrapper = _wrapper_of(owner, name)
+        wrapper.add(_Subscription(self, hook))
+        self._wrappers.append(wrapper)
+
+    def close(self) -> None:
+        self._thread = None  # someone may have kept a call to make later
+        while self._wrappers:
+            self._wrappers.pop().remove(self)
+
+
+class EntryPoint:
+    """One or more of Paddle's functions that others may subscribe to, each given as a `PrivateName`'s path.
+
+    If they are `optional`, as where the supported versions differ, those that are missing are left out.
+    """
+
+    def __init__(self, *paths: str, feature: str, optional: bool = False) -> None:
+        self._functions = [PrivateName(path, feature) for path in paths]
+        self._optional = optional
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[object, str]]:
+        places = []
+        for function in self._functions:
+            if function.exists or not self._optional:
+                function.value  # noqa: B018  It raises if the function is missing.
+                owner, _, name = function.path.replace(":", ".").rpartition(".")
+                places.append((pkgutil.resolve_name(function.path[: len(owner)]), name))
+        return places
+
+    def add(self, subscriber: Subscriber, hook: Call) -> None:
+        for owner, name in self._places:
+            subscriber.subscribe(owner, name, hook)
+
+    @contextlib.contextmanager
+    def subscribed(self, hook: Call, *, always: bool = False, outermost: bool = False) -> Iterator[None]:
+        """Inside, this thread's calls go through `hook`, unless `FITTING` is muted and it is not `always`.
+
+        With `outermost`, a call that is made inside another does not.
+        """
+        subscriber = Subscriber(None if always else Role.FITTING)
+
+        def outermost_hook(call: Call, /, *args: object, **kwargs: object) -> object:
+            subscriber.is_in_a_call = True
+            try:
+                return hook(call, *args, **kwargs)
+            finally:
+                subscriber.is_in_a_call = False
+
+        with contextlib.closing(subscriber):
+            self.add(subscriber, outermost_hook if outermost else hook)
             yield
-    finally:
-        thread = None
 
 
 @contextlib.contextmanager
-def replaced(owner: object, name: str, replacement: Call) -> Iterator[None]:
-    """If someone has patched over it by the end, it stays there, and must from then on do nothing."""
-    own = vars(owner).get(name)
-    patch = staticmethod(replacement) if isinstance(own, staticmethod) else replacement
-    setattr(owner, name, patch)
-    try:
+def intercepted(owner: object, name: str, hook: Call, *, always: bool = False) -> Iterator[None]:
+    """Subscribe to a function whose owner is known only at run time. For use in this package alone."""
+    with contextlib.closing(Subscriber(None if always else Role.FITTING)) as subscriber:
+        subscriber.subscribe(owner, name, hook)
         yield
-    finally:
-        if vars(owner).get(name) is patch:
-            delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
-def backward_intercepted(around: Call) -> contextlib.AbstractContextManager[None]:
-    """Every way of starting backward ends here. One that recompute starts inside another is left alone."""
-    is_running = False
-
-    def outermost(run: Call, *args: object, **kwargs: object) -> object:
-        nonlocal is_running
-        if is_running:
-            return run(*args, **kwargs)
-        is_running = True
-        try:
-            return around(run, *args, **kwargs)
-        finally:
-            is_running = False
-
-    return intercepted(core.eager, "run_backward", outermost)
+class _Subscription(NamedTuple):
+    subscriber: Subscriber
+    hook: Call
 
 
-def derivatives_intercepted(around: Call) -> contextlib.AbstractContextManager[None]:
-    """`paddle.grad` with `create_graph`, as in a gradient penalty. It runs like backward, but is a part of forward."""
+class _Wrapper:
+    """Takes the place of one function, and sends each call through the subscribers' hooks."""
 
-    def if_kept(run: Call, *args: object, **kwargs: object) -> object:
-        creates_graph = any(args[4:5])
-        return around(run, *args, **kwargs) if creates_graph else run(*args, **kwargs)
+    def __init__(self, owner: object, name: str) -> None:
+        self.owner = owner
+        self.name = name
+        self.original: Call = getattr(owner, name)
+        self.call = self.original
+        self.subscriptions: list[_Subscription] = []
+        self._replaced = vars(owner).get(name)  # None if the owner inherits it
+        self.patch = self._make_patch()
+        setattr(owner, name, self.patch)
 
-    return intercepted(core.eager, "run_partial_grad", if_kept, always=True)
+    def _make_patch(self) -> object:
+        is_static = isinstance(self._replaced, staticmethod)
+        if isinstance(self.owner, type) and not is_static:
+            return _Method(self)
+
+        @functools.wraps(self.original)
+        def function(*args: object, **kwargs: object) -> object:
+            return self.call(*args, **kwargs)
+
+        if isinstance(self.owner, ModuleType):  # pickle looks a function up in the module that it claims
+            function.__module__ = self.owner.__name__
+        return staticmethod(function) if is_static else function
+
+    @property
+    def is_in_place(self) -> bool:
+        """False if someone else has patched over it, or taken it away."""
+        return vars(self.owner).get(self.name) is self.patch
+
+    def add(self, subscription: _Subscription) -> None:
+        self.subscriptions = [*self.subscriptions, subscription]
+        self.call = _through(subscription, self.call)
+
+    def remove(self, subscriber: Subscriber) -> None:
+        staying = [each for each in self.subscriptions if each.subscriber is not subscriber]
+        call = self.original
+        for subscription in staying:
+            call = _through(subscription, call)
+        self.subscriptions, self.call = staying, call
+        if not staying and self.is_in_place:
+            _wrappers.pop((id(self.owner), self.name), None)
+            if self._replaced is None:
+                delattr(self.owner, self.name)
+            else:
+                setattr(self.owner, self.name, self._replaced)
 
 
-def compiled_calls_intercepted(around: Call) -> contextlib.AbstractContextManager[None]:
-    return intercepted(StaticFunction, "__call__", around, always=True)
+_wrappers: dict[tuple[int, str], _Wrapper] = {}
 
 
-def without_dropout() -> contextlib.AbstractContextManager[None]:
-    """At the operator, where it also catches a function that was imported by name."""
-
-    def kept(dropout: Callable[..., Any], values: Any, seed: Any, rate: Any, is_test: bool, *more: Any) -> Any:
-        return dropout(values, seed, rate, True, *more)
-
-    return intercepted(paddle._C_ops, "dropout", kept)
+def _wrapper_of(owner: object, name: str) -> _Wrapper:
+    wrapper = _wrappers.get((id(owner), name))
+    if wrapper is None or not wrapper.is_in_place:
+        wrapper = _wrappers[id(owner), name] = _Wrapper(owner, name)
+    return wrapper
 
 
-@contextlib.contextmanager
-def set_on_all(owners: list[Any], name: str, value: bool) -> Iterator[None]:
-    changed = [owner for owner in owners if getattr(owner, name) != value]
-    try:
-        for owner in changed:
-            setattr(owner, name, value)
-        yield
-    finally:
-        for owner in changed:
-            setattr(owner, name, not value)
+def _through(subscription: _Subscription, call: Call) -> Call:
+    is_listening, hook = subscription.subscriber.is_listening, subscription.hook
+
+    def hooked(*args: object, **kwargs: object) -> object:
+        if is_listening():
+            return hook(call, *args, **kwargs)
+        return call(*args, **kwargs)
+
+    return hooked
+
+
+class _Method:
+    """A wrapped method that pickles by its name. dill would copy a function whole, with the subscribers in it."""
+
+    def __init__(self, wrapper: _Wrapper) -> None:
+        functools.update_wrapper(self, wrapper.original)
+        self._wrapper = wrapper
+        self._may_recurse = wrapper.name == "__call__"
+
+    def __get__(self, instance: object, kind: type | None = None) -> Call:
+        if instance is None:
+            return self
+        if not self._may_recurse:
+            return MethodType(self, instance)
+        for subscription in self._wrapper.subscriptions:
+            if subscription.subscriber.is_listening():
+                return MethodType(self, instance)
+        return MethodType(self._wrapper.original, instance)  # so a layer inside a layer takes no more of the stack
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._wrapper.call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapper.original, name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self._wrapper.owner, self._wrapper.name)

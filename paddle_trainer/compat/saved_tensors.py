@@ -15,6 +15,7 @@ from paddle.autograd import PyLayerContext
 from paddle.base import core
 from paddle.base.framework import EagerParamBase
 
+from paddle_trainer.compat.entry_points import BACKWARD, GRAD
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.storage import storage_of
 from paddle_trainer.protocols import Call, Tensor
@@ -222,8 +223,8 @@ class Autograd:
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         with (
-            intercepted(core.eager, "run_backward", self._backward, always=True),
-            intercepted(core.eager, "run_partial_grad", self._grad, always=True),
+            BACKWARD.subscribed(self._backward, always=True),
+            GRAD.subscribed(self._grad, always=True),
         ):
             yield
 

@@ -17,11 +17,12 @@ from paddle.base import core
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
 from paddle_trainer.compat.communication import hearing_of_communication
+from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.patching import backward_intercepted, not_intercepted
-from paddle_trainer.fitting.splitting import CommunicationError, RedoError, UnsplittableError
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.host.processes import Ticker
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Call, Layer, Trainer
 from paddle_trainer.session.session import Session
@@ -50,7 +51,7 @@ def largest_on_any_rank(*values: int) -> list[int]:
     if paddle.distributed.get_world_size() == 1:
         return list(values)
     found = paddle.to_tensor(list(map(int, values)), "int64")
-    with not_intercepted():
+    with muted(Role.FITTING):
         paddle.distributed.all_reduce(found, paddle.distributed.ReduceOp.MAX)
     return list(found.tolist())
 
@@ -182,12 +183,12 @@ class Exchange:
 
     def meeting_after_each_backward(self) -> contextlib.AbstractContextManager[None]:
         """For a `training_step` of the user's, which may read the averaged gradients, as FGM does."""
-        return backward_intercepted(self._backward) if self._due else contextlib.nullcontext()
+        return BACKWARD.subscribed(self._backward, outermost=True) if self._due else contextlib.nullcontext()
 
     def _backward(self, run: Call, *args: object) -> None:
         run(*args)
         self.has_averaged = True
-        with not_intercepted():
+        with muted(Role.FITTING):
             self._meet()
 
     def _heard(self) -> None:

@@ -10,17 +10,17 @@ from typing import Protocol
 from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import has_gradient_hooks
-from paddle_trainer.compat.patching import is_muted
+from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.compat.saved_tensors import outlasting_other_threads
-from paddle_trainer.fitting.cap import Ceiling
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.fitting.exchange import refuse_unsupported_modes
 from paddle_trainer.fitting.levers import Levers, adapting_setting, refuse_impossible
 from paddle_trainer.fitting.predict_step import Outputs, SplitEvaluation
-from paddle_trainer.fitting.provenance import hearing_of_gradient_hooks
 from paddle_trainer.fitting.route import Route
 from paddle_trainer.fitting.train_step import SplitSteps
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.known_code.provenance import hearing_of_gradient_hooks
+from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.protocols import Batch, Call, Layer, Trainer
 from paddle_trainer.session.session import Session
 
@@ -150,7 +150,9 @@ class Fitter:
             levers.look(model)
 
         def step(batch: Batch) -> Outputs:
-            outputs: Outputs = (trainer.prediction_step if is_muted() else call)(model, batch, *args, **kwargs)
+            outputs: Outputs = (trainer.prediction_step if is_muted(Role.TRACING) else call)(
+                model, batch, *args, **kwargs
+            )
             return outputs
 
         if not self._may_split:

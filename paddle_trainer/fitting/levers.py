@@ -18,11 +18,10 @@ from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.backoff import Backoff
-from paddle_trainer.fitting.cap import Cap, Ceiling
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.chunked_loss import (
+from paddle_trainer.layout import Layout
+from paddle_trainer.levers.chunked_loss.head import (
     Head,
     UnchunkableError,
     can_chunk,
@@ -30,10 +29,11 @@ from paddle_trainer.fitting.chunked_loss import (
     chunking_refusal,
     find_head,
 )
-from paddle_trainer.fitting.device_errors import caching_after_device_error
-from paddle_trainer.fitting.recompute import RecomputeError, recompute_refusal, recomputing, repeated_blocks
-from paddle_trainer.fitting.splitting import count_rows, most_rows, row_length, row_width, spans
-from paddle_trainer.layout import Layout
+from paddle_trainer.levers.device_errors import caching_after_device_error
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.micro_batch.splitting import count_rows, most_rows, row_length, row_width, spans
+from paddle_trainer.levers.offload.cap import Cap, Ceiling
+from paddle_trainer.levers.recompute.blocks import RecomputeError, recompute_refusal, recomputing, repeated_blocks
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Arguments, Batch, Layer, Trainer
 from paddle_trainer.session.session import Session

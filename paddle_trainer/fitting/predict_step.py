@@ -9,11 +9,11 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.random_state import PaddleRandomState, preserved_paddle_random_state
-from paddle_trainer.fitting.denominators import Mean, MeanWatch, Site
 from paddle_trainer.fitting.route import Route, Way
-from paddle_trainer.fitting.sketches import HALF, gap, sketch, tolerance
-from paddle_trainer.fitting.splitting import MaskedPositions, RedoError, Rows, Splitter, UnsplittableError
-from paddle_trainer.fitting.weights import scaled
+from paddle_trainer.levers.micro_batch.denominators import Mean, MeanWatch, Site
+from paddle_trainer.levers.micro_batch.splitting import MaskedPositions, RedoError, Rows, Splitter, UnsplittableError
+from paddle_trainer.levers.micro_batch.weights import scaled
+from paddle_trainer.levers.replay.sketches import HALF, gap, sketch, tolerance
 from paddle_trainer.nesting import children, copied, has_rows, rebuild, select, tensors_in
 from paddle_trainer.protocols import Array, Batch, Call, Tensor
 

@@ -22,17 +22,17 @@ from paddle_trainer.arguments import option
 from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.patching import muted
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.backbone import KEEPS_ITS_GRAPH, Backbone
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.denominators import MeanWatch, Passes
 from paddle_trainer.fitting.exchange import Agreement, Independence, largest_on_any_rank, without_synchronising
 from paddle_trainer.fitting.levers import Levers
-from paddle_trainer.fitting.splitting import Splitter, count_rows, most_rows
-from paddle_trainer.fitting.weights import Weigher
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.micro_batch.backbone import KEEPS_ITS_GRAPH, Backbone
+from paddle_trainer.levers.micro_batch.denominators import MeanWatch, Passes
+from paddle_trainer.levers.micro_batch.splitting import Splitter, count_rows, most_rows
+from paddle_trainer.levers.micro_batch.weights import Weigher
 from paddle_trainer.protocols import Batch, Call, Layer, Tensor, Trainer
 
 DECLARE = "give the trainer a method micro_batch_weight(micro_batch, batch)"
@@ -195,7 +195,7 @@ class Route:
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
         """For passes that are no part of the work."""
-        with muted(), without_synchronising(self._model):
+        with muted(Role.TRACING), without_synchronising(self._model):
             yield
 
     def _extra_loss(self, batch: Batch) -> Tensor:

@@ -10,17 +10,23 @@ from typing import Any
 
 import paddle
 
+from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.parallel import clear_sharded_gradients
-from paddle_trainer.compat.patching import backward_intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.denominators import Denominator, Mean, MeanWatch, Site
 from paddle_trainer.fitting.exchange import Exchange
-from paddle_trainer.fitting.origins import is_foreign
 from paddle_trainer.fitting.route import DECLARE, Route, Way
-from paddle_trainer.fitting.splitting import CommunicationError, RedoError, Splitter, UnsplittableError, most_rows
-from paddle_trainer.fitting.weights import Seen, scaled
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.known_code.origins import is_foreign
+from paddle_trainer.levers.micro_batch.denominators import Denominator, Mean, MeanWatch, Site
+from paddle_trainer.levers.micro_batch.splitting import (
+    CommunicationError,
+    RedoError,
+    Splitter,
+    UnsplittableError,
+    most_rows,
+)
+from paddle_trainer.levers.micro_batch.weights import Seen, scaled
 from paddle_trainer.nesting import copied, read_together
 from paddle_trainer.protocols import Batch, Call, Layer, Tensor, Trainer
 
@@ -136,7 +142,7 @@ class SplitSteps:
         try:
             with (
                 route.levers.applied(can_retreat, can_redo_any=self._is_repeatable, runs_whole=runs_whole),
-                backward_intercepted(backward),
+                BACKWARD.subscribed(backward, outermost=True),
             ):
                 batch.loss = self._run(batch)
         except UnsplittableError as error:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from paddle import profiler
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.fitting.device_errors import caching_after_device_error, followed_by
+from paddle_trainer.levers.device_errors import caching_after_device_error, followed_by
 from paddle_trainer.planning import PlanningError
 
 _BACKWARD = profiler.TracerEventType.Backward

@@ -4,7 +4,7 @@ import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting.device_errors import Uncached
+from paddle_trainer.levers.device_errors import Uncached
 from paddle_trainer.planning.margin import Chunks
 
 _SPARE = 0.02  # of the limit, for what is allocated beside the chunks

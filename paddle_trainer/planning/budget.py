@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from paddle_trainer.arguments import option
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.cap import Ceiling
 from paddle_trainer.fitting.choice import premises
-from paddle_trainer.fitting.device_errors import is_device_error
 from paddle_trainer.fitting.exchange import failed_ranks, largest_on_any_rank
 from paddle_trainer.fitting.levers import Levers
-from paddle_trainer.fitting.origins import is_library
-from paddle_trainer.fitting.splitting import count_rows
 from paddle_trainer.host.resident import trim_heap
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.device_errors import is_device_error
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.known_code.origins import is_library
+from paddle_trainer.levers.micro_batch.splitting import count_rows
+from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, in_brief
 from paddle_trainer.planning.arena import Arena

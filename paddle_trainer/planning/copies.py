@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 import paddle
 
-from paddle_trainer.fitting.snapshots import GENERATORS, Attributes
 from paddle_trainer.installation import is_users_module
+from paddle_trainer.levers.replay.snapshots import GENERATORS, Attributes
 from paddle_trainer.protocols import Call, Layer, Tensor, Trainer
 
 T = TypeVar("T")

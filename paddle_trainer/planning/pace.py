@@ -16,8 +16,8 @@ import paddle
 from paddle_trainer.compat.device import Device, current_device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.chunked_loss import find_head
-from paddle_trainer.fitting.recompute import repeated_blocks
+from paddle_trainer.levers.chunked_loss.head import find_head
+from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.planning.forecast import Forecast, Shape
 from paddle_trainer.protocols import Layer, Tensor
 

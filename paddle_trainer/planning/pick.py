@@ -7,7 +7,7 @@ from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.splitting import count_rows
+from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
 from paddle_trainer.planning.chooser import Fit
 from paddle_trainer.planning.forecast import TOLERANCE, Shape

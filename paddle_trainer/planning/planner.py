@@ -19,15 +19,15 @@ from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.patching import muted
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_random_state
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.chunked_loss import can_chunk, find_head
-from paddle_trainer.fitting.device_errors import is_device_error
-from paddle_trainer.fitting.provenance import layers_of, obstacle_among, unknown_code
-from paddle_trainer.fitting.recompute import recomputing, repeated_blocks
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.chunked_loss.head import can_chunk, find_head
+from paddle_trainer.levers.device_errors import is_device_error
+from paddle_trainer.levers.known_code.provenance import layers_of, obstacle_among, unknown_code
+from paddle_trainer.levers.recompute.blocks import recomputing, repeated_blocks
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, ProbeTooLargeError, in_brief
 from paddle_trainer.planning.chooser import CHUNKS, Chooser, Fit, Menu
@@ -64,7 +64,6 @@ from paddle_trainer.planning.steady import (
     steady_after_probes,
 )
 from paddle_trainer.protocols import Batch, Tensor, Trainer
-from paddle_trainer.session.tracer import unheard
 
 _ALIGNED = "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
 _UNALIGNED = (
@@ -279,7 +278,7 @@ class Planner:
             yield self._stage
             return
         lockstep = Lockstep(is_needed=self._communicates)
-        with unheard(), lockstep.watching(), contextlib.ExitStack() as stack:
+        with muted(Role.TRACING), lockstep.watching(), contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_stage", None)
             self._stage = _Stage(self._trainer, lockstep, stack, in_train=self._in_train)
             yield self._stage
@@ -426,7 +425,7 @@ def _batches_held(trainer: Trainer, samples: Samples) -> int:
 
 
 def _read_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
-    with muted(), preserved_random_state():
+    with muted(Role.TRACING), preserved_random_state():
         return training_samples(trainer)
 
 

@@ -12,15 +12,15 @@ import paddle
 
 from paddle_trainer.compat.attention import choosing_attention
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting.backbone import Backbone
 from paddle_trainer.fitting.choice import Choice
-from paddle_trainer.fitting.chunked_loss import UnchunkableError, chunked_loss
-from paddle_trainer.fitting.device_errors import caching_after_device_error, is_device_error
-from paddle_trainer.fitting.recompute import RecomputeError
-from paddle_trainer.fitting.replay import Gradients, LayerCall, Replay, Tensors
-from paddle_trainer.fitting.sketches import sketch
-from paddle_trainer.fitting.splitting import count_rows
-from paddle_trainer.fitting.token_losses import Chunks, Indices
+from paddle_trainer.levers.chunked_loss.head import UnchunkableError, chunked_loss
+from paddle_trainer.levers.chunked_loss.token_losses import Chunks, Indices
+from paddle_trainer.levers.device_errors import caching_after_device_error, is_device_error
+from paddle_trainer.levers.micro_batch.backbone import Backbone
+from paddle_trainer.levers.micro_batch.splitting import count_rows
+from paddle_trainer.levers.recompute.blocks import RecomputeError
+from paddle_trainer.levers.replay.passes import Gradients, LayerCall, Replay, Tensors
+from paddle_trainer.levers.replay.sketches import sketch
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import copied, tensors_in
 from paddle_trainer.planning import PlanningError, in_brief

@@ -11,14 +11,15 @@ from typing import Any
 import paddle
 
 from paddle_trainer.compat.autograd import SavedGradients, is_trained, stand_in
+from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.parallel import drop_gradient_shards
-from paddle_trainer.compat.patching import backward_intercepted, intercepted, muted
+from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state, preserved_random_state
-from paddle_trainer.fitting.device_errors import followed_by
 from paddle_trainer.fitting.exchange import without_synchronising
-from paddle_trainer.fitting.snapshots import writes_undone
 from paddle_trainer.fitting.train_step import clear_gradients
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.device_errors import followed_by
+from paddle_trainer.levers.replay.snapshots import writes_undone
 from paddle_trainer.nesting import copied
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.copies import on_a_copy
@@ -37,7 +38,6 @@ def before_first_batch(trainer: Trainer) -> Iterator[None]:
     """For probes inside `train`, of code that keeps no state. Nothing has a gradient yet."""
     is_sharded = Layout.of_trainer(trainer).sharding_stage > 0  # its gradients lie in buffers that must stay
     with (
-        muted(),
         preserved_paddle_random_state(),
         _gradients_kept([] if is_sharded else trainer.model.parameters()),
         followed_by(partial(clear_gradients, trainer) if is_sharded else _nothing),
@@ -52,7 +52,6 @@ def rehearsal(trainer: Trainer) -> Iterator[None]:
     # The user's code may reach any model of the program.
     parameters = [each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor) and each.persistable]
     with (
-        muted(),
         preserved_random_state(),
         on_a_copy(trainer) as tensors,
         writes_undone([*parameters, *tensors]),
@@ -99,7 +98,7 @@ class ProbeStep:
         self._has_run_backward = False
 
     def __call__(self, batch: Batch) -> None:
-        with self._lockstep.one_pass(), backward_intercepted(self._backward):
+        with self._lockstep.one_pass(), BACKWARD.subscribed(self._backward, outermost=True):
             if self._layout.pipeline_degree > 1:
                 self._run_pipeline(batch)
             else:

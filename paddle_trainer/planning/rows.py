@@ -13,7 +13,7 @@ from paddle.io.dataloader.collate import default_collate_fn
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.loaders import keeps_batches_on_host
 from paddle_trainer.compat.random_state import preserved_random_state
-from paddle_trainer.fitting.splitting import Splitter
+from paddle_trainer.levers.micro_batch.splitting import Splitter
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, children, is_tensor, leaves, map_leaves, on_host, rebuild, tensors_in
 from paddle_trainer.planning import PlanningError

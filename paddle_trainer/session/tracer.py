@@ -18,6 +18,7 @@ from paddle_trainer import ledger
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import merge
 from paddle_trainer.compat.calls import Calls
+from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Layer, Optimizer
 from paddle_trainer.report.screen import Screen
@@ -85,9 +86,8 @@ class Tracer:
     def _stop(self, error: BaseException | None) -> None:
         if self in _open:  # not in a forked child
             _open.remove(self)
-            self._calls.go_deaf()
-            with contextlib.closing(self._calls):  # last, since a measured pass has patches on top of these
-                self._end_run(error)
+            self._calls.close()
+            self._end_run(error)
 
     @harmless
     def _end_run(self, error: BaseException | None = None) -> None:
@@ -107,7 +107,7 @@ class Tracer:
         self._has_met_trainer = True
         if for_training or not self._adapter.loop.program.finished_steps:
             self._end_run()
-        with self._adapter.loop.apart("eval"), self._calls.deaf():
+        with self._adapter.loop.apart("eval"), self._calls.as_one_call():
             yield
 
     @harmless
@@ -177,18 +177,13 @@ def folder_for_trainers() -> Path | None:
 
 def is_listening(*, to_untraced_trainers: bool) -> bool:
     """Whether a Tracer must stand aside for a Trainer. Under `run`, one that is not traced was meant not to be."""
-    return (
-        bool(_open) and (not to_untraced_trainers or type(_open[-1]) is _WholeProcess) and not _open[-1]._calls.is_deaf
-    )
+    if not _open or _open[-1]._calls.is_in_a_call:
+        return False
+    return not to_untraced_trainers or type(_open[-1]) is _WholeProcess
 
 
 def handed_over(*, for_training: bool) -> contextlib.AbstractContextManager[None]:
     return _open[-1]._aside(for_training=for_training)
-
-
-def unheard() -> contextlib.AbstractContextManager[None]:
-    """For probes, which are no part of the program."""
-    return _open[-1]._calls.deaf() if _open else contextlib.nullcontext()
 
 
 @when_forked
@@ -197,8 +192,9 @@ def _after_fork() -> None:
     for tracer in list(_open):
         loop = tracer._adapter.loop
         _inherited.append(loop)
-        if type(tracer) is _WholeProcess and not (tracer._calls.is_deaf or loop.has_begun or tracer._has_met_trainer):
+        is_helper = tracer._calls.is_in_a_call or is_muted(Role.TRACING) or loop.has_begun or tracer._has_met_trainer
+        if type(tracer) is _WholeProcess and not is_helper:
             tracer._adapter.loop = Loop(FoundProgram(tracer.trace_dir))
         else:
-            tracer._calls.go_deaf()
+            tracer._calls.close()
             _open.remove(tracer)

@@ -8,8 +8,9 @@ from typing import Protocol
 from paddle_trainer import ledger
 from paddle_trainer.arguments import tracing_options
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
+from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.parallel import runs_in_stages
-from paddle_trainer.compat.patching import backward_intercepted, intercepted, is_muted
+from paddle_trainer.compat.patching import Role, intercepted, is_muted
 from paddle_trainer.fitting.fitter import Fitter
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import harmless, logger
@@ -193,7 +194,7 @@ class _Loop:
                 self.is_training = False
 
     def _event(self, call: Call, handler: CallbackHandler, event: str, *args: object, **kwargs: object) -> object:
-        if handler is not self._trainer.callback_handler or is_muted():
+        if handler is not self._trainer.callback_handler or is_muted(Role.TRACING):
             return call(handler, event, *args, **kwargs)
         if self._session.phase == "load":
             self._session.enter("other")
@@ -316,7 +317,7 @@ class _Passes:
                 patches.enter_context(intercepted(type(model), "_forward_step", self._stage_forward))
                 patches.enter_context(intercepted(type(model), "_backward_step", self._stage_backward))
             elif self._session.layers:
-                patches.enter_context(backward_intercepted(self._own_backward))
+                patches.enter_context(BACKWARD.subscribed(self._own_backward, outermost=True))
             yield
 
     def _stage_forward(self, call: Call, pipeline: Layer, *args: object, **kwargs: object) -> object:

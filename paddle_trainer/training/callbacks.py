@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from paddle_trainer.compat.patching import not_intercepted
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import map_leaves
 from paddle_trainer.protocols import Batch, Call, Layer, Trainer
@@ -95,7 +95,7 @@ class LossEvents:
         detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, paddle.Tensor) else leaf, loss)
         extras = {name: getattr(trainer.callback_handler, name, None) for name in _HANDLER_FIELDS}
         extras |= {"inputs": inputs, "loss": detached, "is_training": not self._predicting}
-        with self._outside_phases(), not_intercepted():
+        with self._outside_phases(), muted(Role.FITTING):
             for listener in self._listeners():
                 trainer.control = listener(trainer.args, trainer.state, trainer.control, **extras) or trainer.control
 

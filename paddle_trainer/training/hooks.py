@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from paddle_trainer.compat.patching import is_muted
+from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.protocols import Call
 
 
@@ -20,7 +20,7 @@ class Hooked:
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = self.__wrapped__
         # A replacement may call the method that it replaced, which must not fire a second time.
-        if not is_muted() and object.__getattribute__(self._trainer, self._name) == call:
+        if not is_muted(Role.TRACING) and object.__getattribute__(self._trainer, self._name) == call:
             for hook in reversed(self._hooks):
                 call = functools.partial(hook, call)
         return call(*args, **kwargs)

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.protocols import Trainer
-from paddle_trainer.session.tracer import unheard
 from paddle_trainer.session.tracker import TrainerMemoryTracker
 from paddle_trainer.training.adapter import HOOKS, TrainerAdapter
 from paddle_trainer.units import format_bytes
@@ -59,7 +59,7 @@ class TracingMixin:
 
     def plan_memory(self) -> MemoryPlan:
         """Forecast training's memory from a few small probes. Training afterwards is as it would have been."""
-        with unheard():
+        with muted(Role.TRACING):
             return adapter_of(self).budget.plan()
 
     def metrics_format(self, metrics: dict[str, Any]) -> dict[str, Any]:

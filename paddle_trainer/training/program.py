@@ -7,11 +7,11 @@ from paddle_trainer.capture.census import Census, held_models, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, model_part, parameter_bytes
 from paddle_trainer.capture.tokens import unambiguous_pad_id
 from paddle_trainer.compat.device import Device
-from paddle_trainer.fitting.chunked_loss import can_chunk, find_head
-from paddle_trainer.fitting.provenance import has_parts, unknown_code
-from paddle_trainer.fitting.recompute import repeated_blocks
 from paddle_trainer.installation import TRAINERS, installed_version
 from paddle_trainer.layout import Layout, layout_arguments
+from paddle_trainer.levers.chunked_loss.head import can_chunk, find_head
+from paddle_trainer.levers.known_code.provenance import has_parts, unknown_code
+from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.log import harmless
 from paddle_trainer.planning.rehearsal import has_recompute
 from paddle_trainer.protocols import Layer, Trainer

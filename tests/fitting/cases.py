@@ -7,7 +7,7 @@ import paddle
 import pytest
 from paddle.nn import functional
 
-from paddle_trainer.fitting import provenance
+from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.training import program
 from tests.support import models, stack
 from tests.support.training import callback, keep_logs, make_trainer, step_logs

@@ -17,10 +17,10 @@ import paddle
 from paddle import nn
 from paddle.nn import functional
 
-from paddle_trainer.fitting import cap
-from paddle_trainer.fitting.chunked_loss import UnchunkableError
-from paddle_trainer.fitting.recompute import RecomputeError
-from paddle_trainer.fitting.splitting import UnsplittableError
+from paddle_trainer.levers.chunked_loss.head import UnchunkableError
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
+from paddle_trainer.levers.offload import cap
+from paddle_trainer.levers.recompute.blocks import RecomputeError
 from tests.fitting import cases
 from tests.support import models, stack
 from tests.support.training import callback

@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 from paddle.nn import functional
 
-from paddle_trainer.fitting.splitting import UnsplittableError
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from paddle_trainer.nesting import leaves
 from paddle_trainer.trace.records import Splitting
 from tests.fitting import cases

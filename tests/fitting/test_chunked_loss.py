@@ -11,8 +11,8 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_trainer.compat.device import current_device
-from paddle_trainer.fitting.chunked_loss import Head, UnchunkableError, chunked_loss, find_head
-from paddle_trainer.fitting.token_losses import _Sweep
+from paddle_trainer.levers.chunked_loss.head import Head, UnchunkableError, chunked_loss, find_head
+from paddle_trainer.levers.chunked_loss.token_losses import _Sweep
 from tests.fitting import cases
 from tests.support import models, stack
 

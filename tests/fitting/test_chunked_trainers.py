@@ -7,8 +7,8 @@ import paddle
 import paddle.nn.functional as F  # noqa: N812
 import pytest
 
-from paddle_trainer.fitting.chunked_loss import UnchunkableError, can_chunk
-from paddle_trainer.fitting.token_losses import Chunks
+from paddle_trainer.levers.chunked_loss.head import UnchunkableError, can_chunk
+from paddle_trainer.levers.chunked_loss.token_losses import Chunks
 from paddle_trainer.trace.records import Layer
 from tests.fitting import cases
 from tests.fitting.test_modes import LIKE_SGD, outcome

@@ -8,7 +8,7 @@ import pytest
 
 
 def close_and_reuse(highest):
-    from paddle_trainer.fitting.offload.stores import FileStore
+    from paddle_trainer.levers.offload.stores import FileStore
 
     store, saved, fetched = FileStore(Path()), paddle.arange(64, dtype="float32"), paddle.zeros([64])
     fetch = store.put(saved)

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_trainer.compat.device import is_caching
-from paddle_trainer.compat.patching import intercepted, is_muted
+from paddle_trainer.compat.patching import Role, intercepted, is_muted
 from paddle_trainer.units import MIB
 from tests.fitting import cases
 from tests.support import device, models
@@ -92,7 +92,7 @@ def third(calls):
 
 
 def in_a_probe(calls):
-    return is_muted()
+    return is_muted(Role.TRACING)
 
 
 def in_evaluation(calls):

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.fitting.families import INDEPENDENT, mixing_among
+from paddle_trainer.levers.known_code.families import INDEPENDENT, mixing_among
 from tests.support import stack
 
 TOLERANCE = 1e-4

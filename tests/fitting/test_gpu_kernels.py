@@ -13,8 +13,8 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.fitting.cap import Cap
-from paddle_trainer.fitting.chunked_loss import chunked_loss
+from paddle_trainer.levers.chunked_loss.head import chunked_loss
+from paddle_trainer.levers.offload.cap import Cap
 from tests.fitting import cases
 from tests.support import models, stack
 from tests.support.modes import Mode

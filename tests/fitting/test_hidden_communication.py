@@ -14,9 +14,9 @@ from paddle import _C_ops, _legacy_C_ops
 from paddle.nn import functional
 
 from paddle_trainer.compat.communication import hearing_of_communication, hearing_of_kernels
-from paddle_trainer.fitting.cap import Cap, Ceiling
-from paddle_trainer.fitting.families import mixing_among
-from paddle_trainer.fitting.recompute import recomputing
+from paddle_trainer.levers.known_code.families import mixing_among
+from paddle_trainer.levers.offload.cap import Cap, Ceiling
+from paddle_trainer.levers.recompute.blocks import recomputing
 from tests.fitting import cases
 from tests.support import models, stack
 from tests.support.modes import Mode

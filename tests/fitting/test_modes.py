@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.fitting.splitting import UnsplittableError
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from paddle_trainer.units import MIB
 from tests.fitting import cases
 from tests.fitting import test_backbone as jobs

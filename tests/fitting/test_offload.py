@@ -17,8 +17,8 @@ from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.storage import bytes_of
-from paddle_trainer.fitting.offload import stores
-from paddle_trainer.fitting.offload.offloader import Offloader
+from paddle_trainer.levers.offload import stores
+from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.report.terminal import _offload
 from paddle_trainer.trace.records import Limit, Offload
 from paddle_trainer.units import MIB

@@ -15,7 +15,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.nn import functional
 
 from paddle_trainer.compat.device import current_device
-from paddle_trainer.fitting.recompute import RecomputeError, recomputing, repeated_blocks
+from paddle_trainer.levers.recompute.blocks import RecomputeError, recomputing, repeated_blocks
 from tests.fitting import cases, test_modes
 from tests.fitting import test_backbone as jobs
 from tests.support import models, stack, tuning

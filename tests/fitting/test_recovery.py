@@ -13,10 +13,10 @@ import pytest
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture import recorder
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.fitting import provenance
 from paddle_trainer.fitting.backoff import Backoff
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.host.resident import KernelResident, trim_heap
+from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.trace.records import Failure, Limit, MicroBatch
 from paddle_trainer.training import program
 from paddle_trainer.training.mixin import adapter_of

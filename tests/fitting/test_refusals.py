@@ -9,7 +9,7 @@ from paddle.nn import functional
 
 from paddle_trainer.arguments import TracingArguments
 from paddle_trainer.fitting.exchange import refuse_unsupported_modes
-from paddle_trainer.fitting.splitting import UnsplittableError
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from tests.fitting import cases
 from tests.fitting.test_recovery import half
 from tests.support import stack

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_trainer.fitting.predict_step import join
-from paddle_trainer.fitting.splitting import Splitter, UnsplittableError, count_rows, spans
+from paddle_trainer.levers.micro_batch.splitting import Splitter, UnsplittableError, count_rows, spans
 
 Span = namedtuple("Span", "start end")
 IDS = np.arange(12).reshape(3, 4)

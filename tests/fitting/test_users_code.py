@@ -13,8 +13,8 @@ import pytest
 from paddle import nn
 from paddle.nn import functional
 
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.recompute import RecomputeError
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.recompute.blocks import RecomputeError
 from paddle_trainer.units import MIB
 from tests.fitting import cases, jobs
 from tests.support import models, stack

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.compat.patching import intercepted, is_muted
+from paddle_trainer.compat.patching import Role, intercepted, is_muted
 from tests.support import models, stack
 from tests.support.training import callback, make_trainer
 
@@ -36,7 +36,7 @@ def rows_of_each_pass(trainer):
     embedding = next(layer for layer in trainer.model.sublayers() if isinstance(layer, paddle.nn.Embedding))
 
     def call(run, layer, /, *args, **kwargs):
-        if layer is embedding and not is_muted():
+        if layer is embedding and not is_muted(Role.TRACING):
             seen.append(tuple(args[0].shape))
         return run(layer, *args, **kwargs)
 

@@ -104,7 +104,7 @@ def for_the_test_device(config, arguments, cards=1):
     """It has no strided views, and its ranks shard smaller weights than a card's do."""
     import paddle
 
-    from paddle_trainer.planning.twins import ranks
+    from paddle_trainer.planning.estimate import ranks
 
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
     ranks.SMALLEST_SHARDED = SMALLEST_SHARDED

@@ -110,7 +110,7 @@ def test_it_agrees_with_a_plan(isolated):
 
 
 def count_parameters(folder):
-    from paddle_trainer.planning.twins import config, job, skeleton, upstream
+    from paddle_trainer.planning.estimate import config, job, skeleton, upstream
 
     counts = {}
     for name, (values, _) in PUBLISHED.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from paddle_trainer import cli
-from paddle_trainer.planning.twins.config import read_config
+from paddle_trainer.planning.estimate.config import read_config
 from tests.planning.estimates import PUBLISHED, SMALL, answer, decoder, encoder, run
 from tests.support import stack
 

@@ -6,8 +6,8 @@ import pytest
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.fitting.exchange import refuse_unsupported_modes
-from paddle_trainer.fitting.splitting import UnsplittableError
 from paddle_trainer.layout import PIPELINE, SPLIT_MODEL_MODES, TENSOR, Layout
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.session.program import describe_run
 from paddle_trainer.training.program import TrainerProgram

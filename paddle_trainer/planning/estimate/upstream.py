@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 from paddle_trainer.installation import TITLES, explained_imports, installed_trainers
 from paddle_trainer.planning import in_brief
-from paddle_trainer.planning.twins.config import ConfigError
-from paddle_trainer.planning.twins.job import Job
+from paddle_trainer.planning.estimate.config import ConfigError
+from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.protocols import Layer
 
 _PACKAGE = next(iter(installed_trainers()), "paddlenlp")

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paddle_trainer.planning.estimate.formulas import Formula
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.skeleton import Part, Weight
+from paddle_trainer.planning.estimate.twin import Mark, Segment, Step, Twin
 from paddle_trainer.planning.forecast import Floats, Shape, Timeline
 from paddle_trainer.planning.margin import Requests
 from paddle_trainer.planning.steady import Steady
-from paddle_trainer.planning.twins.formulas import Formula
-from paddle_trainer.planning.twins.job import Job
-from paddle_trainer.planning.twins.skeleton import Part, Weight
-from paddle_trainer.planning.twins.twin import Mark, Segment, Step, Twin
 from paddle_trainer.units import FLOAT32_BYTES
 
 Weights = Mapping[Part, Weight]

@@ -16,16 +16,16 @@ from paddle_trainer.compat.stand_ins import fused_kernels, recompute_on_cpu
 from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.planning import PlanningError, in_brief
 from paddle_trainer.planning.chooser import CHUNKS, Chooser, Menu
+from paddle_trainer.planning.estimate import upstream
+from paddle_trainer.planning.estimate.config import ConfigError, sizes_of
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.ranks import Rank, RankPass, fullest_ranks, marked, stage_blocks, steady_of
+from paddle_trainer.planning.estimate.skeleton import Skeleton, make_skeleton
+from paddle_trainer.planning.estimate.tape import mark
+from paddle_trainer.planning.estimate.twin import Twin, probe_twins
 from paddle_trainer.planning.forecast import Forecast, Shape
 from paddle_trainer.planning.margin import Room, measure_room, room_on_any_card
 from paddle_trainer.planning.steady import BATCHES_HELD, Steady, clip_copies_gradients
-from paddle_trainer.planning.twins import upstream
-from paddle_trainer.planning.twins.config import ConfigError, sizes_of
-from paddle_trainer.planning.twins.job import Job
-from paddle_trainer.planning.twins.ranks import Rank, RankPass, fullest_ranks, marked, stage_blocks, steady_of
-from paddle_trainer.planning.twins.skeleton import Skeleton, make_skeleton
-from paddle_trainer.planning.twins.tape import mark
-from paddle_trainer.planning.twins.twin import Twin, probe_twins
 from paddle_trainer.units import parse_budget
 
 Answer = dict[str, Any]  # as `--json` prints it

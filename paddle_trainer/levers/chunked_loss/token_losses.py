@@ -23,8 +23,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle.distributed.communication.group import Group
 
-from paddle_trainer.compat.patching import not_intercepted
-from paddle_trainer.fitting.splitting import spans
+from paddle_trainer.compat.patching import Role, muted
+from paddle_trainer.levers.micro_batch.splitting import spans
 
 Indices = NDArray[np.int64]
 PIECES = 16
@@ -71,7 +71,7 @@ def token_losses(
     terms: Sequence[Term], labels: Indices, ignored: int, chunks: Chunks, group: Group | None
 ) -> paddle.Tensor:
     """A column with each label's loss, 0 if it is ignored. Each rank of `group` has an equal share of the words."""
-    with not_intercepted(), paddle.amp.auto_cast(enable=False):
+    with muted(Role.FITTING), paddle.amp.auto_cast(enable=False):
         counted = chunks.counted(labels, ignored)
         tokens = counted if len(counted) else np.zeros(1, np.int64)  # one that weighs nothing gives gradients of zero
         flat = [term._replace(hidden=_rows(term.hidden.reshape([len(labels), -1]), tokens)) for term in terms]
@@ -133,7 +133,7 @@ class ChunkedLosses(paddle.autograd.PyLayer):  # type: ignore[misc]
         if paddle.is_grad_enabled():
             raise NotImplementedError(f"{ChunkedLosses.__name__} has no second derivative")
         sweep, ctx.sweep = ctx.sweep, None
-        with not_intercepted(), paddle.amp.auto_cast(enable=False):
+        with muted(Role.FITTING), paddle.amp.auto_cast(enable=False):
             gradients = sweep.gradients(weights)
         ctx.sweep = sweep  # `paddle.grad` may come back
         return tuple(gradients)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_trainer.compat.stand_ins import tensor_parallel_rank
-from paddle_trainer.fitting.chunked_loss import find_head
+from paddle_trainer.levers.chunked_loss.head import find_head
+from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ConfigError, ModelConfig, sizes_of
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.upstream import TENSOR_DEGREE, build
 from paddle_trainer.planning.pace import Pace, Rates
-from paddle_trainer.planning.twins.config import ROLES, SHAPE_KEYS, ConfigError, ModelConfig, sizes_of
-from paddle_trainer.planning.twins.job import Job
-from paddle_trainer.planning.twins.upstream import TENSOR_DEGREE, build
 from paddle_trainer.protocols import Layer
 
 _FEW_POSITIONS = 211

@@ -17,19 +17,19 @@ import paddle
 
 from paddle_trainer.compat.half_on_cpu import decorate
 from paddle_trainer.compat.stand_ins import routed
-from paddle_trainer.fitting.chunked_loss import chunked_loss, find_head
-from paddle_trainer.fitting.recompute import recomputing, repeated_blocks
-from paddle_trainer.fitting.token_losses import PIECES, Chunks
+from paddle_trainer.levers.chunked_loss.head import chunked_loss, find_head
+from paddle_trainer.levers.chunked_loss.token_losses import PIECES, Chunks
+from paddle_trainer.levers.recompute.blocks import recomputing, repeated_blocks
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.planning import PlanningError
+from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ConfigError, sizes_of
+from paddle_trainer.planning.estimate.formulas import Dimensions, Formula, Solver
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.skeleton import Blocks, Part, Skeleton, as_a_rank
+from paddle_trainer.planning.estimate.tape import Change, mark, record
+from paddle_trainer.planning.estimate.upstream import build
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
 from paddle_trainer.planning.rehearsal import recompute_set
-from paddle_trainer.planning.twins.config import ROLES, SHAPE_KEYS, ConfigError, sizes_of
-from paddle_trainer.planning.twins.formulas import Dimensions, Formula, Solver
-from paddle_trainer.planning.twins.job import Job
-from paddle_trainer.planning.twins.skeleton import Blocks, Part, Skeleton, as_a_rank
-from paddle_trainer.planning.twins.tape import Change, mark, record
-from paddle_trainer.planning.twins.upstream import build
 from paddle_trainer.protocols import Layer, Tensor
 
 # Each dimension's value in the three twins. Those of the first two have a prime that no other has.

@@ -13,16 +13,16 @@ from weakref import WeakKeyDictionary
 
 import paddle
 from paddle import _C_ops
-from paddle.base import core
 
 from paddle_trainer.compat import saved_tensors
+from paddle_trainer.compat.entry_points import BACKWARD, GRAD, LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.device_errors import followed_by, is_device_error
-from paddle_trainer.fitting.replay import (
+from paddle_trainer.levers.device_errors import followed_by, is_device_error
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError, spans
+from paddle_trainer.levers.replay.passes import (
     Gradients,
     LayerCall,
     Replay,
@@ -31,7 +31,6 @@ from paddle_trainer.fitting.replay import (
     refuse_opaque,
     refuse_other_axes,
 )
-from paddle_trainer.fitting.splitting import UnsplittableError, spans
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import with_tensors
 from paddle_trainer.protocols import Call, Layer, Tensor
@@ -83,9 +82,9 @@ class Backbone:
         try:
             with (
                 followed_by(self._restore_zeros),
-                intercepted(paddle.nn.Layer, "__call__", self._call),
-                intercepted(core.eager, "run_backward", self._backward),
-                intercepted(core.eager, "run_partial_grad", self._grad),
+                LAYER_CALL.subscribed(self._call),
+                BACKWARD.subscribed(self._backward),
+                GRAD.subscribed(self._grad),
                 self._watches,
             ):
                 yield

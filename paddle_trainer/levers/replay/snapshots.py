@@ -11,7 +11,7 @@ import paddle
 
 from paddle_trainer.compat.storage import copy_on_host, storage_of
 from paddle_trainer.compat.write_barrier import barrier
-from paddle_trainer.fitting.device_errors import followed_by
+from paddle_trainer.levers.device_errors import followed_by
 from paddle_trainer.protocols import Layer, Tensor
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_trainer.layout import Layout
-from paddle_trainer.planning.twins.config import ConfigError, ModelConfig, whole
+from paddle_trainer.planning.estimate.config import ConfigError, ModelConfig, whole
 
 STAGES = ("stage1", "stage2", "stage3")
 _CARDS_IN_A_MACHINE = 8  # tensor parallel is too slow between machines

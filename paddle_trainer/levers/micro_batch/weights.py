@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import paddle
 
 from paddle_trainer.compat.autograd import differentiable_zeros
-from paddle_trainer.fitting.denominators import (
+from paddle_trainer.levers.micro_batch.denominators import (
     NOTHING,
     Counts,
     Denominator,
@@ -26,9 +26,9 @@ from paddle_trainer.fitting.denominators import (
     shares_without_waiting,
     telling_rows,
 )
-from paddle_trainer.fitting.recipe import Probe, Recipe, find_recipe
-from paddle_trainer.fitting.sketches import HALF
-from paddle_trainer.fitting.splitting import RedoError, Rows, Splitter, UnsplittableError
+from paddle_trainer.levers.micro_batch.recipe import Probe, Recipe, find_recipe
+from paddle_trainer.levers.micro_batch.splitting import RedoError, Rows, Splitter, UnsplittableError
+from paddle_trainer.levers.replay.sketches import HALF
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import read_together
 from paddle_trainer.protocols import Tensor

@@ -12,8 +12,15 @@ import paddle
 
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting.families import mixing_among
-from paddle_trainer.fitting.origins import LIBRARY, home_of, is_foreign, is_library, names_in, replaced_function
+from paddle_trainer.levers.known_code.families import mixing_among
+from paddle_trainer.levers.known_code.origins import (
+    LIBRARY,
+    home_of,
+    is_foreign,
+    is_library,
+    names_in,
+    replaced_function,
+)
 from paddle_trainer.protocols import Call, Layer, Tensor, Trainer
 
 # Paddle's own hooks, such as that of spectral norm, keep state.

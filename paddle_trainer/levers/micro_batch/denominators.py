@@ -22,7 +22,7 @@ from paddle_trainer.compat.autograd import differentiable_zeros, gradients_kept_
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
-from paddle_trainer.fitting.splitting import Rows, Splitter, spans
+from paddle_trainer.levers.micro_batch.splitting import Rows, Splitter, spans
 from paddle_trainer.nesting import read_together, select
 from paddle_trainer.protocols import Array, Batch, Call, Layer, Tensor
 

@@ -16,7 +16,7 @@ import paddle
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.storage import Emptied, bytes_of, elements_used, flat_view, part_of, runs_forward, storage_of
-from paddle_trainer.fitting.offload.stores import Fetch, Store
+from paddle_trainer.levers.offload.stores import Fetch, Store
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.units import KIB
 

@@ -19,7 +19,7 @@ from paddle import _C_ops
 from paddle.distributed.communication.group import Group
 
 from paddle_trainer.compat.storage import storage_of
-from paddle_trainer.fitting.token_losses import Chunks, Term, in_dtype, token_losses
+from paddle_trainer.levers.chunked_loss.token_losses import Chunks, Term, in_dtype, token_losses
 from paddle_trainer.nesting import is_tensor
 
 _LIBRARIES = tuple(str(Path(file).parent / "_")[:-1] for file in (paddle.__file__, Path(__file__).parent))

@@ -12,12 +12,14 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.autograd import differentiable_zeros, not_compiled, standing_in
+from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.compat.modes import set_on_all, without_dropout
 from paddle_trainer.compat.parallel import is_sharded
-from paddle_trainer.compat.patching import intercepted, set_on_all, without_dropout
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting.denominators import (
+from paddle_trainer.levers.device_errors import is_device_error
+from paddle_trainer.levers.micro_batch.denominators import (
     Counts,
     Mean,
     MeanWatch,
@@ -27,9 +29,8 @@ from paddle_trainer.fitting.denominators import (
     normalised,
     shares,
 )
-from paddle_trainer.fitting.device_errors import is_device_error
-from paddle_trainer.fitting.sketches import HALF, tolerance
-from paddle_trainer.fitting.splitting import Rows, Splitter, UnsplittableError
+from paddle_trainer.levers.micro_batch.splitting import Rows, Splitter, UnsplittableError
+from paddle_trainer.levers.replay.sketches import HALF, tolerance
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.protocols import Call, Layer, Tensor
 
@@ -155,7 +156,7 @@ def _after_each(
         output = run(layer, *args, **kwargs)
         return change(layer, output) if id(layer) in chosen and is_tensor(output) else output
 
-    return intercepted(paddle.nn.Layer, "__call__", call)
+    return LAYER_CALL.subscribed(call)
 
 
 @dataclass

@@ -19,17 +19,17 @@ from paddle import nn
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.autograd import Autocast
 from paddle_trainer.compat.communication import hearing_of_communication
+from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.random_state import PaddleRandomState, SharedRandomState, preserved_paddle_random_state
 from paddle_trainer.compat.storage import layout_of
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.offload.offloader import Kept, kept
-from paddle_trainer.fitting.origins import is_library
-from paddle_trainer.fitting.replay import floats_in, opaque_in
-from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, Fingerprints, tolerance
-from paddle_trainer.fitting.snapshots import Overwritten, settings_of, tensors_of, writes_undone
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.known_code.origins import is_library
+from paddle_trainer.levers.offload.offloader import Kept, kept
+from paddle_trainer.levers.replay.passes import floats_in, opaque_in
+from paddle_trainer.levers.replay.sketches import HALF, REPLAY_SHARE, Fingerprints, tolerance
+from paddle_trainer.levers.replay.snapshots import Overwritten, settings_of, tensors_of, writes_undone
 from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, Layer, Tensor
 
@@ -131,7 +131,7 @@ def recomputing(model: Layer, count: int) -> Iterator[Recomputation]:
     """Put it around forward and backward. It takes the first `count` of the repeated blocks."""
     recomputation = Recomputation(list(repeated_blocks(model).values())[:count])
     try:
-        with saved_tensors.nestable(), intercepted(nn.Layer, "__call__", recomputation.call):
+        with saved_tensors.nestable(), LAYER_CALL.subscribed(recomputation.call):
             yield recomputation
     except Exception as error:
         if recomputation.failure and recomputation.failure in str(error):  # Paddle wraps what is raised in backward

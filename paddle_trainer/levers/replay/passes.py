@@ -10,13 +10,14 @@ from numbers import Number
 import paddle
 
 from paddle_trainer.compat.autograd import Autocast, differentiable_zeros, standing_in
+from paddle_trainer.compat.modes import set_on_all
 from paddle_trainer.compat.parallel import is_sharded
-from paddle_trainer.compat.patching import not_intercepted, set_on_all
+from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import PaddleRandomState, preserved_paddle_random_state
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting.sketches import HALF, REPLAY_SHARE, are_small, gap, sketch, tolerance
-from paddle_trainer.fitting.snapshots import Overwritten, settings_of
-from paddle_trainer.fitting.splitting import UnsplittableError
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
+from paddle_trainer.levers.replay.sketches import HALF, REPLAY_SHARE, are_small, gap, sketch, tolerance
+from paddle_trainer.levers.replay.snapshots import Overwritten, settings_of
 from paddle_trainer.nesting import children, copied, leaves, map_leaves, select, tensors_in, with_tensors
 from paddle_trainer.protocols import Call, Layer, Tensor
 
@@ -200,7 +201,7 @@ class Replay:
                 roots = [(output.unsqueeze(0), cotangent.unsqueeze(0)) for output, cotangent in wanted]
             del outputs, wanted, pairs
             if roots:
-                with not_intercepted():
+                with muted(Role.FITTING):
                     paddle.autograd.backward(*map(list, zip(*roots, strict=True)))
             # Not None: Paddle crashes if that reaches an operator.
             return [None if part.stop_gradient else _gradient_or_zeros(part) for part in inputs]

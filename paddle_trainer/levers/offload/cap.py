@@ -28,11 +28,11 @@ from paddle_trainer.compat.operators import growing_operators_intercepted, produ
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting.device_errors import Uncached
-from paddle_trainer.fitting.offload.offloader import Offloader
-from paddle_trainer.fitting.offload.stores import FileStore, HostStore, Store
-from paddle_trainer.fitting.snapshots import tensors_of
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
+from paddle_trainer.levers.device_errors import Uncached
+from paddle_trainer.levers.offload.offloader import Offloader
+from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
+from paddle_trainer.levers.replay.snapshots import tensors_of
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, Tensor, Trainer
 from paddle_trainer.units import format_bytes

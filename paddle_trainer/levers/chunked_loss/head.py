@@ -26,11 +26,11 @@ from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.storage import bytes_of, storage_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.compat.write_barrier import barrier
-from paddle_trainer.fitting import provenance
-from paddle_trainer.fitting.logits import UnchunkableError, Withheld, WithheldLogits, logits_needed, refuse
-from paddle_trainer.fitting.origins import is_library
-from paddle_trainer.fitting.token_losses import ChunkedLosses, Chunks, Term
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.chunked_loss.logits import UnchunkableError, Withheld, WithheldLogits, logits_needed, refuse
+from paddle_trainer.levers.chunked_loss.token_losses import ChunkedLosses, Chunks, Term
+from paddle_trainer.levers.known_code import provenance
+from paddle_trainer.levers.known_code.origins import is_library
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import is_tensor, leaves
 from paddle_trainer.protocols import Call, Trainer

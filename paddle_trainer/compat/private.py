@@ -1,0 +1,63 @@
+"""Declares the names of Paddle and of the trainers that are not public, and so may be gone in any release.
+
+Each is looked up when it is first needed. If it is missing, the error names the one feature that needs it. Tracing
+then goes on without that feature, and a lever or a forecast refuses to run.
+"""
+
+import pkgutil
+from functools import cached_property
+from typing import Any
+
+from paddle_trainer.log import FeatureOffError
+
+declared: list["PrivateName | PrivateAttribute"] = []  # a test takes each away in turn
+
+
+class PrivateName:
+    """A function, class or constant, such as `PrivateName("paddle:Tensor._holder_size", "the breakdown")`.
+
+    `path` is a module, a colon, and the attributes that lead to the name. `feature` completes "... is off".
+    """
+
+    def __init__(self, path: str, feature: str) -> None:
+        self.path = path
+        self.feature = feature
+        declared.append(self)
+
+    @cached_property
+    def value(self) -> Any:
+        try:
+            return pkgutil.resolve_name(self.path)
+        except (ImportError, AttributeError) as error:
+            raise FeatureOffError(self.feature, self.path.replace(":", ".")) from error
+
+    @cached_property
+    def exists(self) -> bool:
+        """Whether it can be found. Ask this of a name that only some of the supported versions have."""
+        try:
+            self.value  # noqa: B018
+        except FeatureOffError:
+            return False
+        return True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+
+class PrivateAttribute:
+    """An attribute that instances have, such as `PrivateAttribute("_sub_layers", "the layer table")`."""
+
+    def __init__(self, path: str, feature: str) -> None:
+        self.path = path
+        self.feature = feature
+        declared.append(self)
+
+    def of(self, instance: object) -> Any:
+        try:
+            return getattr(instance, self.path)
+        except AttributeError as error:
+            raise FeatureOffError(self.feature, f"{type(instance).__name__}.{self.path}") from error
+
+    def set(self, instance: object, value: object) -> None:
+        self.of(instance)  # a new attribute would do nothing, in silence
+        setattr(instance, self.path, value)

@@ -1,0 +1,1 @@
+"""The ways to make a step fit in memory with the same gradient. Each has a folder."""

@@ -1,0 +1,1 @@
+"""`recompute_layers`: gradient checkpointing for any model with repeated blocks."""

@@ -1,0 +1,1 @@
+"""Runs a block again in backward, as it ran in forward."""
