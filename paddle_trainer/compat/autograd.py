@@ -85,7 +85,7 @@ def not_compiled() -> Iterator[None]:
         translator.enable_to_static = before
 
 
-def stand_in(parameter: EagerParamBase) -> Tensor:
+def parameter_alias(parameter: EagerParamBase) -> Tensor:
     """It shares the parameter's memory and settings, but neither its gradient nor its hooks."""
     made: Tensor = EagerParamBase(parameter.shape, parameter.dtype, name=parameter.name, trainable=parameter.trainable)
     parameter._share_buffer_to(made)
@@ -96,7 +96,7 @@ def stand_in(parameter: EagerParamBase) -> Tensor:
 @contextlib.contextmanager
 def standing_in(layers: list[Layer], parameters: list[Tensor], *, stop_gradient: bool) -> Iterator[list[Tensor]]:
     """Inside, the layers have a stand-in for each of these parameters, so nothing can reach its real gradient."""
-    stand_ins = {id(parameter): stand_in(parameter) for parameter in parameters}
+    stand_ins = {id(parameter): parameter_alias(parameter) for parameter in parameters}
     for each in stand_ins.values():
         each.stop_gradient = stop_gradient
     tables = [layer._parameters for layer in layers]
@@ -149,3 +149,6 @@ def differentiable_zeros(shape: Sequence[int], dtype: object) -> Tensor:
     zeros: Tensor = paddle.zeros(shape, dtype)
     zeros.stop_gradient = False
     return zeros
+
+
+stand_in = parameter_alias

@@ -17,6 +17,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import paddle
 
@@ -34,7 +35,7 @@ from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.levers.replay.snapshots import tensors_of
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Call, Tensor, Trainer
+from paddle_trainer.protocols import Call, Tensor
 from paddle_trainer.units import format_bytes
 
 # benchmarks/cap.py checks these.
@@ -56,18 +57,22 @@ def _never() -> bool:
 class Cap:
     """For one run of training or evaluation."""
 
-    def __init__(self, trainer: Trainer, ceiling: Ceiling) -> None:
+    def __init__(
+        self, model: Any, ceiling: Ceiling, *, folder: Path = Path(), program_state: Iterable[object] = ()
+    ) -> None:
+        if not isinstance(model, paddle.nn.Layer):  # a trainer
+            model, folder, program_state = model.model, Path(model.args.output_dir), vars(model).values()
         self.offloader: Offloader | None = None  # of the last pass
-        self._trainer = trainer
+        self._model, self._folder, self._program_state = model, folder, program_state
         self._ceiling = ceiling
         self._recorder = get_recorder()
         self._device = self._recorder.device
         self._count = (self._device.allocated() if self._device.is_cpu else self._device.reserved()).current
         self._tensors_at_start = (self._recorder.live_bytes() or 0) - self._recorder.tensor_count()
         self._nearly_full = ceiling.bytes * (1 - _SPARE) + ceiling.overhead * _SPARE
-        self._is_static = is_static(trainer.model)
+        self._is_static = is_static(model)
         # Backward makes each gradient anew before it adds it.
-        self._largest_parameter = max(map(bytes_of, trainer.model.parameters()), default=0)
+        self._largest_parameter = max(map(bytes_of, model.parameters()), default=0)
         self._largest = self._largest_before = 0  # tensors of this pass and of the one before
         self._calm = 0.0  # below this count there is no need to look closer
         self._trains = self._has_released = False  # in this pass
@@ -133,10 +138,10 @@ class Cap:
             self._can_retreat = outer
 
     def _new_store(self) -> Store:
-        return FileStore(Path(self._trainer.args.output_dir)) if self._device.is_cpu else HostStore()
+        return FileStore(self._folder) if self._device.is_cpu else HostStore()
 
     def _lasting_tensors(self) -> Iterable[Tensor]:
-        held = list(vars(self._trainer).values())
+        held = [self._model, *self._program_state]
         layers = [layer for each in held if isinstance(each, paddle.nn.Layer) for layer in tree(each)]
         return [*tensors_of(layers), *(each for each in held if isinstance(each, paddle.Tensor))]
 
