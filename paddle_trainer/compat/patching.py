@@ -171,7 +171,11 @@ class _Wrapper:
         for subscription in staying:
             call = _through(subscription, call)
         self.subscriptions, self.call = staying, call
-        if not staying and self.is_in_place:
+        if not _keepers:
+            self.unwrap_if_idle()
+
+    def unwrap_if_idle(self) -> None:
+        if not self.subscriptions and self.is_in_place:
             _wrappers.pop((id(self.owner), self.name), None)
             if self._replaced is None:
                 delattr(self.owner, self.name)
@@ -180,6 +184,20 @@ class _Wrapper:
 
 
 _wrappers: dict[tuple[int, str], _Wrapper] = {}
+_keepers: list[None] = []  # one for each open block of `keeping_wrappers`
+
+
+@contextlib.contextmanager
+def keeping_wrappers() -> Iterator[None]:
+    """Inside, a function stays wrapped after its last subscriber has left. It is for those that come for each pass."""
+    _keepers.append(None)
+    try:
+        yield
+    finally:
+        _keepers.pop()
+        if not _keepers:
+            for wrapper in list(_wrappers.values()):
+                wrapper.unwrap_if_idle()
 
 
 def _wrapper_of(owner: object, name: str) -> _Wrapper:

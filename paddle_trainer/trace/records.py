@@ -383,6 +383,7 @@ class MicroBatch(Record, tag="micro_batch", frozen=True):
     reason: str  # "out_of_memory", "grown", "budget" or "refused"
     loss_chunk_size: int | None = None
     recompute_layers: int = 0
+    other_settings: dict[str, int] = {}  # of the levers that have no field of their own
 
 
 class Splitting(Record, tag="splitting", frozen=True):
