@@ -16,11 +16,9 @@ from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.levers.chunked_loss.head import UnchunkableError, chunked_loss
 from paddle_trainer.levers.chunked_loss.token_losses import Chunks, Indices
 from paddle_trainer.levers.device_errors import caching_after_device_error, is_device_error
-from paddle_trainer.levers.micro_batch.backbone import Backbone
+from paddle_trainer.levers.micro_batch.sampled_backbone import SampledBackbone
 from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.levers.recompute.blocks import RecomputeError
-from paddle_trainer.levers.replay.passes import Gradients, LayerCall, Replay, Tensors
-from paddle_trainer.levers.replay.sketches import sketch
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import copied, tensors_in
 from paddle_trainer.planning import PlanningError, in_brief
@@ -181,65 +179,17 @@ def fit_backbone(fit: Callable[[Run, Samples], Fitted], run: Run, samples: Sampl
     Its operators repeat for each part, so probes of different sizes would not match. A probe therefore runs just two
     parts, and fills in the other rows. Each allocation then follows the batch's rows, or the part's, or neither.
     """
-    sizes = _FixedSize()
-    backbone = _SampledBackbone(sizes, keeps_gradients=keeps_gradients)
+    backbone = SampledBackbone(keeps_gradients=keeps_gradients)
     samples = copy.copy(samples)
     samples.least_rows = _LARGER + 1
 
     def run_split(size: int, batch: Batch) -> object:
-        sizes.size = size
+        backbone.size = size
         with backbone.splitting(count_rows(batch)):
             return run(copied(batch))
 
     smaller, larger = (fit(partial(run_split, size), samples) for size in (_SMALLER, _LARGER))
     return lambda choice: smaller(choice).towards(larger(choice), (choice.micro_batch_size or 1) - _SMALLER)
-
-
-class _FixedSize:
-    size: int | None = None
-
-    def attempting(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def shrink(self, error: Exception, rows: int) -> bool:
-        return False
-
-
-class _SampledBackbone(Backbone):
-    def parts(self, call: LayerCall, size: int) -> list[range]:
-        return super().parts(call, size)[:1] * 2  # only the second finds the gradients there already
-
-    def are_zero(self, gradients: Tensors) -> bool:
-        return True  # as they are in training, where the optimizer has cleared them
-
-    def replay(self, call: LayerCall, parts: list[range]) -> Replay:
-        return _SampledReplay(call, parts)
-
-
-class _SampledReplay(Replay):
-    def _join(self, pieces: Tensors) -> paddle.Tensor:
-        first = pieces[0]
-        missing = first.shape[0] * self.call.rows // len(self._parts[0]) - first.shape[0]
-        return super()._join([first, paddle.tile(first[:1], [missing, *[1] * (first.ndim - 1)])])
-
-    def first_pass(self) -> tuple[object, Tensors]:
-        form, outputs = super().first_pass()
-        if self._sketches:
-            self._sketches = [[sketch(output) for output in outputs if output.is_floating_point()]]  # of all parts
-        return form, outputs
-
-    def _sketches_of_replay(self, outputs: Tensors) -> Tensors:
-        return []  # `gradients` holds as many as the last part finds
-
-    def _verify(self, replayed: list[Tensors]) -> None:
-        """The rows that were filled in would not pass."""
-
-    def gradients(self, cotangents: Gradients) -> Gradients:
-        wanted = [each for each in self.call.inputs if not each.stop_gradient]
-        of_earlier_parts = list(map(paddle.zeros_like, wanted))
-        _replayed_sketches = [paddle.zeros_like(each) for part in self._sketches for each in part]
-        found = super().gradients(cotangents)
-        return [*map(paddle.clone, of_earlier_parts), *found[len(wanted) :]]
 
 
 @dataclass(frozen=True)

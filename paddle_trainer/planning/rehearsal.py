@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from paddle_trainer.compat.autograd import SavedGradients, is_trained, stand_in
+from paddle_trainer.compat.autograd import SavedGradients, is_trained, parameter_alias
 from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.parallel import drop_gradient_shards
 from paddle_trainer.compat.patching import intercepted
@@ -184,7 +184,7 @@ def _wrap(trainer: Trainer, lockstep: Lockstep) -> Layer:
 @contextlib.contextmanager
 def _stand_ins(model: Layer) -> Iterator[dict[int, Tensor]]:
     """By the original's id. The layers get new tables of parameters and of hooks, and then their own back."""
-    stand_ins = {id(parameter): stand_in(parameter) for parameter in model.parameters()}
+    stand_ins = {id(parameter): parameter_alias(parameter) for parameter in model.parameters()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(_hooks_dropped_after(stand_ins.values()))
         for layer in model.sublayers(include_self=True):
