@@ -85,7 +85,7 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 def cut_into_rows(tokens: list[int], length: int) -> list[dict[str, Any]]:
-    """Paddle's models do not shift the labels, so each label here is already the next token."""
+    """Cut the tokens into rows. Paddle's models do not shift the labels, so each label is the next token."""
     if not 0 < 2 * length < len(tokens):
         raise InputError(f"the text's {len(tokens)} tokens do not make two rows of --max_seq_length {length}")
     ids = np.array(tokens, dtype="int64")
@@ -113,8 +113,10 @@ def main() -> None:
     rows = cut_into_rows(tokenizer(text)["input_ids"], options.max_seq_length)
     training, held_out = split_rows(rows, options.held_out, args.seed)
 
+    if options.lora:
+        model = with_lora(model, options.lora_rank)
     trainer = Trainer(
-        model=with_lora(model, options.lora_rank) if options.lora else model,
+        model=model,
         args=args,
         data_collator=collate,
         train_dataset=MapDataset(training),

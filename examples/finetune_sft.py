@@ -103,13 +103,19 @@ def load_chat_model(name_or_path: str, args: Arguments) -> tuple[Any, Any]:
     tokenizer = GPTTokenizer(*files, pad_token=END, eos_token=END)
     if not {START, END} <= tokenizer.encoder.keys():
         raise InputError(f"{files[0]} lacks {START} or {END}, so the model does not chat in ChatML")
-    half = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
-    dtype = half if half and args.fp16_opt_level == "O2" else "float32"
-    return load_model(LlamaForCausalLM, folder, dtype=dtype, use_cache=False), tokenizer
+    return load_model(LlamaForCausalLM, folder, dtype=weights_dtype(args), use_cache=False), tokenizer
+
+
+def weights_dtype(args: Arguments) -> str:
+    if args.fp16_opt_level == "O2" and args.bf16:
+        return "bfloat16"
+    if args.fp16_opt_level == "O2" and args.fp16:
+        return "float16"
+    return "float32"
 
 
 def encode(exchange: Exchange, tokenizer: Any) -> Row:
-    """Only the answer counts in the loss. Paddle's models do not shift the labels, so each is the next token."""
+    """Make a row in which only the answer counts. Paddle's models do not shift labels, so each is the next token."""
     start, end = tokenizer.encoder[START], tokenizer.encoder[END]
     user, gap, role, answer = (
         tokenizer(text)["input_ids"] for text in (f"user\n{exchange.question}", "\n", "assistant\n", exchange.answer)

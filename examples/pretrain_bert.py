@@ -61,7 +61,9 @@ class SentencePairs(paddle.io.Dataset):  # type: ignore[misc]
 
     def __getitem__(self, index: int) -> Sample:
         first, following = self._pairs[index]
-        second = self._random.choice(self._pairs)[1] if self._random.random() < 0.5 else following
+        second = following
+        if self._random.random() < 0.5:
+            _, second = self._random.choice(self._pairs)
         tokens = [START, *first, SEPARATOR, *second, SEPARATOR]
         words = [position for position, token in enumerate(tokens) if token not in (START, SEPARATOR)]
         chosen = self._random.sample(words, max(1, round(MASKED_SHARE * len(words))))
@@ -73,7 +75,7 @@ class SentencePairs(paddle.io.Dataset):  # type: ignore[misc]
 
 
 def collate(samples: list[Sample]) -> dict[str, Any]:
-    """The loader calls this for each micro-batch, which is therefore padded only to its own longest row."""
+    """Make one micro-batch, which is padded only to its own longest row."""
     width = max(len(sample.tokens) for sample in samples)
     return {
         "input_ids": np.array([sample.tokens + [PAD] * (width - len(sample.tokens)) for sample in samples]),
@@ -84,12 +86,14 @@ def collate(samples: list[Sample]) -> dict[str, Any]:
     }
 
 
+def split_into_sentences(text: str) -> list[list[str]]:
+    sentences = [re.findall(r"\w+|[^\w\s]", part) for part in re.split(r"(?<=[.!?:])\s", text.lower())]
+    return [words for words in sentences if words]
+
+
 def encode(texts: list[str]) -> tuple[list[list[Sentence]], int]:
-    """The documents as sentences of word numbers, and the size of the vocabulary."""
-    documents = [
-        [words for part in re.split(r"(?<=[.!?:])\s", text.lower()) if (words := re.findall(r"\w+|[^\w\s]", part))]
-        for text in texts
-    ]
+    """Return the documents as sentences of word numbers, and the size of the vocabulary."""
+    documents = [split_into_sentences(text) for text in texts]
     counts = Counter(word for document in documents for sentence in document for word in sentence)
     numbers = {word: number for number, (word, _) in enumerate(counts.most_common(MOST_WORDS), len(SPECIAL))}
     encoded = [
@@ -100,7 +104,7 @@ def encode(texts: list[str]) -> tuple[list[list[Sentence]], int]:
 
 
 def accumulate_gradient(model: Any, batch: Any) -> tuple[float, float]:
-    """Each head's losses are summed, and divided by the whole batch's count: of masked words, or of rows."""
+    """Run a batch's micro-batches. Each head's loss is divided by the whole batch's count of masked words or rows."""
     masked_words = sum(len(sample.masked) for samples in batch.samples for sample in samples)
     word_loss = sentence_loss = 0.0
     for inputs in batch:

@@ -64,7 +64,7 @@ class InBatchNegatives(Trainer):
 
 
 def embed(model: Any, input_ids: Any) -> Any:
-    """The mean of the tokens that are not padding, at unit length."""
+    """Return the mean of the tokens that are not padding, at unit length."""
     counted = (input_ids != 0).astype("float32").unsqueeze(-1)
     return functional.normalize((model(input_ids)[0] * counted).sum(1))
 

@@ -58,7 +58,7 @@ def explained_imports(package: str) -> Iterator[None]:
 
 
 def known_problems(package: str) -> list[Problem]:
-    """What is known to keep `package` from training here."""
+    """List what is known to keep `package` from training here."""
     return _hidden(package) or _missing(package) or [*_clashing_builds(), *_undeclared(package), *_faults(package)]
 
 
@@ -74,7 +74,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def install_command(*requirements: str, options: tuple[str, ...] = ()) -> str:
-    """The command that installs into this very environment, with an installer that it has."""
+    """Return the command that installs into this very environment, with an installer that it has."""
     arguments = ["install", *options, *_applicable(requirements)]
     if installed_version("pip"):
         return _shell(sys.executable, "-m", "pip", *arguments)
@@ -94,7 +94,7 @@ def _explain(package: str, error: BaseException) -> str:
 
 
 def _hidden(package: str) -> list[Problem]:
-    """A user's own paddle.py beside the script takes the place of the real package."""
+    """Find a user's own file, such as a paddle.py beside the script, that takes the place of the real package."""
     specs = (PathFinder.find_spec(name) for name in dict.fromkeys(["paddle", package]))
     return [
         Problem(f"{spec.origin} hides {TITLES[spec.name]}", "rename that file")
@@ -107,7 +107,10 @@ def _missing(package: str) -> list[Problem]:
     absent = [name for name in dict.fromkeys(["paddle", package]) if not _is_present(name)]
     if not absent:
         return []
-    cause = f"{' and '.join(TITLES[name] for name in absent)} {'are' if len(absent) > 1 else 'is'} not installed"
+    if len(absent) > 1:
+        cause = f"Paddle and {TITLES[package]} are not installed"
+    else:
+        cause = f"{TITLES[absent[0]]} is not installed"
     if package == "paddlenlp" and absent == [package] and _is_present("paddleformers"):
         cause += " (for PaddleFormers, which is, import from paddle_trainer.formers)"
     if package != "paddle" and not (3, 10) <= sys.version_info[:2] <= (3, 12):
@@ -131,7 +134,9 @@ def _clashing_builds() -> list[Problem]:
 
 
 def _undeclared(package: str) -> list[Problem]:
-    needed = stacks.UNDECLARED[:1] if package == "paddle" else stacks.UNDECLARED
+    needed = stacks.UNDECLARED_BY_TRAINERS
+    if package == "paddle":
+        needed = stacks.UNDECLARED_BY_PADDLE
     return [
         Problem(f"{name} is not installed, and {TITLES[package]} imports it", install_command(name))
         for name in needed
@@ -152,19 +157,25 @@ def _faults(package: str) -> list[Problem]:
     return problems
 
 
-def _stack_for(package: str) -> stacks.Stack:
+def _stack_for(package: str) -> stacks.PinnedStack:
     if package == "paddleformers":
         return stacks.FORMERS
-    deciding = ["paddlenlp"] if installed_version("paddlenlp") else PADDLE_BUILDS
-    return stacks.OLDER if any(_is_met(f"{name}<3.0.0a0") for name in deciding) else stacks.MAIN
+    if installed_version("paddlenlp"):
+        is_older = _is_met("paddlenlp<3.0.0a0")
+    else:
+        is_older = any(_is_met(f"{build}<3.0.0a0") for build in PADDLE_BUILDS)
+    if is_older:
+        return stacks.OLDER
+    return stacks.MAIN
 
 
 def _whole_stack_command(package: str) -> str:
     paddle, trainer, *pins = _stack_for(package).requirements()
     if package == "paddle":
         return install_command(paddle, "setuptools")
-    # A Paddle that is there may be a build for the user's card, which the CPU build must not overwrite.
-    return install_command(*([] if _is_present("paddle") else [paddle]), trainer, *pins)
+    if _is_present("paddle"):  # It may be a build for the user's GPU, which the CPU build must not overwrite.
+        return install_command(trainer, *pins)
+    return install_command(paddle, trainer, *pins)
 
 
 def _is_met(text: str) -> bool:
@@ -174,13 +185,15 @@ def _is_met(text: str) -> bool:
 
 
 def _applicable(texts: tuple[str, ...]) -> list[str]:
-    """The requirements that apply to this Python, without their markers."""
+    """Keep the requirements that apply to this Python, without their markers."""
     requirements = map(Requirement, texts)
     return [f"{each.name}{each.specifier}" for each in requirements if not each.marker or each.marker.evaluate()]
 
 
 def _shell(*words: str) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    if os.name == "nt":
+        return subprocess.list2cmdline(words)
+    return shlex.join(words)
 
 
 @functools.cache

@@ -5,14 +5,14 @@ import json
 import os
 import shlex
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from paddle_trainer.runtime.descriptors import STANDARD_ERROR, file_behind_standard_error
 
 LEDGER = "PADDLE_TRAINER_LEDGER"
 ROOT = "PADDLE_TRAINER_ROOT"  # the id of the process that `run` became
-_CHOSEN, _DEFAULT = "PADDLE_TRAINER_TRACE_DIR", "PADDLE_TRAINER_DEFAULT_DIR"
+_CHOSEN = "PADDLE_TRAINER_TRACE_DIR"
+_DEFAULT = "PADDLE_TRAINER_DEFAULT_DIR"
 _FIRST_ERROR_FILE = "PADDLE_TRAINER_STDERR"
 NO_MODEL = "no paddle.nn.Layer with parameters was called in dynamic mode on the main thread"
 _NO_PADDLE = "no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own"
@@ -20,7 +20,7 @@ _MOST_RUNS = 5
 
 
 def open_ledger(trace_dir: str | None) -> bool:
-    """For this process and its children. False if an outer `run` has one open already."""
+    """Start a ledger for this process and its children. Returns False if an outer `run` has one open already."""
     if trace_dir:
         os.environ[_CHOSEN] = str(Path(trace_dir).expanduser().absolute())
     if Path(os.environ.get(LEDGER, "")).is_file():
@@ -33,7 +33,10 @@ def open_ledger(trace_dir: str | None) -> bool:
 
 
 def chosen_folder() -> Path | None:
-    return Path(os.environ[_CHOSEN]) if _CHOSEN in os.environ else None
+    """Return the folder that `--trace-dir` named, if any."""
+    if _CHOSEN not in os.environ:
+        return None
+    return Path(os.environ[_CHOSEN])
 
 
 def default_folder() -> Path:
@@ -45,12 +48,13 @@ def note_trace(path: Path) -> None:
 
 
 def note_reason(reason: str) -> None:
-    """Why nothing may have been traced. The last one given is the most exact."""
+    """Record why nothing may have been traced. The last one given is the most exact."""
     _note("reason", reason)
 
 
 def _note(kind: str, text: str) -> None:
-    if path := os.environ.get(LEDGER):
+    path = os.environ.get(LEDGER)
+    if path:
         with contextlib.suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file:
             file.write(json.dumps([kind, text]) + "\n")
 
@@ -65,15 +69,30 @@ def close_ledger() -> None:
         path.unlink()
         traces = [Path(text) for kind, text in entries if kind == "trace" and Path(text).is_file()]
         reasons = [text for kind, text in entries if kind == "reason"]
-        exact = [reason for reason in reasons if reason != NO_MODEL] or reasons or [_NO_PADDLE]
-        for line in _whereabouts(traces) if traces else [f"nothing was traced: {exact[-1]}."]:
-            os.write(STANDARD_ERROR, os.fsencode(f"paddle-trainer: {line if line.isprintable() else ascii(line)}\n"))
+        if traces:
+            _say_where(traces)
+        else:
+            _say_why_nothing_was_traced(reasons)
 
 
-def _whereabouts(traces: list[Path]) -> Iterable[str]:
-    """A folder stands for its latest run, so an earlier one is named by its file."""
+def _say_why_nothing_was_traced(reasons: list[str]) -> None:
+    specific = [reason for reason in reasons if reason != NO_MODEL]  # Each process that imports Paddle notes NO_MODEL.
+    candidates = specific or reasons or [_NO_PADDLE]
+    _say(f"nothing was traced: {candidates[-1]}.")
+
+
+def _say_where(traces: list[Path]) -> None:
+    """Print a line for each run. A folder stands for its latest run, so an earlier one is named by its file."""
     runs = list({(path.parent, path.name.partition(".")[0]): path for path in traces}.values())
     latest = {path.parent: path for path in runs}
     for path in runs[-_MOST_RUNS:]:
-        place = path.parent if latest[path.parent] == path else path
-        yield f"the trace is in {place}. To read it: paddle-trainer summary {shlex.quote(str(place))}"
+        place = path
+        if latest[path.parent] == path:
+            place = path.parent
+        _say(f"the trace is in {place}. To read it: paddle-trainer summary {shlex.quote(str(place))}")
+
+
+def _say(line: str) -> None:
+    if not line.isprintable():
+        line = ascii(line)
+    os.write(STANDARD_ERROR, os.fsencode(f"paddle-trainer: {line}\n"))

@@ -7,7 +7,9 @@ file before anything is installed, so it imports only the standard library.
 from typing import NamedTuple
 
 
-class Stack(NamedTuple):
+class PinnedStack(NamedTuple):
+    """A Paddle and a trainer that train together, given the pins."""
+
     paddle_version: str
     trainer: str
     pins: tuple[str, ...]
@@ -24,14 +26,15 @@ class Fault(NamedTuple):
     breaks_import: bool = True
 
 
-# Paddle imports the first, and both trainers the second, without requiring it.
-UNDECLARED = ("setuptools", "pip")
-_PADDLENLP = (*UNDECLARED, "aistudio-sdk==0.2.6", "pyarrow<21", "protobuf<7")
+# These are imported without being required.
+UNDECLARED_BY_PADDLE: tuple[str, ...] = ("setuptools",)
+UNDECLARED_BY_TRAINERS: tuple[str, ...] = (*UNDECLARED_BY_PADDLE, "pip")
+_PADDLENLP = (*UNDECLARED_BY_TRAINERS, "aistudio-sdk==0.2.6", "pyarrow<21", "protobuf<7")
 
 # On Python 3.12 a later paddle2onnx needs a package that has no wheel, and takes many minutes to compile.
-MAIN = Stack("3.3.1", "paddlenlp==3.0.0b4", (*_PADDLENLP, "paddle2onnx==1.3.1; python_version >= '3.12'"))
-OLDER = Stack("2.6.2", "paddlenlp==2.8.1", (*_PADDLENLP, "numpy<2", "huggingface_hub<1", "datasets<5.1"))
-FORMERS = Stack("3.3.1", "paddleformers==1.2.0", (*UNDECLARED, "pyarrow<22"))
+MAIN = PinnedStack("3.3.1", "paddlenlp==3.0.0b4", (*_PADDLENLP, "paddle2onnx==1.3.1; python_version >= '3.12'"))
+OLDER = PinnedStack("2.6.2", "paddlenlp==2.8.1", (*_PADDLENLP, "numpy<2", "huggingface_hub<1", "datasets<5.1"))
+FORMERS = PinnedStack("3.3.1", "paddleformers==1.2.0", (*UNDECLARED_BY_TRAINERS, "pyarrow<22"))
 
 FAULTS = (
     Fault(("aistudio-sdk>=0.3",), "it lacks the `download` function that PaddleNLP imports"),

@@ -12,7 +12,7 @@ FEWEST_WORDS = 5
 
 
 def read_docstrings() -> list[Example]:
-    """Each distinct docstring once, so that none can be in both the training and the held-out rows."""
+    """Return each distinct docstring once, so that none can be in both the training and the held-out rows."""
     library = Path(sysconfig.get_path("stdlib"))
     labels = {
         text: package

@@ -19,7 +19,7 @@ HEADER_WITHIN_LINES = 50
 _DELIMITERS = ",\t;|"
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
+_RECORD_START = re.compile(r"[^\s,\[\]]")
 
 
 class Example(NamedTuple):
@@ -27,12 +27,14 @@ class Example(NamedTuple):
     label: str
 
 
-# A row's line in the file, its text and its label.
-_Row = tuple[int, object, object]
+class _Row(NamedTuple):
+    line: int  # in the file
+    text: object
+    label: object
 
 
 class _RowError(Exception):
-    """Takes the line and what is wrong with it."""
+    """A row cannot be used. The arguments are its line and what is wrong with it."""
 
 
 def read_examples(
@@ -41,7 +43,10 @@ def read_examples(
     content = read_text(path, encoding)
     columns = _fold(text_column), _fold(label_column)
     as_json = _COMMENT_LINE.sub("", content)
-    rows = _json_rows(as_json, *columns) if _JSON_START.match(as_json) else _table_rows(content, *columns)
+    if _JSON_START.match(as_json):
+        rows = _json_rows(as_json, *columns)
+    else:
+        rows = _table_rows(content, *columns)
     try:
         examples = list(_examples(rows))
     except _RowError as error:
@@ -50,7 +55,8 @@ def read_examples(
     counts = Counter(example.label for example in examples)
     if len(counts) < 2:
         raise InputError(f"{path} has {len(examples)} rows and fewer than two labels, so there is nothing to learn")
-    if rare := [label for label, count in counts.items() if count == 1]:
+    rare = [label for label, count in counts.items() if count == 1]
+    if rare:
         print(f"warning: {path}: only one row has each of {rare[:10]}. A typo, or a row of totals?", file=sys.stderr)
     return examples
 
@@ -59,18 +65,21 @@ def _examples(rows: Iterator[_Row]) -> Iterator[Example]:
     spellings: dict[str, str] = {}
     for line, *values in rows:
         text, label = map(_as_text, values)
-        if not text or not label:
-            raise _RowError(line, f"the {'label' if text else 'text'} is missing. Fill it in, or remove the row.")
+        for column, value in (("text", text), ("label", label)):
+            if not value:
+                raise _RowError(line, f"the {column} is missing. Fill it in, or remove the row.")
         label = unicodedata.normalize("NFKC", label)
         label = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)  # Spreadsheets and pandas write 1 as 1.0.
-        if (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
+        other = spellings.setdefault(label.casefold().rstrip("."), label)
+        if other != label:
             raise _RowError(line, f"the label {label!r} was spelled {other!r} earlier. Use one spelling.")
         yield Example(text, label)
 
 
 def _as_text(value: object) -> str:
-    is_missing = value is None or value != value  # pandas writes NaN.
-    return "" if is_missing else " ".join(str(value).split())
+    if value is None or value != value:  # pandas writes NaN.
+        return ""
+    return " ".join(str(value).split())
 
 
 def _fold(name: str) -> str:
@@ -85,16 +94,19 @@ def _json_rows(content: str, *columns: str) -> Iterator[_Row]:
                 raise _RowError(line, f"no {column!r} among {list(record)}. See --text_column and --label_column.")
             if isinstance(fields[column], list | dict):
                 raise _RowError(line, f"{column!r} must be one string or number")
-        yield line, fields[columns[0]], fields[columns[1]]
+        yield _Row(line, fields[columns[0]], fields[columns[1]])
 
 
 def _json_records(content: str) -> Iterator[tuple[int, dict[str, object]]]:
-    """Objects one after another, whether in an array, a line each, or indented over several lines."""
+    """Yield each object with its line, whether in an array, a line each, or indented over several lines."""
     decoder = json.JSONDecoder()
     line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_RECORDS.match(content, end)) and gap.end() < len(content):
-        line += content.count("\n", start, gap.end())
-        start = gap.end()
+    while True:
+        next_record = _RECORD_START.search(content, end)
+        if next_record is None:
+            break
+        line += content.count("\n", start, next_record.start())
+        start = next_record.start()
         try:
             record, end = decoder.raw_decode(content, start)
         except json.JSONDecodeError as error:
@@ -116,11 +128,11 @@ def _table_rows(content: str, *columns: str) -> Iterator[_Row]:
         if len(cells) > len(header):
             raise _RowError(line, f"more cells than the header has. Put quotes around text that holds {delimiter!r}.")
         row = dict(zip(header, cells, strict=False))
-        yield line, row.get(columns[0]), row.get(columns[1])
+        yield _Row(line, row.get(columns[0]), row.get(columns[1]))
 
 
 def _find_header(lines: Iterator[str], columns: tuple[str, ...]) -> tuple[int, str, list[str]]:
-    """The first line that names the columns, whatever its delimiter. Titles and comments may come before it."""
+    """Find the first line that names the columns, whatever its delimiter. Titles and comments may come before it."""
     for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN_LINES), 1):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

@@ -15,7 +15,7 @@ _HUB_FILES = ["config.json", "model*.safetensors*", "vocab.*", "merges.txt", "to
 
 
 def find_model(name_or_path: str) -> Path:
-    """The model's folder. PaddleNLP would look a name up on its own hosts, which do not have these models."""
+    """Return the model's folder. PaddleNLP would look a name up on its own hosts, which do not have these models."""
     folder = Path(name_or_path).expanduser()
     if not folder.is_dir():
         try:
@@ -42,7 +42,8 @@ def model_type(folder: Path, supported: list[str]) -> str:
 
 
 def require_files(folder: Path, *names: str) -> list[str]:
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    missing = [name for name in names if not (folder / name).is_file()]
+    if missing:
         raise InputError(f"{folder} lacks {' and '.join(missing)}")
     return [str(folder / name) for name in names]
 

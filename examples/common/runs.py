@@ -11,8 +11,10 @@ Row = TypeVar("Row")
 
 
 def use_device(name: str) -> None:
-    """Upstream's default is "gpu", even on a machine that has none."""
-    paddle.set_device("cpu" if name == "gpu" and paddle.device.cuda.device_count() == 0 else name)
+    """Select the device. Upstream's default is "gpu", even on a machine that has none."""
+    if name == "gpu" and paddle.device.cuda.device_count() == 0:
+        name = "cpu"
+    paddle.set_device(name)
 
 
 def split_rows(rows: list[Row], held_out: float, seed: int) -> tuple[list[Row], list[Row]]:

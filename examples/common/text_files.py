@@ -1,6 +1,5 @@
-"""Reads a text file however an editor or a spreadsheet saved it."""
+"""Reads a text file as an editor or a spreadsheet saved it."""
 
-import codecs
 import unicodedata
 from pathlib import Path
 
@@ -8,21 +7,13 @@ from common.errors import InputError
 
 LARGEST_FILE_MIB = 256  # The examples hold all their rows in memory.
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text, with plain line ends. A byte-order mark decides the encoding, then `encoding`, then UTF-8."""
+    """Return the file's text, with plain line ends. It is UTF-8 unless `encoding` names another."""
     data = _read_bytes(path)
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), encoding or "utf-8")
+    encoding = encoding or "utf-8"
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -30,8 +21,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}, line {line}: this is not {encoding} text. Save it as UTF-8, or pass --encoding (such as gbk or "
-            "cp1252)."
+            f"{path}, line {line}: this is not {encoding} text. Save it as UTF-8, or pass --encoding (such as gbk, "
+            "utf-16 or cp1252)."
         ) from None
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.rstrip("\x00\x1a")

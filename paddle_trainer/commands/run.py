@@ -18,6 +18,7 @@ from paddle_trainer import ledger, startup
 from paddle_trainer.commands import BAD_INPUT
 
 _POLL_SECONDS = 0.1
+_EXECUTABLE_HEADERS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")  # Linux, macOS and Windows
 _PR_GET_CHILD_SUBREAPER = 37
 _SWITCHES = re.compile("-[bBdEiImOPqRsSuvx]+")  # Python's, alone or joined
 _NOT_PASSED_ON = re.compile("[mEIS]")  # the last three would keep tracing from starting
@@ -38,15 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def mark_the_program(arguments: list[str]) -> list[str]:
     """Put "--" before an option of Python's, such as -m or -u, which the parser would take for one of ours."""
     start = 0
-    while arguments[start:] and arguments[start].startswith("--") and arguments[start] != "--":
-        start += 1 if "=" in arguments[start] else 2
-    if arguments[start:] and re.match("-[^-h]", arguments[start]):
+    while start < len(arguments) and arguments[start].startswith("--") and arguments[start] != "--":
+        if "=" not in arguments[start]:
+            start += 1  # Its value is the next word.
+        start += 1
+    if start < len(arguments) and re.match("-[^-h]", arguments[start]):
         return [*arguments[:start], "--", *arguments[start:]]
     return arguments
 
 
 def main(options: argparse.Namespace) -> int:
-    words = options.program[options.program[0] == "--" :]
+    words = options.program
+    if words[0] == "--":
+        words = words[1:]
     try:
         command = _command(words)
     except OSError as error:
@@ -75,39 +80,60 @@ def _refuse(name: str, error: OSError) -> int:
 
 
 def _python() -> list[str]:
-    """With the flags that this one was given, such as the launcher's -u."""
-    flags = sys.orig_argv[1 : -len(sys.argv)] if sys.argv[1:2] == ["run"] else []
-    kept = (_NOT_PASSED_ON.sub("", flag) if _SWITCHES.fullmatch(flag) else flag for flag in flags)
-    return [sys.executable, *(flag for flag in kept if flag != "-")]
+    """Return the command for this Python, with the flags that it was given, such as the launcher's -u."""
+    command = [sys.executable]
+    if sys.argv[1:2] != ["run"]:  # Another program has called `main`, so the flags are that program's.
+        return command
+    for flag in sys.orig_argv[1 : -len(sys.argv)]:
+        kept = flag
+        if _SWITCHES.fullmatch(flag):
+            kept = _NOT_PASSED_ON.sub("", flag)
+        if kept != "-":
+            command.append(kept)
+    return command
 
 
 def _command(words: list[str]) -> list[str]:
-    """A file that is there is a Python script, unless it shows that it is not."""
+    """Return the command that starts the program that these words name."""
     name, path = words[0], Path(words[0])
     if name.startswith("-") or _is_for_python(path):
         return [*_python(), *words]
-    beside_python = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    if not path.is_file() and (installed := shutil.which(name, path=beside_python)):
-        return [installed, *words[1:]]
+    if not path.is_file():
+        search_path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+        installed = shutil.which(name, path=search_path)
+        if installed:
+            return [installed, *words[1:]]
+    return [*_interpreter_for(path), *words]
+
+
+def _interpreter_for(path: Path) -> list[str]:
+    """Return what runs a file, or nothing if it runs by itself. It is Python, unless the file shows otherwise."""
     with path.open("rb", buffering=0) as file:
         first_line = file.read(256).partition(b"\n")[0]
         file.seek(0)  # on macOS, /dev/stdin shares its position with standard input
-    if name.endswith(".py") or not first_line.startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")):
-        return ["/bin/sh", *words] if name.endswith(".sh") else [*_python(), *words]
-    if first_line.startswith(b"#!") and not os.access(name, os.X_OK):
-        return [*_python(), *words] if b"python" in first_line else [*os.fsdecode(first_line[2:]).split(), *words]
-    return words
+    if path.name.endswith(".py"):
+        return _python()
+    if first_line.startswith(_EXECUTABLE_HEADERS):
+        return []
+    if first_line.startswith(b"#!"):
+        if os.access(path, os.X_OK):
+            return []
+        if b"python" not in first_line:
+            return os.fsdecode(first_line[2:]).split()
+    elif path.name.endswith(".sh"):
+        return ["/bin/sh"]
+    return _python()
 
 
 def _is_for_python(path: Path) -> bool:
-    """A folder with a `__main__`, or a pipe. To look into a pipe would use up the script."""
+    """Tell whether this is a folder with a `__main__`, or a pipe. To read a pipe would use up the script."""
     if path.is_dir():
         return any(path.glob("__main__.py*"))
     return path.exists() and not path.is_file()
 
 
 def _adopts_orphans() -> bool:
-    """Process 1 and a subreaper do, so a watcher would become their child. They go without."""
+    """Tell whether this is process 1 or a subreaper. A watcher would become their child, so they go without one."""
     is_subreaper = ctypes.c_int()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper), 0, 0, 0)
@@ -115,9 +141,13 @@ def _adopts_orphans() -> bool:
 
 
 def _leave_a_watcher() -> None:
-    """It has the last word if the program is killed, or is not Python. As a grandchild it is none of the program's."""
+    """Start a process that says where the traces are if the program is killed, or is not Python.
+
+    It is an orphaned grandchild, so that a program which waits for its children does not wait for it.
+    """
     program = psutil.Process()
-    if child := os.fork():
+    child = os.fork()
+    if child:
         with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored
             os.waitpid(child, 0)
         if signal.SIGCHLD in signal.sigpending():  # it is blocked, and the program would get it later
@@ -135,7 +165,7 @@ def _leave_a_watcher() -> None:
 
 
 def _wait_for(program: psutil.Process) -> None:
-    """Not until it is reaped: its parent may first be waiting for us to close standard error."""
+    """Wait until the program ends. A zombie counts: its parent may be waiting for us to close standard error."""
     path = Path(os.environ[ledger.LEDGER])
     with contextlib.suppress(psutil.NoSuchProcess):
         while path.exists() and program.is_running() and program.status() != psutil.STATUS_ZOMBIE:

@@ -1,6 +1,7 @@
 """`paddle-trainer run` puts this folder on PYTHONPATH, so that each Python process of the job finds `sitecustomize`."""
 
 import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded before it.
+from importlib import import_module
 from types import ModuleType
 
 from paddle_trainer import ledger
@@ -8,11 +9,10 @@ from paddle_trainer.runtime.signals import relay_handlers, with_handlers_held_ba
 
 
 def before_paddle() -> None:
-    try:
+    """Arrange for tracing to start as soon as Paddle has been imported."""
+    if _can_import("wrapt"):
         from wrapt import register_post_import_hook
-    except Exception as error:
-        _give_up(error)
-    else:
+
         register_post_import_hook(_after_paddle, "paddle")
 
 
@@ -22,20 +22,27 @@ def _after_paddle(_: ModuleType) -> None:
 
 
 def _start_tracing() -> None:
-    try:
+    if _can_import("paddle_trainer.session.tracer", "paddle_trainer.training.retrofit"):
         from paddle_trainer.session.tracer import trace_this_process
         from paddle_trainer.training.retrofit import trace_upstream_trainers
-    except Exception as error:
-        _give_up(error)
-    else:
+
         ledger.note_reason(ledger.NO_MODEL)
         trace_upstream_trainers()
         trace_this_process()
 
 
-def _give_up(error: Exception) -> None:
-    """The job's Python may have other versions than ours of anything, and its `import paddle` must not fail for it."""
-    if isinstance(error, ImportError):
+def _can_import(*modules: str) -> bool:
+    """Import the modules, or note in the ledger why that fails.
+
+    The job's Python may have other versions than ours of anything, and its `import paddle` must not fail for it.
+    """
+    try:
+        for module in modules:
+            import_module(module)
+    except ImportError as error:
         ledger.note_reason(f"the job's Python cannot import {error.name}. Install paddle-trainer there")
-    else:
+        return False
+    except Exception as error:
         ledger.note_reason(f"paddle-trainer does not load in the job's Python ({type(error).__name__}: {error})")
+        return False
+    return True

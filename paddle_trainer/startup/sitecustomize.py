@@ -13,7 +13,7 @@ _PACKAGE = os.path.dirname(_FOLDER)  # noqa: PTH120
 
 
 def _import_package() -> None:
-    """The one that `run` came from, even if this Python has another or none."""
+    """Import the `paddle_trainer` that `run` came from, even if this Python has another or none."""
     from importlib import machinery, util
 
     if "paddle_trainer" not in sys.modules:
@@ -23,6 +23,8 @@ def _import_package() -> None:
 
 
 class _WaitForPaddle:
+    """A finder that loads this package when the program first imports Paddle, and then steps aside."""
+
     @classmethod
     def find_spec(cls, name: str, *_: object) -> "ModuleSpec | None":
         if name != "paddle":
@@ -32,12 +34,16 @@ class _WaitForPaddle:
         from paddle_trainer.startup import before_paddle
 
         before_paddle()
-        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))  # an old one has not
-        return next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        for finder in sys.meta_path:
+            if hasattr(finder, "find_spec"):  # an old one has not
+                spec = finder.find_spec(name, None)
+                if spec:
+                    return spec
+        return None
 
 
 def _say_where_the_trace_is() -> None:
-    """After Ctrl-C it is left to the watcher: an import would make Python forget to die by the signal."""
+    # After Ctrl-C this is left to the watcher: an import would make Python forget to die by the signal.
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     if os.environ.get("PADDLE_TRAINER_ROOT") == str(os.getpid()) and not is_interrupted:
         _import_package()
@@ -47,6 +53,7 @@ def _say_where_the_trace_is() -> None:
 
 
 def _run_the_users_own() -> None:
+    """Import the `sitecustomize` that this one hides, if there is one."""
     sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
     ours = sys.modules.pop("sitecustomize")
     try:

@@ -53,11 +53,11 @@ def test_a_paddle_that_cannot_be_imported_still_gets_an_answer(tmp_path, source,
 
 
 def verdicts_with(fault, *names):
-    from paddle_trainer.commands import doctor_checks, doctor_training
+    from paddle_trainer.commands.doctor import measuring, training
 
     if fault:
         fault(pytest.MonkeyPatch())
-    return {name: (doctor_checks.CHECKS | doctor_training.CHECKS)[name]()[0] for name in names}
+    return {name: (measuring.CHECKS | training.CHECKS)[name]().verdict for name in names}
 
 
 def test_a_healthy_device_passes(on_device):

@@ -29,7 +29,6 @@ def read(tmp_path):
 SAVED_FORMS = {
     "clean": CSV,
     "Excel's UTF-8": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
-    "UTF-16": CSV.encode("utf-16"),
     "old Mac line ends": CSV.replace("\n", "\r"),
     "decomposed accents": CSV.replace("é", "e\u0301"),
     "title and empty rows": "My reviews\n\n" + CSV.replace(",0\n", ",0\n,\n\n"),
@@ -50,15 +49,17 @@ def test_every_saved_form_gives_the_same_rows(read, form, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_other_columns_and_encodings_can_be_named(read):
-    content = CSV.replace("text,label", "评论,类别").encode("gbk")
-    assert read(content, text_column="评论", label_column="类别", encoding="gbk") == ROWS
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
+def test_other_columns_and_encodings_can_be_named(read, encoding):
+    content = CSV.replace("text,label", "评论,类别").encode(encoding)
+    assert read(content, text_column="评论", label_column="类别", encoding=encoding) == ROWS
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (CSV.encode("gbk"), "line 2: this is not utf-8 text.*--encoding"),
+        (CSV.encode("utf-16"), "line 1: this is not utf-8 text.*--encoding.*utf-16"),
         (CSV + "Fine, but slow,1\n", "line 6: more cells than the header"),
         (CSV + '"Never closed,1\nGood,1\n', "line 6: the quotes do not pair up"),
         (CSV + '"Two\nlines",1\nNo label,\n', "line 8: the label is missing"),

@@ -1,8 +1,9 @@
-"""Each check does something of a known size, and compares what the recorder reports with that size."""
+"""The checks of memory and time. Each does something of a known size, and compares what is recorded with it."""
 
 import mmap
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import paddle_trainer.capture  # noqa: F401 - first, so that a broken Paddle is explained
 
@@ -12,7 +13,7 @@ import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.capture.timers import SLOTS, open_timer
-from paddle_trainer.commands.doctor import OK, WRONG
+from paddle_trainer.commands.doctor.results import OK, WRONG, CheckResult, judged
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
@@ -27,20 +28,31 @@ _SPIKE_TOLERANCE = 0.05  # The kernel counts resident pages in batches, one for 
 _PHASE = 50 * MILLISECOND
 _TIMING_TOLERANCE = 0.1
 _TIMING_TRIES = 3  # The system may pause us between two readings of the clock.
-_NO_COUNTER = (UNAVAILABLE, "Paddle does not count this device's memory")
+_NO_COUNTER = CheckResult(UNAVAILABLE, "Paddle does not count this device's memory")
+
+
+class _TimedPhases(NamedTuple):
+    measured: Phases  # by the trainer's timer
+    busy: int  # nanoseconds, by a clock that waits for the device
+    idle: int
 
 
 def use_device(name: str) -> str:
+    """Select the device, if one is named, and describe the one that Paddle computes on."""
     if name:
         paddle.set_device(name)
     device = get_recorder().device
-    described = f"{device} ({device.name()})" if device.name() else str(device)
-    no_card = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() == 0
-    described += f", CUDA {paddle.version.cuda()}, cuDNN {paddle.version.cudnn()}" if device.is_cuda else ""
-    return f"computes on {described}" + (", because this build finds no GPU" if no_card else "")
+    description = f"computes on {device}"
+    if device.name():
+        description += f" ({device.name()})"
+    if device.is_cuda:
+        description += f", CUDA {paddle.version.cuda()}, cuDNN {paddle.version.cudnn()}"
+    if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() == 0:
+        description += ", because this build finds no GPU"
+    return description
 
 
-def check_live_tensors() -> tuple[str, str]:
+def check_live_tensors() -> CheckResult:
     recorder = get_recorder()
     if recorder.tensors is None:
         return _NO_COUNTER
@@ -52,37 +64,41 @@ def check_live_tensors() -> tuple[str, str]:
     return _judge(EXACT, level.end - level.start, _TENSOR_BYTES, _TENSOR_TOLERANCE)
 
 
-def check_tensor_peak() -> tuple[str, str]:
-    """Larger than all before it, so exact even where peaks cannot be reset."""
+def check_tensor_peak() -> CheckResult:
+    """Check a peak that is higher than all before it, and so is exact even where peaks cannot be reset."""
     size = 2 * _TENSOR_BYTES
     rise = _peak_of_passing_tensor(size)
-    return _NO_COUNTER if rise is None else _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
+    if rise is None:
+        return _NO_COUNTER
+    return _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
 
 
-def check_peak_reset() -> tuple[str, str]:
+def check_peak_reset() -> CheckResult:
     size = _TENSOR_BYTES // 2
     _peak_of_passing_tensor(_TENSOR_BYTES)
     rise = _peak_of_passing_tensor(size)
     if rise is None:
         return _NO_COUNTER
     if get_recorder().tensor_quality == SAMPLED and rise <= size:
-        return SAMPLED, "no reset: a peak below an earlier one is a lower bound"
+        return CheckResult(SAMPLED, "no reset: a peak below an earlier one is a lower bound")
     return _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
 
 
-def check_reserved() -> tuple[str, str]:
+def check_reserved() -> CheckResult:
     recorder = get_recorder()
+    if recorder.device.is_cpu:
+        return CheckResult(UNAVAILABLE, "a CPU keeps no cache of memory")
     if recorder.reserved is None:
-        return (UNAVAILABLE, "a CPU keeps no cache of memory") if recorder.device.is_cpu else _NO_COUNTER
+        return _NO_COUNTER
     span = recorder.open()
     _tensor(_TENSOR_BYTES)
     level = span.close().reserved
     assert level
-    verdict = recorder.reserved_quality if level.peak >= _TENSOR_BYTES else WRONG
-    return verdict, f"{format_bytes(level.peak)} reserved for {format_bytes(_TENSOR_BYTES)}"
+    detail = f"{format_bytes(level.peak)} reserved for {format_bytes(_TENSOR_BYTES)}"
+    return judged(level.peak >= _TENSOR_BYTES, detail, recorder.reserved_quality)
 
 
-def check_process_peak() -> tuple[str, str]:
+def check_process_peak() -> CheckResult:
     recorder = get_recorder()
     tightest = host_limits()[0]
     size = min(_SPIKE_BYTES, (tightest.bytes - tightest.taken - resident_bytes()) // 2)
@@ -94,11 +110,11 @@ def check_process_peak() -> tuple[str, str]:
             time.sleep(2 * _PHASE / SECOND)  # A sampler promises only to see what lasts.
     level = span.close().process
     if level is None:
-        return UNAVAILABLE, "this system does not give a process's memory"
+        return CheckResult(UNAVAILABLE, "this system does not give a process's memory")
     return _judge(recorder.process.quality, level.peak - level.start, size, _SPIKE_TOLERANCE)
 
 
-def check_phase_times() -> tuple[str, str]:
+def check_phase_times() -> CheckResult:
     device = get_recorder().device
     work = _lasting_work(device)
     for _ in range(_TIMING_TRIES):
@@ -107,29 +123,31 @@ def check_phase_times() -> tuple[str, str]:
         if is_right:
             break
     detail = f"{format_duration(measured.forward)} for {format_duration(busy)} of work"
-    return open_timer(device).quality if is_right else WRONG, detail
+    return judged(is_right, detail, open_timer(device).quality)
 
 
-def check_host_limit() -> tuple[str, str]:
+def check_host_limit() -> CheckResult:
     limit, used = host_limits()[0], resident_bytes()
     room = limit.bytes - limit.taken - used
     detail = f"{format_bytes(limit.bytes)} ({limit.kind}), {format_bytes(room)} left"
-    return OK if 0 <= room <= limit.bytes else WRONG, detail
+    return judged(0 <= room <= limit.bytes, detail)
 
 
-def check_device_limit() -> tuple[str, str]:
-    """Asking for more than the limit must fail, and in a way that we recognise. It fails at once, taking nothing."""
+def check_device_limit() -> CheckResult:
+    """Check that a request above the limit fails, in a way that we recognise. It fails at once, taking nothing."""
     device = get_recorder().device
     capacity = device.capacity()
+    if capacity is None and device.is_cpu:
+        return CheckResult(UNAVAILABLE, "on a CPU the host's limit applies")
     if capacity is None:
-        return UNAVAILABLE, "on a CPU the host's limit applies" if device.is_cpu else "the device does not tell"
+        return CheckResult(UNAVAILABLE, "the device does not tell")
     try:
         paddle.empty([(capacity + min(capacity // 20, GIB)) // 4], dtype="float32")
     except Exception as error:
         if is_out_of_memory(error):
-            return OK, f"{format_bytes(capacity)}, and more is refused"
+            return CheckResult(OK, f"{format_bytes(capacity)}, and more is refused")
         raise
-    return WRONG, f"{format_bytes(capacity)}, but more was granted"
+    return CheckResult(WRONG, f"{format_bytes(capacity)}, but more was granted")
 
 
 def _tensor(size: int) -> paddle.Tensor:
@@ -140,16 +158,18 @@ def _peak_of_passing_tensor(size: int) -> int | None:
     span = get_recorder().open()
     _tensor(size)
     level = span.close().tensors
-    return level.peak - level.start if level else None
+    if level is None:
+        return None
+    return level.peak - level.start
 
 
-def _judge(quality: str, measured: int, truth: int, tolerance: float) -> tuple[str, str]:
-    verdict = quality if abs(measured - truth) <= tolerance * truth else WRONG
-    return verdict, f"{format_bytes(measured)} measured for {format_bytes(truth)}"
+def _judge(quality: str, measured: int, truth: int, tolerance: float) -> CheckResult:
+    detail = f"{format_bytes(measured)} measured for {format_bytes(truth)}"
+    return judged(abs(measured - truth) <= tolerance * truth, detail, quality)
 
 
 def _lasting_work(device: Device) -> Callable[[], None]:
-    """Matrix products that keep this device busy for about one phase, however fast it is."""
+    """Make a function whose matrix products keep this device busy for about one phase, however fast it is."""
     matrix = paddle.ones([512 if device.is_cpu else 1024] * 2)
     repeats = 1
 
@@ -168,8 +188,8 @@ def _lasting_work(device: Device) -> Callable[[], None]:
         repeats *= 2
 
 
-def _time_two_phases(device: Device, work: Callable[[], None]) -> tuple[Phases, int, int]:
-    """A busy forward and an idle backward: as the trainer's timer sees them, and by a clock that waits."""
+def _time_two_phases(device: Device, work: Callable[[], None]) -> _TimedPhases:
+    """Time a forward phase that is busy and a backward phase that is idle."""
     timer = open_timer(device)
     started = time.perf_counter_ns()
     timer.mark(SLOTS["forward"])
@@ -182,7 +202,7 @@ def _time_two_phases(device: Device, work: Callable[[], None]) -> tuple[Phases, 
     device.synchronize()
     ended = time.perf_counter_ns()
     phases = timer.end_step(1).phases or timer.late_timings()[0].times
-    return phases, worked - started, ended - worked
+    return _TimedPhases(phases, busy=worked - started, idle=ended - worked)
 
 
 CHECKS = {

@@ -1,4 +1,4 @@
-"""Each check trains a small Llama through the installed Trainer, and compares it with a plain run or a counter."""
+"""The checks of fitting and forecasts. Each trains a small Llama, and compares it with a plain run or a counter."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.commands.doctor import OK, WRONG
+from paddle_trainer.commands.doctor.results import CheckResult, judged
 from paddle_trainer.installation import TRAINER_MODULES, installed_trainers
 from paddle_trainer.planning.estimate.upstream import small_llama
 from paddle_trainer.protocols import Layer, Tensor
@@ -25,19 +25,21 @@ _PART = 2
 _CHUNK = 64
 _IGNORED = -100
 _FORECAST_TOLERANCE = 0.02
+_GRADIENT_TOLERANCE = 1e-5
+_TF32_GRADIENT_TOLERANCE = 1e-3  # A GPU multiplies in TF32.
 _MORE_THAN_ANY_MEMORY = 2**20 * GIB
 
 
-class Pass(NamedTuple):
+class _StepOutcome(NamedTuple):
     gradient: NDArray[np.float64]
     most_rows: int  # that went through the model together
     peak: int | None  # of tensors, above what was there before. None unless it is exact.
 
 
-def check_forecast() -> tuple[str, str]:
+def check_forecast() -> CheckResult:
     recorder = get_recorder()
     if recorder.tensors is None:
-        return UNAVAILABLE, "Paddle does not count this device's memory"
+        return CheckResult(UNAVAILABLE, "Paddle does not count this device's memory")
     is_half = not recorder.device.is_cpu
     with _trainer(small_llama(_WORDS), max_steps=2, fp16=is_half, fp16_opt_level="O1") as trainer:
         forecast = trainer.plan_memory().peak()
@@ -45,25 +47,25 @@ def check_forecast() -> tuple[str, str]:
         trainer.train()
         level = span.close().tensors
     assert level
-    verdict = OK if abs(forecast - level.peak) <= _FORECAST_TOLERANCE * level.peak else WRONG
     precision = "float16" if is_half else "float32"
-    return verdict, f"{format_bytes(forecast)} forecast for {format_bytes(level.peak)}, in {precision}"
+    detail = f"{format_bytes(forecast)} forecast for {format_bytes(level.peak)}, in {precision}"
+    return judged(abs(forecast - level.peak) <= _FORECAST_TOLERANCE * level.peak, detail)
 
 
-def check_chunked_loss() -> tuple[str, str]:
+def check_chunked_loss() -> CheckResult:
     whole, chunked = _whole_pass(), _one_pass(loss_chunk_size=_CHUNK)
     if not (whole.peak and chunked.peak):
         return _judge(chunked, True, f"chunks of {_CHUNK}")
     return _judge(chunked, chunked.peak < whole.peak / 2, f"{chunked.peak / whole.peak:.0%} of the peak")
 
 
-def check_micro_batches() -> tuple[str, str]:
+def check_micro_batches() -> CheckResult:
     split = _one_pass(micro_batch_size=_PART)
     return _judge(split, split.most_rows < _ROWS, f"{split.most_rows} of {_ROWS} samples at a time")
 
 
-def check_recovery() -> tuple[str, str]:
-    """The allocator's own error comes in the middle of backward, but the card is not filled to provoke it."""
+def check_recovery() -> CheckResult:
+    """Provoke the allocator's own error in the middle of backward, without filling the GPU."""
     refusals = 0
 
     def exhaust(gradient: Tensor) -> None:
@@ -76,19 +78,21 @@ def check_recovery() -> tuple[str, str]:
     return _judge(recovered, refusals > 0, "the step redone after an OOM")
 
 
-def _judge(found: Pass, has_worked: bool, what: str) -> tuple[str, str]:
+def _judge(found: _StepOutcome, has_worked: bool, what: str) -> CheckResult:
     truth = _whole_pass().gradient
     error = np.linalg.norm(found.gradient - truth) / np.linalg.norm(truth)
-    tolerance = 1e-3 if get_recorder().device.is_cuda else 1e-5  # a GPU multiplies in TF32
-    return OK if has_worked and error <= tolerance else WRONG, f"{what}, gradient off by {error:.0e}"
+    tolerance = _GRADIENT_TOLERANCE
+    if get_recorder().device.is_cuda:
+        tolerance = _TF32_GRADIENT_TOLERANCE
+    return judged(has_worked and bool(error <= tolerance), f"{what}, gradient off by {error:.0e}")
 
 
 @cache
-def _whole_pass() -> Pass:
+def _whole_pass() -> _StepOutcome:
     return _one_pass()
 
 
-def _one_pass(in_backward: Callable[[Tensor], None] | None = None, **arguments: object) -> Pass:
+def _one_pass(in_backward: Callable[[Tensor], None] | None = None, **arguments: object) -> _StepOutcome:
     model, recorder = small_llama(_WORDS), get_recorder()
     rows: list[int] = []
     gradients: list[NDArray[np.float64]] = []
@@ -98,18 +102,20 @@ def _one_pass(in_backward: Callable[[Tensor], None] | None = None, **arguments: 
         if in_backward and not embedded.stop_gradient:
             embedded.register_hook(in_backward)
 
-    class Recording(paddle.optimizer.AdamW):  # type: ignore[misc]
+    class GradientKeeper(paddle.optimizer.AdamW):  # type: ignore[misc]
         def step(self) -> None:
             gradients.extend(each.grad.numpy().astype(np.float64).ravel() for each in model.parameters())
 
     model.get_input_embeddings().register_forward_post_hook(watch)
     schedule = paddle.optimizer.lr.StepDecay(0.01, step_size=1)
-    with _trainer(model, (Recording(schedule, parameters=model.parameters()), schedule), **arguments) as trainer:
+    with _trainer(model, (GradientKeeper(schedule, parameters=model.parameters()), schedule), **arguments) as trainer:
         span = recorder.open()
         trainer.train()
         level = span.close().tensors
-    peak = level.peak - level.start if level and recorder.tensor_quality == EXACT else None
-    return Pass(np.concatenate(gradients), max(rows), peak)
+    peak = None
+    if level and recorder.tensor_quality == EXACT:
+        peak = level.peak - level.start
+    return _StepOutcome(np.concatenate(gradients), max(rows), peak)
 
 
 @contextmanager
@@ -119,11 +125,11 @@ def _trainer(model: Layer, optimizers: tuple[object, object] = (None, None), **a
     plain = {"max_steps": 1, "per_device_train_batch_size": _ROWS, "amp_master_grad": False}
     with tempfile.TemporaryDirectory() as folder:
         args = ours.TrainingArguments(folder, device=paddle.get_device(), **quiet | plain | arguments)
-        yield ours.Trainer(model, args=args, train_dataset=_Rows(), optimizers=optimizers)
+        yield ours.Trainer(model, args=args, train_dataset=_UnevenRows(), optimizers=optimizers)
 
 
-class _Rows(paddle.io.Dataset):  # type: ignore[misc]
-    """Each has another number of labels, so that parts of a batch do not weigh the same."""
+class _UnevenRows(paddle.io.Dataset):  # type: ignore[misc]
+    """Rows that differ in their number of labels, so that parts of a batch do not weigh the same."""
 
     def __len__(self) -> int:
         return _ROWS
