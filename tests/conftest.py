@@ -19,12 +19,14 @@ in a module-level function, return plain data, and assert in the test:
 | `on_device(fn, *a, **k)`       | The same with the test device current (see `support/device.py`)               |
 | `start_child(fn, *a, **k)`     | Returns the running `Child`, to signal it or read its exit status and output  |
 | `start_on_device(fn, *a, **k)` | The same with the test device current                                         |
+| `isolated_before_import(...)`  | As `isolated`, but the process has not yet imported `paddle_trainer`          |
 | `device_environment`           | The variables that load the plug-in, for a process that a test starts itself  |
 
 A child has the test's environment variables (so `monkeypatch.setenv` reaches it, too late for what Paddle reads on
 import) and works in `tmp_path`. What it prints becomes the test's output, so `capsys` sees it.
 """
 
+import gc
 import os
 import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.
 
@@ -39,6 +41,17 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["PADDLE_TRAINER_KEY"] = "the tests' key"  # or else one would be made in the real home
 os.environ[RAISE_FAULTS] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the modules that the tests import, which it would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):
@@ -62,6 +75,12 @@ def device_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cpu_server(tmp_path_factory):
     with ForkServer(tmp_path_factory.mktemp("cpu_server"), "cpu") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def server_without_package(tmp_path_factory):
+    with ForkServer(tmp_path_factory.mktemp("server"), "cpu", options=["--without-package"]) as server:
         yield server
 
 
@@ -95,6 +114,12 @@ def faults_only_warn(monkeypatch):
 @pytest.fixture
 def isolated(start_child):
     return lambda function, /, *args, **kwargs: start_child(function, *args, **kwargs).result()
+
+
+@pytest.fixture
+def isolated_before_import(server_without_package, tmp_path):
+    with server_without_package.children(tmp_path) as start:
+        yield lambda function, /, *args, **kwargs: start(function, *args, **kwargs).result()
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
 """The process behind `isolation.ForkServer`: import the stack once, then fork a child for each request.
 
-It must compute nothing, so that each child starts with untouched counters, allocator and thread pools. It does not
-import `paddle_trainer`, so that each child sees that import as a user's script would.
+It must compute nothing, so that each child starts with untouched counters, allocator and thread pools. Of
+`paddle_trainer` it imports only what a script does that traces and then reads the summary.
 """
 
+import argparse
 import atexit
 import contextlib
 import gc
@@ -22,43 +23,54 @@ from tests.support import stack
 from tests.support.device import CARD, select
 
 
-def preload():
+def preload(imports_package):
+    gc.disable()  # Imports leave little garbage, and searching for it takes a sixth of their time.
     for name in ("Trainer", "TrainingArguments", "PdArgumentParser"):
         getattr(stack.upstream("trainer"), name)
     stack.upstream("transformers").LlamaForCausalLM  # noqa: B018  PaddleFormers imports on first use.
     for module in ("msgspec.json", "psutil", "rich.console", "rich.table", "tests.support.models"):
         importlib.import_module(module)
+    if imports_package:
+        stack.ours()
+        for module in ("paddle_trainer.session.tracer", "paddle_trainer.analysis.summary", "tests.support.training"):
+            importlib.import_module(module)
     stack.upstream("utils.log").logger.logger.setLevel("INFO")  # At DEBUG every trainer prints 200 settings.
     # A collection in a child would otherwise visit, and so copy, every page of these modules.
     gc.freeze()
+    gc.enable()
 
 
 def serve(connection, device):
-    running = set()
+    folders = {}  # of the running children, by their process id
+    signal.signal(signal.SIGCHLD, lambda *_: reap(folders))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            command, *arguments = connection.recv()
-            if command == "poll":
-                connection.send(poll(*arguments, running))
-            elif pid := os.fork():
-                running.add(pid)
-                os.setpgid(pid, pid)
-                connection.send(pid)
-            else:
+            folder, working_dir, environment = connection.recv()
+            pid = os.fork()
+            if pid == 0:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 connection.close()
-                run_child(*arguments, device)
-    for pid in running:
+                run_child(folder, working_dir, environment, device)
+            os.setpgid(pid, pid)
+            folders[pid] = folder
+            reap(folders)  # in case it has ended already
+            connection.send(pid)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for pid in folders:
         os.killpg(pid, signal.SIGKILL)
 
 
-def poll(pid, running):
-    ended, status = os.waitpid(pid, os.WNOHANG)
-    if not ended:
-        return None
-    running.remove(pid)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)  # Loader workers outlive their parent.
-    return os.waitstatus_to_exitcode(status)
+def reap(folders):
+    """Write the exit status of each child that has ended into its folder. A signal may run this inside itself."""
+    for pid, folder in list(folders.items()):
+        with contextlib.suppress(ChildProcessError):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                del folders[pid]
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)  # Loader workers outlive their parent.
+                (folder / "draft").write_text(str(os.waitstatus_to_exitcode(status)))
+                (folder / "draft").rename(folder / "status")
 
 
 def run_child(folder, working_dir, environment, device):
@@ -127,8 +139,13 @@ def describe(error):
 
 
 if __name__ == "__main__":
-    if sys.argv[2] != CARD:  # Importing Paddle starts a real card's driver, which does not survive a fork.
-        preload()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("connection", type=int)
+    parser.add_argument("device")
+    parser.add_argument("--without-package", action="store_true")
+    options = parser.parse_args()
+    if options.device != CARD:  # Importing Paddle starts a real card's driver, which does not survive a fork.
+        preload(imports_package=not options.without_package)
     sys.stdout.flush()
-    serve(Connection(int(sys.argv[1])), sys.argv[2])
+    serve(Connection(options.connection), options.device)
     os._exit(0)  # Unloading Paddle takes a second and serves nothing.

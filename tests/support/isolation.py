@@ -27,6 +27,7 @@ __all__ = ["REPOSITORY", "Child", "ChildError", "ForkServer", "set_device_capaci
 
 REPOSITORY = Path(__file__).parents[2]
 TIMEOUT_SECONDS = 180
+POLL_SECONDS = 0.01
 
 
 class ChildError(Exception):
@@ -41,6 +42,7 @@ class Child:
         self._server = server
         self._folder = folder
         self._status = None
+        self._status_file = str(folder / "status")
 
     @property
     def stdout(self):
@@ -56,13 +58,16 @@ class Child:
 
     def poll(self):
         """The exit status as `subprocess` gives it (minus the number of a fatal signal), or None while running."""
+        if self._status is None and os.access(self._status_file, os.F_OK):
+            self._status = int(Path(self._status_file).read_text())
         if self._status is None:
-            self._status = self._server.ask("poll", self.pid)
+            self._server.check_alive()
         return self._status
 
     def send_signal(self, number):
         if self.poll() is None:
-            os.kill(self.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # It has ended since.
+                os.kill(self.pid, number)
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
@@ -85,7 +90,7 @@ class Child:
             if time.monotonic() > deadline:
                 self.kill()
                 raise TimeoutError(f"the child was killed after {timeout} s:\n{self.output}")
-            time.sleep(0.01)
+            time.sleep(POLL_SECONDS)
 
     def result(self, timeout=TIMEOUT_SECONDS):
         """Wait for the end, pass the output on, and return what the function returned or raise what it raised."""
@@ -109,13 +114,13 @@ class Child:
 class ForkServer:
     """A process that has imported the stack and computed nothing. It forks a `Child` for each function."""
 
-    def __init__(self, folder, device, environment=None):
+    def __init__(self, folder, device, environment=None, options=()):
         self._folder = folder
         self._environment = environment or {}
         self._connection, theirs = Pipe()
         with theirs, (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno()), device],
+                [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno()), device, *options],
                 cwd=REPOSITORY,
                 env=os.environ | self._environment,
                 pass_fds=[theirs.fileno()],
@@ -132,12 +137,19 @@ class ForkServer:
         self._connection.close()
         self._process.wait()
 
-    def ask(self, *request):
+    def check_alive(self):
+        if self._process.poll() is not None:
+            raise self._death()
+
+    def _death(self):
+        return ChildError(f"the fork server died:\n{(self._folder / 'log').read_text()}")
+
+    def _fork(self, *request):
         try:
             self._connection.send(request)
             return self._connection.recv()
         except (EOFError, ConnectionError):
-            raise ChildError(f"the fork server died:\n{(self._folder / 'log').read_text()}") from None
+            raise self._death() from None
 
     @contextlib.contextmanager
     def children(self, working_dir):
@@ -149,7 +161,7 @@ class ForkServer:
                 (folder / "call").write_bytes(pickle.dumps((function, args, kwargs)))
                 (folder / "stdout").touch()
                 (folder / "stderr").touch()
-                child = Child(self, self.ask("fork", folder, working_dir, os.environ | self._environment), folder)
+                child = Child(self, self._fork(folder, working_dir, os.environ | self._environment), folder)
                 cleanup.callback(child.kill)
                 return child
 
