@@ -20,7 +20,7 @@ import paddle
 
 from benchmarks.runners import open_runners, parser_of
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting.choice import Choice
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Fit
 from paddle_trainer.planning.planner import Planner
@@ -36,7 +36,6 @@ PRECISIONS = {
     "bf16 O2, master gradients": {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True},
 }
 LEAST_SHARE = 0.85
-SIZES = ("micro_batch_size", "loss_chunk_size", "recompute_layers")
 
 
 @dataclass(frozen=True)
@@ -166,9 +165,10 @@ def train_on_budget(workload, choice=None):
     made, choose = [], Planner.fit
 
     def fit(planner, limit):
-        sizes = {name: getattr(choice, name) for name in SIZES} if choice else {}
-        found = replace(choose(planner, limit), **sizes)
-        peaks = (planner.forecast.peak(replace(found.choice, micro_batch_size=n + 1)) for n in range(workload.batch))
+        found = choose(planner, limit)
+        if choice is not None:
+            found = replace(found, choice=choice)
+        peaks = (planner.forecast.peak(found.choice.with_values(micro_batch_size=n + 1)) for n in range(workload.batch))
         made.append((found, sum(peak <= limit for peak in peaks)))
         return found
 
@@ -183,8 +183,8 @@ def share_of_rows(run, workload, outcome):
     """Of the most that finish with the same other levers, under a budget's cache or with none."""
     choice = outcome.fit.choice
     for size in range(outcome.most_rows, choice.micro_batch_size, -1):
-        larger = replace(choice, micro_batch_size=size)
-        if run(finishes, workload, **asdict(larger)) or run(train_on_budget, workload, larger).has_finished:
+        larger = choice.with_values(micro_batch_size=size)
+        if run(finishes, workload, **larger) or run(train_on_budget, workload, larger).has_finished:
             return choice.micro_batch_size / size
     return 1.0
 
@@ -257,7 +257,7 @@ def time_all(workload, picked):
 
         stack.Trainer(
             model=first.model,
-            args=stack.arguments("output", per_device_train_batch_size=workload.batch, **asdict(choice)),
+            args=stack.arguments("output", per_device_train_batch_size=workload.batch, **choice),
             train_dataset=first.train_dataset,
             data_collator=models.collate,
             optimizers=(first.optimizer, first.lr_scheduler),
@@ -267,11 +267,12 @@ def time_all(workload, picked):
 
     sizes = sorted({math.ceil(workload.batch / parts) for parts in range(1, workload.batch + 1)}, reverse=True)
     chunks = [None] if workload.family == "BERT" else [None, 16, 32, 64, 128, 256, 512]
-    plain, seconds = Choice(workload.batch), {}
+    plain, seconds = Choice(micro_batch_size=workload.batch), {}
     for size, chunk in itertools.product(sizes, chunks):
         if chunk and chunk >= 2 * size * workload.length:  # the one before it held all tokens already
             continue
-        for choice in (Choice(size, chunk, count) for count in range(workload.layers + 1)):
+        for count in range(workload.layers + 1):
+            choice = Choice(micro_batch_size=size, loss_chunk_size=chunk, recompute_layers=count)
             taken, peak = measure(choice)
             if peak <= workload.capacity:
                 seconds[choice] = taken

@@ -90,7 +90,19 @@ def scripts_names(args: object) -> frozenset[str]:
 
 def option(args: object, name: str) -> Any:
     """One of ours, from any arguments. It is at its default where they lack it."""
-    return _DEFAULTS[name] if name in scripts_names(args) else getattr(args, name, _DEFAULTS[name])
+    default = _DEFAULTS.get(name)
+    if name in scripts_names(args):
+        return default
+    return getattr(args, name, default)
+
+
+def adapting_setting(args: object) -> str | None:
+    """Return the argument that lets the levers be chosen for the user, if one is set."""
+    if option(args, "memory_budget") is not None:
+        return "memory_budget"
+    if option(args, "auto_micro_batch"):
+        return "auto_micro_batch"
+    return None
 
 
 def tracing_options(args: object) -> TracingArguments:

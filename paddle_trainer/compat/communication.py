@@ -1,4 +1,4 @@
-"""Hears every way in which a pass can communicate with other ranks.
+"""The entry points through which a pass can communicate with other ranks.
 
 Most ways end in a method of a process group. Some operators communicate inside their kernels instead, and again in
 their gradients' kernels. Python sees only the forward call of those, so a pass that makes one counts as communicating
@@ -6,23 +6,34 @@ until its backward has ended.
 """
 
 import contextlib
-import sys
+import inspect
+import math
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import _C_ops, _legacy_C_ops
-from paddle.base import core
-from paddle.distributed import collective
 
-from paddle_trainer.compat.patching import intercepted
+from paddle_trainer.compat.patching import Role, Subscriber
+from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.protocols import Call, Layer
 
-_GROUPS = ("ProcessGroup", "ProcessGroupNCCL", "ProcessGroupBKCL", "ProcessGroupCustom", "ProcessGroupGloo")
-_GROUP_METHODS = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+_FEATURE = "following the communication between ranks"
+_PROCESS_GROUP = PrivateName("paddle.base.core:ProcessGroup", _FEATURE)  # each backend has a subclass
+_TASK = PrivateName("paddle.base.core:task", _FEATURE)
+_GROUPS_BY_ID = PrivateName("paddle.distributed.collective:_get_group_map", _FEATURE)
+_OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
+_LEGACY_OPERATORS = PrivateName("paddle:_legacy_C_ops", _FEATURE)
+
+# How the names of a process group's methods begin
+_OF_ONE_SIZE = ("all_reduce", "allreduce", "all_gather", "broadcast", "reduce")
+_BETWEEN_TWO = ("send", "recv")
+_GROUP_METHODS = ("all", "barrier", "broadcast", "gather", "reduce", "scatter", *_BETWEEN_TWO)
+_BATCH_ENDS = ("_end_coal", "group_end")
+
 _BATCH_NORMS = ("sync_batch_norm", "sparse_sync_batch_norm")
 _IS_TEST, _TRAINS_STATISTICS = 5, 10  # among a batch norm's arguments
 # Each other operator, with the place of its group's id among its arguments. A legacy operator names that instead.
@@ -35,98 +46,138 @@ _RING_ID_AT = {
     **dict.fromkeys(("fused_attention", "fused_feedforward"), -1),
     "c_softmax_with_multi_label_cross_entropy": 4,
 }
+_COMMUNICATING_OPERATORS = tuple(name + in_place for name in (*_BATCH_NORMS, *_RING_ID_AT) for in_place in ("", "_"))
 _ALSO_RUN_ALONE = ("margin_cross_entropy", "class_center_sample")
 _RANK_COUNT = 5  # among their arguments
+_OF_ANY_SIZE = (*_BATCH_NORMS, "global_gather", "global_scatter", *_ALSO_RUN_ALONE)
 # The operators that do little besides, so that their time counts as waiting.
 _MOSTLY_WAITING = (
     *("c_allreduce_sum_", "c_concat", "mp_allreduce_sum", "sync_batch_norm_"),
     *("c_softmax_with_cross_entropy", "c_softmax_with_multi_label_cross_entropy"),
 )
-_OF_ANY_SIZE = (*_BATCH_NORMS, "global_gather", "global_scatter", *_ALSO_RUN_ALONE)
 
 
-class KernelCall(NamedTuple):
-    """One call of an operator that communicates inside its kernel."""
+class Communication(NamedTuple):
+    """One call that is about to communicate."""
 
-    name: str
+    description: str  # the same on all ranks that take part, unless they have gone out of step
     ranks: Sequence[int]
-    shape: list[int] | None  # if all ranks must give it the same
+    gathers_weights: bool = False  # as sharding stage 1 may in forward: once a step, however many passes run
+
+
+@contextlib.contextmanager
+def subscribed_to_communication(listener: Callable[[Communication], object], *, always: bool = False) -> Iterator[None]:
+    """Call `listener` before this thread communicates in any way. It may raise to prevent that.
+
+    About a hundred functions are wrapped. To do that only once in a run, put `keeping_wrappers` around the run.
+    """
+
+    def before_method(name: str, method: Call, process_group: object, *args: Any, **kwargs: object) -> object:
+        listener(_describe_method(name, process_group, args))
+        return method(process_group, *args, **kwargs)
+
+    def before_operator(name: str, operator: Call, *args: Any, **kwargs: object) -> object:
+        communication = _describe_operator(name, args)
+        if len(communication.ranks) > 1:
+            listener(communication)
+        return operator(*args, **kwargs)
+
+    with contextlib.closing(Subscriber(None if always else Role.FITTING)) as subscriber:
+        if paddle.distributed.get_world_size() > 1:
+            for group_class, name in _group_methods(_GROUP_METHODS):
+                subscriber.subscribe(group_class, name, partial(before_method, name))
+            for module, name in _operators(_COMMUNICATING_OPERATORS):
+                subscriber.subscribe(module, name, partial(before_operator, name.rstrip("_")))
+        yield
+
+
+def hearing_of_communication(listener: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Return a context inside which `listener()` is called before a pass communicates."""
+
+    def unless_gathering_weights(communication: Communication) -> None:
+        if not communication.gathers_weights:
+            listener()
+
+    return subscribed_to_communication(unless_gathering_weights)
+
+
+@contextlib.contextmanager
+def broadcasts_skipped() -> Iterator[None]:
+    """Make this thread's broadcasts return at once, with their tensors as they were."""
+    finished_task = SimpleNamespace(wait=lambda: True)
+    with contextlib.closing(Subscriber(role=None)) as subscriber:
+        for group_class, name in _group_methods(("broadcast",)):
+            subscriber.subscribe(group_class, name, lambda *args, **kwargs: finished_task)
+        yield
+
+
+def calls_that_wait() -> list[tuple[object, str]]:
+    """List each function that can wait for another rank, as its owner and its name."""
+    of_tasks = [(_TASK.value, "wait"), (_TASK.value, "synchronize")]
+    return [*_group_methods((*_GROUP_METHODS, *_BATCH_ENDS)), *of_tasks, *_operators(_MOSTLY_WAITING)]
 
 
 def has_synchronised_layer(layers: Iterable[Layer]) -> bool:
-    """Whether training these layers is sure to communicate with every rank. That holds even under `to_static`."""
+    """Tell whether training these layers is sure to communicate with every rank. That holds even under `to_static`."""
     is_shared = paddle.distributed.get_world_size() > 1
     return is_shared and any(isinstance(layer, paddle.nn.SyncBatchNorm) for layer in layers)
 
 
-@contextlib.contextmanager
-def hearing_of_kernels(heard: Call) -> Iterator[None]:
-    """Inside, `heard` gets a `KernelCall` before the kernel starts. It may raise to prevent that."""
-    with contextlib.ExitStack() as patches:
-        for name in (*_BATCH_NORMS, *_RING_ID_AT):
-            for module in (_C_ops, _legacy_C_ops):
-                for spelling in vars(module).keys() & {name, f"{name}_"}:
-                    patches.enter_context(intercepted(module, spelling, partial(_kernel, name, heard)))
-        yield
+@cache
+def _group_methods(prefixes: tuple[str, ...]) -> list[tuple[object, str]]:
+    classes = [_PROCESS_GROUP.value]
+    for group_class in classes:
+        classes += group_class.__subclasses__()
+    return [(group_class, name) for group_class in classes for name in vars(group_class) if name.startswith(prefixes)]
 
 
-def _kernel(name: str, heard: Call, operator: Call, *args: Any, **kwargs: object) -> object:
-    ranks = _ranks_of(name, args)
-    if len(ranks) > 1:
-        shape = None if name in _OF_ANY_SIZE else getattr(args[0], "shape", None)
-        heard(KernelCall(name, ranks, shape))
-    return operator(*args, **kwargs)
+@cache
+def _operators(names: tuple[str, ...]) -> list[tuple[object, str]]:
+    modules = _OPERATORS.value, _LEGACY_OPERATORS.value
+    return [(module, name) for module in modules for name in names if name in vars(module)]
 
 
-def _ranks_of(name: str, args: tuple[Any, ...]) -> Sequence[int]:
-    """Those that take part in this call."""
-    everyone = range(paddle.distributed.get_world_size())
-    named = {key: value for key, value in pairwise(args) if isinstance(key, str)}
-    if name in _BATCH_NORMS:
-        return () if args[_IS_TEST] is True and not args[_TRAINS_STATISTICS] else everyone
-    if name in _ALSO_RUN_ALONE and named.get("nranks", args[_RANK_COUNT]) == 1:
-        return ()
-    by_place = args[_RING_ID_AT[name] :] or (0,)
-    ring = named.get("ring_id", by_place[0])
-    if ring == -1:
-        return ()
-    group = collective._get_group_map().get(ring)
-    return group.ranks if group else everyone
-
-
-@contextlib.contextmanager
-def hearing_of_communication(heard: Call) -> Iterator[None]:
-    """Inside, `heard()` is called before this thread communicates in any way. It may raise to prevent that."""
-
-    def method(call: Call, *args: object, **kwargs: object) -> object:
-        if not _is_gathering_weights():
-            heard()
-        return call(*args, **kwargs)
-
-    with contextlib.ExitStack() as patches:
-        if paddle.distributed.get_world_size() > 1:
-            for owner, name in _methods_of_groups(_GROUP_METHODS):
-                patches.enter_context(intercepted(owner, name, method))
-            patches.enter_context(hearing_of_kernels(lambda _: heard()))
-        yield
+def _describe_method(name: str, process_group: object, args: tuple[Any, ...]) -> Communication:
+    groups = (group for group in _GROUPS_BY_ID().values() if group.process_group is process_group)
+    ranks: list[int] = next((group.ranks for group in groups), [])
+    size = next((math.prod(each.shape) for each in args if isinstance(each, paddle.Tensor)), 0)
+    description = name
+    if name.startswith(_OF_ONE_SIZE):
+        description = f"{name} of {size} values"
+    elif name.startswith(_BETWEEN_TWO) and ranks:
+        description = f"a message of {size} values"
+        ranks = sorted([paddle.distributed.get_rank(), ranks[args[1]]])
+    return Communication(description, ranks, _is_gathering_weights())
 
 
 def _is_gathering_weights() -> bool:
-    """Sharding stage 1 may do that from a hook in forward. It is once a step, however many passes run."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(
-        frame.f_code.co_name == "sync_params" and frame.f_globals["__name__"].startswith("paddle.") for frame in frames
-    )
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "sync_params" and frame.f_globals["__name__"].startswith("paddle."):
+            return True
+    return False
 
 
-def _methods_of_groups(prefixes: tuple[str, ...]) -> list[tuple[type, str]]:
-    owners = [getattr(core, name) for name in _GROUPS if hasattr(core, name)]
-    return [(owner, name) for owner in owners for name in vars(owner) if name.startswith(prefixes)]
+def _describe_operator(name: str, args: tuple[Any, ...]) -> Communication:
+    description = name
+    if name not in _OF_ANY_SIZE and args and hasattr(args[0], "shape"):
+        description = f"{name} on {args[0].shape}"
+    return Communication(description, _ranks_in_operator(name, args))
 
 
-def calls_that_wait() -> Iterator[tuple[object, str]]:
-    """Each that can wait for another rank, as its owner and its name."""
-    yield from _methods_of_groups((*_GROUP_METHODS, "_end_coal", "group_end"))
-    yield from ((core.task, call) for call in ("wait", "synchronize"))
-    for module in (_C_ops, _legacy_C_ops):
-        yield from ((module, call) for call in _MOSTLY_WAITING if call in vars(module))
+def _ranks_in_operator(name: str, args: tuple[Any, ...]) -> Sequence[int]:
+    everyone = range(paddle.distributed.get_world_size())
+    if name in _BATCH_NORMS:
+        if args[_IS_TEST] is True and not args[_TRAINS_STATISTICS]:
+            return ()
+        return everyone
+    named = {key: value for key, value in pairwise(args) if isinstance(key, str)}
+    if name in _ALSO_RUN_ALONE and named.get("nranks", args[_RANK_COUNT]) == 1:
+        return ()
+    by_place = args[_RING_ID_AT[name] :] or (0,)
+    ring_id = named.get("ring_id", by_place[0])
+    if ring_id == -1:
+        return ()
+    group = _GROUPS_BY_ID().get(ring_id)
+    if group is None:
+        return everyone
+    return list(group.ranks)

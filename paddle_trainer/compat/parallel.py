@@ -1,43 +1,111 @@
 """Looks inside Paddle's wrappers for several ranks and for compiling, which have no public view of what they hold."""
 
-import itertools
-import time
+import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import paddle
-from paddle.distributed import collective
-from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
-from paddle.jit.dy2static.program_translator import StaticFunction
 
-from paddle_trainer.log import harmless
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.compat.store import first_ranks_number as first_ranks_number
+from paddle_trainer.layout import Layout
+from paddle_trainer.protocols import Layer, Tensor, Trainer
 
-_PATIENCE_SECONDS = 2
-_numbers_agreed = itertools.count()
+_STATIC_FUNCTION = PrivateName(
+    "paddle.jit.dy2static.program_translator:StaticFunction", "recognising a model that is compiled with to_static"
+)
+_GRADIENT_OF = PrivateName("paddle:Tensor._grad_ivar", "finding the gradients")  # `grad` warns and may copy
+_ALL_REDUCE_GRADIENTS = PrivateName(
+    "paddle.distributed.fleet.utils.hybrid_parallel_util:fused_allreduce_gradients_with_group",
+    "splitting batches under data parallelism",
+)
+_STAGE_3_FLOW = PrivateAttribute("_task_flow", "following sharding stage 3")
+_STAGE_3_BUFFERS = PrivateAttribute("_grad_storages", "redoing a step under sharding stage 3")
+_PIPELINE_LAYER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineLayer", "following a pipeline")
+_PIPELINE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineParallel", "following a pipeline")
+_STAGE_COUNT = PrivateAttribute("_num_stages", "following a pipeline")
+_WRAPPED_MODEL_NAMES = ("_layers", "_layer")
 
 
 def is_static(model: Layer) -> bool:
-    return any(isinstance(layer.forward, StaticFunction) for layer in model.sublayers(include_self=True))
+    """Tell whether any part of the model is compiled with `to_static`."""
+    return any(isinstance(layer.forward, _STATIC_FUNCTION.value) for layer in model.sublayers(include_self=True))
 
 
 def unwrapped(model: Layer) -> Layer:
-    """The model inside a wrapper for several ranks."""
-    inner = model._sub_layers.get("_layers", model._sub_layers.get("_layer"))
-    return unwrapped(inner) if inner is not None and type(model).__module__.startswith("paddle.") else model
+    """Return the model inside any wrappers for several ranks."""
+    if type(model).__module__.startswith("paddle."):
+        children = dict(model.named_children())
+        for name in _WRAPPED_MODEL_NAMES:
+            if name in children:
+                return unwrapped(children[name])
+    return model
+
+
+def weights_of(parameters: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
+    """Yield each tensor that may hold these parameters' values."""
+    for parameter in parameters:
+        yield parameter
+        yield shard_of(parameter)
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
+    """Yield each tensor that may hold these parameters' gradients."""
+    for parameter in parameters:
+        yield _GRADIENT_OF(parameter)
+        yield getattr(parameter, "main_grad", None)
+        yield getattr(parameter, "bw_storage", None)  # the shard under stage 3
+
+
+def clear_gradients(trainer: Trainer) -> None:
+    """Drop what backward has added since the last update. Sharding stage 3's own way works only after a step."""
+    wrapper = trainer.model_wrapped
+    if Layout.of_trainer(trainer).sharding_stage == 3:
+        drop_gradient_shards(wrapper)
+        for storage in _STAGE_3_BUFFERS.of(wrapper).values():
+            storage.buffer.zero_()
+    else:
+        trainer.optimizer.clear_grad()
+
+
+# Data parallelism
+
+
+def without_synchronising(model: Layer) -> contextlib.AbstractContextManager[None]:
+    """Return a context inside which backward does not all-reduce the gradients."""
+    if isinstance(model, paddle.DataParallel):
+        return model.no_sync()  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
+
+
+def average_gradients(model: paddle.DataParallel) -> None:
+    """All-reduce the gradients, as backward would have."""
+    parameters = [each for each in model.parameters() if not (each.stop_gradient or getattr(each, "no_sync", False))]
+    here = [_GRADIENT_OF(parameter) is not None for parameter in parameters]
+    anywhere = paddle.to_tensor(here, "int32")
+    paddle.distributed.all_reduce(anywhere, group=model.group)
+    for parameter, is_here, is_anywhere in zip(parameters, here, anywhere.tolist(), strict=True):
+        if is_anywhere and not is_here:  # only other ranks' samples have used it
+            (parameter * 0).sum().backward()
+    _ALL_REDUCE_GRADIENTS(parameters, model.group)
+
+
+# Sharding stage 3
 
 
 def is_stage_3(wrapper: Layer) -> bool:
-    return "_task_flow" in vars(wrapper)
+    return type(wrapper).__name__ == "GroupShardedStage3"
 
 
 def gathered_parameters(wrapper: Layer) -> dict[str, Tensor]:
-    """The whole weights that stage 3 holds just now, for the running layer and the next, by parameter name."""
-    flow = vars(wrapper).get("_task_flow")
-    return {name: whole for name, (whole, _) in flow.full_param.items()} if flow else {}
+    """Return, by name, the whole weights that stage 3 holds just now: those of the running layer and the next."""
+    if not is_stage_3(wrapper):
+        return {}
+    return {name: whole for name, (whole, _) in _STAGE_3_FLOW.of(wrapper).full_param.items()}
 
 
 def shard_of(parameter: Tensor | None) -> Tensor | None:
-    """Sharding stage 3 frees a parameter, and keeps this."""
+    """Return what stage 3 keeps of a parameter that it has freed."""
     return getattr(parameter, "fw_storage", None)
 
 
@@ -46,67 +114,45 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def drop_gradient_shards(model: Layer) -> None:
-    """Sharding stage 3 frees them at each optimizer step."""
+    """Free them, as stage 3 does at each optimizer step."""
     for parameter in model.parameters():
         if hasattr(parameter, "bw_storage"):
             parameter.bw_storage = None
 
 
-def clear_sharded_gradients(wrapper: Layer) -> None:
-    """Sharding stage 3's own way of clearing works only after a step."""
-    drop_gradient_shards(wrapper)
-    for storage in vars(wrapper)["_grad_storages"].values():
-        storage.buffer.zero_()
+# Pipelines
 
 
-def weights_of(parameters: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
-    for parameter in parameters:
-        yield parameter
-        yield shard_of(parameter)
-
-
-def gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
-    for parameter in parameters:
-        yield parameter._grad_ivar()
-        yield getattr(parameter, "main_grad", None)
-        yield getattr(parameter, "bw_storage", None)  # the shard under stage 3
-
-
-def pipeline_of(model: Layer) -> PipelineLayer | None:
-    layers = model.sublayers(include_self=True)
-    return next((layer for layer in layers if isinstance(layer, PipelineLayer) and layer._num_stages > 1), None)
+def pipeline_of(model: Layer) -> Any:
+    """Return the model's `PipelineLayer` if that has several stages, or else None."""
+    if paddle.distributed.get_world_size() == 1:
+        return None
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, _PIPELINE_LAYER.value) and _STAGE_COUNT.of(layer) > 1:
+            return layer
+    return None
 
 
 def is_pipeline(model: Layer) -> bool:
-    """Auto parallel has no class for it, but puts each stage's parameters on a mesh of their own."""
+    """Tell whether ranks hold different stages. Auto parallel has no class for it, but gives each stage a mesh."""
     meshes = {tuple(parameter.process_mesh.process_ids) for parameter in model.parameters() if parameter.is_dist()}
     return len(meshes) > 1 or pipeline_of(model) is not None
 
 
 def runs_in_stages(wrapper: Layer) -> bool:
-    """Whether it is a pipeline that takes forward and backward steps in turn. Some schedules fuse the two."""
-    return isinstance(wrapper, PipelineParallel) and not (
-        getattr(wrapper, "overlap_schedule_mode", False) or hasattr(wrapper, "overlapped_forward_backward")
-    )
+    """Tell whether it is a pipeline that takes forward and backward steps in turn. Some schedules fuse the two."""
+    if not (_PIPELINE_WRAPPER.exists and isinstance(wrapper, _PIPELINE_WRAPPER.value)):
+        return False
+    return not (getattr(wrapper, "overlap_schedule_mode", False) or hasattr(wrapper, "overlapped_forward_backward"))
 
 
-def shared_with_earlier_stages(pipeline: PipelineLayer) -> Iterator[Tensor]:
+def shared_with_earlier_stages(pipeline: Any) -> Iterator[Tensor]:
+    """Yield the tied weights of which an earlier stage has a copy."""
     for shared in getattr(pipeline, "shared_comm", {}).values():
-        if pipeline.global_rank != min(shared["ranks"]):
-            names = shared["weight_attr"]
-            yield from (getattr(shared["layer"], name) for name in ([names] if isinstance(names, str) else names))
-
-
-@harmless
-def first_ranks_number(own: int) -> int:
-    """That of whichever rank comes first. `add` never waits for another rank, as a collective or `get` would."""
-    store = getattr(collective, "_default_store", None)
-    if store is None or paddle.distributed.get_world_size() == 1:
-        return own
-    key = f"paddle_trainer/{next(_numbers_agreed)}"
-    if store.add(f"{key}/arrivals", 1) == 1:
-        return int(store.add(f"{key}/token", own))
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not (number := store.add(f"{key}/token", 0)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return int(number)
+        if pipeline.global_rank == min(shared["ranks"]):
+            continue
+        names = shared["weight_attr"]
+        if isinstance(names, str):
+            names = [names]
+        for name in names:
+            yield getattr(shared["layer"], name)

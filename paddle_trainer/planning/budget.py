@@ -7,134 +7,166 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.arguments import option
+from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.fitting.choice import premises
-from paddle_trainer.fitting.exchange import failed_ranks, largest_on_any_rank
-from paddle_trainer.fitting.levers import Levers
+from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.compat.trainer_methods import gradient_clip_of
+from paddle_trainer.fitting.controller import LeverController, Promise
+from paddle_trainer.fitting.ranks import Ranks
 from paddle_trainer.host.resident import trim_heap
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.choice import Choice, asked_values
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.origins import is_library
 from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
+from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
 from paddle_trainer.planning import PlanningError, in_brief
 from paddle_trainer.planning.arena import Arena
 from paddle_trainer.planning.chooser import PACKED, Fit, ways_to_hold_less
-from paddle_trainer.planning.margin import Room, measure_room
-from paddle_trainer.planning.pick import Pick
+from paddle_trainer.planning.forecast import TOLERANCE, Shape
+from paddle_trainer.planning.margin import Chunks, Room, measure_room
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.planner import Planner
+from paddle_trainer.planning.samples import item_bytes, sequence_length
 from paddle_trainer.planning.steady import has_stepped, innermost, steady_without_probes
 from paddle_trainer.protocols import Batch, Call, Trainer
 from paddle_trainer.units import format_bytes
 
-_STEADY = ("weights", "gradients", "optimizer state")
-
 
 class MemoryBudget:
+    """One trainer's budget. `Fitter` asks it for the ceiling, and lets it steer each batch of training."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._run: _Run | None = None
-        self._last_fit: tuple[Fit, tuple[object, ...]] | None = None  # with its premises
+        self._run: _BudgetedRun | None = None
+        self._last_fit: Fit | None = None
+        self._last_arguments: tuple[object, ...] = ()  # the last fit holds for as long as they stay the same
 
     @property
     def is_on(self) -> bool:
         return option(self._trainer.args, "memory_budget") is not None
 
     def ceiling(self) -> Ceiling:
-        """The budget or, without one, all that the device has left."""
+        """Measure the budget or, without one, all that the device has left."""
         trim_heap()
         room = measure_room()
         return Ceiling(_limit(self._trainer, room), room.overhead, is_budget=self.is_on)
 
     def plan(self) -> MemoryPlan:
-        """With the choice that the budget has made, or that it would make."""
-        planner, fit = Planner(self._trainer), None
-        if self._last_fit and self._last_fit[1] == premises(self._trainer.args):
-            fit = self._last_fit[0]
-        elif self.is_on and not _can_be_probed(self._trainer):
+        """Make a plan with the choice that the budget has made, or that it would make."""
+        trainer = self._trainer
+        planner = Planner(trainer)
+        if self._last_fit and self._last_arguments == self._deciding_arguments():
+            return planner.plan(self._last_fit)
+        if not self.is_on:
+            return planner.plan()
+        fit = None
+        if Layout.of_trainer(trainer).micro_batch_refusal or provenance.unknown_code(trainer, "training_step"):
             planner.notes.append("memory_budget picks nothing for this job. It offloads what does not fit.")
-        elif self.is_on and planner.is_reliable:
+        elif planner.is_reliable:
             try:
-                fit = planner.fit(int(_limit(self._trainer, planner.forecast.room)))
+                fit = planner.fit(int(_limit(trainer, planner.forecast.room)))
             except PlanningError as refusal:
                 planner.notes.append(str(refusal))
         return planner.plan(fit)
 
     def train(self, call: Call, *args: object, **kwargs: object) -> object:
-        with _all_ranks_stopping():
-            run = self._run = _Run(self._trainer)
+        with _stopping_all_ranks():
+            run = self._run = _BudgetedRun(self._trainer)
         try:
             return call(*args, **kwargs)
         finally:
-            self._run, self._last_fit = None, (run.pick.fit, premises(self._trainer.args)) if run.pick else None
+            self._run = None
+            self._last_fit = run.pick.fit if run.pick else None
+            self._last_arguments = self._deciding_arguments()
             run.close()
 
-    def steering(self, levers: Levers, batch: Batch) -> contextlib.AbstractContextManager[None]:
-        return self._run.steering(levers, batch) if self._run else contextlib.nullcontext()
+    def steering(self, controller: LeverController, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        if self._run is None:
+            return contextlib.nullcontext()
+        return self._run.steering(controller, batch)
 
-
-def _can_be_probed(trainer: Trainer) -> bool:
-    return not (Layout.of_trainer(trainer).micro_batch_refusal or provenance.unknown_code(trainer, "training_step"))
+    def _deciding_arguments(self) -> tuple[object, ...]:
+        args = self._trainer.args
+        sizes = args.per_device_train_batch_size, args.per_device_eval_batch_size, args.gradient_accumulation_steps
+        return option(args, "memory_budget"), asked_values(args), *sizes
 
 
 def _limit(trainer: Trainer, room: Room) -> float:
+    limit = math.inf
     budget = option(trainer.args, "memory_budget")
-    asked = math.inf if budget is None else room.resolve(budget)
-    return asked if room.available is None else min(asked, room.available)
+    if budget is not None:
+        limit = room.resolve(budget)
+    if room.available is not None:
+        limit = min(limit, room.available)
+    return limit
 
 
 @contextlib.contextmanager
-def _all_ranks_stopping() -> Iterator[None]:
-    """If what is inside raises on any of them."""
+def _stopping_all_ranks() -> Iterator[None]:
+    """Raise on every rank if the block raises on any."""
     try:
         yield
     except Exception as error:
         if not is_device_error(error):
-            failed_ranks(failed=True)
+            Ranks().failed_rank(has_failed=True)
         raise
-    if ranks := failed_ranks(failed=False):
-        raise PlanningError(f"memory_budget cannot be met on rank {', '.join(map(str, ranks))}. Its log says why.")
+    rank = Ranks().failed_rank(has_failed=False)
+    if rank is not None:
+        raise PlanningError(f"memory_budget cannot be met on rank {rank}. Its log says why.")
 
 
-class _Run:
-    """One call of `train`."""
+class _BudgetedRun:
+    """One call of `train`. It picks the levers at the first batch, and checks the pick at each later one."""
 
     def __init__(self, trainer: Trainer) -> None:
+        room = measure_room()
         self.pick: Pick | None = None
         self._trainer = trainer
-        self._room = room = measure_room()
+        self._room = room
         self._limit = int(_limit(trainer, room))
-        if self._limit < (asked := room.resolve(option(trainer.args, "memory_budget"))):
+        self._parameters = trainer.model.parameters()
+        self._why_no_pick: str | None = None
+        self._first_step: int | None = None
+        asked = room.resolve(option(trainer.args, "memory_budget"))
+        if self._limit < asked:
             sizes = format_bytes(asked), format_bytes(self._limit), room.device
             logger.warning("memory_budget is %s, but only %s is available on %s. Keeping to that.", *sizes)
-        self._arena = Arena(self._limit - room.overhead) if room.can_be_laid_out else None
-        self._parameters = trainer.model.parameters()
-        self._no_pick: str | None = None  # why
-        self._first_step: int | None = None
+        self._arena: Arena | None = None
+        if room.can_be_laid_out:
+            self._arena = Arena(self._limit - room.overhead)
 
     def close(self) -> None:
         if self._arena:
             self._arena.close()
 
     @contextlib.contextmanager
-    def steering(self, levers: Levers, batch: Batch) -> Iterator[None]:
-        is_first = self._first_step is None
-        if is_first:
-            self._choose(levers, batch)
-        self._prepare(levers, batch, is_new=is_first)
+    def steering(self, controller: LeverController, batch: Batch) -> Iterator[None]:
+        is_first_batch = self._first_step is None
+        if is_first_batch:
+            self._first_step = self._trainer.state.global_step
+            self._make_pick(controller, batch)
+        promised = self._follow_pick(controller, batch, is_new=is_first_batch)
+        if self._arena:
+            self._arena.lay_out(self.pick.chunks if self.pick and promised else None)
+            accumulate_in_place(self._parameters)  # or the gradients would move into a large chunk, and split it
+            if not self._arena.is_whole:
+                promised = 0
+        controller.promise = Promise(controller.choice, promised)
         try:
             yield
         except Exception as error:
             if is_out_of_memory(error):
                 self._explain(error, batch)
             raise
-        if is_first:
-            with _all_ranks_stopping():
+        if is_first_batch:
+            with _stopping_all_ranks():
                 self._refuse_steady_state(has_gradients=True)
         if self._arena:
             self._arena.after_pass(will_grow=not has_stepped(self._trainer.optimizer) and self._is_first_step)
@@ -143,70 +175,75 @@ class _Run:
     def _is_first_step(self) -> bool:
         return bool(self._trainer.state.global_step == self._first_step)
 
-    def _choose(self, levers: Levers, batch: Batch) -> None:
-        self._first_step = self._trainer.state.global_step
-        if obstacle := self._against_probes(levers):
-            self._no_pick = f"There is no forecast, because {obstacle}."
+    def _make_pick(self, controller: LeverController, batch: Batch) -> None:
+        obstacle = self._against_probes(controller)
+        if obstacle:
+            self._why_no_pick = f"There is no forecast, because {obstacle}."
         else:
-            with levers.session.probing():
-                self._probe(levers, batch)
-        if self._no_pick:
+            with controller.session.probing():
+                self._probe(controller, batch)
+        if self._why_no_pick:
             limit = format_bytes(self._limit)
-            logger.info("memory_budget of %s: it makes room as memory fills up. %s", limit, self._no_pick)
-            levers.record("budget", batch)
+            logger.info("memory_budget of %s: it makes room as memory fills up. %s", limit, self._why_no_pick)
+            controller.record("budget", batch)
 
-    def _probe(self, levers: Levers, batch: Batch) -> None:
+    def _probe(self, controller: LeverController, batch: Batch) -> None:
         try:
-            with levers.cap.holding(offloads=False, trains=True):
+            with controller.cap.holding(offloads=False, trains=True):
                 self.pick = Pick(self._trainer, batch, self._limit)
-        except Exception as error:  # if it is the job's own, its first pass will raise it again
+        except PlanningError as error:
+            self._why_no_pick = str(error)
+        except Exception as error:  # a model can fail in any way. If that is the job's own fault, it will again.
             if is_device_error(error):
                 raise
             logger.debug("No pick", exc_info=error)
-            self._no_pick = str(error) if isinstance(error, PlanningError) else f"No forecast ({in_brief(error)})."
-        levers.close()  # the probes have loaded libraries, which take room
+            self._why_no_pick = f"No forecast ({in_brief(error)})."
+        controller.close()  # the probes have loaded libraries, which take room
 
-    def _against_probes(self, levers: Levers) -> str | None:
+    def _against_probes(self, controller: LeverController) -> str | None:
         layout = Layout.of_trainer(self._trainer)
-        obstacle = levers.unknown_code
-        if not self._has_librarys_optimizer:
-            obstacle = obstacle or "the optimizer is your own code"
         if layout.micro_batch_refusal:
             return f"probes cannot run in the middle of training with {layout.micro_batch_refusal}"
-        if layout.communicates_in_passes and largest_on_any_rank(bool(obstacle))[0]:
+        obstacle = controller.user_code
+        if not (obstacle or self._has_librarys_optimizer):
+            obstacle = "the optimizer is your own code"
+        if Ranks(together=layout.communicates_in_passes).largest(bool(obstacle)):
             return obstacle or "another rank runs your own code"
-        return obstacle
+        return None
 
     @property
     def _has_librarys_optimizer(self) -> bool:
         optimizer = innermost(self._trainer.optimizer)
-        parts = optimizer, getattr(optimizer, "_grad_clip", None)
-        return all(is_library(type(part)) for part in parts if part is not None)
+        if optimizer is None:
+            return True
+        if not is_library(type(optimizer)):
+            return False
+        clip = gradient_clip_of(optimizer)
+        return clip is None or is_library(type(clip))
 
-    def _prepare(self, levers: Levers, batch: Batch, *, is_new: bool) -> None:
-        pick, promised = self.pick, 0
-        if pick and not levers.unknown_code:
-            if pick.follow(batch) or is_new:
-                logger.info("%s", pick)
-                levers.start_from(pick.fit.choice)
-                levers.record("budget", batch)
-            promised = pick.promise(batch) if levers.choice == pick.fit.choice else 0
-        if self._arena:
-            self._arena.lay_out(pick.chunks if pick and promised else None)
-            accumulate_in_place(self._parameters)  # or they would move into a large chunk, and split it
-            promised = promised if self._arena.is_whole else 0
-        levers.promise = levers.choice, promised
+    def _follow_pick(self, controller: LeverController, batch: Batch, *, is_new: bool) -> int:
+        """Set the levers if the pick has changed. Return the bytes that it promises for this batch, or 0."""
+        pick = self.pick
+        if pick is None or controller.user_code:
+            return 0
+        if pick.follow(batch) or is_new:
+            logger.info("%s", pick)
+            controller.start_from(pick.choice)
+            controller.record("budget", batch)
+        if controller.choice != pick.choice:
+            return 0
+        return pick.promise(batch)
 
     def _explain(self, error: Exception, batch: Batch) -> None:
         if self._is_first_step:
             self._refuse_steady_state(has_gradients=False)
-        if self._no_pick:
-            error.args = (f"{error} {self._no_pick}",)
+        if self._why_no_pick:
+            error.args = (f"{error} {self._why_no_pick}",)
         if count_rows(batch) == 1 < self._trainer.args.per_device_train_batch_size:
             error.args = (f"{error} {PACKED}",)
 
     def _refuse_steady_state(self, *, has_gradients: bool) -> None:
-        """Before the optimizer makes its state, which nothing can offload."""
+        """Raise if what stays between steps cannot fit. That is known before the optimizer makes its state."""
         layout, room = Layout.of_trainer(self._trainer), self._room
         if layout.planning_refusal or not self._has_librarys_optimizer:
             return
@@ -216,11 +253,94 @@ class _Run:
             return
         if steady.total + room.overhead <= self._limit:
             return
-        parts = [f"{name} {format_bytes(size)}" for name, size in zip(_STEADY, steady, strict=False) if size]
-        parts += [f"{format_bytes(room.overhead)} {room.overhead_is}"] if room.overhead else []
-        helps = ["a larger budget", *ways_to_hold_less(steady, layout)]
+        sizes = {"weights": steady.parameters, "gradients": steady.gradients, "optimizer state": steady.optimizer}
+        parts = [f"{name} {format_bytes(size)}" for name, size in sizes.items() if size]
+        if room.overhead:
+            parts.append(f"{format_bytes(room.overhead)} {room.overhead_is}")
+        remedies = ["a larger budget", *ways_to_hold_less(steady, layout)]
         raise PlanningError(
             f"memory_budget is {format_bytes(self._limit)}, but training needs "
             f"{format_bytes(steady.total + room.overhead)} before any batch: {', '.join(parts)}. No smaller pass "
-            f"can help. What would: {'; '.join(helps)}."
+            f"can help. What would: {'; '.join(remedies)}."
         )
+
+
+class Pick:
+    """The choice that a forecast has made, and whether it still holds for the batch in hand.
+
+    Making one raises `PlanningError` if there is no forecast, or nothing fits by it.
+    """
+
+    def __init__(self, trainer: Trainer, first_batch: Batch, limit: int) -> None:
+        self._trainer = trainer
+        self._limit = limit
+        self._parameters = trainer.model.parameters()
+        self._frozen = self._frozen_now()
+        self._too_long = math.inf  # the shortest length for which no micro-batch size was found
+        self._planner = Planner(trainer, first_batch)
+        self._adopt(self._planner.fit(limit), self._planner.forecast.shape)
+
+    def follow(self, batch: Batch) -> bool:
+        """Take fewer rows at a time if this batch is the largest so far. Return whether the choice has changed."""
+        length = sequence_length(batch) or 1
+        shape = Shape(max(count_rows(batch), self._shape.rows), max(length, self._shape.length))
+        is_in_range = self._planner.forecast.can_resize or length <= self._shape.length
+        if shape == self._shape or not (is_in_range and self._is_forecast(length)) or shape.length >= self._too_long:
+            return False
+        before = self.choice
+        fit = self._planner.refit(self._limit, self.fit, shape)
+        if fit:
+            self._adopt(fit, shape)
+        else:
+            self._too_long = shape.length
+        return self.choice != before
+
+    def promise(self, batch: Batch) -> int:
+        """Return the bytes of tensors that this batch will stay under, or 0 if the job is not the one probed."""
+        length = sequence_length(batch) or 1
+        size = sum(math.prod(leaf.shape) * item_bytes(leaf) for leaf in leaves(batch) if isinstance(leaf, ARRAYS))
+        is_larger = size > self._planner.bytes_of(self._shape) or length > self._shape.length
+        if is_larger or not self._is_forecast(length) or self._frozen_now() != self._frozen:
+            return 0
+        recorder = get_recorder()
+        # What waits on the host, as in pinned memory, has yet to be copied.
+        to_come = sum(bytes_of(each) for each in tensors_in(batch) if not recorder.device.holds(each))
+        peak = max(self.fit.peak, (recorder.live_bytes() or 0) + to_come + self._rise)
+        noise = round(TOLERANCE * self._rise)
+        if peak + self.fit.margin > self._limit + noise:
+            return 0
+        return peak + noise
+
+    def __str__(self) -> str:
+        args, fit = self._trainer.args, self.fit
+        text = f"memory_budget of {format_bytes(self._limit)}"
+        if args.world_size > 1:
+            text += f" on rank {args.process_index}"
+        size, asked = fit.micro_batch_size, option(args, "micro_batch_size")
+        text += f": micro-batches of {count_of(size, 'sample')}" if size else ": whole batches"
+        if self._planner.length:
+            text += f" of length {self._shape.length}"
+        if asked and size and size < min(asked, self._shape.rows):
+            text += f" (nothing fits with micro_batch_size={asked})"
+        text += f", for a batch of {self._shape.rows}"
+        if fit.choice.in_whole_batches():
+            text += f", with {fit.choice.in_whole_batches()}"
+        peak, margin = format_bytes(fit.peak), format_bytes(fit.margin)
+        return f"{text}. Forecast: {peak} of tensors, margin {margin}, {fit.slowdown:.2f} times the time."
+
+    def _adopt(self, fit: Fit, shape: Shape) -> None:
+        forecast = self._planner.forecast
+        self.fit = fit
+        self.choice = Choice.of(self._trainer.args).with_values(**fit.choice)  # with what no forecast shows
+        self.chunks: Chunks | None = None
+        if forecast.room.can_be_laid_out:
+            self.chunks = self._planner.chunks(fit, shape)
+        self._shape = shape
+        self._rise = max(forecast.timeline(fit.choice, shape).peak, forecast.steady.optimizer_scratch)
+
+    def _frozen_now(self) -> list[bool]:
+        return [parameter.stop_gradient for parameter in self._parameters]
+
+    def _is_forecast(self, length: int) -> bool:
+        """At any other length, attention takes a kernel that the probes have not seen."""
+        return length % self._planner.forecast.length_step == 0

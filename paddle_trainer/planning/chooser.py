@@ -1,23 +1,24 @@
-"""Finds the fastest mix of micro-batch, loss chunk and recomputed blocks that fits a budget."""
+"""Finds the fastest choice of levers that is forecast to fit a budget, or says why there is none."""
 
 import bisect
-import contextlib
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Any, NamedTuple
 
-from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.levers.base import Value
+from paddle_trainer.levers.choice import Candidates, Choice, candidates_for, ever_lighter_passes
+from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.forecast import Forecast, Shape
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.steady import Steady
 from paddle_trainer.units import format_bytes, parse_budget
 
-CHUNKS = tuple(2**power for power in range(3, 11))  # a larger one is no faster
 PACKED = (
     "The collator packs the batch into one row, which micro-batches cannot split. Lower per_device_train_batch_size, "
     "and raise gradient_accumulation_steps."
@@ -27,182 +28,229 @@ _NEVER = 1 << 60  # the bytes or nanoseconds of a choice that has no forecast
 
 @dataclass(frozen=True)
 class Fit:
-    """The three sizes are named after their arguments. None and 0 mean that a lever is off."""
+    """A choice that fits. Each lever's setting is an attribute too, which is None or 0 if that lever is off."""
 
-    micro_batch_size: int | None
-    loss_chunk_size: int | None
-    recompute_layers: int
+    choice: Choice
     peak: int  # of tensors
     margin: int
     slowdown: float  # the time of forward and backward, as a multiple of the whole batch's with no lever
     evaluation_rows: int | None = None  # in a micro-batch of evaluation, if that must be smaller than training's
 
-    @property
-    def choice(self) -> Choice:
-        return Choice(self.micro_batch_size, self.loss_chunk_size, self.recompute_layers)
+    def __getattr__(self, setting: str) -> Any:
+        if setting not in [lever.setting for lever in LEVERS]:
+            raise AttributeError(setting)
+        return getattr(self.choice, setting)
 
 
-@dataclass(frozen=True)
-class Menu:
-    """What may be chosen. A lever that the user has set has one value."""
-
-    most_rows: int | None  # in a micro-batch. None where batches cannot be split.
-    chunks: Sequence[int | None]
-    counts: range  # of recomputed blocks
-    keeps_rows: bool = False  # the user set `most_rows`, so fewer are the last resort
+class LeastBudget(NamedTuple):
+    bytes: int
+    choice: Choice
 
 
 class Chooser:
-    """`agreed` gives the largest of all ranks' values. Ranks that probe together then ask the same questions."""
+    """Searches the values of each lever that the user has not set.
 
-    def __init__(self, forecast: Forecast, pace: Pace, menu: Menu, agreed: Callable[[int], int] = int) -> None:
-        self._forecast, self._pace, self._menu, self._agreed = forecast, pace, menu, agreed
-        self._time = cache(self._time_of)
+    `on_all_ranks` gives the largest of all ranks' figures. Ranks that probe together then ask the same questions.
+    """
+
+    def __init__(
+        self,
+        forecast: Forecast,
+        pace: Pace,
+        work: Workload,
+        asked: Mapping[str, Value] = Choice(),
+        on_all_ranks: Callable[[int], int] = int,
+    ) -> None:
+        if callable(work):
+            work, asked = work(pace._work)
+        work = work.of_batch(forecast.batch_rows(forecast.shape.rows), forecast.shape.length)
+        self._is_packed = forecast.data_rows(1) is None
+        if self._is_packed:
+            work = replace(work, splitting="whole")
+        self._forecast = forecast
+        self._pace = pace
+        self._asked = asked
+        self._on_all_ranks = on_all_ranks
+        self._candidates = candidates_for(work, asked)
+        self._levers = [lever for lever in LEVERS if lever.setting in self._candidates]
+        # Each value of these needs probes of its own, which are slow. So the search skips as many as it can.
+        self._probed = [lever.setting for lever in self._levers if not lever.has_formula]
+        self._times: dict[Choice, int] = {}
 
     def fastest(self, limit: int) -> Fit | None:
-        menu, forecast = self._menu, self._forecast
-        untouched = Choice(menu.most_rows, menu.chunks[0], menu.counts[0])
-        if self._excess(forecast, untouched, limit) <= 0:  # so a budget that is large enough changes nothing
-            return self._fit(forecast, untouched)
-        for sizes in ([menu.most_rows], self._sizes()[1:]) if menu.keeps_rows else (self._sizes(),):
-            if choice := self._search(forecast, sizes, limit):
-                return self._fit(forecast, self._with_most_rows(forecast, choice, limit))
-        return None
+        """Return the fastest choice that fits. A value that the user has set is changed only if nothing else fits."""
+        untouched = Choice(**{setting: values[0] for setting, values in self._candidates.items()})
+        if self._excess(untouched, limit) <= 0:  # so a budget that is large enough changes nothing
+            return self._fit(untouched)
+        as_asked = dict(self._candidates)
+        for setting, values in self._candidates.items():
+            if self._asked.get(setting) is not None:
+                as_asked[setting] = values[:1]
+        choice = self._search(as_asked, limit)
+        if choice is None and as_asked != self._candidates:
+            choice = self._search(self._candidates, limit)
+        if choice is None:
+            return None
+        return self._fit(self._heaviest_as_fast(choice, limit))
 
-    def least(self, *, with_evaluation: bool = True) -> tuple[int, Choice]:
-        """The smallest budget that would be accepted, with its choice."""
-        menu = self._menu
-        sizes = {menu.most_rows, self._sizes()[-1]}
-        chunks = dict.fromkeys([menu.chunks[0], *menu.chunks[1:2]])
-        choices = itertools.starmap(Choice, itertools.product(sizes, chunks, sorted({menu.counts[0], menu.counts[-1]})))
-        forecast = self._forecast if with_evaluation else replace(self._forecast, evaluation=None)
-        return min(((self._need(forecast, each), each) for each in choices), key=lambda pair: pair[0])
-
-    def _sizes(self) -> list[int | None]:
-        """Largest first: the least size for each number of parts."""
-        most, forecast = self._menu.most_rows, self._forecast
-        if most is None or forecast.data_rows(1) is None:
-            return [most]
-        rows = forecast.batch_rows(forecast.shape.rows)
-        sizes = {math.ceil(rows / parts) for parts in range(1, rows + 1)}
-        return [most, *sorted((size for size in sizes if size < most), reverse=True)]
-
-    def _search(self, forecast: Forecast, sizes: Sequence[int | None], limit: int) -> Choice | None:
-        """From the fastest on. Each count of blocks needs probes of its own, so those that cannot do are skipped."""
-        order, counts = itertools.count(), self._menu.counts
-        first = (Choice(size, chunk, counts[0]) for size in sizes for chunk in self._menu.chunks)
-        queue = sorted((self._time(forecast.splits_backbone, choice), next(order), choice) for choice in first)
-        while queue:
-            *_, choice = heapq.heappop(queue)
-            if (excess := self._excess(forecast, choice, limit)) <= 0:
-                return choice
-            fullest, left = replace(choice, recompute_layers=counts[-1]), counts[-1] - choice.recompute_layers
-            if left and (spare := -self._excess(forecast, fullest, limit)) >= 0:
-                saved = max(excess + spare, self._activations_saved(forecast, choice, fullest))
-                choice = replace(choice, recompute_layers=choice.recompute_layers + math.ceil(left * excess / saved))
-                heapq.heappush(queue, (self._time(forecast.splits_backbone, choice), next(order), choice))
-        return None
-
-    def _activations_saved(self, forecast: Forecast, choice: Choice, other: Choice) -> int:
-        saved = 0
-        with contextlib.suppress(PlanningError):
-            saved = forecast.timeline(choice).activations - forecast.timeline(other).activations
-        return self._agreed(saved)
-
-    def _with_most_rows(self, forecast: Forecast, choice: Choice, limit: int) -> Choice:
-        """Evaluation's batches, and an epoch's last, may then need fewer parts."""
-        if not (size := choice.micro_batch_size):
-            return choice
-        larger = range(size + 1, min((each for each in self._sizes() if each and each > size), default=size))
-        more = bisect.bisect(
-            larger, 0, key=lambda rows: self._excess(forecast, replace(choice, micro_batch_size=rows), limit)
-        )
-        return replace(choice, micro_batch_size=size + more)
-
-    def _excess(self, forecast: Forecast, choice: Choice, limit: int) -> int:
-        """A lower bound where the tensors alone are too large: a device's margin is slow to work out."""
-        excess = _NEVER
-        with contextlib.suppress(PlanningError):
-            beyond = forecast.peak(choice) - limit
-            excess = beyond if beyond > 0 and forecast.room.device != "cpu" else beyond + forecast.margin(choice)
-        return self._agreed(excess)
-
-    def _need(self, forecast: Forecast, choice: Choice) -> int:
-        need = _NEVER
-        with contextlib.suppress(PlanningError):
-            need = forecast.peak(choice) + forecast.margin(choice)
-        return self._agreed(need)
-
-    def _time_of(self, splits_backbone: bool, choice: Choice) -> int:
-        """Each block costs the same, so only the ends of their range are probed."""
-        counts, count = self._menu.counts, choice.recompute_layers
-        if counts[0] < count < counts[-1]:
-            fewest, most = (
-                self._time(splits_backbone, replace(choice, recompute_layers=counts[end])) for end in (0, -1)
-            )
-            return fewest + (most - fewest) * (count - counts[0]) // (len(counts) - 1)
-        time = _NEVER
-        with contextlib.suppress(PlanningError):
-            time = self._pace.nanoseconds(replace(self._forecast, splits_backbone=splits_backbone), choice)
-        return self._agreed(time)
-
-    def _fit(self, forecast: Forecast, choice: Choice) -> Fit:
-        slowdown = 1.0
-        if forecast.splits(choice) or choice.loss_chunk_size or choice.recompute_layers:
-            # If the plain pass is too large even to probe, the largest chunks come closest to it.
-            wholes = (
-                Choice(None, chunk, count) for count in (0, self._menu.counts[-1]) for chunk in (None, CHUNKS[-1])
-            )
-            plain = next(time for each in (*wholes, choice) if (time := self._time(False, each)) < _NEVER)
-            slowdown = round(self._time(forecast.splits_backbone, choice) / plain, 2)
-        return Fit(
-            choice.micro_batch_size,
-            choice.loss_chunk_size,
-            choice.recompute_layers,
-            peak=forecast.peak(choice),
-            margin=forecast.margin(choice),
-            slowdown=slowdown,
-        )
+    def least(self, *, with_evaluation: bool = True) -> LeastBudget:
+        """Return the smallest budget that would be accepted. A lever can also raise the peak, so each is tried off."""
+        forecast = self._forecast
+        if not with_evaluation:
+            forecast = replace(forecast, evaluation=None)
+        ends = {setting: [values[0], values[-1]] for setting, values in self._candidates.items()}
+        budgets = [LeastBudget(self._need(forecast, choice), choice) for choice in _combinations(ends)]
+        return min(budgets, key=lambda budget: budget.bytes)
 
     def refusal(self, limit: int, layout: Layout) -> str:
-        """After `fastest` has found nothing: the least that would fit, and what else would help."""
-        (need, choice), (training_needs, lightest) = self.least(), self.least(with_evaluation=False)
+        """Say, after `fastest` has found nothing, what the least budget is and what else would help."""
         forecast = self._forecast
-        peak = forecast.peak(choice)  # if there is no forecast at all, this says why
-        length = f" of length {forecast.shape.length}" if forecast.shape.length > 1 else ""
-        what = f"one sample{length}" if choice.micro_batch_size == 1 else f"the batch{length}"
-        levers = replace(choice, micro_batch_size=None)
+        least = self.least()
+        for_training = self.least(with_evaluation=False)
+        peak = forecast.peak(least.choice)  # if there is no forecast at all, this raises with the reason
+        subject = "one sample" if least.choice.micro_batch_size == 1 else "the batch"
+        if forecast.shape.length > 1:
+            subject += f" of length {forecast.shape.length}"
+        if least.choice.in_whole_batches():
+            subject += f" with {least.choice.in_whole_batches()}"
         sentences = [
-            f"Nothing fits a budget of {format_bytes(limit)}. The least that would is {_rounded_up(need)}: "
-            f"{what}{'' if levers == Choice() else f' with {levers}'} needs {format_bytes(peak)} of tensors and a "
-            f"margin of {format_bytes(need - peak)}."
+            f"Nothing fits a budget of {format_bytes(limit)}. The least that would is {_rounded_up(least.bytes)}: "
+            f"{subject} needs {format_bytes(peak)} of tensors and a margin of {format_bytes(least.bytes - peak)}."
         ]
-        if forecast.data_rows(1) is None:
+        if self._is_packed:
             sentences.append(PACKED)
-        if training_needs < need:
+        if for_training.bytes < least.bytes:
             sentences.append(
-                f"Without evaluation, {_rounded_up(training_needs)} would do. If predictions are the cause, shrink "
+                f"Without evaluation, {_rounded_up(for_training.bytes)} would do. If predictions are the cause, shrink "
                 "them with preprocess_logits_for_metrics, or set eval_accumulation_steps."
             )
-        if training_needs > limit:
-            shorter = _shorter_rows(forecast, lightest, limit)
-            helps = [*shorter, *ways_to_hold_less(forecast.steady, layout)]
-            sentences.append(f"What else would help: {'; '.join(helps)}.")
+        if for_training.bytes > limit:
+            shorter = _shorter_samples(forecast, for_training.choice, limit)
+            remedies = [*shorter, *ways_to_hold_less(forecast.steady, layout)]
+            sentences.append(f"What else would help: {'; '.join(remedies)}.")
         return " ".join(sentences)
 
+    def _search(self, candidates: Candidates, limit: int) -> Choice | None:
+        """Try choices from the fastest on. Of two that are equally fast, the lighter comes first."""
+        starts = {}
+        for setting, values in candidates.items():
+            starts[setting] = [values[0]]
+            if setting not in self._probed:
+                starts[setting] += reversed(values[1:])
+        order = itertools.count()
+        queue = sorted((self._time(choice), next(order), choice) for choice in _combinations(starts))
+        while queue:
+            _, _, choice = heapq.heappop(queue)
+            excess = self._excess(choice, limit)
+            if excess <= 0:
+                return choice
+            for lighter in self._next_to_probe(choice, candidates, excess, limit):
+                heapq.heappush(queue, (self._time(lighter), next(order), lighter))
+        return None
 
-def _shorter_rows(forecast: Forecast, choice: Choice, limit: int) -> Iterator[str]:
+    def _next_to_probe(self, choice: Choice, candidates: Candidates, excess: int, limit: int) -> Iterator[Choice]:
+        """Move each probed lever as far as it takes to lose `excess` bytes, if each of its values saves the same."""
+        lightest = choice.with_values(**{setting: candidates[setting][-1] for setting in self._probed})
+        if lightest == choice or self._excess(lightest, limit) > 0:
+            return
+        for setting in self._probed:
+            values = candidates[setting]
+            further = values[_place_of(choice.get(setting), values) + 1 :]
+            if not further:
+                continue
+            at_its_end = choice.with_values(**{setting: further[-1]})
+            saved = max(excess - self._excess(at_its_end, limit), self._activations_saved(choice, at_its_end), excess)
+            steps = math.ceil(len(further) * excess / saved)
+            yield choice.with_values(**{setting: further[steps - 1]})
+
+    def _heaviest_as_fast(self, choice: Choice, limit: int) -> Choice:
+        for lever in self._levers:
+            if lever.setting in choice:
+                values = lever.equally_fast(choice[lever.setting], self._candidates[lever.setting])
+                heavier = [choice.with_values(**{lever.setting: value}) for value in values]
+                fitting = bisect.bisect(heavier, 0, key=lambda each: self._excess(each, limit))
+                choice = [choice, *heavier][fitting]
+        return choice
+
+    def _fit(self, choice: Choice) -> Fit:
+        slowdown = 1.0
+        if self._forecast.splits(choice) or choice.in_whole_batches():
+            # The plain pass may be too large even to probe.
+            times = map(self._time, [Choice(), *ever_lighter_passes(self._candidates), choice])
+            plain_time = next(time for time in times if time < _NEVER)
+            slowdown = round(self._time(choice) / plain_time, 2)
+        return Fit(choice, self._forecast.peak(choice), self._forecast.margin(choice), slowdown)
+
+    def _excess(self, choice: Choice, limit: int) -> int:
+        forecast = self._forecast
+
+        def own_excess() -> int:
+            of_tensors = forecast.peak(choice) - limit
+            if of_tensors > 0 and forecast.room.device != "cpu":
+                return of_tensors  # a lower bound will do, since a device's margin is slow to work out
+            return of_tensors + forecast.margin(choice)
+
+        return self._agreed(own_excess, without_forecast=_NEVER)
+
+    def _need(self, forecast: Forecast, choice: Choice) -> int:
+        return self._agreed(lambda: forecast.peak(choice) + forecast.margin(choice), without_forecast=_NEVER)
+
+    def _activations_saved(self, choice: Choice, lighter: Choice) -> int:
+        timeline = self._forecast.timeline
+        return self._agreed(lambda: timeline(choice).activations - timeline(lighter).activations, without_forecast=0)
+
+    def _time(self, choice: Choice) -> int:
+        if choice not in self._times:
+            self._times[choice] = self._forecast_time(choice)
+        return self._times[choice]
+
+    def _forecast_time(self, choice: Choice) -> int:
+        """Only the ends of a probed lever's range are probed. Each value in between adds the same."""
+        for setting in self._probed:
+            values = self._candidates[setting]
+            place = _place_of(choice.get(setting), values)
+            if 0 < place < len(values) - 1:
+                fastest = self._time(choice.with_values(**{setting: values[0]}))
+                slowest = self._time(choice.with_values(**{setting: values[-1]}))
+                return fastest + (slowest - fastest) * place // (len(values) - 1)
+        return self._agreed(lambda: self._pace.nanoseconds(self._forecast, choice), without_forecast=_NEVER)
+
+    def _agreed(self, figure: Callable[[], int], *, without_forecast: int) -> int:
+        try:
+            own = figure()
+        except PlanningError:
+            own = without_forecast
+        return self._on_all_ranks(own)
+
+
+def _combinations(candidates: Candidates) -> list[Choice]:
+    combinations = itertools.product(*candidates.values())
+    choices = (Choice(**dict(zip(candidates, values, strict=True))) for values in combinations)
+    return list(dict.fromkeys(choices))
+
+
+def _place_of(value: Value, values: Sequence[Value]) -> int:
+    if not value:
+        return 0
+    return values.index(value)
+
+
+def _shorter_samples(forecast: Forecast, choice: Choice, limit: int) -> Iterator[str]:
     def need(length: int) -> int:
         shape = Shape(forecast.shape.rows, length)
         return forecast.peak(choice, shape) + forecast.margin(choice, shape)
 
-    if forecast.can_resize and (longest := bisect.bisect(range(1, forecast.shape.length), limit, key=need)):
-        yield f"shorter samples, of at most {longest} tokens, fit"
+    if forecast.can_resize:
+        longest = bisect.bisect(range(1, forecast.shape.length), limit, key=need)
+        if longest:
+            yield f"shorter samples, of at most {longest} tokens, fit"
 
 
 def ways_to_hold_less(steady: Steady, layout: Layout) -> Iterator[str]:
-    if (trained := steady.gradients + steady.optimizer) > steady.parameters / 10:
-        yield f"LoRA or frozen layers free up to {format_bytes(trained)} of gradients and optimizer state"
+    """Name what would shrink the tensors that stay between steps, which no lever can."""
+    for_training = steady.gradients + steady.optimizer
+    if for_training > steady.parameters / 10:
+        yield f"LoRA or frozen layers free up to {format_bytes(for_training)} of gradients and optimizer state"
     if steady.optimizer and (layout.may_shard or layout.world_size == 1):
         cards = max(layout.data_degree, 2)
         freed = format_bytes(steady.optimizer - steady.optimizer // cards)
@@ -212,6 +260,18 @@ def ways_to_hold_less(steady: Steady, layout: Layout) -> Iterator[str]:
 
 
 def _rounded_up(size: int) -> str:
-    """As a budget, the text must not be less than `size`."""
+    """Format a size so that, given as a budget, the text is not less than it."""
     raised = (format_bytes(size + size * step // 1000) for step in itertools.count())
     return next(text for text in raised if parse_budget(text).of(0) >= size)
+
+
+CHUNKS = tuple(2**power for power in range(3, 11))
+
+
+def Menu(rows: int, chunks: Sequence[Value], counts: range, keeps_rows: bool) -> Any:  # noqa: N802
+    asked = {
+        "micro_batch_size": rows if keeps_rows else None,
+        "loss_chunk_size": (chunks[0] or 0) if len(chunks) == 1 else None,
+        "recompute_layers": counts[0] if len(counts) == 1 else None,
+    }
+    return lambda work: (work, asked)

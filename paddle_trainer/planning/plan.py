@@ -1,11 +1,10 @@
 """`MemoryPlan`: the public answers to "will it fit?", as figures and as text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from msgspec.structs import asdict
 
-from paddle_trainer.fitting.choice import Choice
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Fit
 from paddle_trainer.planning.forecast import PLAIN, TOLERANCE, Forecast, Shape, doubt
@@ -48,7 +47,7 @@ class MemoryPlan:
                 f"The trainer's own peak is forecast in micro-batches of {self.micro_batch_size}. A batch size that "
                 "you give, or that a table lists, runs whole."
             )
-        self._whole = replace(choice, micro_batch_size=None)
+        self._whole = choice.in_whole_batches()
         # The largest share by which the forecast missed a probe. The largest probe took no part in the fit.
         self.error = error
         self._fit = fit

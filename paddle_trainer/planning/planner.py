@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
+import msgspec
 import paddle
 
-from paddle_trainer.arguments import option, tracing_options
+from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.attention import MASK_ALIGNMENT
 from paddle_trainer.compat.autograd import has_gradient_hooks
@@ -22,15 +23,18 @@ from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_random_state
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.fitting.choice import Choice
 from paddle_trainer.layout import Layout
-from paddle_trainer.levers.chunked_loss.head import can_chunk, find_head
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.levers.choice import Choice, asked_values, candidates_for, ever_lighter_passes
+from paddle_trainer.levers.chunked_loss.head import can_chunk
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code.provenance import layers_of, obstacle_among, unknown_code
+from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.recompute.blocks import recomputing, repeated_blocks
+from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, ProbeTooLargeError, in_brief
-from paddle_trainer.planning.chooser import CHUNKS, Chooser, Fit, Menu
+from paddle_trainer.planning.chooser import Chooser, Fit
 from paddle_trainer.planning.forecast import TOLERANCE, Forecast, Shape, doubt
 from paddle_trainer.planning.growth import FittedPass
 from paddle_trainer.planning.lockstep import Lockstep
@@ -133,8 +137,9 @@ class Planner:
         }
         with self._probing() as stage:
             self._samples, self.notes = _read_samples(trainer) if first_batch is None else (samples_of(first_batch), [])
-            self._samples.probe_up_to(-stage.lockstep.largest(-self._samples.longest_probe))
-            self._menu = self._make_menu(stage.lockstep)
+            self._samples.probe_up_to(stage.lockstep.ranks.smallest(self._samples.longest_probe))
+            self._asked = asked_values(trainer.args)
+            self._work = self._agreed_workload(stage.lockstep)
             first, fitted = self._first_pass()
             # Now, because further probes add to what a trainer keeps, such as DPO's metrics.
             steady = steady_after_probes(trainer, stage.set_aside, fitted.alignment, self.notes)
@@ -159,15 +164,13 @@ class Planner:
 
     def plan(self, fit: Fit | None = None) -> MemoryPlan:
         """Of the trainer as its arguments have it, or under a budget's choice."""
-        choice = fit.choice if fit else Choice.of(self._trainer.args)
+        choice = fit.choice if fit else Choice.of(self._trainer.args).forecast_part()
         forecasts = {self._recompute: self._under_budget(fit) if fit else self.forecast}
         if self._other_recompute:
             switched = partial(self._pass, switches_recompute=True)
             forecasts[not self._recompute] = replace(forecasts[self._recompute], passes=switched)
         with self._probing():  # while all ranks are here
-            for forecast, each in itertools.product(
-                forecasts.values(), (choice, replace(choice, micro_batch_size=None))
-            ):
+            for forecast, each in itertools.product(forecasts.values(), (choice, choice.in_whole_batches())):
                 with contextlib.suppress(PlanningError):  # it is raised again when that figure is asked for
                     forecast.peak(each)
         return MemoryPlan(
@@ -186,7 +189,7 @@ class Planner:
             if not self.is_reliable:
                 raise PlanningError(doubt(self._error))
             forecast = self._under_budget()
-            chooser = Chooser(forecast, self._pace, self._menu_for(forecast), stage.lockstep.largest)
+            chooser = Chooser(forecast, self._pace, self._work, self._asked, stage.lockstep.ranks.largest)
             if (fit := chooser.fastest(limit)) is None:
                 raise PlanningError(" ".join([chooser.refusal(limit, self._layout), *self._levers_left_alone()]))
             return self._with_evaluation_rows(fit, limit, stage.lockstep)
@@ -198,16 +201,17 @@ class Planner:
         for rows in (None, *reversed(range(1, fit.micro_batch_size or 1))):
             fit = replace(fit, evaluation_rows=rows)
             fit = replace(fit, margin=self._under_budget(fit).margin(fit.choice))
-            if lockstep.largest(fit.peak + fit.margin - limit) <= 0:
+            if lockstep.ranks.largest(fit.peak + fit.margin - limit) <= 0:
                 break
         return fit
 
     def refit(self, limit: int, fit: Fit, shape: Shape) -> Fit | None:
         """For a larger batch in the middle of training, where nothing can be probed: the same levers, on fewer rows."""
         forecast = replace(self._under_budget(), shape=shape, passes=self._known_pass)
-        count = fit.recompute_layers
-        rows = fit.micro_batch_size if self._under_budget().splits(fit.choice) else self._menu_for(forecast).most_rows
-        return Chooser(forecast, self._pace, Menu(rows, [fit.loss_chunk_size], range(count, count + 1))).fastest(limit)
+        kept: dict[str, int | None] = {lever.setting: fit.choice.get(lever.setting, 0) for lever in LEVERS}
+        if not self._under_budget().splits(fit.choice):
+            kept["micro_batch_size"] = self._asked["micro_batch_size"]
+        return Chooser(forecast, self._pace, self._work, kept).fastest(limit)
 
     def bytes_of(self, shape: Shape) -> int:
         """Of a batch."""
@@ -226,27 +230,24 @@ class Planner:
             evaluation=evaluation if self.evaluates_in_training else None,
         )
 
-    def _make_menu(self, lockstep: Lockstep) -> Menu:
-        trainer, asked = self._trainer, tracing_options(self._trainer.args)
-        has_head = not lockstep.largest(int(not (can_chunk(trainer) and find_head(trainer.model))))
-        chunks = [None, *CHUNKS * has_head] if asked.loss_chunk_size is None else [asked.loss_chunk_size or None]
+    def _agreed_workload(self, lockstep: Lockstep) -> Workload:
+        """Describe the model by what every rank that probes with this one can do."""
+        trainer, ranks = self._trainer, lockstep.ranks
+        work = workload_of(trainer.model, self._layout)
         blocks = repeated_blocks(trainer.model).values()
         are_upstreams = not any(obstacle_among(tree(block), training=True) for block in blocks)
-        most = -lockstep.largest(-len(blocks) if are_upstreams else 0)
-        count = asked.recompute_layers
-        counts = range(most + 1) if count is None else range(count, count + 1)
-        return Menu(asked.micro_batch_size, chunks, counts, keeps_rows=asked.micro_batch_size is not None)
-
-    def _menu_for(self, forecast: Forecast) -> Menu:
-        rows = forecast.batch_rows(forecast.shape.rows)
-        most = None if self._layout.micro_batch_refusal else min(self._menu.most_rows or rows, rows)
-        return replace(self._menu, most_rows=most)
+        model = msgspec.structs.replace(
+            work.model,
+            can_chunk=bool(ranks.smallest(work.model.words > 0 and can_chunk(trainer))),
+            blocks=work.model.blocks[: ranks.smallest(len(blocks))],
+        )
+        return replace(work, model=model, can_recompute=bool(ranks.smallest(are_upstreams)))
 
     def _levers_left_alone(self) -> Iterator[str]:
-        args = self._trainer.args
-        for name in ("loss_chunk_size", "recompute_layers"):
-            if (value := option(args, name)) is not None:
-                yield f"{name}={value} is left as you set it."
+        for lever in LEVERS:
+            value = self._asked[lever.setting]
+            if lever.is_forecast and not lever.may_change(value):
+                yield f"{lever.setting}={value} is left as you set it."
         yield from dict.fromkeys(str(each) for each in self._fitted.values() if isinstance(each, PlanningError))
 
     def _forecast(self, steady: Steady, batches_in_step: int) -> Forecast:
@@ -286,10 +287,7 @@ class Planner:
 
     def _first_pass(self) -> tuple[Choice, FittedPass]:
         """The user's own, or if that is too large even to probe, a smaller one."""
-        chunks, counts = self._menu.chunks, self._menu.counts
-        own, *smaller = dict.fromkeys(
-            Choice(None, *pair) for pair in ((chunks[0], counts[0]), (chunks[-1], counts[0]), (chunks[-1], counts[-1]))
-        )
+        own, *smaller = ever_lighter_passes(candidates_for(self._work, self._asked))
         try:
             return own, self._pass(own)
         except ProbeTooLargeError:
@@ -367,9 +365,9 @@ class Planner:
     def _evaluation_room(self, rows: int | None, choice: Choice) -> int:
         """In micro-batches of `rows`, or else of the choice's size. With a backbone in parts, heads see all rows."""
         size = None if self._splits_backbone["prediction_step"] else rows or choice.micro_batch_size
-        choice = replace(choice, micro_batch_size=size)
+        choice = choice.with_values(micro_batch_size=size)
         try:
-            rises = [rise(replace(choice, recompute_layers=0)) for rise in self._evaluations_under(choice)]
+            rises = [rise(choice.with_values(recompute_layers=0)) for rise in self._evaluations_under(choice)]
         except Exception as error:
             if is_device_error(error):
                 raise

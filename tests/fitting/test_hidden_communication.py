@@ -13,7 +13,7 @@ import pytest
 from paddle import _C_ops, _legacy_C_ops
 from paddle.nn import functional
 
-from paddle_trainer.compat.communication import hearing_of_communication, hearing_of_kernels
+from paddle_trainer.compat.communication import hearing_of_communication, subscribed_to_communication
 from paddle_trainer.levers.known_code.families import mixing_among
 from paddle_trainer.levers.offload.cap import Cap, Ceiling
 from paddle_trainer.levers.recompute.blocks import recomputing
@@ -274,7 +274,7 @@ def hear_each_way():
 
     heard = {name: outcome(hearing_of_communication(lambda: stop("heard")), call) for name, call in methods.items()}
     for name, call in (kernels | alone).items():
-        heard[name] = outcome(hearing_of_kernels(lambda kernel: stop(list(kernel.ranks))), call)
+        heard[name] = outcome(subscribed_to_communication(lambda kernel: stop(list(kernel.ranks))), call)
     paddle.distributed.barrier()
     return heard, dict.fromkeys(methods, "heard") | dict.fromkeys(kernels, "[0, 1]") | dict.fromkeys(alone, "ran")
 

@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 from paddle_trainer.analysis.summary import summarize
-from paddle_trainer.fitting.choice import Choice
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.trace.records import Failure, MicroBatch
 from paddle_trainer.training.mixin import adapter_of
 from paddle_trainer.units import MIB
@@ -171,7 +171,9 @@ def test_a_rank_recovers_by_itself(start_on_device, tmp_path, layout):
 def train_under_unequal_choices(output_dir, mode, applies):
     trainer = mode.trainer(output_dir, **test_modes.LIKE_SGD | {"skip_memory_metrics": False})
     if applies:
-        choice = [Choice(recompute_layers=1), Choice(2, 8)][paddle.distributed.get_rank()]
+        choice = [Choice(recompute_layers=1), Choice(micro_batch_size=2, loss_chunk_size=8)][
+            paddle.distributed.get_rank()
+        ]
         trainer.args.auto_micro_batch = True
         budget = adapter_of(trainer).budget
         budget.steering = lambda levers, batch: contextlib.nullcontext(levers.start_from(choice))

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.fitting import exchange
+from paddle_trainer.fitting import ranks
 from tests.fitting import cases
 from tests.fitting.test_recovery import Hungry, build, limited
 from tests.support import models, stack
@@ -12,8 +12,8 @@ from tests.support.ranks import run_ranks, start_ranks
 
 
 def train_whole_and_split(output_dir, **arguments):
-    averagings, average = [], exchange.fused_allreduce_gradients_with_group
-    exchange.fused_allreduce_gradients_with_group = lambda *args: averagings.append(average(*args))
+    averagings, average = [], ranks.average_gradients
+    ranks.average_gradients = lambda *args: averagings.append(average(*args))
     results, synchronising_passes = [], []
     for size in (None, 3):
         model = models.llama()
@@ -30,12 +30,12 @@ def train_whole_and_split(output_dir, **arguments):
 
 
 def test_gradients_are_averaged_once_a_step_and_match_the_unsplit_run(start_child, tmp_path):
-    ranks = run_ranks(start_child, train_whole_and_split, tmp_path)
-    for whole, split, averagings, synchronised_in_a_pass in ranks:
+    results = run_ranks(start_child, train_whole_and_split, tmp_path)
+    for whole, split, averagings, synchronised_in_a_pass in results:
         cases.assert_same_training(split, whole)
         assert cases.distance(split["weights"], whole["weights"]) < 1e-5
         assert (averagings, synchronised_in_a_pass) == (2, False)
-    np.testing.assert_array_equal(ranks[0][1]["weights"], ranks[1][1]["weights"])
+    np.testing.assert_array_equal(results[0][1]["weights"], results[1][1]["weights"])
 
 
 def train_sharded(output_dir, size):

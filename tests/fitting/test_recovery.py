@@ -13,9 +13,9 @@ import pytest
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.capture import recorder
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.fitting.backoff import Backoff
-from paddle_trainer.fitting.choice import Choice
+from paddle_trainer.fitting.controller import Backoff
 from paddle_trainer.host.resident import KernelResident, trim_heap
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.trace.records import Failure, Limit, MicroBatch
 from paddle_trainer.training import program
@@ -117,7 +117,7 @@ def test_a_failure_in_a_window_gives_the_run_that_was_split_from_the_start(reque
 
 def fail_after_a_budget_resized_the_window(output_dir):
     def resize(state, **_):
-        adapter_of(trainer).fitter._training.start_from(Choice(BATCH))
+        adapter_of(trainer).fitter._training.start_from(Choice(micro_batch_size=BATCH))
 
     arguments = {"widths": [1, 2], "gradient_accumulation_steps": 2, "max_steps": 1}
     expected = cases.train(build(output_dir / "split", Hungry(24), micro_batch_size=4, **arguments))

@@ -8,7 +8,7 @@ import pytest
 from paddle.nn import functional
 
 from paddle_trainer.arguments import TracingArguments
-from paddle_trainer.fitting.exchange import refuse_unsupported_modes
+from paddle_trainer.levers.micro_batch.lever import MicroBatchLever
 from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from tests.fitting import cases
 from tests.fitting.test_recovery import half
@@ -116,11 +116,11 @@ def refusals(output_dir):
         {"past_index": 2},
     ):
         args = stack.arguments(output_dir)
-        refuse_unsupported_modes(types.SimpleNamespace(args=args))
+        MicroBatchLever().check(2, types.SimpleNamespace(args=args))
         assert changes.keys() <= vars(args).keys()
         vars(args).update(changes)
         with pytest.raises(UnsplittableError) as refusal:
-            refuse_unsupported_modes(types.SimpleNamespace(args=args))
+            MicroBatchLever().check(2, types.SimpleNamespace(args=args))
         found.append(str(refusal.value))
     with pytest.raises(UnsplittableError):
         cases.build(output_dir, {}, past_index=2, auto_micro_batch=True)

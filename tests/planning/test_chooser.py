@@ -43,8 +43,9 @@ class Staircase:
 
 
 def search_and_try_all(seed):
-    from paddle_trainer.fitting.choice import Choice
-    from paddle_trainer.planning.chooser import CHUNKS, Chooser, Menu
+    from paddle_trainer.levers.choice import Choice, candidates_for
+    from paddle_trainer.levers.workloads import workload_of
+    from paddle_trainer.planning.chooser import Chooser
     from paddle_trainer.planning.forecast import Forecast, Shape
     from paddle_trainer.planning.margin import Room
     from paddle_trainer.planning.steady import Steady
@@ -65,10 +66,12 @@ def search_and_try_all(seed):
         passes=lambda choice: Staircase(choice, block, words),
         input_bytes=lambda _: 0,
     )
-    menu = Menu(rows, [None, *CHUNKS], range(BLOCKS + 1))
-    every = itertools.starmap(Choice, itertools.product(range(1, rows + 1), menu.chunks, menu.counts))
+    work = workload_of(models.llama(num_hidden_layers=BLOCKS))
+    candidates = candidates_for(work, {}) | {"micro_batch_size": range(1, rows + 1)}
+    assert [len(values) for values in candidates.values()] == [rows, 9, BLOCKS + 1]
+    every = (Choice(**dict(zip(candidates, values, strict=True))) for values in itertools.product(*candidates.values()))
     needs = {choice: forecast.peak(choice) + forecast.margin(choice) for choice in every}
-    chooser, least = Chooser(forecast, SimpleNamespace(nanoseconds=time), menu), min(needs.values())
+    chooser, least = Chooser(forecast, SimpleNamespace(nanoseconds=time), work, {}), min(needs.values())
     assert (chooser.least()[0], chooser.fastest(least - 1)) == (least, None)
     for limit in draw.sample(sorted(needs.values()), 5):
         picked = chooser.fastest(limit).choice
@@ -102,7 +105,7 @@ def fit(budget, **arguments):
     from paddle_trainer.planning import PlanningError
 
     try:
-        return vars(long_row(**arguments).plan_memory().fit(budget))
+        return long_row(**arguments).plan_memory().fit(budget)
     except PlanningError as refusal:
         return str(refusal)
 
@@ -110,13 +113,13 @@ def fit(budget, **arguments):
 @stack.needs_paddlenlp_3
 def test_a_row_that_needs_both_other_levers_gets_them_and_the_same_weights(on_device):
     found = on_device(fit, 5 * MIB)
-    chunk, count = found["loss_chunk_size"], found["recompute_layers"]
+    chunk, count = found.loss_chunk_size, found.recompute_layers
     assert chunk
     assert count
-    assert found["peak"] + found["margin"] <= 5 * MIB
-    assert found["slowdown"] > 1
+    assert found.peak + found.margin <= 5 * MIB
+    assert found.slowdown > 1
     *_, real = on_device(train, 64 * MIB, loss_chunk_size=chunk, recompute_layers=count)
-    assert found["peak"] == pytest.approx(real, rel=2 * CLAIMED)
+    assert found.peak == pytest.approx(real, rel=2 * CLAIMED)
     weights, [line], _ = on_device(train, 5 * MIB, memory_budget="100%")
     assert re.search(r"with loss_chunk_size=\d+, recompute_layers=\d. Forecast: .* times the time", line)
     for name, expected in on_device(train, 64 * MIB)[0].items():
@@ -127,8 +130,8 @@ def test_a_row_that_needs_both_other_levers_gets_them_and_the_same_weights(on_de
 def test_sizes_that_the_user_set_are_kept(on_device):
     sizes = {"micro_batch_size": 2, "loss_chunk_size": 24}
     found = on_device(fit, 9 * MIB, batch=4, **sizes)
-    assert sizes.items() <= found.items()
-    assert found["recompute_layers"]  # though one row at a time would fit without
+    assert sizes.items() <= found.choice.items()
+    assert found.recompute_layers  # though one row at a time would fit without
     assert "recompute_layers=0 is left as you set it" in on_device(fit, 4 * MIB, recompute_layers=0)
 
 
