@@ -1,4 +1,4 @@
-"""Bytes and nanoseconds, as people read them and as they write them."""
+"""Formats bytes and nanoseconds for people, and parses the numbers that they write."""
 
 import re
 from dataclasses import dataclass
@@ -53,12 +53,17 @@ class Budget:
     is_share: bool = False
 
     def of(self, capacity: int) -> int:
-        return int(self.amount * capacity if self.is_share else self.amount)
+        """Return the bytes that it stands for, in a memory of this capacity."""
+        if self.is_share:
+            return int(self.amount * capacity)
+        return int(self.amount)
 
 
 def parse_budget(text: object, name: str = "budget") -> Budget:
-    """Raises a ValueError that calls the value `name` and lists the accepted forms."""
-    match = _AMOUNT.fullmatch(text.strip()) if isinstance(text, str) and len(text) <= _LONGEST else None
+    """Parse a size such as "20GiB" or "90%". Raises a ValueError that calls it `name` and lists the accepted forms."""
+    match = None
+    if isinstance(text, str) and len(text) <= _LONGEST:
+        match = _AMOUNT.fullmatch(text.strip())
     if match is None or match[2].lower() not in (*_UNITS, "%"):
         raise ValueError(f"{name} needs a number and its unit, not {text!r:.{_LONGEST}}. {_FORMS}")
     number, unit = Fraction(match[1]), match[2].lower()
@@ -72,14 +77,14 @@ def parse_budget(text: object, name: str = "budget") -> Budget:
 
 
 def positive_number(name: str, value: object) -> float:
-    """Raises a ValueError that calls the value `name`."""
+    """Return a number above 0 as a float. Raises a ValueError that calls the value `name`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}")
     return float(value)
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    """Takes NumPy's integers too. Raises a ValueError that calls the value `name`."""
+    """Return an integer, Python's or NumPy's, as an int. Raises a ValueError that calls the value `name`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
     return int(value)

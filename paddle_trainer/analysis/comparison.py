@@ -1,4 +1,4 @@
-"""What changed between two runs, as `compare --json` prints it and docs/commands.md describes it."""
+"""Finds what changed between two runs, as `compare --json` prints it and docs/commands.md describes it."""
 
 import math
 import statistics
@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import asdict
 
-from paddle_trainer.analysis.figures import Figures, Finding, Status, Summary, block_pattern
+from paddle_trainer.analysis.figures import Finding, Status, Summary
+from paddle_trainer.analysis.layers import block_pattern
 from paddle_trainer.analysis.series import Buckets, StepBlock
 from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS
 from paddle_trainer.analysis.summary import summarize_traces
@@ -31,6 +33,8 @@ _SURE = 2.576  # standard deviations, which chance exceeds once in 200 times
 
 @dataclass(frozen=True)
 class StepSample:
+    """A run's steady steps, as a few blocks of neighbours."""
+
     steps: int
     blocks: list[float]  # the mean step of each, in nanoseconds
     phases: dict[str, float]  # the median block's mean for each phase
@@ -40,7 +44,7 @@ class StepSample:
         return statistics.median(self.blocks)
 
     def is_surely_slower_than(self, other: "StepSample") -> bool:
-        """By the Mann-Whitney test or, as a few steps can never pass it, by a gap wider than both runs' spread."""
+        """Apply the Mann-Whitney test or, as a few steps can never pass it, ask for a gap wider than both spreads."""
         pairs = len(self.blocks) * len(other.blocks)
         slower = sum((ours > theirs) + (ours == theirs) / 2 for ours in self.blocks for theirs in other.blocks)
         deviation = math.sqrt(pairs * (len(self.blocks) + len(other.blocks) + 1) / 12)
@@ -49,7 +53,7 @@ class StepSample:
 
 
 def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> StepSample | None:
-    """None if too few steps are left after the warm-up and the step on which layers were measured."""
+    """Sample the steps after the warm-up, but for the one that measured the layers. Returns None for too few."""
     steady_from = first_step + max(WARM_UP_STEPS, count // _WARM_UP_SHARE)
     stretches = Buckets(_STRETCHES, StepBlock.absorb)
     layer_step = None
@@ -63,10 +67,10 @@ def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> S
     if len(blocks) < FEWEST_STEADY_STEPS:
         return None
     timed = [block for block in blocks if block.timed]
-    phases = {
-        phase: statistics.median(block.phases[index] / block.timed for block in timed)
-        for index, phase in enumerate(PHASES if timed else ())
-    }
+    phases = {}
+    if timed:
+        for index, phase in enumerate(PHASES):
+            phases[phase] = statistics.median(block.phases[index] / block.timed for block in timed)
     return StepSample(sum(block.steps for block in blocks), [block.wall / block.steps for block in blocks], phases)
 
 
@@ -75,7 +79,7 @@ def _join(stretches: list[StepBlock]) -> list[StepBlock]:
     return [reduce(StepBlock.absorb, stretches[size * n // count : size * (n + 1) // count]) for n in range(count)]
 
 
-class Run(NamedTuple):
+class ComparedRun(NamedTuple):
     summary: Summary
     steps: StepSample | None  # of its slowest rank
     is_one_file: bool  # as opposed to a folder, which should hold every rank
@@ -83,21 +87,21 @@ class Run(NamedTuple):
 
     @property
     def has_all_arguments(self) -> bool:
-        """Format 1.0 kept only a few."""
+        """Whether its trace has every argument. Format 1.0 kept only a few."""
         return self.version > (1, 0)
 
 
-def read_run(traces: list[Trace], *, is_one_file: bool = False) -> Run:
-    """Reads every trace, and then the slowest rank's again."""
+def read_run(traces: list[Trace], *, is_one_file: bool = False) -> ComparedRun:
+    """Read every trace, and then the slowest rank's again."""
     summary = summarize_traces(traces)
     trace, rank = max(
         zip(traces, summary.ranks, strict=True), key=lambda pair: pair[1].steps.steady_seconds_per_step or 0
     )
     steps = sample_steps(trace, rank.steps.first or 1, rank.steps.count)
-    return Run(summary, steps, is_one_file, trace.whole_header().version)
+    return ComparedRun(summary, steps, is_one_file, trace.whole_header().version)
 
 
-class Side(Figures, kw_only=True, frozen=True):
+class Side(Struct, kw_only=True, frozen=True):
     run: str
     status: Status
     steps: int
@@ -105,32 +109,32 @@ class Side(Figures, kw_only=True, frozen=True):
     ranks: int
 
 
-class Setting(Figures, kw_only=True, frozen=True):
+class SettingChange(Struct, kw_only=True, frozen=True):
     a: object
     b: object
 
 
-class Change(Figures, kw_only=True, frozen=True):
+class FigureChange(Struct, kw_only=True, frozen=True):
     a: float | None
     b: float | None
     percent: float | None  # None unless both are known and `a` is above 0
 
 
-class Comparison(Figures, kw_only=True, frozen=True):
+class Comparison(Struct, kw_only=True, frozen=True):
     a: Side
     b: Side
-    settings: dict[str, Setting]  # only those that differ
+    settings: dict[str, SettingChange]  # only those that differ
     unknown_settings: list[str]  # whose hidden text may or may not differ
-    peak: dict[str, Change]  # of the highest rank, for each counter
-    breakdown: dict[str, Change]
-    layers: dict[str, Change]  # own activations with repeated blocks summed, the largest change first
-    time: dict[str, Change]  # seconds in a typical step
+    peak: dict[str, FigureChange]  # of the highest rank, for each counter
+    breakdown: dict[str, FigureChange]
+    layers: dict[str, FigureChange]  # own activations with repeated blocks summed, the largest change first
+    time: dict[str, FigureChange]  # seconds in a typical step
     new_findings: list[Finding]
     gone_findings: list[Finding]
     notes: list[str]  # why the two may not be comparable
 
 
-def compare(a: Run, b: Run) -> Comparison:
+def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
     before, after = a.summary, b.summary
     different = _different(_settings(a, b), _settings(b, a))
     unknown = [name for name, setting in different.items() if not _is_surely_different(setting, a, b)]
@@ -140,31 +144,33 @@ def compare(a: Run, b: Run) -> Comparison:
         settings={name: setting for name, setting in different.items() if name not in unknown},
         unknown_settings=unknown,
         peak=_changes(_peaks(before), _peaks(after)),
-        breakdown=_changes(*(asdict(run.breakdown) if run.breakdown else {} for run in (before, after))),
+        breakdown=_changes(_parts(before), _parts(after)),
         layers=_layer_changes(before, after),
         time=_changes(_times(a), _times(b)),
         new_findings=_findings_only_in(after, before),
         gone_findings=_findings_only_in(before, after),
-        notes=[*_caveats(before, after), *_older_format(a, b), *_hidden_text(unknown), *_gaps("A", a), *_gaps("B", b)],
+        notes=[*_caveats(before, after), *_hidden_text(unknown), *_gaps("A", a, b), *_gaps("B", b, a)],
     )
 
 
-def _side(run: Run) -> Side:
+def _side(run: ComparedRun) -> Side:
     summary, steady = run.summary, run.steps.steps if run.steps else 0
     return Side(
         run=summary.run, status=summary.status, steps=summary.steps.count, steady_steps=steady, ranks=len(summary.ranks)
     )
 
 
-def _change(a: float | None, b: float | None) -> Change:
-    return Change(a=a, b=b, percent=100 * (b - a) / a if a and a > 0 and b is not None else None)
+def _change(a: float | None, b: float | None) -> FigureChange:
+    if a is None or b is None or a <= 0:
+        return FigureChange(a=a, b=b, percent=None)
+    return FigureChange(a=a, b=b, percent=100 * (b - a) / a)
 
 
-def _changes(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, Change]:
+def _changes(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, FigureChange]:
     return {name: _change(a.get(name), b.get(name)) for name in dict.fromkeys([*a, *b])}
 
 
-def _comparable_arguments(run: Run, other: Run) -> dict[str, object]:
+def _comparable_arguments(run: ComparedRun, other: ComparedRun) -> dict[str, object]:
     arguments = run.summary.settings.arguments
     if other.has_all_arguments or not run.has_all_arguments:
         return arguments
@@ -172,7 +178,7 @@ def _comparable_arguments(run: Run, other: Run) -> dict[str, object]:
     return {name: value for name, value in arguments.items() if name in known}
 
 
-def _settings(run: Run, other: Run) -> dict[str, object]:
+def _settings(run: ComparedRun, other: ComparedRun) -> dict[str, object]:
     summary = run.summary
     settings, model = summary.settings, summary.settings.model
     return {
@@ -188,12 +194,12 @@ def _settings(run: Run, other: Run) -> dict[str, object]:
     }
 
 
-def _different(a: dict[str, object], b: dict[str, object]) -> dict[str, Setting]:
-    return {name: Setting(a=a.get(name), b=b.get(name)) for name in a | b if a.get(name) != b.get(name)}
+def _different(a: dict[str, object], b: dict[str, object]) -> dict[str, SettingChange]:
+    return {name: SettingChange(a=a.get(name), b=b.get(name)) for name in a | b if a.get(name) != b.get(name)}
 
 
-def _is_surely_different(setting: Setting, a: Run, b: Run) -> bool:
-    """Fingerprints under two keys differ whatever their text."""
+def _is_surely_different(setting: SettingChange, a: ComparedRun, b: ComparedRun) -> bool:
+    """Tell a change from fingerprints under two keys, which differ whatever their text."""
     key_a, key_b = key_of(setting.a), key_of(setting.b)
     if key_a == key_b:
         return True
@@ -205,22 +211,26 @@ def _is_surely_different(setting: Setting, a: Run, b: Run) -> bool:
 
 
 def _peaks(summary: Summary) -> dict[str, int]:
-    peaks = {}
-    for counter in ("tensor_bytes", "reserved_bytes", "rss_bytes", "workers_bytes"):
-        if sizes := [size for rank in summary.ranks if (size := getattr(rank.peak, counter))]:
-            peaks[counter] = max(sizes)
-    return peaks
+    counters = ("tensor_bytes", "reserved_bytes", "rss_bytes", "workers_bytes")
+    peaks = {counter: max(getattr(rank.peak, counter) or 0 for rank in summary.ranks) for counter in counters}
+    return {counter: size for counter, size in peaks.items() if size}
+
+
+def _parts(summary: Summary) -> dict[str, int]:
+    if summary.breakdown is None:
+        return {}
+    return asdict(summary.breakdown)
 
 
 def _own_activations(summary: Summary) -> Counter[str]:
-    """By a name without numbers even for a single block, so that models of different depths line up."""
+    """Sum activations by a name without numbers even for a single block, so that models of different depths line up."""
     sizes: Counter[str] = Counter()
     for layer in summary.layers:
         sizes[block_pattern(layer.name)] += layer.own_activation_bytes
     return sizes
 
 
-def _layer_changes(before: Summary, after: Summary) -> dict[str, Change]:
+def _layer_changes(before: Summary, after: Summary) -> dict[str, FigureChange]:
     if not (before.layers and after.layers):
         return {}
     a, b = _own_activations(before), _own_activations(after)
@@ -228,8 +238,10 @@ def _layer_changes(before: Summary, after: Summary) -> dict[str, Change]:
     return {name: _change(a.get(name), b.get(name)) for name in names if a[name] != b[name]}
 
 
-def _times(run: Run) -> dict[str, float]:
-    times = {"step": run.steps.typical, **run.steps.phases} if run.steps else {}
+def _times(run: ComparedRun) -> dict[str, float]:
+    if run.steps is None:
+        return {}
+    times = {"step": run.steps.typical, **run.steps.phases}
     return {name: time / SECOND for name, time in times.items()}
 
 
@@ -240,27 +252,20 @@ def _findings_only_in(one: Summary, other: Summary) -> list[Finding]:
 
 def _samples_per_step(summary: Summary) -> int | None:
     arguments = summary.settings.arguments
-    rows, passes = arguments.get("per_device_train_batch_size"), arguments.get("gradient_accumulation_steps", 1)
-    return rows * passes if isinstance(rows, int) and isinstance(passes, int) else None
+    samples, passes = arguments.get("per_device_train_batch_size"), arguments.get("gradient_accumulation_steps", 1)
+    if isinstance(samples, int) and isinstance(passes, int):
+        return samples * passes
+    return None
 
 
 def _caveats(a: Summary, b: Summary) -> Iterator[str]:
-    rows = _samples_per_step(a), _samples_per_step(b)
-    if None not in rows and rows[0] != rows[1]:
-        yield f"A step takes {rows[0]} samples a device in A and {rows[1]} in B, so it does not do the same work."
+    in_a, in_b = _samples_per_step(a), _samples_per_step(b)
+    if in_a is not None and in_b is not None and in_a != in_b:
+        yield f"A step takes {in_a} samples a device in A and {in_b} in B, so it does not do the same work."
     if a.status == b.status == "finished" and a.stages.keys() != b.stages.keys():
         yield f"The peaks cover different stages: {', '.join(a.stages)} in A; {', '.join(b.stages)} in B."
     if a.peak.tensor_bytes is b.peak.tensor_bytes is None:
         yield "Tensors were measured in neither run."
-    if a.steps.merged != b.steps.merged:
-        yield f"In {'A' if a.steps.merged else 'B'}, forward's time includes backward's."
-    if bool(a.layers) != bool(b.layers):
-        yield f"Layers were not measured in {'B' if a.layers else 'A'}."
-
-
-def _older_format(a: Run, b: Run) -> Iterator[str]:
-    if a.has_all_arguments != b.has_all_arguments:
-        yield f"{'B' if a.has_all_arguments else 'A'} has a trace of format 1.0, so only some arguments are compared."
 
 
 def _hidden_text(unknown: list[str]) -> Iterator[str]:
@@ -271,8 +276,15 @@ def _hidden_text(unknown: list[str]) -> Iterator[str]:
         )
 
 
-def _gaps(name: str, run: Run) -> Iterator[str]:
+def _gaps(name: str, run: ComparedRun, other: ComparedRun) -> Iterator[str]:
+    """Note what one run's trace lacks."""
     summary = run.summary
+    if summary.steps.merged and not other.summary.steps.merged:
+        yield f"In {name}, forward's time includes backward's."
+    if other.summary.layers and not summary.layers:
+        yield f"Layers were not measured in {name}."
+    if other.has_all_arguments and not run.has_all_arguments:
+        yield f"{name} has a trace of format 1.0, so only some arguments are compared."
     if run.steps is None:
         yield f"{name} has too few steps after its warm-up for a step time."
     if summary.missing_ranks:

@@ -1,4 +1,4 @@
-"""All that the summary and the findings need of one rank's records, in bounded memory.
+"""Keeps all that the summary and the findings need of one rank's records, in bounded memory.
 
 The same digest reads a file and follows a live run, so the two cannot disagree.
 """
@@ -9,12 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from paddle_trainer.analysis.figures import DEVICE, Callback, Headroom, LayerFigures, Stage, headroom_under, highest
+from paddle_trainer.analysis.figures import CallbackFigures, StageFigures, highest
+from paddle_trainer.analysis.headroom import LeastRoom
 from paddle_trainer.analysis.pauses import Pauses
 from paddle_trainer.analysis.step_totals import Floors, StepTotals, peak_of
 from paddle_trainer.layout import Layout
 from paddle_trainer.trace import records
-from paddle_trainer.trace.records import AnyRecord, Header, Limit, Step, Timing
+from paddle_trainer.trace.records import AnyRecord, Header, Step, Timing
 from paddle_trainer.units import SECOND
 
 _BATCH = 256
@@ -22,45 +23,22 @@ _BUSY_SAMPLES = _SEARCHES = 16
 
 
 def expected_bytes(pile: records.Predictions) -> int:
+    """Return the size of the predictions once evaluation has collected all of them."""
     return pile.row_bytes * max(pile.total_rows or 0, pile.rows)
 
 
-def layer_figures(layer: records.Layer) -> LayerFigures:
-    return LayerFigures(
-        name=layer.name,
-        type=layer.type,
-        activation_bytes=layer.activations,
-        own_activation_bytes=layer.own_activations,
-        parameter_bytes=layer.parameter_bytes,
-        forward_seconds=layer.forward_time / SECOND,
-        backward_peak_bytes=layer.backward_peak,
-        calls=layer.calls,
-    )
+def chosen_values(choice: records.MicroBatch) -> dict[str, int]:
+    """Return the values that the trainer chose, by each lever's setting."""
+    return {
+        "micro_batch_size": choice.size,
+        "loss_chunk_size": choice.loss_chunk_size or 0,
+        "recompute_layers": choice.recompute_layers,
+        **choice.other_settings,
+    }
 
 
-class LeastRoom:
-    """What others take of a limit changes, so each peak is held against the limits as they were last read."""
-
-    def __init__(self, limits: list[Limit]) -> None:
-        self.limits = limits
-        self._least: dict[str, Headroom] = {}
-
-    def observe(self, rss: int | None, reserved: int | None) -> None:
-        for limit in self.limits:
-            if own := reserved if limit.kind == DEVICE else rss:
-                self.observe_under(limit, own)
-
-    def observe_under(self, limit: Limit, own: int) -> None:
-        least = self._least.get(limit.kind)
-        if least is None or limit.bytes - limit.taken - own < least.free_bytes:
-            self._least[limit.kind] = headroom_under(limit, own)
-
-    def headroom(self) -> list[Headroom]:
-        return sorted(self._least.values(), key=lambda room: (room.kind != DEVICE, room.free_bytes))
-
-
-class Stalls:
-    """The one that has not ended, and sums over those that have."""
+class StallTotals:
+    """Keeps the stall that has not ended, and sums over those that have."""
 
     def __init__(self) -> None:
         self.open: records.Stall | None = None
@@ -68,15 +46,16 @@ class Stalls:
         self.count = self.time = 0
 
     def add(self, stall: records.Stall) -> None:
-        self.open = None if stall.has_ended else stall
+        self.open = stall
         if stall.has_ended:
+            self.open = None
             self.count += 1
             self.time += stall.at - stall.since
             self.longest = max(self.longest or stall, stall, key=lambda each: each.at - each.since)
 
 
 class Digest:
-    """Steps wait in a buffer. Call `settle` before reading any figure."""
+    """One rank's records, summed up. Steps wait in a buffer, so call `settle` before reading any figure."""
 
     def __init__(self, header: Header, folder: Path | None = None) -> None:
         self.header = header
@@ -88,7 +67,7 @@ class Digest:
         self.position: records.Position | None = None
         self.pulse: records.Pulse | None = None
         self.failure: records.Failure | None = None  # unless the run got past it
-        self.stalls = Stalls()
+        self.stalls = StallTotals()
         self.exhausted_after: int | None = None  # the last step after which a loader had no more batches
         self.stacks: records.Stacks | None = None  # from the side file
         self.exit: records.Exit | None = None
@@ -97,15 +76,15 @@ class Digest:
         self.most_offloaded = self._offloaded = records.Offload(step=0, activations=0, wall=0)  # of whole steps
         self.open_stages: list[records.StageStart] = []
         self.last_stage: records.StageEnd | None = None
-        self.stages: dict[str, Stage] = {}
+        self.stages: dict[str, StageFigures] = {}
         self.peaks: dict[str, records.Peak] = {}  # by stage
         self.peak_with_a_batch: records.Peak | None = None  # the latest of training. One while loading has none.
         self.predictions: dict[str, records.Predictions] = {}  # by stage, the largest
         self.layers: dict[str, records.Layer] = {}
-        self.lines: records.Lines | None = None
+        self.lines: list[records.Line] = []
         self.searches: deque[records.Holders] = deque(maxlen=_SEARCHES)
         self.pauses = Pauses()
-        self.callbacks: dict[str, Callback] = {}
+        self.callbacks: dict[str, CallbackFigures] = {}
         self.rest_before_layers: int | None = None  # tensors left by the step before they were measured
         self.saved_step: int | None = None  # of the last checkpoint
         self.notes: dict[str, str] = {}
@@ -120,17 +99,16 @@ class Digest:
         self._steps: list[Step] = []
         self._timings: list[Timing] = []
 
-    def add(self, record: AnyRecord) -> None:
-        self.extend((record,))
-
     def argument(self, name: str) -> int:
-        """A whole number or a flag among the training arguments. 0 if it is not set."""
+        """Return a whole number or a flag among the training arguments, or 0 if it is not set."""
         value = self.header.arguments.get(name)
         return value if isinstance(value, int) else 0
 
     @property
     def workers(self) -> int:
-        return self.argument("dataloader_num_workers" if self.header.has_trainer else "num_workers")
+        if self.header.has_trainer:
+            return self.argument("dataloader_num_workers")
+        return self.argument("num_workers")
 
     @property
     def last_move(self) -> int:
@@ -138,26 +116,30 @@ class Digest:
 
     @property
     def seconds_in_stages(self) -> float:
-        """Evaluation during training is a stage too, and counts once."""
+        """The time in all stages. Evaluation during training is a stage too, and counts once."""
         ended = sum(stage.seconds for name, stage in self.stages.items() if name != "init")
         going = next((self.last_move - start.at for start in self.open_stages if start.stage != "init"), 0)
         return ended + (going - self.apart["evaluation"]) / SECOND
 
     @property
     def last_sign_of_life(self) -> int:
-        return max(self.last_move, self.pulse.at if self.pulse else 0)
+        if self.pulse:
+            return max(self.last_move, self.pulse.at)
+        return self.last_move
 
-    def micro_batch_size(self, stage: str) -> int:
-        """The last that was chosen, or else the one that was asked for. 0 if batches run whole."""
-        return self.choices[stage].size if stage in self.choices else self.argument("micro_batch_size")
-
-    def lever(self, name: str, stage: str = "train") -> int:
-        """Likewise for `loss_chunk_size` and `recompute_layers`."""
-        return getattr(self.choices.get(stage), name, None) or self.argument(name)
+    def lever_value(self, setting: str, stage: str = "train") -> int:
+        """Return the last value that was chosen for a lever, or else the one that was asked for. 0 means off."""
+        chosen = 0
+        if stage in self.choices:
+            chosen = chosen_values(self.choices[stage]).get(setting, 0)
+        return chosen or self.argument(setting)
 
     @property
     def splits_batches(self) -> bool:
         return any(map(self.header.arguments.get, ("micro_batch_size", "auto_micro_batch", "memory_budget")))
+
+    def add(self, record: AnyRecord) -> None:
+        self.extend((record,))
 
     def extend(self, chunk: Iterable[AnyRecord]) -> None:
         steps, timings = self._steps, self._timings
@@ -172,7 +154,9 @@ class Digest:
             self.settle()
 
     def settle(self) -> None:
-        if steps := self._steps:
+        """Add the buffered steps to the totals."""
+        steps = self._steps
+        if steps:
             self.steps.add_steps(steps)
             self.pauses.add_steps(steps[0], steps[-1])
             self._observe(
@@ -196,7 +180,7 @@ class Digest:
             case records.Setup():
                 self.header = replace(self.header, model=record.model, arguments=record.arguments)
             case records.Lines():
-                self.lines = record
+                self.lines = record.lines
             case records.Holders():
                 self.searches.append(record)
             case records.Aside():
@@ -264,7 +248,7 @@ class Digest:
             self.apart["loading"] += aside.wall
             return
         self.apart["callbacks"] += aside.wall * aside.in_step
-        before = self.callbacks.get(aside.callback) or Callback(name=aside.callback, calls=0, seconds=0)
+        before = self.callbacks.get(aside.callback) or CallbackFigures(name=aside.callback, calls=0, seconds=0)
         self.callbacks[before.name] = replace(
             before, calls=before.calls + 1, seconds=before.seconds + aside.wall / SECOND
         )
@@ -272,13 +256,14 @@ class Digest:
     def _add_layer(self, layer: records.Layer) -> None:
         if not self.layers:
             self.settle()
-            self.rest_before_layers = self.steps.last.live if self.steps.last else None
+            self.rest_before_layers = self.steps.live
         self.layers[layer.name] = layer
 
     def _add_limits(self, reading: records.Limits) -> None:
         self.settle()  # first, or the result would depend on how the steps were batched
         self.room.limits = reading.limits
-        if step := self.steps.last:
+        step = self.steps.last
+        if step:
             self._observe(peak_of(step.rss), peak_of(step.reserved))
 
     def _add_workers(self, workers: records.Workers) -> None:
@@ -306,9 +291,9 @@ class Digest:
     def _end_stage(self, end: records.StageEnd) -> None:
         self.settle()
         self.open_stages = [start for start in self.open_stages if start.stage != end.stage]
-        before = self.stages.get(end.stage) or Stage(runs=0, seconds=0, tensor_bytes=None, rss_bytes=None)
+        before = self.stages.get(end.stage) or StageFigures(runs=0, seconds=0, tensor_bytes=None, rss_bytes=None)
         rss, reserved = peak_of(end.rss), peak_of(end.reserved)
-        self.stages[end.stage] = Stage(
+        self.stages[end.stage] = StageFigures(
             runs=before.runs + 1,
             seconds=before.seconds + end.wall / SECOND,
             tensor_bytes=highest(before.tensor_bytes, peak_of(end.tensors)),
@@ -323,10 +308,10 @@ class Digest:
             self.tensors_kept = end.tensors.end
         self.workers_peak = highest(self.workers_peak, end.workers_peak)
         # A peak that a step already showed may be long past, and today's limits say nothing about it.
-        self._observe(
-            rss if rss and rss > (self.rss_peak or 0) else None,
-            reserved if reserved and reserved > (self.reserved_peak or 0) else None,
-        )
+        if rss and rss > (self.rss_peak or 0):
+            self._observe(rss, None)
+        if reserved and reserved > (self.reserved_peak or 0):
+            self._observe(None, reserved)
         if not self.open_stages:
             self.retries += end.retries
         elif self.open_stages[-1].stage == "train":

@@ -20,19 +20,24 @@ _DURING_PASS, _AFTER_PASS, _IN_OPTIMIZER = range(3)
 
 
 def stall_seconds(header: Header) -> float:
-    """The run's `trace_stall_seconds`, or else the default."""
+    """Return the run's `trace_stall_seconds`, or else the default."""
     given = header.arguments.get("trace_stall_seconds")
     return given if isinstance(given, int | float) else STALL_SECONDS
 
 
 def short_wait(seconds: float) -> int:
-    """For a pause in a step."""
+    """Return the nanoseconds after which a pause in a step is a stall."""
     return round(min(seconds, _LONGEST_WAIT) * SECOND)
 
 
 def long_wait(seconds: float) -> int:
-    """For the first step, evaluation, checkpoints and the work between epochs."""
+    """Return the same for the first step, evaluation, checkpoints and the work between epochs."""
     return short_wait(max(seconds, min(_TIMES_FOR_LONG_WORK * seconds, _ENOUGH_FOR_LONG_WORK)))
+
+
+class _Progress(NamedTuple):
+    finished_steps: int
+    passes_begun: int  # since the last of those
 
 
 class Halt(NamedTuple):
@@ -44,9 +49,9 @@ class Halt(NamedTuple):
     collective: str | None
     is_on_device: bool
     is_stuck_by_itself: bool
-    passes: tuple[int, int]  # steps finished, and passes begun since
-    place_in_step: tuple[int, int]
-    is_in_stages: bool
+    progress: _Progress
+    place_in_pass: int
+    is_in_pipeline: bool
 
     @property
     def length(self) -> int:
@@ -58,59 +63,70 @@ class Halt(NamedTuple):
 
 
 def is_stuck_by_itself(stall: Stall, header: Header) -> bool:
-    """Whether its own stacks show that it waits for no other rank. On a device, any operator may be waiting."""
+    """Tell whether a rank's stacks show that it waits for no other rank. On a device, any operator may be waiting."""
     if header.device != "cpu":
         return is_making_a_batch(stall)
     return activity_of(stall, header) == WORK and collective_of(stall) is None and bool(stall.threads)
 
 
-def halt_of(stall: Stall, digest: Digest) -> Halt:
+def halt_of(stall: Stall | None, digest: Digest) -> Halt | None:
+    if stall is None:
+        return None
     header = digest.header
-    finished, passes = _progress(stall, digest)
+    progress, collective = _progress(stall, digest), None
+    if header.world_size > 1:
+        collective = collective_of(stall)
     return Halt(
         rank=header.rank,
         stall=stall,
         activity=activity_of(stall, header),
-        collective=collective_of(stall) if header.world_size > 1 else None,
+        collective=collective,
         is_on_device=header.device != "cpu",
         is_stuck_by_itself=is_stuck_by_itself(stall, header),
-        passes=(finished, passes),
-        place_in_step=(stall.step, _place_in_pass(stall.phase) if passes else _DURING_PASS),
-        is_in_stages=digest.layout.pipeline_degree > 1 or is_in_pipeline(stall),
+        progress=progress,
+        place_in_pass=_place_in_pass(stall.phase, progress),
+        is_in_pipeline=digest.layout.pipeline_degree > 1 or is_in_pipeline(stall),
     )
 
 
-def _progress(stall: Stall, digest: Digest) -> tuple[int, int]:
+def _progress(stall: Stall, digest: Digest) -> _Progress:
     if stall.progress:
-        return stall.progress
+        return _Progress(*stall.progress)
     if digest.position and digest.position.progress and not stall.has_ended:  # it is still in the side file
-        return digest.position.progress
-    has_begun_a_pass = stall.stage == "train" and stall.phase in (*_IN_A_PASS, "optimizer")  # all that format 1.1 tells
-    finished = stall.step if digest.steps.last is None else min(stall.step, digest.steps.last.step)
-    return finished - (has_begun_a_pass and finished == stall.step), int(has_begun_a_pass)
+        return _Progress(*digest.position.progress)
+    finished = stall.step
+    if digest.steps.last:
+        finished = min(finished, digest.steps.last.step)
+    if stall.stage == "train" and stall.phase in (*_IN_A_PASS, "optimizer"):  # all that format 1.1 tells
+        return _Progress(min(finished, stall.step - 1), 1)
+    return _Progress(finished, 0)
 
 
-def _place_in_pass(phase: str) -> int:
-    if phase in _IN_A_PASS:
+def _place_in_pass(phase: str, progress: _Progress) -> int:
+    if phase in _IN_A_PASS or not progress.passes_begun:
         return _DURING_PASS
-    return _IN_OPTIMIZER if phase == "optimizer" else _AFTER_PASS
+    if phase == "optimizer":
+        return _IN_OPTIMIZER
+    return _AFTER_PASS
 
 
 def stuck_by_themselves(halts: list[Halt]) -> list[Halt]:
-    """Of several such groups, the hindmost."""
+    """Return the hindmost group of ranks that wait for no other."""
     stuck = [halt for halt in halts if halt.is_stuck_by_itself]
-    return suspects(stuck)[0] if stuck else []
+    if not stuck:
+        return []
+    return suspects(stuck)[0]
 
 
 def suspects(halts: list[Halt]) -> list[list[Halt]]:
-    """The hindmost ranks, grouped by their line, the smallest group first. More than one group leaves it open."""
-    if any(halt.is_in_stages for halt in halts):  # within a step, a later stage waits before it has begun
-        places: list[tuple[int, ...]] = [halt.passes[:1] for halt in halts]
-    else:
-        places = [halt.passes + halt.place_in_step for halt in halts]
+    """Group the hindmost ranks by their line, the smallest group first. More than one group leaves the blame open."""
+    places: list[tuple[int, ...]] = [(*halt.progress, halt.stall.step, halt.place_in_pass) for halt in halts]
+    if any(halt.is_in_pipeline for halt in halts):  # within a step, a later stage waits before it has begun
+        places = [(halt.progress.finished_steps,) for halt in halts]
     least = min(places)
     hindmost = [halt for halt, place in zip(halts, places, strict=True) if place == least]
+    not_waiting = [halt for halt in hindmost if not halt.is_seen_waiting]
     groups: defaultdict[object, list[Halt]] = defaultdict(list)
-    for halt in [halt for halt in hindmost if not halt.is_seen_waiting] or hindmost:
+    for halt in not_waiting or hindmost:
         groups[halt.collective, stuck_line(halt.stall)].append(halt)
     return sorted(groups.values(), key=len)

@@ -1,4 +1,4 @@
-"""What each evaluation and each save leaves behind."""
+"""Keeps what each evaluation and each save leaves behind."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -9,17 +9,20 @@ Levels = dict[str, int]  # "tensors" and "process"
 _MOST_PAUSES = 8
 
 
-def levels_of_step(step: Step) -> Levels:
-    tensors = None if step.live is None else step.live - step.new_state
-    return _known(tensors, step.rss.end if step.rss else None)
-
-
-def _known(tensors: int | None, process: int | None) -> Levels:
-    return {name: size for name, size in (("tensors", tensors), ("process", process)) if size is not None}
+def _levels_after(step: Step) -> Levels:
+    """Return those that are known. State that comes with unfreezing is no growth, and is left out."""
+    levels = {}
+    if step.live is not None:
+        levels["tensors"] = step.live - step.new_state
+    if step.rss:
+        levels["process"] = step.rss.end
+    return levels
 
 
 @dataclass
 class Pause:
+    """One evaluation or save."""
+
     step: int
     before: Levels
     at_end: Levels
@@ -27,7 +30,7 @@ class Pause:
 
 
 class Pauses:
-    """The latest of each kind."""
+    """The latest pauses of each kind, and the length of an epoch."""
 
     def __init__(self) -> None:
         self.by_kind: dict[str, deque[Pause]] = {kind: deque(maxlen=_MOST_PAUSES) for kind in ("evaluation", "save")}
@@ -44,12 +47,17 @@ class Pauses:
         self._last = last
         for pauses in self.by_kind.values():
             if pauses and pauses[-1].after is None:
-                pauses[-1].after = levels_of_step(first)
+                pauses[-1].after = _levels_after(first)
 
     def add(self, kind: str, step: int, tensors: Usage | None, rss: Usage | None) -> None:
-        pauses, state = self.by_kind[kind], self._last.new_state if self._last else 0
-        at_end = _known(tensors.end - state if tensors else None, rss.end if rss else None)
+        pauses, last = self.by_kind[kind], self._last
+        at_end = {name: usage.end for name, usage in (("tensors", tensors), ("process", rss)) if usage}
+        if tensors and last:
+            at_end["tensors"] -= last.new_state
         if pauses and pauses[-1].after is None:  # no step has come between
-            pauses.append(Pause(step, pauses[-1].at_end, at_end))
+            before = pauses[-1].at_end
+        elif last:
+            before = _levels_after(last)
         else:
-            pauses.append(Pause(step, levels_of_step(self._last) if self._last else at_end, at_end))
+            before = at_end
+        pauses.append(Pause(step, before, at_end))

@@ -1,12 +1,13 @@
-"""One rank's figures over time, thinned as they stream by, so that memory stays bounded and no peak is lost."""
+"""Thins one rank's figures over time as they stream by, so that memory stays bounded and no peak is lost."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import astuple
 
-from paddle_trainer.analysis.figures import ceiling
+from paddle_trainer.analysis.headroom import ceiling
 from paddle_trainer.analysis.step_totals import PHASES, peak_of, step_peak, step_wall
 from paddle_trainer.trace.records import (
     AnyRecord,
@@ -31,9 +32,20 @@ from paddle_trainer.trace.records import (
 )
 
 T = TypeVar("T")
-Point = tuple[int, int, int, str]  # bytes, at, step, stage. Bytes come first, so that points compare by size.
 CHECKPOINT = "checkpoint"  # shown like a stage
 _DEEPEST_NESTING = 16
+
+
+class Point(NamedTuple):
+    """A point of a curve. Bytes come first, so that points compare by size."""
+
+    bytes: int
+    at: int
+    step: int
+    stage: str
+
+
+_RawPoint = tuple[int, int, int, str]  # the same, and far quicker to make for each of a million steps
 
 
 class Buckets(Generic[T]):
@@ -58,15 +70,22 @@ class Buckets(Generic[T]):
                 self._put(key >> 1, kept)
 
     def _put(self, key: int, value: T) -> None:
-        earlier = self._values.get(key)
-        self._values[key] = value if earlier is None else self._merge(earlier, value)
+        if key in self._values:
+            value = self._merge(self._values[key], value)
+        self._values[key] = value
 
     def values(self) -> list[T]:
         return [self._values[key] for key in sorted(self._values)]
 
 
-def _extremes(one: tuple[Point, Point], other: tuple[Point, Point]) -> tuple[Point, Point]:
-    return (one[0] if one[0] < other[0] else other[0], one[1] if one[1] > other[1] else other[1])
+def _extremes(one: tuple[_RawPoint, _RawPoint], other: tuple[_RawPoint, _RawPoint]) -> tuple[_RawPoint, _RawPoint]:
+    """Merge two pairs of a lowest and a highest point."""
+    lowest, highest = one
+    if other[0] < lowest:  # `min` takes twice as long
+        lowest = other[0]
+    if other[1] > highest:
+        highest = other[1]
+    return lowest, highest
 
 
 class Curve:
@@ -74,7 +93,7 @@ class Curve:
 
     def __init__(self, stretches: int) -> None:
         self._buckets = Buckets(stretches, _extremes)
-        self._latest: Point | None = None
+        self._latest: _RawPoint | None = None
 
     @property
     def is_thinned(self) -> bool:
@@ -91,7 +110,7 @@ class Curve:
         if self._latest is None:
             return []
         kept = {self._latest, *(point for pair in self._buckets.values() for point in pair)}
-        return sorted(kept, key=lambda point: point[1:])
+        return sorted(map(Point._make, kept), key=lambda point: (point.at, point.step, point.stage))
 
 
 @dataclass(slots=True)
@@ -100,18 +119,22 @@ class StepBlock:
 
     first: int
     last: int
-    steps: int
-    wall: int
-    slowest: int
-    timed: int
     phases: list[int]
+    timed: int = 0  # steps that `phases` sums
+    steps: int = 0  # that `wall` sums
+    wall: int = 0
+    slowest: int = 0
 
     @classmethod
     def of(cls, record: Step | Timing) -> "StepBlock":
+        if record.times:
+            block = cls(record.step, record.step, list(astuple(record.times)), timed=1)
+        else:
+            block = cls(record.step, record.step, [0] * len(PHASES))
         wall = step_wall(record) if isinstance(record, Step) else None
-        times = record.times
-        phases = list(astuple(times)) if times else [0] * len(PHASES)
-        return cls(record.step, record.step, wall is not None, wall or 0, wall or 0, times is not None, phases)
+        if wall is not None:
+            block.steps, block.wall, block.slowest = 1, wall, wall
+        return block
 
     def absorb(self, other: "StepBlock") -> "StepBlock":
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
@@ -132,7 +155,7 @@ _EXTREMES: tuple[Callable[[Step], int | None], ...] = (
 
 
 def extreme_steps(records: Iterable[AnyRecord], stride: int) -> Iterator[AnyRecord]:
-    """Of every `stride` steps, only the slowest and those that hold a memory peak. Other kinds of record all pass."""
+    """Keep, of every `stride` steps, only the slowest and those with a memory peak. Other records all pass."""
     held: list[Step | Timing] = []
     steps = 0
     for record in records:
@@ -150,13 +173,13 @@ def extreme_steps(records: Iterable[AnyRecord], stride: int) -> Iterator[AnyReco
 def _extremes_among(held: list[Step | Timing]) -> Iterator[Step | Timing]:
     steps = [record for record in held if isinstance(record, Step)]
     kept = set()
-    for figure in _EXTREMES if steps else ():
-        sizes = [figure(step) or 0 for step in steps]
-        kept.add(steps[sizes.index(max(sizes))].step)
+    for figure in _EXTREMES:
+        sizes = {step.step: figure(step) or 0 for step in steps}
+        kept.add(max(sizes, key=sizes.__getitem__, default=None))
     return (record for record in held if isinstance(record, Timing) or record.step in kept)
 
 
-class Span(NamedTuple):
+class StageSpan(NamedTuple):
     """A stage or a checkpoint."""
 
     name: str
@@ -168,43 +191,42 @@ class Span(NamedTuple):
     finished: bool = True
 
 
-class Spans:
+class StageSpans:
     """Pairs each stage's start with its end."""
 
     def __init__(self) -> None:
         self._open: dict[str, StageStart] = {}
 
-    def follow(self, record: StageStart | StageEnd | Checkpoint) -> Span | None:
+    def follow(self, record: StageStart | StageEnd | Checkpoint) -> StageSpan | None:
         if isinstance(record, StageStart):
             if len(self._open) < _DEEPEST_NESTING:
                 self._open[record.stage] = record
             return None
-        name = record.stage if isinstance(record, StageEnd) else CHECKPOINT
+        if isinstance(record, Checkpoint):
+            return StageSpan(CHECKPOINT, record.at - record.wall, record.at, record.step, record.tensors, record.rss)
+        name, start = record.stage, record.at - record.wall
         opened = self._open.pop(name, None)
         # The trace's clock starts after "init", so that stage has a length but no time of its own.
-        start = opened.at if opened and name != "init" else record.at - record.wall
-        return Span(name, start, record.at, record.step, record.tensors, record.rss)
+        if opened and name != "init":
+            start = opened.at
+        return StageSpan(name, start, record.at, record.step, record.tensors, record.rss)
 
-    def unfinished(self, now: int) -> list[Span]:
-        return [Span(name, start.at, now, start.step, finished=False) for name, start in self._open.items()]
+    def unfinished(self, now: int) -> list[StageSpan]:
+        return [StageSpan(name, start.at, now, start.step, finished=False) for name, start in self._open.items()]
 
 
-def _longest_of_each(one: dict[str, Span], other: dict[str, Span]) -> dict[str, Span]:
+def _longest_of_each(one: dict[str, StageSpan], other: dict[str, StageSpan]) -> dict[str, StageSpan]:
     for name, span in other.items():
         if name not in one or span.end - span.start > one[name].end - one[name].start:
             one[name] = span
     return one
 
 
-class Event(NamedTuple):
-    """What the memory chart marks."""
+class ChartEvent(NamedTuple):
+    """A record that the memory chart marks."""
 
     at: int
     record: Checkpoint | MicroBatch | Stall | Failure
-
-
-def _latest_of_each(one: dict[type, Event], other: dict[type, Event]) -> dict[type, Event]:
-    return one | other
 
 
 class Series:
@@ -218,15 +240,16 @@ class Series:
         self.rss, self.workers, self.host_ceiling = (Curve(stretches) for _ in range(3))
         self.times = Buckets(stretches // 4, StepBlock.absorb)
         self.highest: Point | None = None  # of tensors, wherever it fell
+        self._highest_bytes = 0
         self.end = 0
         self.held_the_gil = False  # in a stall, which then leaves only stacks
         self._step = 0
         self._last_place = 0, "train"
         self._undated_peak: Peak | None = None
         self._undated_choice: MicroBatch | None = None
-        self._events = Buckets(stretches // 4, _latest_of_each)
+        self._events = Buckets[dict[type, ChartEvent]](stretches // 4, operator.or_)  # the latest of each kind
         self._open_stall: Stall | None = None
-        self._open_spans = Spans()
+        self._open_spans = StageSpans()
         self._spans = Buckets(stretches // 4, _longest_of_each)
         for record in records:
             self._add(record)
@@ -236,14 +259,14 @@ class Series:
         if self._open_stall:
             self._mark(self.end, self._open_stall)
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[ChartEvent]:
         return sorted((event for events in self._events.values() for event in events.values()), key=lambda e: e.at)
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[StageSpan]:
         return [span for spans in self._spans.values() for span in spans.values()]
 
     def _mark(self, at: int, record: Checkpoint | MicroBatch | Stall | Failure) -> None:
-        self._events.add(at, {type(record): Event(at, record)})
+        self._events.add(at, {type(record): ChartEvent(at, record)})
 
     def _add(self, record: AnyRecord) -> None:
         if isinstance(record, Step):
@@ -266,24 +289,26 @@ class Series:
     def _add_undated(self, record: Peak | MicroBatch) -> None:
         if isinstance(record, MicroBatch):
             self._undated_choice = record
-        elif record.bytes > (self.highest[0] if self.highest else 0):
-            self.highest, self._undated_peak = (record.bytes, self.end, record.step, record.stage), record
+        elif record.bytes > self._highest_bytes:
+            self._highest_bytes, self._undated_peak = record.bytes, record
 
     def _add_stall(self, stall: Stall | Stacks) -> None:
         if isinstance(stall, Stacks):
             self.held_the_gil = stall.crash is None
             return
         self.end = max(self.end, stall.at)
-        self._open_stall = None if stall.has_ended else stall
+        self._open_stall = stall
         if stall.has_ended:
+            self._open_stall = None
             self._mark(stall.at, stall)
 
     def _reach(self, at: int) -> None:
-        """A peak or a choice of sizes carries no time, so it takes that of the next record which does."""
+        """Move on to this time. A peak or a choice of sizes carries none, so it takes that of the next record."""
         self.end = max(self.end, at)
-        if peak := self._undated_peak:
-            self.highest, self._undated_peak = (peak.bytes, at, peak.step, peak.stage), None
-        if choice := self._undated_choice:
+        peak, choice = self._undated_peak, self._undated_choice
+        if peak:
+            self.highest, self._undated_peak = Point(peak.bytes, at, peak.step, peak.stage), None
+        if choice:
             self._mark(at, choice)
             self._undated_choice = None
 
@@ -293,8 +318,8 @@ class Series:
         self._reach(at)
         peak = step_peak(step)
         self.peaks.add(peak, at, number)
-        if peak and peak > (self.highest[0] if self.highest else 0):  # small rises get no Peak until the stage ends
-            self.highest = (peak, at, number, "train")
+        if peak and peak > self._highest_bytes:  # small rises get no Peak until the stage ends
+            self._highest_bytes, self.highest = peak, Point(peak, at, number, "train")
         self.live.add(step.live, at, number)
         self.rss.add(peak_of(step.rss), at, number)
         self.reserved.add(peak_of(step.reserved), at, number)
@@ -305,13 +330,16 @@ class Series:
         self._step = record.step
         if isinstance(record, Checkpoint):
             self._mark(record.at, record)
-        if span := self._open_spans.follow(record):
-            self._spans.add(span.start, {span.name: span})
-            if span.name != "train":
-                place = span.end, span.step, span.name
-                self.peaks.add(peak_of(span.tensors), *place)
-                self.rss.add(peak_of(span.rss), *place)
-                self.reserved.add(peak_of(record.reserved) if isinstance(record, StageEnd) else None, *place)
+        span = self._open_spans.follow(record)
+        if span is None:
+            return
+        self._spans.add(span.start, {span.name: span})
+        if span.name != "train":
+            place = span.end, span.step, span.name
+            self.peaks.add(peak_of(span.tensors), *place)
+            self.rss.add(peak_of(span.rss), *place)
+            if isinstance(record, StageEnd):
+                self.reserved.add(peak_of(record.reserved), *place)
 
     def _add_reading(self, record: Limits | Workers | Predictions | Failure) -> None:
         self._reach(record.at)
@@ -324,20 +352,23 @@ class Series:
             self.rss.add(record.rss, record.at, self._step, record.stage)
         else:
             place = record.at, record.step, record.stage
-            self.peaks.add(sum(astuple(record.parts)) if record.parts else None, *place)
+            if record.parts:
+                self.peaks.add(sum(astuple(record.parts)), *place)
             self.rss.add(record.rss, *place)
             self.reserved.add(record.reserved, *place)
             self._mark(record.at, record)
             self._add_limits(record.limits, record.at, record.step)
 
     def _add_last_sign(self, record: Position | Pulse) -> None:
-        """These come first in the file, yet are its latest records: all that a killed run leaves of its last step."""
+        """Add what a killed run leaves of its last step. These records come first in the file, yet are its latest."""
         self.end = max(self.end, record.at)
         if isinstance(record, Position):
             self._last_place = record.step, record.stage
         else:
-            self.rss.add(record.rss, record.at, *self._last_place)
-            self._add_limits([record.limit] if record.limit else [], record.at, self._last_place[0])
+            step, stage = self._last_place
+            self.rss.add(record.rss, record.at, step, stage)
+            if record.limit:
+                self._add_limits([record.limit], record.at, step)
 
     def _add_limits(self, limits: list[Limit], at: int, step: int) -> None:
         self.device_ceiling.add(ceiling(limits, on_device=True), at, step)

@@ -17,15 +17,22 @@ WARM_UP_STEPS = 3  # they fill caches, make the optimizer's state and measure th
 
 
 def peak_of(usage: Usage | None) -> int | None:
-    return usage.peak if usage else None
+    if usage is None:
+        return None
+    return usage.peak
 
 
 def step_wall(step: Step) -> int | None:
-    return sum(astuple(step.times)) if step.times else step.wall
+    if step.times:
+        return sum(astuple(step.times))
+    return step.wall
 
 
 def step_peak(step: Step) -> int | None:
-    return max(astuple(step.peaks)) if step.peaks else None
+    if step.peaks is None:
+        return None
+    peak: int = max(astuple(step.peaks))
+    return peak
 
 
 class Floors:
@@ -48,7 +55,7 @@ class Floors:
             start += len(window)
 
     def since(self, step: int) -> list[int]:
-        """From the window that has this step."""
+        """Return the values from the window that has this step on."""
         return self.values[max(bisect_right(self.steps, step) - 1, 0) :]
 
     def _open_window(self, step: int, value: int) -> None:
@@ -82,7 +89,7 @@ class Times:
             self.wall += sum([step.wall or 0 for step in steps if step.times is None])
 
     def add_times(self, times: Sequence[Phases]) -> int:
-        """Returns their sum."""
+        """Add the phase times of some steps, and return their sum."""
         if not times:
             return 0
         columns = _columns(times)
@@ -94,11 +101,13 @@ class Times:
         return sum(sums)
 
     def means(self) -> dict[str, float]:
-        """Nanoseconds in each phase of a timed step."""
+        """Return the nanoseconds in each phase of a timed step."""
         return {phase: spent / max(self.timed_steps, 1) for phase, spent in zip(PHASES, self.by_phase, strict=True)}
 
 
 class StepTotals:
+    """Sums, peaks and floors over all of a rank's steps."""
+
     def __init__(self) -> None:
         self.first: Step | None = None
         self.last: Step | None = None
@@ -129,8 +138,17 @@ class StepTotals:
         return self.warm_up.timed_steps + self.steady.timed_steps
 
     @property
+    def live(self) -> int | None:
+        """The tensors that the last step left."""
+        if self.last is None:
+            return None
+        return self.last.live
+
+    @property
     def padding_share(self) -> float | None:
-        return self.padding / self.inspected_tokens if self.inspected_tokens else None
+        if not self.inspected_tokens:
+            return None
+        return self.padding / self.inspected_tokens
 
     @property
     def has_many_lengths(self) -> bool:
@@ -143,6 +161,12 @@ class StepTotals:
 
     def phase_peak(self, phase: str) -> int:
         return self.phase_peaks[PHASES.index(phase)]
+
+    def phase_name(self, phase: str) -> str:
+        """Return the name to show for a phase. Where `compute_loss` was bypassed, forward holds backward too."""
+        if self.merged and phase == "forward":
+            return "forward_backward"
+        return phase
 
     def add_steps(self, steps: Sequence[Step]) -> None:
         early = WARM_UP_STEPS - self.warm_up.steps
@@ -165,14 +189,16 @@ class StepTotals:
         self.steady.add_times([timing.times for timing in timings if timing.step >= steady_from])
         self._add_time_floors([(timing.step, timing.times) for timing in timings if timing.step >= steady_from])
 
-    def time_by_phase(self) -> list[float] | None:
-        """Steps that were not timed by phase are shared out like the steady ones that were."""
+    def time_by_phase(self) -> dict[str, float] | None:
+        """Return the time in each phase. Steps that were not timed by phase are shared out like the steady ones."""
         sample = self.steady.by_phase if any(self.steady.by_phase) else self.warm_up.by_phase
         if not sum(sample):
             return None
         measured = [early + late for early, late in zip(self.warm_up.by_phase, self.steady.by_phase, strict=True)]
-        rest = max(self.wall - sum(measured), 0) if self.timed_steps < self.count else 0
-        return [spent + rest * part / sum(sample) for spent, part in zip(measured, sample, strict=True)]
+        untimed = 0
+        if self.timed_steps < self.count:
+            untimed = max(self.wall - sum(measured), 0)
+        return {phase: measured[index] + untimed * sample[index] / sum(sample) for index, phase in enumerate(PHASES)}
 
     def _add_floors(self, steps: Sequence[Step]) -> None:
         numbers = [step.step for step in steps]
@@ -185,7 +211,7 @@ class StepTotals:
         self.input_floors.extend(numbers, [math.prod(step.shape) for step in steps if step.shape])
 
     def _add_needs(self, steps: Sequence[Step | None]) -> None:
-        """The first is there only for what it left."""
+        """Add what each step needed above what the one before left. The first is there only for that."""
         numbers, needs = [], []
         for before, step in pairwise(steps):
             if before and step and step.peaks and before.live is not None:
@@ -207,7 +233,8 @@ class StepTotals:
         if steady:
             lowest = min(columns[_FORWARD])
             self._lowest_forward_peak = min(self._lowest_forward_peak or lowest, lowest)
-        if (highest := max(peaks)) > max(self.phase_peaks):
+        highest = max(peaks)
+        if highest > max(self.phase_peaks):
             self.highest = next(step for step in steps if step.peaks is not None and highest in astuple(step.peaks))
         self.phase_peaks = list(map(max, self.phase_peaks, peaks))
 

@@ -3,13 +3,12 @@
 import re
 from itertools import takewhile
 
-from paddle_trainer.trace.frames import describe_frame, is_plumbing, scripts_line
+from paddle_trainer.trace.frames import is_plumbing, scripts_line
 from paddle_trainer.trace.records import DEVICE_READ, OWN_CODE, WORK, Frame, Header, Stack, Stall
 
 _COLLECTIVE = re.compile(
     r"all_?(reduce|gather|to_?all)|reduce_scatter|broadcast|barrier|scatter|gather|reduce|send|recv"
 )
-_NAMES = {"allreduce": "all-reduce", "allgather": "all-gather", "alltoall": "all-to-all"}
 _WORKING_FOLDERS = (
     "io/",
     "reader/",
@@ -28,7 +27,7 @@ _DEVICE_READS = frozenset(
 
 
 def _is_in(frame: Frame, folder: str) -> bool:
-    """A user's folder may be named "paddle" too, as it is in Paddle's images."""
+    """Tell whether a frame is in this folder of Paddle's. A user's may be named "paddle" too, as in its images."""
     return f"/paddle/{folder}" in frame.file.replace("\\", "/") and is_plumbing(frame.file)
 
 
@@ -41,18 +40,21 @@ def _called_by_the_user(stack: list[Frame]) -> list[Frame]:
 
 
 def activity_in(stack: list[Frame], header: Header) -> str:
+    """Tell what a thread with this stack is doing."""
     if header.device != "cpu" and _reads_device(stack):
         return DEVICE_READ
-    return WORK if is_in_work(stack, header) else OWN_CODE
+    if is_in_work(stack, header):
+        return WORK
+    return OWN_CODE
 
 
 def is_in_work(stack: list[Frame], header: Header) -> bool:
-    """A Trainer's stage ends with its work. A program's own loop has no visible end, so only the stack tells."""
+    """Tell training from a program's own code. A Trainer's stage ends with its work, but a loop has no visible end."""
     return header.has_trainer or collective_in(stack) is not None or any(map(_is_work, stack))
 
 
 def activity_of(stall: Stall, header: Header) -> str:
-    """A dump that is still in the side file has only its stacks."""
+    """Tell what the training thread does in a stall. A dump that is still in the side file has only its stacks."""
     if stall.held_gil and stall.activity == WORK and not stall.has_ended:
         return activity_in(_training(stall), header)
     return stall.activity
@@ -71,7 +73,7 @@ def _is_work(frame: Frame) -> bool:
 
 
 def is_making_a_batch(stall: Stall) -> bool:
-    """Whether a loader is stuck in code that no other rank can be holding up."""
+    """Tell whether a loader is stuck in code that no other rank can be holding up."""
     if not (waits_for_loader(stall) and _stuck_loaders(stall)):
         return False
     frames = stuck_frames(stall)
@@ -83,18 +85,21 @@ def collective_of(stall: Stall) -> str | None:
 
 
 def collective_in(stack: list[Frame]) -> str | None:
-    """For one rank of several. Data parallel exchanges gradients inside backward, which shows no frame for it."""
+    """Name the collective that one rank of several is in."""
     frames = _called_by_the_user(stack)
     for frame in frames:
-        if _is_in(frame, "distributed/") and (match := _COLLECTIVE.search(frame.function)):
-            return _NAMES.get(match[0].replace("_", ""), match[0].replace("_", "-"))
-    if any(_is_in(frame, "distributed/") for frame in frames[:1]):
-        return "a collective"
-    return "backward's all-reduce" if any(frame.function == "backward" for frame in frames) else None
+        match = _COLLECTIVE.search(frame.function)
+        if match and _is_in(frame, "distributed/"):
+            return match[0].replace("_", "")
+    if frames and _is_in(frames[0], "distributed/"):
+        return "any"
+    if any(frame.function == "backward" for frame in frames):  # data parallelism's all-reduce shows no frame
+        return "backward"
+    return None
 
 
 def is_in_pipeline(stall: Stall) -> bool:
-    """In Paddle's schedule, or in one that the program has made of sends and receives."""
+    """Tell whether it is in Paddle's schedule, or in one that the program has made of sends and receives."""
     in_schedule = any(_is_in(frame, "distributed/fleet/meta_parallel/pipeline_") for frame in _training(stall))
     return in_schedule or collective_of(stall) in ("send", "recv")
 
@@ -104,48 +109,44 @@ def waits_for_loader(stall: Stall) -> bool:
 
 
 def _fetching(stacks: list[Stack]) -> list[Stack]:
-    """Those that are making a batch, without the frames that a worker has from before its fork."""
+    """Return the stacks that are making a batch, without the frames that a worker has from before its fork."""
     found = []
     for stack in stacks:
-        ends = [n for n, frame in enumerate(stack.frames, 1) if _is_in(frame, "io/dataloader/fetcher")]
-        found += [Stack(name=stack.name, frames=stack.frames[: ends[-1]])] if ends else []
+        ends = [depth for depth, frame in enumerate(stack.frames, 1) if _is_in(frame, "io/dataloader/fetcher")]
+        if ends:
+            found.append(Stack(name=stack.name, frames=stack.frames[: ends[-1]]))
     return found
 
 
-def _stuck_loaders(stall: Stall) -> list[Stack]:
-    """Paddle fetches rows in a thread even without workers.
+def busy_workers(stall: Stall) -> list[Stack]:
+    """Return the loader's workers that have a batch in hand."""
+    return _fetching(stall.workers)
 
-    A dump does not say which thread has the GIL. The training thread mostly gives it up inside Paddle's operators.
-    """
+
+def _stuck_loaders(stall: Stall) -> list[Stack]:
     if waits_for_loader(stall):
-        return _fetching(stall.workers) or _fetching(stall.threads[1:])
-    return _fetching(stall.threads[1:]) if stall.held_gil and _called_by_the_user(_training(stall)) else []
+        return busy_workers(stall) or _fetching(stall.threads[1:])  # Paddle fetches in a thread even without workers
+    # A dump does not say which thread has the GIL. The training thread mostly gives it up inside Paddle's operators.
+    if stall.held_gil and _called_by_the_user(_training(stall)):
+        return _fetching(stall.threads[1:])
+    return []
 
 
 def stuck_frames(stall: Stall) -> list[Frame]:
+    """Return the stack that is to blame: a loader's, or else the training thread's."""
     loaders = _stuck_loaders(stall)
-    return loaders[0].frames if loaders else _training(stall)
+    if loaders:
+        return loaders[0].frames
+    return _training(stall)
 
 
 def stuck_line(stall: Stall) -> Frame | None:
     return scripts_line(stuck_frames(stall))
 
 
-def describe_line(stall: Stall) -> str:
-    line = stuck_line(stall)
-    return f" in {describe_frame(line)}" if line else ""
-
-
-def describe_threads(stall: Stall) -> list[str]:
-    """Sentences on what the line alone does not tell."""
-    loaders, said = _stuck_loaders(stall), []
-    if stall.workers and waits_for_loader(stall):
-        busy = len(_fetching(stall.workers))
-        where = f"That line is in {loaders[0].name}. " if busy else ""
-        said.append(f"{where}Of {len(stall.workers)} loader workers, {busy or 'none'} had a batch in hand.")
-    if stall.held_gil:
-        suspects = [] if waits_for_loader(stall) else [*stall.threads[:1], *_fetching(stall.threads[1:])]
-        others = (line for stack in suspects if (line := scripts_line(stack.frames)) and line != stuck_line(stall))
-        also = next((f", there or in another thread's {describe_frame(line)}" for line in others), "")
-        said.append(f"No Python thread could run: native code held the GIL{also}, or the process was suspended.")
-    return said
+def other_line_with_gil(stall: Stall) -> Frame | None:
+    """Return another thread's line that may have held the GIL, in place of the stuck one."""
+    if waits_for_loader(stall):
+        return None
+    lines = (scripts_line(stack.frames) for stack in (*stall.threads[:1], *_fetching(stall.threads[1:])))
+    return next((line for line in lines if line and line != stuck_line(stall)), None)

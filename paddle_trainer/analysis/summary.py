@@ -1,49 +1,40 @@
 """`summarize`: turns each rank's digest into its figures, and merges the ranks into a run."""
 
 import os
-import time
 from collections.abc import Iterable
 
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import asdict, replace
 
-from paddle_trainer.analysis.digest import Digest, layer_figures
-from paddle_trainer.analysis.ending import Ending, find_ending
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.ending import find_ending, last_place, open_stall
 from paddle_trainer.analysis.figures import (
     HighestPeak,
     Offloaded,
+    Outcome,
     Parts,
     PhaseSeconds,
-    Place,
     RankSummary,
+    RunSettings,
     SecondsApart,
-    Settings,
-    Steps,
+    StepFigures,
     Summary,
-    group_lines,
     highest,
 )
-from paddle_trainer.analysis.findings import examine_rank, examine_run
-from paddle_trainer.analysis.findings.between_ranks import Rank
-from paddle_trainer.analysis.findings.stalls import stall_verdict, standing_of
-from paddle_trainer.analysis.halts import stall_seconds
+from paddle_trainer.analysis.findings import diagnose_rank, diagnose_run, gravity
+from paddle_trainer.analysis.findings.diagnosis import Diagnosis, word_finding
+from paddle_trainer.analysis.findings.stalls import diagnose_stall
+from paddle_trainer.analysis.layers import group_lines, layer_figures
+from paddle_trainer.analysis.ranks import RankState, rank_state
 from paddle_trainer.analysis.step_totals import PHASES
-from paddle_trainer.analysis.stuck import activity_of, stuck_frames
-from paddle_trainer.analysis.wording import count_of
+from paddle_trainer.analysis.stuck import activity_of
+from paddle_trainer.analysis.wording import Message, say_all
+from paddle_trainer.analysis.wording.programs import kind_of_program
 from paddle_trainer.trace.reader import Trace, TraceError, find_run
-from paddle_trainer.trace.records import (
-    EXACT,
-    OWN_CODE,
-    PULSE_SECONDS,
-    Frame,
-    Model,
-    ModelPart,
-    Peak,
-    Stall,
-)
+from paddle_trainer.trace.records import EXACT, OWN_CODE, Model, ModelPart, Peak, Stall
 from paddle_trainer.units import SECOND
 
 _MOST_RANKS = 1_000_000
-_BETWEEN_PULSES = round(PULSE_SECONDS * SECOND)
+_OF_THE_ENDING = ("status", "status_doubt", "error", "exit_status", "signal", "last")
 
 
 def summarize(path: str | os.PathLike[str]) -> Summary:
@@ -55,8 +46,7 @@ def summarize_traces(traces: Iterable[Trace]) -> Summary:
     return merge(map(_read_digest, traces))
 
 
-def open_digest(trace: Trace) -> Digest:
-    """An empty one."""
+def empty_digest(trace: Trace) -> Digest:
     header = trace.whole_header()
     if header.world_size > _MOST_RANKS:
         raise TraceError(f"{trace.path}, line 1: the header is damaged (it claims over {_MOST_RANKS:,} ranks)")
@@ -64,68 +54,67 @@ def open_digest(trace: Trace) -> Digest:
 
 
 def _read_digest(trace: Trace) -> Digest:
-    digest = open_digest(trace)
+    digest = empty_digest(trace)
     for chunk in trace.chunks():
         digest.extend(chunk)
     return digest
 
 
 def merge(digests: Iterable[Digest]) -> Summary:
-    """Only two digests are alive at a time: the one being read, and that of the highest peak so far."""
-    ranks: list[Rank] = []
-    worst: tuple[RankSummary, Digest] | None = None
-    parts: dict[int, ModelPart] = {}
+    """Merge the ranks of a run. Only two digests are alive at a time: the one being read, and the fullest so far."""
+    ranks: list[RankState] = []
+    diagnoses: dict[int, list[Diagnosis]] = {}
+    stages: dict[int, ModelPart] = {}
+    fullest = fullest_digest = None
     for digest in digests:
-        if part := digest.header.model.part:
-            parts[part.stage] = part
-        figures = summarize_rank(digest)
-        findings = examine_rank(digest, figures)
-        standing = standing_of(digest, figures, _open_stall(digest, Ending(figures.status, figures.status_doubt)))
-        order = _failure_order(digest, has_lost_a_peer=standing.has_lost_a_peer)
-        ranks.append(Rank(figures, findings, digest.steps.steady, list(digest.busy), order, standing))
-        if worst is None or _height(figures) > _height(worst[0]):
-            worst = figures, digest
-    if worst is None:
+        rank = summarize_rank(digest)
+        ranks.append(rank_state(digest, rank))
+        diagnoses[rank.rank] = diagnose_rank(digest, rank)
+        if digest.header.model.part:
+            stages[digest.header.model.part.stage] = digest.header.model.part
+        if fullest is None or _height(rank) > _height(fullest):
+            fullest, fullest_digest = rank, digest
+    if fullest is None or fullest_digest is None:
         raise TraceError("There is no trace to summarize")
-    return _assemble(ranks, *worst, _whole_model(worst[1].header.model, list(parts.values())))
-
-
-def _whole_model(model: Model, parts: list[ModelPart]) -> Model:
-    """Without a trace of every pipeline stage, it stays one rank's part, and says so."""
-    if model.part is None or len(parts) != model.part.stages:
-        return model
-    counts = ("parameters", "trainable_parameters", "parameter_bytes")
-    return replace(model, part=None, **{count: sum(getattr(part, count) for part in parts) for count in counts})
+    model = _whole_model(fullest_digest.header.model, list(stages.values()))
+    return _assemble(ranks, diagnoses, fullest, fullest_digest, model)
 
 
 def _height(rank: RankSummary) -> tuple[int, int]:
-    return rank.peak.tensor_bytes or 0, 0 if rank.peak.tensor_bytes else rank.peak.rss_bytes or 0
+    """Order ranks by their tensors or, where those were not measured, by resident memory."""
+    if rank.peak.tensor_bytes:
+        return rank.peak.tensor_bytes, 0
+    return 0, rank.peak.rss_bytes or 0
 
 
-def _assemble(ranks: list[Rank], worst: RankSummary, digest: Digest, model: Model) -> Summary:
-    header, failed = digest.header, _first_to_fail(ranks)
-    summaries = [rank.summary for rank in ranks]
-    stall = list(stall_verdict([rank.standing for rank in sorted(ranks, key=lambda rank: rank.failure_order)]))
-    stuck = {finding.rank for finding in stall if finding.severity != "info"}
-    running = (rank for rank in summaries if rank.status == "running")
-    ending = failed.summary if failed else min(running, key=lambda rank: rank.rank not in stuck, default=worst)
+def _whole_model(model: Model, stages: list[ModelPart]) -> Model:
+    """Add up a pipeline's stages. Without a trace of each, the model stays one rank's part, and says so."""
+    if model.part is None or len(stages) != model.part.stages:
+        return model
+    counts = ("parameters", "trainable_parameters", "parameter_bytes")
+    return replace(model, part=None, **{count: sum(getattr(stage, count) for stage in stages) for count in counts})
+
+
+def _assemble(
+    ranks: list[RankState], by_rank: dict[int, list[Diagnosis]], fullest: RankSummary, digest: Digest, model: Model
+) -> Summary:
+    header, summaries = digest.header, [rank.summary for rank in ranks]
+    in_order_of_failure = sorted(ranks, key=lambda rank: rank.failure_order)
+    failed = next((rank.summary for rank in in_order_of_failure if rank.has_failed), None)
+    stall = diagnose_stall(in_order_of_failure)
+    ending = failed or _still_running(summaries, stall) or fullest
+    diagnoses = diagnose_run(ranks, by_rank, digest, ending.rank)
+    if stall:
+        diagnoses = [stall, *diagnoses]
+    program = kind_of_program(header)
+
+    outcome = {name: getattr(fullest, name) for name in Outcome.__struct_fields__}
+    outcome |= {name: getattr(ending, name) for name in _OF_THE_ENDING}
+    outcome["offload"] = max((rank.offload for rank in summaries), key=lambda moved: moved.activation_bytes)
     return Summary(
+        **outcome,
         run=header.run,
-        status=ending.status,
-        status_doubt=ending.status_doubt,
-        error=ending.error,
-        exit_status=ending.exit_status,
-        signal=ending.signal,
-        last=ending.last,
-        peak=worst.peak,
-        breakdown=worst.breakdown,
-        time=worst.time,
-        time_apart=worst.time_apart,
-        offload=max((rank.offload for rank in summaries), key=lambda moved: moved.activation_bytes),
-        steps=worst.steps,
-        stages=worst.stages,
-        headroom=worst.headroom,
-        settings=Settings(
+        settings=RunSettings(
             started_ns=header.started,
             device=header.device,
             device_name=header.device_name,
@@ -137,22 +126,31 @@ def _assemble(ranks: list[Rank], worst: RankSummary, digest: Digest, model: Mode
         notes=_notes(digest),
         layer_step=next((layer.step for layer in digest.layers.values()), None),
         layers=list(map(layer_figures, digest.layers.values())),
-        lines=group_lines(digest.lines.lines if digest.lines else ()),
+        lines=group_lines(digest.lines),
         callbacks=sorted(digest.callbacks.values(), key=lambda callback: -callback.seconds),
-        findings=examine_run(ranks, digest, worst.rank, ending.rank, stall),
+        findings=[word_finding(diagnosis, program) for diagnosis in sorted(diagnoses, key=gravity)],
         world_size=header.world_size,
-        peak_rank=worst.rank,
-        first_failed_rank=failed.summary.rank if failed else None,
-        missing_ranks=sorted(set(range(header.world_size)) - {rank.rank for rank in summaries}),
+        peak_rank=fullest.rank,
+        first_failed_rank=failed.rank if failed else None,
+        missing_ranks=sorted(set(range(header.world_size)) - set(by_rank)),
         ranks=summaries,
     )
+
+
+def _still_running(ranks: list[RankSummary], stall: Diagnosis | None) -> RankSummary | None:
+    """Return a rank that still runs, and if possible the one that holds the others up."""
+    running = {rank.rank: rank for rank in ranks if rank.status == "running"}
+    if stall and stall.severity != "info" and stall.rank in running:
+        return running[stall.rank]
+    return next(iter(running.values()), None)
 
 
 def _notes(digest: Digest) -> dict[str, str]:
     notes, steps = dict(digest.notes), digest.steps
     if "zeros" in notes and steps.first and steps.last:
         missing = steps.last.step - steps.first.step + 1 - steps.count
-        notes["zeros"] += f" The figures lack {count_of(missing, 'step')}." if missing > 0 else ""
+        if missing > 0:
+            notes["zeros"] = say_all([notes["zeros"], Message("missing_steps", count=missing)])
     return notes
 
 
@@ -161,9 +159,8 @@ def summarize_rank(digest: Digest) -> RankSummary:
     if digest.open_stages and digest.pulse and digest.pulse.limit:
         digest.room.observe_under(digest.pulse.limit, digest.pulse.rss)
     header, ending, peak = digest.header, find_ending(digest), _highest_peak(digest)
-    stall = _open_stall(digest, ending)
-    stack = _last_stack(digest, ending, stall)
-    lost, moved = _time_lost(digest, stall), digest.most_offloaded
+    stall = open_stall(digest, ending.status, ending.doubt)
+    stalled = _stalled_time(digest, stall)
     return RankSummary(
         rank=header.rank,
         host=header.process.host,
@@ -173,10 +170,10 @@ def summarize_rank(digest: Digest) -> RankSummary:
         error=ending.error,
         exit_status=ending.exit_status,
         signal=ending.signal,
-        last=replace(_last_place(digest), seconds_ago=_seconds_ago(digest, ending), stack=stack),
+        last=last_place(digest, ending.status, stall),
         peak=_peak_figures(digest, peak),
         breakdown=Parts(**asdict(peak.parts)) if peak else None,
-        time=_phase_seconds(digest, lost),
+        time=_phase_seconds(digest, stalled),
         time_apart=SecondsApart(
             evaluation=digest.apart["evaluation"] / SECOND,
             saving=digest.apart["saving"] / SECOND,
@@ -184,30 +181,38 @@ def summarize_rank(digest: Digest) -> RankSummary:
             loading=digest.apart["loading"] / SECOND,
             callbacks=digest.apart["callbacks"] / SECOND,
         ),
-        offload=Offloaded(activation_bytes=moved.activations, seconds=moved.wall / SECOND),
-        steps=_step_figures(digest, sum(lost.values())),
+        offload=Offloaded(
+            activation_bytes=digest.most_offloaded.activations, seconds=digest.most_offloaded.wall / SECOND
+        ),
+        steps=_step_figures(digest, sum(stalled.values())),
         stages=dict(digest.stages),
         headroom=digest.room.headroom(),
     )
 
 
 def _highest_peak(digest: Digest) -> Peak | None:
-    peaks = [_training_peak(digest, peak) if peak.stage == "train" else peak for peak in digest.peaks.values()]
-    return max(peaks, key=lambda peak: peak.bytes, default=None)
+    peaks = dict(digest.peaks)
+    if "train" in peaks:
+        peaks["train"] = _training_peak(digest, peaks["train"])
+    return max(peaks.values(), key=lambda peak: peak.bytes, default=None)
 
 
-def _training_peak(digest: Digest, explained: Peak) -> Peak:
-    """A small rise gets its record only at the stage's end. Until then a step shows it, and nothing explains it."""
+def _training_peak(digest: Digest, recorded: Peak) -> Peak:
+    """Catch up with a small rise, which gets its record only at the stage's end. Until then only a step shows it."""
     step = digest.steps.highest
-    if step is None or step.peaks is None or (size := max(astuple(step.peaks))) <= explained.bytes:
-        return explained
-    phase = PHASES[astuple(step.peaks).index(size)]
+    if step is None or step.peaks is None:
+        return recorded
+    by_phase = asdict(step.peaks)
+    phase = max(by_phase, key=by_phase.__getitem__)
+    rise = by_phase[phase] - recorded.bytes
+    if rise <= 0:
+        return recorded
     return replace(
-        explained,
+        recorded,
         step=step.step,
-        phase="forward_backward" if step.merged and phase == "forward" else phase,
-        bytes=size,
-        parts=replace(explained.parts, other=explained.parts.other + size - explained.bytes),
+        phase=digest.steps.phase_name(phase),
+        bytes=by_phase[phase],
+        parts=replace(recorded.parts, other=recorded.parts.other + rise),
         shape=step.shape,
     )
 
@@ -229,122 +234,58 @@ def _peak_figures(digest: Digest, peak: Peak | None) -> HighestPeak:
 
 
 def _rss_peak(digest: Digest) -> int | None:
-    """Once every stage has ended, it is the very figure that the metrics gave."""
+    """Return the peak of resident memory. Once every stage has ended, it is the very figure that the metrics gave."""
     ended = highest(*(stage.rss_bytes for name, stage in digest.stages.items() if name != "init"))
     if ended and not digest.open_stages:
         return ended
-    return highest(digest.rss_peak, digest.pulse.rss if digest.pulse else None)
+    if digest.pulse:
+        return highest(digest.rss_peak, digest.pulse.rss)
+    return digest.rss_peak
 
 
-def _phase_seconds(digest: Digest, lost: dict[str, int]) -> PhaseSeconds | None:
-    spent = digest.steps.time_by_phase()
-    if spent is None:
-        return None
-    return PhaseSeconds(
-        **{phase: (time + lost.get(phase, 0)) / SECOND for phase, time in zip(PHASES, spent, strict=True)}
-    )
-
-
-def _step_figures(digest: Digest, lost: int) -> Steps:
-    totals, steady = digest.steps, digest.steps.steady
-    counted_tokens = totals.tokens * (1 - (totals.padding_share or 0))
-    return Steps(
-        count=totals.count,
-        first=totals.first.step if totals.first else None,
-        last=totals.last.step if totals.last else None,
-        planned_last=digest.schedule.last_step if digest.schedule else None,
-        timed=totals.timed_steps,
-        merged=totals.merged,
-        seconds_per_step=totals.wall / totals.count / SECOND if totals.count else None,
-        steady_seconds_per_step=steady.wall / steady.steps / SECOND if steady.steps else None,
-        tokens_per_second=counted_tokens * SECOND / (totals.wall + lost) if totals.tokens and totals.wall else None,
-        samples_per_second=totals.samples * SECOND / (totals.wall + lost) if totals.samples and totals.wall else None,
-        padding_share=totals.padding_share,
-        phase_peak_bytes={phase: peak for phase, peak in zip(PHASES, totals.phase_peaks, strict=True) if peak},
-        allocator_retries=max(digest.retries, totals.retries),
-        micro_batch_size=digest.choices["train"].size if "train" in digest.choices else None,
-    )
-
-
-def _open_stall(digest: Digest, ending: Ending) -> Stall | None:
-    """It lasts until now or, if that is not certain, for as long as the trace shows."""
-    stall = digest.stalls.open or _stall_in_side_file(digest)
-    if stall is None or ending.status == "finished" or (digest.steps.last and digest.steps.last.at > stall.at):
-        return None
-    if digest.failure:
-        return stall
-    is_live = ending.status == "running" and not ending.doubt
-    return replace(
-        stall, at=max(stall.at, time.time_ns() - digest.header.started if is_live else digest.last_sign_of_life)
-    )
-
-
-def _stall_in_side_file(digest: Digest) -> Stall | None:
-    """While native code keeps the GIL, no record can be written."""
-    stacks, place, since = digest.stacks, _last_place(digest), digest.last_move
-    if stacks is None or stacks.crash or not stacks.threads:
-        return None
-    wait = round(stall_seconds(digest.header) * SECOND)
-    return Stall(
-        at=since + wait,
-        since=since,
-        stage=place.stage,
-        step=place.step,
-        phase=place.phase,
-        threads=stacks.threads,
-        held_gil=True,
-    )
-
-
-def _time_lost(digest: Digest, stall: Stall | None) -> dict[str, int]:
-    """By phase. No step holds it yet, and without it the rates of a run that hangs would look healthy."""
+def _stalled_time(digest: Digest, stall: Stall | None) -> dict[str, int]:
+    """Return an open stall's time by phase. No step holds it yet, and without it a run that hangs looks healthy."""
     if stall is None or stall.stage != "train" or stall.phase in ("log", "save"):
         return {}
     if activity_of(stall, digest.header) == OWN_CODE:  # it may come after the last step
         return {}
-    phase = "forward" if stall.phase == "forward_backward" else stall.phase
-    return {phase if phase in PHASES else "other": max(stall.at - stall.since, 0)}
+    length = max(stall.at - stall.since, 0)
+    if stall.phase == "forward_backward":
+        return {"forward": length}
+    if stall.phase in PHASES:
+        return {stall.phase: length}
+    return {"other": length}
 
 
-def _seconds_ago(digest: Digest, ending: Ending) -> float | None:
-    if ending.status != "running":
+def _phase_seconds(digest: Digest, stalled: dict[str, int]) -> PhaseSeconds | None:
+    spent = digest.steps.time_by_phase()
+    if spent is None:
         return None
-    return max(time.time_ns() - digest.header.started - digest.last_move, 0) / SECOND
+    return PhaseSeconds(**{phase: (time + stalled.get(phase, 0)) / SECOND for phase, time in spent.items()})
 
 
-def _last_stack(digest: Digest, ending: Ending, stall: Stall | None) -> list[Frame]:
-    if stall and not (digest.stacks and digest.stacks.crash):
-        return stuck_frames(stall)
-    if digest.stacks is None or ending.status == "finished":
-        return []
-    return digest.stacks.threads[0].frames if digest.stacks.threads else digest.stacks.at_signal
-
-
-def _last_place(digest: Digest) -> Place:
-    position, last = digest.position, digest.steps.last
-    is_current = digest.open_stages and not (position and last and position.step < last.step and position.at < last.at)
-    if known := digest.failure or (position if is_current else None):
-        return Place(stage=known.stage, step=known.step, phase=known.phase)
-    stage = digest.open_stages[-1] if digest.open_stages else digest.last_stage
-    step = max((record.step for record in (stage, digest.steps.last) if record), default=0)
-    return Place(stage=stage.stage if stage else "init", step=step, phase="other")
-
-
-def _failure_order(digest: Digest, *, has_lost_a_peer: bool) -> tuple[int, ...]:
-    """Lowest for the rank that failed first.
-
-    No rank runs out of memory because another failed, and none loses a peer that is still there. Beyond that: hosts'
-    clocks differ, but ranks end each step together, and survivors get as far as the next exchange. So the order is by
-    steps finished, then by whether the rank may have been waiting, then by the time since its last step.
-    """
-    failure, step, place = digest.failure, digest.steps.last, _last_place(digest)
-    finished, since = (step.step, step.at) if step else (0, 0)
-    is_own_doing = failure is not None and failure.cause in ("out_of_memory", "worker_died")
-    worked_alone = place.phase in ("data", "forward") or (place.phase, place.step) == ("other", finished)
-    ended = failure.at if failure else digest.last_sign_of_life + _BETWEEN_PULSES
-    return not is_own_doing, has_lost_a_peer, finished, not worked_alone, ended - since
-
-
-def _first_to_fail(ranks: list[Rank]) -> Rank | None:
-    failed = (rank for rank in ranks if rank.summary.status not in ("running", "finished"))
-    return min(failed, key=lambda rank: rank.failure_order, default=None)
+def _step_figures(digest: Digest, stalled: int) -> StepFigures:
+    totals, steady = digest.steps, digest.steps.steady
+    figures = StepFigures(
+        count=totals.count,
+        timed=totals.timed_steps,
+        merged=totals.merged,
+        padding_share=totals.padding_share,
+        phase_peak_bytes={phase: peak for phase, peak in zip(PHASES, totals.phase_peaks, strict=True) if peak},
+        allocator_retries=max(digest.retries, totals.retries),
+    )
+    if digest.schedule:
+        figures = replace(figures, planned_last=digest.schedule.last_step)
+    if "train" in digest.choices:
+        figures = replace(figures, micro_batch_size=digest.choices["train"].size)
+    if totals.first and totals.last:
+        seconds = totals.wall / totals.count / SECOND
+        figures = replace(figures, first=totals.first.step, last=totals.last.step, seconds_per_step=seconds)
+    if steady.steps:
+        figures = replace(figures, steady_seconds_per_step=steady.wall / steady.steps / SECOND)
+    if totals.wall and totals.tokens:
+        tokens = totals.tokens * (1 - (totals.padding_share or 0))
+        figures = replace(figures, tokens_per_second=tokens * SECOND / (totals.wall + stalled))
+    if totals.wall and totals.samples:
+        figures = replace(figures, samples_per_second=totals.samples * SECOND / (totals.wall + stalled))
+    return figures

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from paddle_trainer.analysis.comparison import Run, compare, read_run
-from paddle_trainer.analysis.regression import Check, check_memory, check_time
+from paddle_trainer.analysis.comparison import ComparedRun, compare, read_run
+from paddle_trainer.analysis.regression import RegressionCheck, check_memory, check_time
 from paddle_trainer.commands import RUN_HELP, CommandError
+from paddle_trainer.report.changes import print_comparison
 from paddle_trainer.report.screen import Screen, showing_progress
-from paddle_trainer.report.terminal import print_comparison
 from paddle_trainer.trace.reader import find_run
 
 _REGRESSION = 1
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--max-{name}-increase", metavar="PCT", type=_percentage, help=explanation)
 
 
-def _read(path: str) -> Run:
+def _read(path: str) -> ComparedRun:
     found = find_run(path)
     with showing_progress(found, read_twice=found[:1]) as traces:
         return read_run(traces, is_one_file=Path(path).is_file())
@@ -44,7 +44,7 @@ def _read(path: str) -> Run:
 def main(options: argparse.Namespace) -> int:
     a, b = _read(options.a), _read(options.b)
     comparison = compare(a, b)
-    checks: list[Check] = []
+    checks: list[RegressionCheck] = []
     for check, limit in ((check_memory, options.max_memory_increase), (check_time, options.max_time_increase)):
         if limit is not None:
             checks += check(a, b, comparison, limit)
@@ -54,6 +54,7 @@ def main(options: argparse.Namespace) -> int:
         print_comparison(comparison, checks, Screen())
     if any(check.verdict == "regression" for check in checks):
         return _REGRESSION
-    if unknown := [check.message for check in checks if check.verdict == "unknown"]:
+    unknown = [check.message for check in checks if check.verdict == "unknown"]
+    if unknown:
         raise CommandError(" ".join(unknown))
     return 0

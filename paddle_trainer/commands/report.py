@@ -53,7 +53,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _write(path: Path, pieces: Iterable[bytes]) -> None:
-    """An earlier file is replaced only by a whole new one."""
+    """Write a file, so that an earlier one is replaced only by a whole new one."""
     if path.exists() and not path.is_file():  # a pipe or a device, which a rename would take away
         with path.open("wb") as stream:
             stream.writelines(pieces)

@@ -27,23 +27,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     screen, run = Screen(), FollowedRun(Path(options.run))
     waiting = screen.safe(f"Waiting for a run in {options.run}")
-    show = _draw if screen.console.is_terminal and not screen.console.is_dumb_terminal else _print
+    show = _print
+    if screen.console.is_terminal and not screen.console.is_dumb_terminal:
+        show = _draw
     try:
         last = show(run, screen, waiting)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 0 if last and last.status == "finished" else _JOB_FAILED
+    if last and last.status == "finished":
+        return 0
+    return _JOB_FAILED
 
 
-def _looks(run: FollowedRun) -> Iterator[Summary | None]:
-    """An end counts once it has lasted: evaluation may follow training, and a process may end just after a read."""
+def _summaries(run: FollowedRun) -> Iterator[Summary | None]:
+    """Summarize the run again and again, until it has ended.
+
+    An end counts once it has lasted: evaluation may follow training, and a process may end just after a read.
+    """
     earlier: object = None
     while True:
         began = time.monotonic()
-        summary = run.look()
+        summary = run.refresh()
         work = time.monotonic() - began
         yield summary
-        if summary and (reason := run.why_silent(summary)):
+        reason = summary and run.why_silent(summary)
+        if reason:
             raise CommandError(f"The trace will not show how the run ends. {reason}")
         ending = None
         if summary and summary.status != "running":
@@ -58,7 +66,7 @@ def _draw(run: FollowedRun, screen: Screen, waiting: str) -> Summary | None:
     summary = None
     with Live(Text(waiting), console=screen.console, auto_refresh=False, vertical_overflow="crop") as live:
         live.refresh()
-        for summary in _looks(run):
+        for summary in _summaries(run):
             if summary:
                 live.update(Text("\n", no_wrap=True).join(screen_lines(run, summary, screen)), refresh=True)
     return summary
@@ -66,10 +74,11 @@ def _draw(run: FollowedRun, screen: Screen, waiting: str) -> Summary | None:
 
 def _print(run: FollowedRun, screen: Screen, waiting: str) -> Summary | None:
     summary, lines, next_line, is_first = None, PlainLines(), 0.0, True
-    for summary in _looks(run):
+    for summary in _summaries(run):
         if summary:
             is_due = time.monotonic() >= next_line
-            next_line = time.monotonic() + _SECONDS_BETWEEN_LINES if is_due else next_line
+            if is_due:
+                next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             screen.print(list(lines.news(run, summary, with_progress=is_due or summary.status != "running")))
         elif is_first:
             screen.print([waiting])

@@ -1,11 +1,16 @@
-"""The figures of the page's charts, as plain data. page.js draws them."""
+"""Gives the figures of the page's charts, as plain data. page.js draws them."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from paddle_trainer.analysis.figures import LayerFigures, RankSummary, Summary, block_pattern, group_layers
-from paddle_trainer.analysis.series import Curve, Event, Point, Series, StepBlock
+from paddle_trainer.analysis.digest import chosen_values
+from paddle_trainer.analysis.figures import LayerFigures, RankSummary, Summary
+from paddle_trainer.analysis.layers import block_pattern, group_layers
+from paddle_trainer.analysis.series import ChartEvent, Curve, Point, Series, StepBlock
 from paddle_trainer.analysis.step_totals import PHASES
-from paddle_trainer.analysis.wording import count_of, describe_place
+from paddle_trainer.analysis.wording import count_of
+from paddle_trainer.analysis.wording.phrases import describe_place
+from paddle_trainer.report.sentences import listed
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.trace.records import Checkpoint, MicroBatch, Stall
 from paddle_trainer.units import GIB, KIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
@@ -26,8 +31,20 @@ _REASONS = {
 }
 
 
+class _Unit(NamedTuple):
+    name: str
+    size: int
+
+
+class _Mark(NamedTuple):
+    kind: str
+    start: int
+    end: int
+    text: str
+
+
 def chart_data(summary: Summary, traces: list[Trace]) -> Data:
-    """`traces` are the ranks to chart over time. They share one unit of time, so that a zoom holds for all."""
+    """Chart the layers, and the ranks of `traces` over time. They share one unit of time, so a zoom holds for all."""
     stretches = min(_STRETCHES // len(traces), _MOST_STRETCHES_A_RANK)
     all_series = {trace.whole_header().rank: Series(trace, stretches) for trace in traces}
     clock_name, clock = _unit(_CLOCK_UNITS, max(series.end for series in all_series.values()))
@@ -42,12 +59,15 @@ def chart_data(summary: Summary, traces: list[Trace]) -> Data:
 
 
 def _label(text: str) -> str:
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    return text[: _LONGEST_LABEL - 1] + "…"
 
 
-def _unit(units: dict[str, int], largest: float) -> tuple[str, int]:
-    """The largest unit of which there are at least two."""
-    return next((unit for unit in reversed(units.items()) if largest >= 2 * unit[1]), next(iter(units.items())))
+def _unit(units: dict[str, int], largest: float) -> _Unit:
+    """Pick the largest unit of which there are at least two, or else the smallest."""
+    smallest, *larger = map(_Unit._make, units.items())
+    return next((unit for unit in reversed(larger) if largest >= 2 * unit.size), smallest)
 
 
 def memory_chart(series: Series, rank: RankSummary, clock: int, has_stalled: bool) -> Data:
@@ -77,65 +97,69 @@ def memory_chart(series: Series, rank: RankSummary, clock: int, has_stalled: boo
     }
 
 
-def _marks(series: Series, rank: RankSummary) -> Iterator[tuple[str, int, int, str]]:
-    """Each has a kind, a start, an end and a text."""
+def _marks(series: Series, rank: RankSummary) -> Iterator[_Mark]:
     events = series.events()
     yield from map(_mark, events)
     last = rank.last
     place = describe_place(last.stage, last.step, last.phase)
-    is_marked = any(isinstance(record, Stall) and not record.has_ended for _, record in events)
+    is_marked = any(isinstance(event.record, Stall) and not event.record.has_ended for event in events)
     if series.held_the_gil and last.stack and not is_marked:
-        yield "stall", series.end, series.end, f"Stalled {place}"
+        yield _Mark("stall", series.end, series.end, f"Stalled {place}")
     if rank.status == "killed":
-        yield "failure", series.end, series.end, f"Killed {place}"
+        yield _Mark("failure", series.end, series.end, f"Killed {place}")
 
 
-def _mark(event: Event) -> tuple[str, int, int, str]:
-    at, record = event
+def _mark(event: ChartEvent) -> _Mark:
+    at, record = event.at, event.record
     if isinstance(record, Checkpoint):
-        return "save", at, at, f"Saved after step {record.step:,}, in {format_duration(record.wall)}"
+        return _Mark("save", at, at, f"Saved after step {record.step:,}, in {format_duration(record.wall)}")
     if isinstance(record, MicroBatch):
-        return "sizes", at, at, _describe_sizes(record)
+        return _Mark("sizes", at, at, _describe_sizes(record))
     place = describe_place(record.stage, record.step, record.phase)
     if isinstance(record, Stall):
-        return "stall", record.since, at, f"Stalled for {format_duration(at - record.since)} {place}"
-    return "failure", at, at, f"{'Out of memory' if record.cause == 'out_of_memory' else record.error} {place}"
+        return _Mark("stall", record.since, at, f"Stalled for {format_duration(at - record.since)} {place}")
+    if record.cause == "out_of_memory":
+        return _Mark("failure", at, at, f"Out of memory {place}")
+    return _Mark("failure", at, at, f"{record.error} {place}")
 
 
 def _describe_sizes(choice: MicroBatch) -> str:
-    facts = (
-        f"Micro-batches of {count_of(choice.size, 'sample')} from step {choice.step:,}",
-        choice.loss_chunk_size and f"loss_chunk_size={choice.loss_chunk_size}",
-        choice.recompute_layers and f"recompute_layers={choice.recompute_layers}",
+    values = chosen_values(choice)
+    size = values.pop("micro_batch_size")
+    return listed(
+        f"Micro-batches of {count_of(size, 'sample')} from step {choice.step:,}",
+        *(f"{setting}={value}" for setting, value in values.items() if value),
         _REASONS.get(choice.reason),
     )
-    return ", ".join(fact for fact in facts if fact)
 
 
 def _panel(curves: dict[str, Curve], ceiling: Curve, highest: Point | None, clock: int) -> Data | None:
-    drawn = {name: points for name, curve in curves.items() if (points := curve.points())}
+    drawn = {name: curve.points() for name, curve in curves.items()}
+    drawn = {name: points for name, points in drawn.items() if points}
     if highest:
         drawn["highest"] = [highest]
     if not drawn:
         return None
-    top = max(max(points)[0] for points in drawn.values())
-    unit_name, unit = _unit(_BYTE_UNITS, top)
-    limits = ceiling.points()
+    top = max(max(points).bytes for points in drawn.values())
+    unit = _unit(_BYTE_UNITS, top)
+    limits, limit = ceiling.points(), None
+    if limits:
+        limit = _columns(limits, clock, unit.size) | {"text": format_bytes(min(limits).bytes)}
     return {
-        "unit": unit_name,
-        "top": top / unit,
-        "highest": highest and format_bytes(highest[0]),
-        "curves": {name: _columns(points, clock, unit) for name, points in drawn.items()},
-        "limit": _columns(limits, clock, unit) | {"text": format_bytes(min(limits)[0])} if limits else None,
+        "unit": unit.name,
+        "top": top / unit.size,
+        "highest": highest and format_bytes(highest.bytes),
+        "curves": {name: _columns(points, clock, unit.size) for name, points in drawn.items()},
+        "limit": limit,
     }
 
 
 def _columns(points: list[Point], clock: int, unit: int) -> Data:
     return {
-        "x": [round(at / clock, 7) for _, at, _, _ in points],
-        "y": [round(size / unit, 4) for size, _, _, _ in points],
-        "step": [step for _, _, step, _ in points],
-        "stage": {index: _label(stage) for index, (_, _, _, stage) in enumerate(points) if stage != "train"},
+        "x": [round(point.at / clock, 7) for point in points],
+        "y": [round(point.bytes / unit, 4) for point in points],
+        "step": [point.step for point in points],
+        "stage": {index: _label(point.stage) for index, point in enumerate(points) if point.stage != "train"},
     }
 
 
@@ -147,7 +171,9 @@ def time_chart(series: Series) -> Data | None:
     unit_name, unit = _unit(_STEP_UNITS, typical)
 
     def mean(block: StepBlock, phase: int) -> float | None:
-        return round(block.phases[phase] / block.timed / unit, 4) if block.timed else None
+        if not block.timed:
+            return None
+        return round(block.phases[phase] / block.timed / unit, 4)
 
     return {
         "unit": unit_name,
@@ -161,7 +187,7 @@ def time_chart(series: Series) -> Data | None:
 
 
 def layer_chart(layers: Sequence[LayerFigures]) -> list[Data]:
-    """The model as a tree with repeated blocks folded into one. A node follows its parent, and node 0 is the model."""
+    """Give the model as a tree with repeated blocks folded into one. A node follows its parent, and 0 is the model."""
     root = next((layer for layer in layers if not layer.name), None)
     if root is None:
         return []
@@ -182,8 +208,9 @@ def layer_chart(layers: Sequence[LayerFigures]) -> list[Data]:
 
 
 def _node(parent: int | None, layer: LayerFigures) -> Data:
-    own_name = layer.name.rpartition(".")[2]
-    label = layer.type if block_pattern(own_name) in ("", "*") else own_name
+    label = layer.name.rpartition(".")[2]
+    if block_pattern(label) in ("", "*"):
+        label = layer.type
     forward = layer.forward_seconds * SECOND
     return {
         "parent": parent,

@@ -1,12 +1,12 @@
-"""A run in the Trace Event Format, for Perfetto and chrome://tracing. Each rank is a process."""
+"""Writes a run in the Trace Event Format, for Perfetto and chrome://tracing. Each rank is a process."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from paddle_trainer.analysis.figures import ceiling
-from paddle_trainer.analysis.series import Span, Spans, extreme_steps
+from paddle_trainer.analysis.headroom import ceiling
+from paddle_trainer.analysis.series import StageSpan, StageSpans, extreme_steps
 from paddle_trainer.analysis.step_totals import peak_of, step_peak, step_wall
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.trace.records import (
@@ -39,23 +39,26 @@ _PHASE_ORDER = ("other", "data", "forward", "backward", "optimizer")
 
 
 def chrome_trace(traces: list[Trace]) -> Iterator[bytes]:
-    """The file's bytes, piece by piece."""
+    """Yield the file's bytes, piece by piece."""
     stride = _stride(sum(trace.size for trace in traces))
     yield b'{"displayTimeUnit":"ms","otherData":{"steps_per_sample":%d},"traceEvents":[' % stride
     separator = b"\n"
-    for trace, header, offset in _aligned(traces):
-        for event in _Rank(header, offset).events(extreme_steps(trace, stride) if stride > 1 else trace):
+    for trace, offset in zip(traces, _clock_offsets(traces), strict=True):
+        records = extreme_steps(trace, stride) if stride > 1 else trace
+        for event in _RankEvents(trace.whole_header(), offset).events(records):
             yield separator + msgspec.json.encode(event)
             separator = b",\n"
     yield b"\n]}\n"
 
 
 def _stride(size: int) -> int:
-    return 1 if size <= _BYTES_SHOWN_WHOLE else _MOST_KEPT_OF_A_STRIDE * size // _BYTES_SHOWN_WHOLE
+    """Return how many steps one sample stands for, in traces of this size."""
+    if size <= _BYTES_SHOWN_WHOLE:
+        return 1
+    return _MOST_KEPT_OF_A_STRIDE * size // _BYTES_SHOWN_WHOLE
 
 
 class _Opening(NamedTuple):
-    trace: Trace
     header: Header
     init: int  # how long before its clock's zero the rank's first event lies
     first_step: int | None  # when that ended
@@ -67,31 +70,38 @@ def _opening(trace: Trace) -> _Opening:
         if isinstance(record, StageEnd):
             init = max(init, record.wall - record.at)
         elif isinstance(record, Step):
-            return _Opening(trace, header, init, record.at)
-    return _Opening(trace, header, init, None)
+            return _Opening(header, init, record.at)
+    return _Opening(header, init, None)
 
 
-def _aligned(traces: list[Trace]) -> list[tuple[Trace, Header, int]]:
-    """What to add to each rank's times. Ranks of one host share a clock. Hosts do not, so they are lined up at the end
-    of the first step, which they reach together, or at their start if one never got there."""
+def _clock_offsets(traces: list[Trace]) -> list[int]:
+    """Return what to add to each rank's times.
+
+    Ranks of one host share a clock. Hosts do not, so they are lined up at the end of the first step, which they reach
+    together, or at their start if one never got there.
+    """
     openings = [_opening(trace) for trace in traces]
     all_stepped = all(opening.first_step is not None for opening in openings)
     origins: dict[tuple[str, str | None], int] = {}
     offsets = []
-    for _, header, _, first_step in openings:
-        meeting = header.started + (first_step if all_stepped and first_step else 0)
-        offsets.append(header.started - origins.setdefault((header.process.host, header.process.boot), meeting))
-    placed = list(zip(openings, offsets, strict=True))
-    earliest = min((offset - opening.init for opening, offset in placed), default=0)
-    return [(opening.trace, opening.header, offset - earliest) for opening, offset in placed]
+    for opening in openings:
+        process, started = opening.header.process, opening.header.started
+        meeting = started
+        if all_stepped:
+            meeting += opening.first_step or 0
+        offsets.append(started - origins.setdefault((process.host, process.boot), meeting))
+    earliest = min((offset - opening.init for opening, offset in zip(openings, offsets, strict=True)), default=0)
+    return [offset - earliest for offset in offsets]
 
 
-class _Rank:
+class _RankEvents:
+    """Turns one rank's records into events."""
+
     def __init__(self, header: Header, offset: int) -> None:
         self._header = header
         self._offset = offset
         self._pid = header.rank + 1  # 0 is the idle process to Perfetto
-        self._spans = Spans()
+        self._spans = StageSpans()
         self._free_from = {_STEPS: -offset, _PHASES: -offset}
         self._untimed: dict[int, tuple[int, bool]] = {}  # by step: its start, and whether forward holds backward
         self._position: Position | None = None
@@ -108,7 +118,8 @@ class _Rank:
         unfinished = self._spans.unfinished(self._end)
         for span in unfinished:
             yield from self._stage(span)
-        if unfinished and (last := self._position):
+        last = self._position
+        if unfinished and last:
             yield self._instant("last seen", last.at, stage=last.stage, step=last.step, phase=last.phase)
 
     def _events_of(self, record: AnyRecord) -> Iterator[Event]:
@@ -118,7 +129,8 @@ class _Rank:
             if record.step in self._untimed:
                 yield from self._phases(record.times, *self._untimed.pop(record.step))
         elif isinstance(record, StageStart | StageEnd | Checkpoint):
-            if span := self._spans.follow(record):
+            span = self._spans.follow(record)
+            if span:
                 yield from self._stage(span)
         elif isinstance(record, Failure):
             details = {name: getattr(record, name) for name in ("error", "step", "phase", "layer", "requested")}
@@ -156,12 +168,13 @@ class _Rank:
 
     def _phases(self, times: Phases, start: int, merged: bool) -> Iterator[Event]:
         for phase in _PHASE_ORDER:
-            if (length := getattr(times, phase)) > 0:
+            length = getattr(times, phase)
+            if length > 0:
                 start = self._claim(_PHASES, start, length)
                 name = "forward and backward" if merged and phase == "forward" else phase
                 yield self._slice(_PHASES, name, start, start + length)
 
-    def _stage(self, span: Span) -> Iterator[Event]:
+    def _stage(self, span: StageSpan) -> Iterator[Event]:
         tensors, rss = peak_of(span.tensors), peak_of(span.rss)
         details = {"step": span.step, "tensor_peak_bytes": tensors, "rss_peak_bytes": rss, "finished": span.finished}
         yield self._slice(_STAGES, span.name, span.start, span.end, **details)
@@ -169,18 +182,19 @@ class _Rank:
             yield from self._counters(span.start, tensors_peak=tensors, process=rss)
 
     def _claim(self, track: int, start: int, length: int) -> int:
-        """Viewers drop slices that overlap on a track, so one starts late rather than too early."""
+        """Return when a slice may start. Viewers drop slices that overlap on a track, so it may be later than asked."""
         start = max(start, self._free_from[track])
         self._free_from[track] = start + length
         return start
 
     def _microseconds(self, at: int) -> int:
-        """Whole ones: a viewer's rounding of fractions could make neighbours overlap."""
+        """Return whole microseconds: a viewer's rounding of fractions could make neighbours overlap."""
         return max(at + self._offset, 0) // 1000
 
     def _event(self, kind: str, track: int, name: str, at: int, details: Event) -> Event:
         event: Event = {"ph": kind, "name": name, "pid": self._pid, "tid": track, "ts": self._microseconds(at)}
-        if known := {key: value for key, value in details.items() if value is not None}:
+        known = {key: value for key, value in details.items() if value is not None}
+        if known:
             event["args"] = known
         return event
 

@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs nothing else."""
+"""Renders the report as one HTML file that needs nothing else."""
 
 from collections import defaultdict
 from datetime import datetime, timezone
@@ -10,9 +10,11 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs
 
-from paddle_trainer.analysis.figures import LineFigures, Summary, telling_ranks
-from paddle_trainer.analysis.wording import advice_after, describe_place, in_words, limit_name
+from paddle_trainer.analysis.figures import LineFigures, Summary
+from paddle_trainer.analysis.wording import Message, in_words, say
+from paddle_trainer.analysis.wording.phrases import describe_place
 from paddle_trainer.report.charts import chart_data
+from paddle_trainer.report.sentences import advice_after
 from paddle_trainer.trace.frames import file_name, is_plumbing
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import SECOND, format_bytes, format_seconds
@@ -21,21 +23,21 @@ _MOST_RANKS_CHARTED = 8
 _MOST_LINES = 20
 
 
-class Share(NamedTuple):
+class _Share(NamedTuple):
     name: str
     amount: float
     percent: float
 
 
 def charted(summary: Summary, traces: list[Trace]) -> list[Trace]:
-    """The ranks that get charts over time, the most telling first."""
+    """Pick the ranks that get charts over time, the notable ones first."""
     by_rank = {trace.header.rank: trace for trace in traces if trace.header}
-    ranks = dict.fromkeys(rank for rank in (*telling_ranks(summary), *by_rank) if rank in by_rank)
+    ranks = dict.fromkeys(rank for rank in (*summary.notable_ranks(), *by_rank) if rank in by_rank)
     return [by_rank[rank] for rank in ranks][:_MOST_RANKS_CHARTED]
 
 
 def render_page(summary: Summary, traces: list[Trace]) -> str:
-    """`traces` are the ranks to chart over time."""
+    """Render the page, with charts over time for the ranks of `traces`."""
     templates = resources.files(__package__) / "templates"
     return (
         _environment()
@@ -65,7 +67,7 @@ def _environment() -> jinja2.Environment:
         "date": _date,
         "is_plumbing": is_plumbing,
         "library_path": _library_path,
-        "limit_name": lambda kind: limit_name(kind).partition(" (")[0],
+        "limit_name": lambda kind: say(Message("short_limit", kind=kind)),
         "place": lambda at: describe_place(at.stage, at.step, at.phase),
         "shares": _shares,
         "words": in_words,
@@ -82,15 +84,19 @@ def _by_layer(lines: list[LineFigures]) -> list[tuple[str, list[tuple[LineFigure
 
 
 def _library_path(file: str) -> str:
-    """A page is passed around, so it names none of the user's folders."""
+    """Shorten a path so that it names none of the user's folders, since a page is passed around."""
     _, packages, inside = file.replace("\\", "/").rpartition("-packages/")
-    return inside if packages else file_name(file)
+    if packages:
+        return inside
+    return file_name(file)
 
 
-def _shares(parts: Struct) -> list[Share]:
+def _shares(parts: Struct) -> list[_Share]:
     amounts: dict[str, float] = asdict(parts)
     total = sum(amounts.values())
-    return [Share(name, amount, 100 * amount / total if total else 0) for name, amount in amounts.items()]
+    if not total:
+        return [_Share(name, amount, 0) for name, amount in amounts.items()]
+    return [_Share(name, amount, 100 * amount / total) for name, amount in amounts.items()]
 
 
 def _date(nanoseconds: int) -> str:

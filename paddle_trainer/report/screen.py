@@ -1,4 +1,4 @@
-"""The one renderer for terminals: tables, paragraphs, bars and progress, safe and tidy whatever the text."""
+"""Renders for terminals: tables, paragraphs, bars and progress, safe and tidy whatever the text."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from typing import TextIO
 
 import msgspec
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -25,25 +25,27 @@ _EIGHTHS = " ▏▎▍▌▋▊▉█"
 _BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=([KMGT]iB|B|ms|s)\b)")
 _GLUE = "\ue000"  # stands for a space at which no line may break; `printable` lets none through
 _WORTH_A_BAR = 8 * MIB
+_ALIGNMENTS: dict[str, JustifyMethod] = {"<": "left", ">": "right"}
 
 Lines = list[Text]
 Row = Sequence[str | Text]
 
 
 class Screen:
-    """Every string stays text: names from a model or a path can carry no style, link or escape sequence."""
+    """A terminal or a pipe. Every string stays text, so a name can carry no style, link or escape sequence."""
 
     def __init__(self, file: TextIO | None = None) -> None:
-        """Without a `file` it is standard output."""
+        """Write to `file`, or else to standard output."""
         self.console = Console(file=file, markup=False, highlight=False, emoji=False, force_jupyter=False)
         self._has_blocks = self.safe(_EIGHTHS) == _EIGHTHS and cell_len(_EIGHTHS) == len(_EIGHTHS)
 
     def safe(self, text: str) -> str:
+        """Spell out control characters, and those that the output's encoding lacks."""
         encoding = self.console.encoding
         return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
     def name(self, text: str, width: int) -> str:
-        """At most `width` columns. The end of a dotted name says the most, so the start gives way."""
+        """Cut a name to `width` columns. The end of a dotted name says the most, so the start gives way."""
         text = self.safe(text)
         if cell_len(text) <= width:
             return text
@@ -54,33 +56,33 @@ class Screen:
 
     def start_of(self, text: str, width: int) -> str:
         text = self.safe(text)
-        return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
+        if cell_len(text) <= width:
+            return text
+        return set_cell_size(text, width - 3) + "..."
 
     def table(self, columns: str, rows: Iterable[Row], header: Sequence[str] = ()) -> Lines:
-        """`columns` gives each one's alignment and least width, as in "<20 >12 >12". No cell is ever cut."""
+        """Lay out rows, and cut no cell. `columns` gives each one's alignment and least width, as in "<20 >12"."""
         grid = Table.grid(
             *(
-                Column(justify="left" if column[0] == "<" else "right", min_width=int(column[1:]), no_wrap=True)
+                Column(justify=_ALIGNMENTS[column[0]], min_width=int(column[1:]), no_wrap=True)
                 for column in columns.split()
             )
         )
         if header:
             grid.add_row(*(Text(self.safe(title), "bold") for title in header))
         for row in rows:
-            grid.add_row(*(cell if isinstance(cell, Text) else Text(self.safe(cell)) for cell in row))
+            grid.add_row(*map(self._as_text, row))
         lines = self.console.render_lines(grid, self.console.options.update(width=_ANY_WIDTH), pad=False)
         return [Text.assemble(*((piece.text, piece.style or "") for piece in line)) for line in lines]
 
     def paragraph(self, label: str, text: str, indent: int, style: str = "bold", most_lines: int = 6) -> Lines:
-        """`text` in a column of its own, with `label` to the left of its first line."""
+        """Wrap `text` in a column of its own, with `label` to the left of its first line."""
         glued = Text(_BEFORE_A_UNIT.sub(_GLUE, self.safe(text)))
         lines = [line.plain.replace(_GLUE, " ").rstrip() for line in glued.wrap(self.console, WIDTH - indent)]
         if len(lines) > most_lines:
             lines[most_lines - 1 :] = [set_cell_size(lines[most_lines - 1], WIDTH - indent - 3).rstrip() + "..."]
-        return [
-            Text.assemble((set_cell_size(label, indent), style) if number == 0 else " " * indent, line)
-            for number, line in enumerate(lines)
-        ]
+        labelled = [Text.assemble((set_cell_size(label, indent), style), line) for line in lines[:1]]
+        return labelled + [Text(" " * indent + line) for line in lines[1:]]
 
     def bar(self, share: float, width: int) -> str:
         length = min(max(share, 0), 1) * width
@@ -90,36 +92,41 @@ class Screen:
         return _EIGHTHS[-1] * whole + _EIGHTHS[eighths].strip()
 
     def print(self, *blocks: Sequence[str | Text]) -> None:
-        """With an empty line between the blocks that have any."""
+        """Print blocks of lines, with an empty line between those that have any."""
         for line in self._joined(blocks):
             self.console.print(line, soft_wrap=True)
 
     def text(self, *blocks: Sequence[str | Text]) -> str:
-        """What `print` would show, without colour."""
+        """Return what `print` would show, without colour."""
         return "\n".join(line.plain for line in self._joined(blocks))
 
     def html(self, *blocks: Sequence[str | Text]) -> str:
-        """For a notebook."""
+        """Return what `print` would show, as HTML for a notebook."""
         console = Console(file=io.StringIO(), record=True, force_jupyter=False)
         for line in self._joined(blocks):
             console.print(line, soft_wrap=True)
         return console.export_html(inline_styles=True, code_format='<pre style="line-height: 1.25">{code}</pre>')
 
+    def _as_text(self, text: str | Text) -> Text:
+        if isinstance(text, Text):
+            return text
+        return Text(self.safe(text))
+
     def _joined(self, blocks: Iterable[Sequence[str | Text]]) -> Lines:
         lines = [line for block in blocks if block for line in ("", *block)][1:]
-        texts = [line if isinstance(line, Text) else Text(self.safe(line)) for line in lines]
+        texts = list(map(self._as_text, lines))
         for text in texts:
             text.rstrip()
         return texts
 
     def print_json(self, figures: object) -> None:
-        """The standard library's encoder writes ASCII, which every terminal and pipe carries."""
+        """Print JSON through the standard library's encoder. It writes ASCII, which every terminal and pipe carries."""
         self.console.out(json.dumps(msgspec.to_builtins(figures), indent=2))
 
 
 @contextlib.contextmanager
 def showing_progress(traces: list[Trace], read_twice: Sequence[Trace] = ()) -> Iterator[list[Trace]]:
-    """The same traces, which move a bar as they are read. It shows only on a terminal, and leaves no mark."""
+    """Yield the same traces, which move a bar as they are read. It shows only on a terminal, and leaves no mark."""
     console, total = Console(stderr=True, force_jupyter=False), sum(trace.size for trace in (*traces, *read_twice))
     if total < _WORTH_A_BAR or not console.file.isatty():
         yield traces

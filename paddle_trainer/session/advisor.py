@@ -17,45 +17,45 @@ from paddle_trainer.session.messages import log_finding
 from paddle_trainer.trace.records import AnyRecord, Checkpoint, Failure, Header, Predictions, StageEnd, Step
 from paddle_trainer.units import SECOND
 
-_LONGEST_PAUSE = 2 * SECOND  # between looks, each of which takes a fraction of a millisecond
-_FIRST_STEPS = 64  # looked at more often: a fast leak, or a bad batch size, shows early
+_LONGEST_PAUSE = 2 * SECOND  # between checks, each of which takes a fraction of a millisecond
+_FIRST_STEPS = 64  # checked more often: a fast leak, or a bad batch size, shows early
 _EARLY_GAP = 4
 _COUNT_RETRIES = (Step, StageEnd)
 _ABOUT_LIMITS = (eval_accumulation, near_limit)
 
 
 class Advisor:
-    """A sink of the session's, so it works even where the trace cannot be written."""
+    """Applies the live rules to a run's records. It is a sink of the session's, so it needs no trace file."""
 
     def __init__(self, header: Header, search: LeakSearch) -> None:
         self.digest = Digest(header)
-        self._speaks = header.rank == 0
-        self._growth = GrowthWatch(self.digest, search, speaks=self._speaks)
-        self._said: set[object] = set()
+        self._logs = header.rank == 0
+        self._growth = GrowthWatch(self.digest, search, speaks=self._logs)
+        self._warned: set[object] = set()
         self._steps = 0
-        self._look_at_step = 1
-        self._look_at_time = 0
+        self._next_check_step = 1
+        self._next_check_time = 0
 
     def add(self, record: AnyRecord) -> None:
         self.digest.add(record)
-        if isinstance(record, _COUNT_RETRIES) and record.retries and "retries" not in self._said:
-            self._said.add("retries")
+        if isinstance(record, _COUNT_RETRIES) and record.retries and "retries" not in self._warned:
+            self._warned.add("retries")
             warn_of_retries(self.digest.header.device, record.retries)
         if type(record) is Step:
             self._steps += 1
-            if self._steps >= self._look_at_step or record.at >= self._look_at_time:
-                self._look_after_step(record)
+            if self._steps >= self._next_check_step or record.at >= self._next_check_time:
+                self._check_after_step(record)
         elif type(record) is Failure:
             self._growth.warn_of_all()
             # On any rank: the others cannot know what happened to this one.
             for finding in self._examine(POST_MORTEMS):
                 log_finding(finding)
         elif type(record) in (Predictions, StageEnd, Checkpoint) and not self.digest.failure:
-            self._look_after_pause(is_last=type(record) is StageEnd and not self.digest.open_stages)
+            self._check_after_pause(is_last=type(record) is StageEnd and not self.digest.open_stages)
 
-    def _look_after_pause(self, *, is_last: bool) -> None:
-        """What a pause has kept shows best after the next step, if there is one."""
-        self._look_at_step = min(self._look_at_step, self._steps + 1)
+    def _check_after_pause(self, *, is_last: bool) -> None:
+        """Check after an evaluation or a save, and again after the next step, when what it has kept shows best."""
+        self._next_check_step = min(self._next_check_step, self._steps + 1)
         if is_last:
             self._growth.conclude()
         self._warn(self._examine(_ABOUT_LIMITS))
@@ -63,29 +63,31 @@ class Advisor:
     def _examine(self, rules: tuple[Rule, ...]) -> list[Finding]:
         return examine_rank(self.digest, summarize_rank(self.digest), rules)
 
-    def _look_after_step(self, step: Step) -> None:
-        self._look_at_time = step.at + _LONGEST_PAUSE
-        self._look_at_step = self._steps + (_EARLY_GAP if self._steps < _FIRST_STEPS else self._steps // 4)
+    def _check_after_step(self, step: Step) -> None:
+        self._next_check_time = step.at + _LONGEST_PAUSE
+        self._next_check_step = self._steps + self._steps // 4
+        if self._steps < _FIRST_STEPS:
+            self._next_check_step = self._steps + _EARLY_GAP
         self._growth.look()
         if self._growth.is_in_doubt:
-            self._look_at_step = self._steps + STEPS_TO_CONFIRM
+            self._next_check_step = self._steps + STEPS_TO_CONFIRM
         self._warn(self._examine(_ABOUT_LIMITS))
 
     def _warn(self, findings: list[Finding]) -> None:
         for finding in findings:
-            if finding.severity != "info" and kind_of(finding) not in self._said:
-                self._said.add(kind_of(finding))
-                if self._speaks:
+            if finding.severity != "info" and kind_of(finding) not in self._warned:
+                self._warned.add(kind_of(finding))
+                if self._logs:
                     log_finding(finding)
 
     @harmless
     def print_summary(self) -> None:
-        if self._speaks:
+        if self._logs:
             print_run(self.digest)
 
 
 def print_run(digest: Digest) -> None:
-    """To standard error: standard output is the program's own."""
+    """Print a run's summary to standard error: standard output is the program's own."""
     stream = console.stream()
     if stream is None:
         return

@@ -13,5 +13,5 @@ def log_finding(finding: Finding) -> None:
 
 
 def log_withdrawal(finding_id: str, reason: str) -> None:
-    """At the level of the warning, so that whoever saw the one sees the other."""
+    """Withdraw a warning at its own level, so that whoever saw the one sees the other."""
     logger.warning("The warning of %s is withdrawn: %s.", finding_id, reason)

@@ -21,26 +21,30 @@ _decoder: msgspec.json.Decoder[AnyRecord] = msgspec.json.Decoder(AnyRecord)
 
 
 def stall_of_run(own_trace: Path, header: Header, stall: Stall) -> Finding | None:
-    """The verdict that `summary` would give, from the traces in this rank's folder. None unless it is an alarm."""
+    """Return the alarm that `summary` would give, if any, from the traces in this rank's folder."""
     own = _read_ends(own_trace) or Digest(header)
     own.add(stall)  # in case the trace cannot be written
-    summary = merge(_digests(own_trace, own))
-    return next((each for each in summary.findings if each.id == "stall" and each.severity != "info"), None)
+    return merge(_digests(own_trace, own)).stall
 
 
 def _digests(own_trace: Path, own: Digest) -> Iterator[Digest]:
     header = own.header
     for rank in range(header.world_size):
-        digest = own if rank == header.rank else _read_ends(own_trace.with_name(f"{header.run}.rank{rank}.jsonl"))
+        if rank == header.rank:
+            yield own
+            continue
+        digest = _read_ends(own_trace.with_name(f"{header.run}.rank{rank}.jsonl"))
         if digest:
             yield digest
 
 
 def _read_ends(path: Path) -> Digest | None:
-    """Every rank reads every trace, so the middle of a long one is skipped. None if it is not there."""
+    """Digest a trace, if it is there. Every rank reads every trace, so the middle of a long one is skipped."""
     try:
-        trace = read_trace(path) if path.is_file() else None
-        if trace is None or trace.header is None:
+        if not path.is_file():
+            return None
+        trace = read_trace(path)
+        if trace.header is None:
             return None
         digest = Digest(trace.header)
         digest.extend(_records_at_ends(path))
@@ -66,7 +70,7 @@ def _records_at_ends(path: Path) -> Iterator[AnyRecord]:
 
 
 def _decode(lines: list[bytes]) -> Iterator[AnyRecord]:
-    """Leaves out a line that is cut, or is being written."""
+    """Decode lines, leaving out one that is cut or is being written."""
     for line in lines:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
             yield _decoder.decode(line)

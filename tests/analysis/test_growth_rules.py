@@ -4,8 +4,9 @@ from random import Random
 
 import pytest
 
-from paddle_trainer.analysis.findings.holders import Culprit, describe_holder, describe_pace
+from paddle_trainer.analysis.findings.holders import Culprit, holder_phrase, pace_phrase
 from paddle_trainer.analysis.findings.trends import Trend, find_slope, find_stairs
+from paddle_trainer.analysis.wording import say, say_all
 from paddle_trainer.trace.records import Holder, Holders, Phases, Usage
 from paddle_trainer.units import GIB, MIB, TIB
 from tests.analysis.helpers import alarms, finding, stepping, summary_of
@@ -88,7 +89,7 @@ def test_a_size_that_an_earlier_release_got_wrong_is_not_shown(tmp_path):
     ("item", "words"), [("bytes", "120 byte strings"), ("Box", "120 Box objects"), ("dict", "120 dicts")]
 )
 def test_items_have_a_plural(item, words):
-    assert f"a list of {words}," in describe_holder(Culprit(Holder(path="x", type="list", count=120, item=item), 1))
+    assert f"a list of {words}," in say(holder_phrase(Culprit(Holder(path="x", type="list", count=120, item=item), 1)))
 
 
 @pytest.mark.parametrize(
@@ -104,4 +105,4 @@ def test_items_have_a_plural(item, words):
 )
 def test_a_pace_is_given_only_as_well_as_it_is_known(added, compared, words):
     holder = Holder(path="x", type="list", count=100, item="Tensor", added=added)
-    assert describe_pace(Culprit(holder, 1, compared=compared), Trend(1, 1, 100)) == words
+    assert say_all([pace_phrase(Culprit(holder, 1, compared=compared), Trend(1, 1, 100))]) == words

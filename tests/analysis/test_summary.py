@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from msgspec.structs import asdict, astuple, replace
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import group_layers
-from paddle_trainer.analysis.findings import post_mortems
+from paddle_trainer.analysis.findings import kills as killed_rule
+from paddle_trainer.analysis.layers import group_layers
 from paddle_trainer.analysis.step_totals import Floors
 from paddle_trainer.analysis.summary import merge, summarize
 from paddle_trainer.host.processes import this_process
@@ -127,7 +127,7 @@ def test_a_full_disk_is_not_taken_for_a_kill(tmp_path):
     ],
 )
 def test_the_kernel_is_blamed_only_on_evidence(tmp_path, monkeypatch, rss, kills, blamed):
-    monkeypatch.setattr(post_mortems, "oom_kills_since_start", lambda process: kills)
+    monkeypatch.setattr(killed_rule, "oom_kills_since_start", lambda process: kills)
     run = [records.Pulse(at=1, rss=rss), *runs.unfinished(runs.training())]
     summary = summary_of(tmp_path, run, process=runs.dead_process())
     assert ("out-of-memory killer" in finding(summary, "killed").message) == blamed

@@ -136,11 +136,11 @@ def test_it_gives_up_on_a_trace_that_is_no_longer_written(tmp_path):
 def test_it_waits_again_if_the_folder_is_cleared(tmp_path):
     writer, _ = begin(tmp_path, run="first")
     run = FollowedRun(tmp_path)
-    assert run.look().run == "first"
+    assert run.refresh().run == "first"
     writer.remove(keeps_folder=True)
-    assert run.look() is None
+    assert run.refresh() is None
     begin(tmp_path, run="second")
-    assert run.look().run == "second"
+    assert run.refresh().run == "second"
 
 
 def test_ctrl_c_leaves_no_traceback(tmp_path):
@@ -158,18 +158,18 @@ def test_following_a_file_cut_anywhere_gives_what_reading_it_whole_does(tmp_path
     source.unlink()
     with (tmp_path / source.name).open("wb", buffering=0) as file:
         for start in range(0, len(content), 97):
-            run.look()
+            run.refresh()
             file.write(content[start : start + 97])
-    assert run.look() == expected
+    assert run.refresh() == expected
 
 
 def test_it_moves_on_to_a_later_run_and_finds_ranks_as_they_appear(tmp_path):
     run = FollowedRun(tmp_path)
     begin(tmp_path, run="first")
-    assert run.look().run == "first"
+    assert run.refresh().run == "first"
     for rank in range(2):
         begin(tmp_path, 3, run="second", rank=rank, world_size=2, started=runs.header().started + 1)
-        summary = run.look()
+        summary = run.refresh()
         assert (summary.run, len(summary.ranks), summary.steps.count) == ("second", rank + 1, 3)
     assert "2 running" in Screen().text(screen_lines(run, summary, Screen()))
 
@@ -178,9 +178,9 @@ def test_it_moves_on_to_a_later_run_and_finds_ranks_as_they_appear(tmp_path):
 def test_a_refresh_reads_only_what_is_new(tmp_path):
     (path,) = runs.write(tmp_path, runs.unfinished(runs.training((runs.STEP,) * 20_000))).iterdir()
     run = FollowedRun(tmp_path)
-    run.look()
+    run.refresh()
     with path.open("a") as file:
         file.write('{"kind":"step","step":20001,"at":1}\n')
     before = psutil.Process().io_counters().read_chars
-    assert run.look().steps.count == 20_001
+    assert run.refresh().steps.count == 20_001
     assert psutil.Process().io_counters().read_chars - before < 32_000 < path.stat().st_size / 100

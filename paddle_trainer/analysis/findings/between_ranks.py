@@ -1,4 +1,4 @@
-"""One rank that holds the others up, or needs more memory than they do."""
+"""Finds one rank that holds the others up, or needs more memory than they do."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,13 +8,13 @@ from typing import NamedTuple
 from msgspec.structs import asdict, astuple
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import Finding, RankSummary, Remedy
-from paddle_trainer.analysis.findings.remedies import BATCH_PARTS, FIND_HOLDER, found, setting
-from paddle_trainer.analysis.findings.stalls import Standing
-from paddle_trainer.analysis.step_totals import PHASES, Times
-from paddle_trainer.analysis.wording import count_of, describe_shape
+from paddle_trainer.analysis.figures import BATCH_PARTS
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.ranks import RankState
+from paddle_trainer.analysis.step_totals import PHASES
+from paddle_trainer.analysis.wording import Message
 from paddle_trainer.trace.records import Busy
-from paddle_trainer.units import KIB, MILLISECOND, format_bytes, format_duration
+from paddle_trainer.units import KIB, MILLISECOND
 
 _LEAST_STEPS = 3
 _LEAST_RATIO = 1.3
@@ -22,46 +22,18 @@ _LEAST_RATIO_OF_STAGES = 2  # they hold different layers
 _LEAST_SHARE = 0.15  # of a step
 _LEAST_DELAY = 5 * MILLISECOND
 _NEARLY_ALWAYS = 0.8  # of the sampled steps: by luck, any rank may have a few long batches
-_SLOW_CALLBACK = Remedy(id="slow_callback", text="Look for a callback that works on that rank alone.")
-_SLOW_STORAGE = Remedy(id="slow_storage", text="Check that rank's storage and its share of the cores.")
-_SLOW_DEVICE = Remedy(
-    id="slow_device", text="Check whether its batches are longer, and whether its device is throttled or shared."
-)
-_SLOW_STAGE = Remedy(
-    id="move_layers", text="Move layers off its pipeline stage, or check whether its device is throttled or shared."
-)
-
-Work = Mapping[str, float]  # nanoseconds a step, by phase
 _LEAST_RATIO_OF_PEAKS = 1.3
 _LEAST_EXCESS = 256 * KIB
-_LONG_BATCHES = Remedy(id="shorten_rows", text="Cap the samples' length, or spread long samples over the ranks.")
-_UNEVEN_STAGES = Remedy(
-    id="move_layers",
-    text="An earlier stage holds more batches at once, and the last the logits: move layers off that stage.",
-)
-_UNEVEN_STATE = Remedy(
-    id="move_layers",
-    text="The model or its optimizer state is split unevenly: move layers off that rank, or shard them finer.",
-)
 
-
-class Rank(NamedTuple):
-    """What is kept of each rank while a run's files are merged."""
-
-    summary: RankSummary
-    findings: list[Finding]
-    steady: Times  # of the steps after the warm-up
-    busy: list[Busy]
-    failure_order: tuple[int, ...]
-    standing: Standing
+_PhaseTimes = Mapping[str, float]  # nanoseconds a step
 
 
 class _Lag(NamedTuple):
     """A rank's work, beside what is usual among its peers."""
 
     rank: int
-    own: Work
-    usual: Work
+    own: _PhaseTimes
+    usual: _PhaseTimes
     step: float
     among_stages: bool = False
 
@@ -76,36 +48,39 @@ class _Lag(NamedTuple):
         return self.delay >= least
 
 
-def straggler(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
-    """Steps take equally long on every rank, so only the time in which a rank waits for no other is compared."""
-    if lags := list(_by_busy_time(ranks)) or list(_by_phases_without_waiting(ranks, digest)):
-        yield _straggling(max(lags, key=lambda lag: lag.delay), others=len(lags) - 1, digest=digest)
-
-
-def _straggling(lag: _Lag, others: int, digest: Digest) -> Finding:
+def straggler(ranks: list[RankState], digest: Digest) -> Iterator[Diagnosis]:
+    """Find the rank that the others wait for. Steps take equally long on all, so only their own work is compared."""
+    lags = list(_by_busy_time(ranks)) or list(_by_phases_without_waiting(ranks, digest))
+    if not lags:
+        return
+    lag = max(lags, key=lambda lag: lag.delay)
     phase = max(lag.own, key=lambda phase: lag.own[phase] - lag.usual[phase])
-    name = "forward_backward" if digest.steps.merged and phase == "forward" else phase
-    likewise = f" Likewise {count_of(others, 'other rank')}." if others else ""
-    message = (
-        f"Rank {lag.rank} holds the others up by {format_duration(lag.delay)} a step: it works for "
-        f"{format_duration(lag.own[phase])} in the phase {name}, and they for {format_duration(lag.usual[phase])}."
-    )
-    remedies = _speed_up(phase, lag, digest)
-    return found("straggler", "warning", message + likewise, remedies, lag.rank, phase=name, share=lag.delay / lag.step)
+    name = digest.steps.phase_name(phase)
+    sentences = [
+        Message("straggler", rank=lag.rank, delay=lag.delay, own=lag.own[phase], phase=name, usual=lag.usual[phase])
+    ]
+    if len(lags) > 1:
+        sentences.append(Message("straggler.others", count=len(lags) - 1))
+    evidence: EvidenceByName = {"phase": name, "share": lag.delay / lag.step}
+    yield Diagnosis("straggler", "warning", sentences, _speed_up(phase, lag, digest), evidence, lag.rank)
 
 
-def _speed_up(phase: str, lag: _Lag, digest: Digest) -> list[Remedy]:
+def _speed_up(phase: str, lag: _Lag, digest: Digest) -> list[Advice]:
     if phase == "data":
         workers = 2 * max(digest.workers, 1)
-        return [setting({"dataloader_num_workers": workers}, "loads more at once"), _SLOW_STORAGE]
-    return [_SLOW_CALLBACK if phase == "other" else _SLOW_STAGE if lag.among_stages else _SLOW_DEVICE]
+        return [Advice("more_workers.on_rank", {"dataloader_num_workers": workers}), Advice("slow_storage")]
+    if phase == "other":
+        return [Advice("slow_callback")]
+    if lag.among_stages:
+        return [Advice("move_layers.slow_stage")]
+    return [Advice("slow_device")]
 
 
-def _by_busy_time(ranks: list[Rank]) -> Iterator[_Lag]:
+def _by_busy_time(ranks: list[RankState]) -> Iterator[_Lag]:
     steps: defaultdict[int, dict[int, Busy]] = defaultdict(dict)
     for rank in ranks:
         for sample in rank.busy:
-            steps[sample.step][rank.summary.rank] = sample
+            steps[sample.step][rank.number] = sample
     by_rank: defaultdict[int, list[_Lag]] = defaultdict(list)
     for samples in steps.values():
         for lag in _in_one_step(samples):
@@ -121,7 +96,7 @@ def _by_busy_time(ranks: list[Rank]) -> Iterator[_Lag]:
 
 
 def _in_one_step(samples: dict[int, Busy]) -> Iterator[_Lag]:
-    """A rank's peers are those of its pipeline stage or, if it is alone there, all ranks."""
+    """Compare each rank with its peers: those of its pipeline stage or, if it is alone there, all ranks."""
     if len(samples) < 2:
         return
     stages: defaultdict[int, list[Busy]] = defaultdict(list)
@@ -134,18 +109,18 @@ def _in_one_step(samples: dict[int, Busy]) -> Iterator[_Lag]:
         yield _Lag(rank, own, usual.get(stage, overall), sum(own.values()) + sample.waited, stage not in usual)
 
 
-def _work(sample: Busy) -> Work:
-    return dict(zip(PHASES, astuple(sample.times), strict=True))
+def _work(sample: Busy) -> _PhaseTimes:
+    return asdict(sample.times)
 
 
-def _usual(samples: list[Busy]) -> Work:
+def _usual(samples: list[Busy]) -> _PhaseTimes:
     totals = [sum(astuple(sample.times)) for sample in samples]
     return _work(samples[totals.index(median_low(totals))])
 
 
-def _by_phases_without_waiting(ranks: list[Rank], digest: Digest) -> Iterator[_Lag]:
-    """Covers every timed step, and needs no `Busy` records, but sees only some phases."""
-    timed = {rank.summary.rank: rank.steady.means() for rank in ranks if rank.steady.timed_steps >= _LEAST_STEPS}
+def _by_phases_without_waiting(ranks: list[RankState], digest: Digest) -> Iterator[_Lag]:
+    """Compare the phases that have no collective. That covers every timed step, and needs no `Busy` records."""
+    timed = {rank.number: rank.steady.means() for rank in ranks if rank.steady.timed_steps >= _LEAST_STEPS}
     if len(timed) < 2:
         return
     phases = _phases_without_waiting(digest)
@@ -163,18 +138,20 @@ def _phases_without_waiting(digest: Digest) -> tuple[str, ...]:
         return ()
     if layout.sharding_stage == 3 or layout.split_model_modes or (layout.sharding_stage == 2 and digest.splits_batches):
         return ("data",)
-    forward = () if digest.steps.merged else ("forward",)
+    phases: tuple[str, ...] = ("data",)
+    if not digest.steps.merged:
+        phases += ("forward",)
     # Plain data parallel all-reduces in backward. All these move that to a later phase.
     later = (
         layout.sharding_stage or any(map(digest.argument, ("recompute", "amp_master_grad"))) or digest.splits_batches
     )
     if later or "paddleformers" in digest.header.software:
-        return ("data", *forward)
-    return ("data", *forward, "optimizer", "other")
+        return phases
+    return (*phases, "optimizer", "other")
 
 
-def rank_imbalance(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
-    """One rank needs much more memory than the others, and so sets the limit for all."""
+def rank_imbalance(ranks: list[RankState], digest: Digest) -> Iterator[Diagnosis]:
+    """Find a rank that needs much more memory than the others, and so sets the limit for all."""
     # A rank that never finished a step has no optimizer state yet.
     measured = [rank.summary for rank in ranks if rank.summary.breakdown and rank.summary.steps.count]
     if len(measured) < 2:
@@ -188,19 +165,23 @@ def rank_imbalance(ranks: list[Rank], digest: Digest) -> Iterator[Finding]:
         for part, size in asdict(worst.breakdown).items()
     }
     part = max(excess, key=excess.__getitem__)
-    batch = f", with a batch of {describe_shape(worst.peak.batch_shape)}" if worst.peak.batch_shape else ""
-    message = (
-        f"Rank {worst.rank} peaked at {format_bytes(peak)}{batch}, and the others at {format_bytes(usual)}. "
-        f"It differs most in the part {part}: {format_bytes(excess[part])} more."
-    )
-    remedy = _even_out(digest, part)
-    yield found(
-        "rank_imbalance", "warning", message, [remedy], worst.rank, part=part, tensor_bytes=peak, others_bytes=usual
-    )
+    batch = None
+    if worst.peak.batch_shape:
+        batch = Message("with_batch", shape=worst.peak.batch_shape)
+    sentences = [
+        Message("imbalance", rank=worst.rank, peak=peak, batch=batch, usual=usual),
+        Message("imbalance.part", part=part, size=excess[part]),
+    ]
+    evidence: EvidenceByName = {"part": part, "tensor_bytes": peak, "others_bytes": usual}
+    yield Diagnosis("rank_imbalance", "warning", sentences, [_even_out(digest, part)], evidence, worst.rank)
 
 
-def _even_out(digest: Digest, part: str) -> Remedy:
-    """What shrinks that rank's peak is `dominant_part`'s to say."""
+def _even_out(digest: Digest, part: str) -> Advice:
+    """Advise how to spread a part. What shrinks that rank's peak is `dominant_part`'s to say."""
+    if part == "other":
+        return Advice("find_holder")
     if part not in BATCH_PARTS:
-        return FIND_HOLDER if part == "other" else _UNEVEN_STATE
-    return _UNEVEN_STAGES if digest.layout.pipeline_degree > 1 else _LONG_BATCHES
+        return Advice("move_layers.uneven_state")
+    if digest.layout.pipeline_degree > 1:
+        return Advice("move_layers.full_stage")
+    return Advice("shorten_rows.on_rank")

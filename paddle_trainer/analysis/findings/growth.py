@@ -1,19 +1,18 @@
-"""Memory that grows, and that neither ever larger batches nor a bounded buffer account for."""
+"""Finds memory that grows, and that neither ever larger batches nor a bounded buffer account for."""
 
 import math
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import Finding, Headroom, RankSummary, Remedy, headroom_under, tightest
-from paddle_trainer.analysis.findings import holders
-from paddle_trainer.analysis.findings.holders import Culprit
-from paddle_trainer.analysis.findings.remedies import FIND_HOLDER, found
+from paddle_trainer.analysis.figures import Headroom, RankSummary, Severity
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.holders import Culprit, HolderSearches, advice_for, holder_phrase, pace_phrase
 from paddle_trainer.analysis.findings.suspicions import LEAST_BYTES, RESIDENT_PER_TENSOR_BYTE, due_to_inputs, suspicions
 from paddle_trainer.analysis.findings.trends import Trend
+from paddle_trainer.analysis.headroom import headroom_under, tightest
 from paddle_trainer.analysis.step_totals import peak_of, step_peak
-from paddle_trainer.analysis.wording import count_of, limit_name
-from paddle_trainer.units import format_bytes
+from paddle_trainer.analysis.wording import Message
 
 _UNEVEN_ITEMS = 1.25  # a buffer's full size is estimated from the items that it has so far
 # A list that is about to be trimmed looks just like a leak. So a run that goes on is warned only once the growth has
@@ -21,23 +20,10 @@ _UNEVEN_ITEMS = 1.25  # a buffer's full size is estimated from the items that it
 _PATIENT_STEPS = 256
 _PATIENT_SHARE = 0.05
 _ABOUT = 0.15
-
-_WORDING = {
-    "tensors": ("Tensors grew", FIND_HOLDER),
-    "process": (
-        "The process's memory grew, outside tensors,",
-        Remedy(
-            id="bound_cache", text="Look for a list or a cache that grows in the data set, the collator or a callback."
-        ),
-    ),
-    "workers": (
-        "The loader's workers grew",
-        Remedy(
-            id="bound_cache",
-            text="Each worker has its own copy of what the data set caches: drop the cache or bound it. Keep samples "
-            "in numpy or Arrow arrays, since reading Python objects copies their pages.",
-        ),
-    ),
+_ADVICE_WITHOUT_A_HOLDER = {
+    "tensors": Advice("find_holder"),
+    "process": Advice("bound_cache.process"),
+    "workers": Advice("bound_cache.workers"),
 }
 
 
@@ -46,43 +32,45 @@ class _Leak(NamedTuple):
     culprits: list[Culprit]
 
 
-def memory_growth(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """Steady growth in tensors, the process or the loader's workers."""
+def memory_growth(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find steady growth in tensors, the process or the loader's workers."""
     trends = suspicions(digest)
-    leaks = {memory: _leak(digest, memory, trend) for memory, trend in trends.items()}
+    leaks = {memory: _find_leak(digest, memory, trend) for memory, trend in trends.items()}
     if leaks.get("tensors") and "process" in trends:
         is_the_same = trends["process"].rate <= RESIDENT_PER_TENSOR_BYTE * trends["tensors"].rate
         if is_the_same:
             del leaks["process"]
     for memory, leak in leaks.items():
         if leak:
-            yield _finding(digest, memory, leak, is_running=rank.status == "running")
+            yield _diagnosis(digest, memory, leak, is_running=rank.status == "running")
 
 
-def _leak(digest: Digest, memory: str, trend: Trend) -> _Leak | None:
-    culprits = holders.culprits(digest, memory, trend)
+def _find_leak(digest: Digest, memory: str, trend: Trend) -> _Leak | None:
+    searches = HolderSearches(digest, memory)
+    culprits = searches.culprits(trend)
     if not culprits and _was_garbage(digest, memory, trend):
         return None
-    buffers = _harmless_buffers(digest, memory, trend, culprits)
-    innocent = due_to_inputs(digest, memory, trend) + sum(buffers.values())
+    buffers = _harmless_buffers(digest, memory, trend, searches.full_sizes(culprits))
+    explained = due_to_inputs(digest, memory, trend) + sum(buffers.values())
     whole = _Leak(trend, [culprit for culprit in culprits if culprit.holder.path not in buffers])
-    if not innocent:
+    if not explained:
         return whole
-    kept, unaccounted = _kept_in_containers(digest, memory, trend, buffers), trend.growth - innocent
-    if unaccounted >= LEAST_BYTES[memory] + (kept.trend.growth if kept else 0):
+    kept = _kept_in_containers(searches, trend, buffers, LEAST_BYTES[memory])
+    if kept:
+        explained += kept.trend.growth
+    if trend.growth - explained >= LEAST_BYTES[memory]:
         return whole
     return kept
 
 
-def _kept_in_containers(digest: Digest, memory: str, trend: Trend, buffers: Container[str]) -> _Leak | None:
-    """For when the levels prove nothing. No batch, however large, adds items to a container."""
-    gaining = [culprit for culprit in holders.gaining(digest, memory) if culprit.holder.path not in buffers]
-    rates = {culprit: holders.rate_of(culprit, digest, memory) for culprit in gaining}
+def _kept_in_containers(searches: HolderSearches, trend: Trend, buffers: Container[str], least: int) -> _Leak | None:
+    """Find a leak where the levels prove nothing. No batch, however large, adds items to a container."""
     steps = trend.last_step - trend.first_step
-    keepers = [culprit for culprit, rate in rates.items() if rate * steps >= LEAST_BYTES[memory]]
+    gaining = [culprit for culprit in searches.gaining() if culprit.holder.path not in buffers]
+    keepers = [culprit for culprit in gaining if searches.bytes_a_step(culprit) * steps >= least]
     if not keepers:
         return None
-    rate = min(sum(rates[culprit] for culprit in keepers), trend.rate)
+    rate = min(sum(map(searches.bytes_a_step, keepers)), trend.rate)
     return _Leak(Trend(rate, trend.first_step, trend.last_step), keepers)
 
 
@@ -92,55 +80,56 @@ def _was_garbage(digest: Digest, memory: str, trend: Trend) -> bool:
     return 2 * (digest.steps.tensor_floors.values[-1] - digest.tensors_kept) > trend.growth
 
 
-def _harmless_buffers(digest: Digest, memory: str, trend: Trend, culprits: list[Culprit]) -> dict[str, float]:
-    """By path, the most that each may add to `memory`, of the bounded holders that will fit when they are full."""
+def _harmless_buffers(digest: Digest, memory: str, trend: Trend, full_sizes: dict[str, float]) -> dict[str, float]:
+    """Return, by path, the most that each bounded holder may add to `memory`, if it will fit when it is full."""
     room = _room(digest, memory)
-    most = room.free_bytes + trend.growth if room else math.inf
     margin = _UNEVEN_ITEMS if memory == "tensors" else RESIDENT_PER_TENSOR_BYTE
-    sizes = holders.full_sizes(digest, memory, culprits)
-    return {path: margin * size for path, size in sizes.items() if size <= most}
+    return {
+        path: margin * size for path, size in full_sizes.items() if not room or size <= room.free_bytes + trend.growth
+    }
 
 
 def _room(digest: Digest, memory: str) -> Headroom | None:
-    """At the last step's peak."""
-    on_device = memory == "tensors" and digest.header.device != "cpu"
-    limit, step = tightest(digest.room.limits, on_device=on_device), digest.steps.last
-    if limit is None or step is None:
+    """Return the headroom at the last step's peak."""
+    step = digest.steps.last
+    if step is None:
         return None
-    own = step_peak(step) if on_device else peak_of(step.rss)
-    return headroom_under(limit, own) if own else None
+    if memory == "tensors" and digest.header.device != "cpu":
+        return headroom_under(tightest(digest.room.limits, on_device=True), step_peak(step))
+    return headroom_under(tightest(digest.room.limits, on_device=False), peak_of(step.rss))
 
 
-def _finding(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) -> Finding:
-    trend, culprits = leak
-    subject, remedy = _WORDING[memory]
-    sentences = [f"{subject} by {_describe_growth(digest, leak)}."]
+def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) -> Diagnosis:
+    trend, culprits = leak.trend, leak.culprits
+    sentences = [Message(f"growth.{memory}", pace=_growth_phrase(digest, leak))]
+    advice = _ADVICE_WITHOUT_A_HOLDER[memory]
     if culprits:
-        where = "In each worker:" if memory == "workers" else "The holder is"
-        pace = holders.describe_pace(culprits[0], trend)
-        sentences.append(f"{where} {holders.describe_holder(culprits[0])}{pace}.")
-        remedy = holders.remedy_for(culprits[0])
-    elif holders.was_compared(digest, memory) and not trend.comes_in_jumps:
-        sentences.append("No Python object explains it, so it is native memory.")
-        remedy = holders.NATIVE
-    room, left = _room(digest, memory), None
+        key = "growth.holder_in_workers" if memory == "workers" else "growth.holder"
+        sentences.append(Message(key, holder=holder_phrase(culprits[0]), pace=pace_phrase(culprits[0], trend)))
+        advice = advice_for(culprits[0])
+    elif HolderSearches(digest, memory).with_counts and not trend.comes_in_jumps:
+        sentences.append(Message("growth.native"))
+        advice = Advice("native_memory")
+
+    room, steps_left = _room(digest, memory), None
+    severity: Severity = "warning"
     if room:
-        left = int(room.free_bytes / trend.rate)
-        sentences.append(_describe_end(digest, room, left))
-    can_wait = is_running and room is not None and not _is_pressing(trend, room)
-    if can_wait:
-        sentences.append("It may yet level off.")
-    return found(
-        "memory_growth",
-        "info" if can_wait else "warning",
-        " ".join(sentences),
-        [remedy],
-        memory=memory,
-        bytes_per_step=round(trend.rate),
-        steps_left=left,
-        pause=trend.pause,
-        holders=[culprit.evidence() for culprit in culprits] or None,
-    )
+        steps_left = int(room.free_bytes / trend.rate)
+        to_go = _steps_to_go(digest)
+        sentences.append(
+            Message("growth.steps_left", limit=room.limit_bytes, kind=room.kind, count=steps_left, to_go=to_go)
+        )
+        if is_running and not _is_pressing(trend, room):
+            severity = "info"
+            sentences.append(Message("growth.may_level_off"))
+    evidence: EvidenceByName = {
+        "memory": memory,
+        "bytes_per_step": round(trend.rate),
+        "steps_left": steps_left,
+        "pause": trend.pause,
+        "holders": [culprit.evidence() for culprit in culprits] or None,
+    }
+    return Diagnosis("memory_growth", severity, sentences, [advice], evidence)
 
 
 def _is_pressing(trend: Trend, room: Headroom) -> bool:
@@ -148,26 +137,28 @@ def _is_pressing(trend: Trend, room: Headroom) -> bool:
     return has_lasted or trend.growth >= _PATIENT_SHARE * (room.free_bytes + trend.growth)
 
 
-def _describe_growth(digest: Digest, leak: _Leak) -> str:
+def _growth_phrase(digest: Digest, leak: _Leak) -> Message:
     trend, epoch = leak.trend, digest.pauses.epoch_steps
     if trend.pause:
-        return f"{format_bytes(trend.each)} at each of the last {count_of(trend.times, trend.pause)}"
-    span = f"from step {trend.first_step:,} to {trend.last_step:,}"
-    item = leak.culprits[0].item_bytes if leak.culprits and leak.culprits[0].holder.count else 0
-    each = trend.each or item  # a long run's jumps are too close together to be seen
-    steps = each / trend.rate
-    if math.isclose(each, item, rel_tol=_ABOUT / 3):  # that is exact, while the levels move with the loader's batches
-        each = item
+        return Message(f"growth.each_{trend.pause}", size=trend.each, times=trend.times)
+    item = 0.0
+    if leak.culprits and leak.culprits[0].holder.count:
+        item = leak.culprits[0].item_bytes
+    jump = trend.each or item  # a long run's jumps are too close together to be seen
+    steps = jump / trend.rate
+    if math.isclose(jump, item, rel_tol=_ABOUT / 3):  # that is exact, while the levels move with the loader's batches
+        jump = item
     if epoch and epoch > 1 and math.isclose(steps, epoch, rel_tol=_ABOUT):
-        return f"{format_bytes(each)} an epoch of {count_of(epoch, 'step')}, {span}"
-    if trend.comes_in_jumps:
-        return f"{format_bytes(each)} every {count_of(round(steps), 'step')}, {span}"
-    return f"{format_bytes(trend.rate)} a step {span}"
+        pace = Message("growth.each_epoch", size=jump, steps=epoch)
+    elif trend.comes_in_jumps:
+        pace = Message("growth.in_jumps", size=jump, steps=round(steps))
+    else:
+        pace = Message("growth.each_step", size=trend.rate)
+    return pace.with_figures(first=trend.first_step, last=trend.last_step)
 
 
-def _describe_end(digest: Digest, room: Headroom, steps_left: int) -> str:
-    limit = f"{format_bytes(room.limit_bytes)} of {limit_name(room.kind)}"
-    last = digest.steps.last
-    planned = digest.schedule.last_step - last.step if digest.schedule and last else 0
-    to_go = f", with {planned:,} to go" if planned > 0 else ""
-    return f"At that rate the {limit} would last {count_of(steps_left, 'more step')}{to_go}."
+def _steps_to_go(digest: Digest) -> Message | None:
+    schedule, last = digest.schedule, digest.steps.last
+    if schedule and last and schedule.last_step > last.step:
+        return Message("growth.to_go", steps=schedule.last_step - last.step)
+    return None

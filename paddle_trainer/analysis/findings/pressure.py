@@ -1,200 +1,193 @@
-"""What fills memory, and how little of it was left."""
+"""Finds what fills memory, and how little of it was left."""
 
 from collections.abc import Iterator
 
 from paddle_trainer.analysis.digest import Digest, expected_bytes
-from paddle_trainer.analysis.figures import (
-    DEVICE,
-    Finding,
-    Headroom,
-    RankSummary,
-    Remedy,
-    ceiling,
-    headroom_under,
-    is_tight,
-    tightest,
-)
-from paddle_trainer.analysis.findings.remedies import (
-    BATCH_PARTS,
-    REDUCE_LOGITS,
-    Settings,
-    can_split,
-    found,
-    largest_part,
-    recompute_all,
-    setting,
-    shrink_peak,
-)
-from paddle_trainer.analysis.findings.savings import Savings
-from paddle_trainer.analysis.wording import count_of, describe_logits, describe_room, stage_name
+from paddle_trainer.analysis.figures import BATCH_PARTS, DEVICE, Headroom, Parts, RankSummary, Severity, largest_part
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.remedies import next_settings, shrink_peak
+from paddle_trainer.analysis.findings.step_memory import traced_step_memory, traced_workload
+from paddle_trainer.analysis.headroom import ceiling, headroom_under, tightest
+from paddle_trainer.analysis.wording import Message
+from paddle_trainer.analysis.wording.phrases import room_phrase
 from paddle_trainer.trace.records import Limit, Predictions
-from paddle_trainer.units import MIB, format_bytes
+from paddle_trainer.units import MIB
 
-_PART_NAMES = {"optimizer": "optimizer state", "other": "other tensors that the program holds"}
 _FAR_ABOVE, _SHARE_OF_DEVICE = 1.5, 0.3
 _VERY_FAR_ABOVE, _LARGE_CACHE = 3, 128 * MIB  # worth a mention even with room to spare
-_COPIES_OF_PILE = 2  # each batch is added by copying the whole pile
-_LEAST_PILE = 64 * MIB
-_MORE_MEMORY = Remedy(id="more_memory", text="Give the job more memory, or keep less data in the process.")
+_COPIES_OF_LOGITS = 2  # with their softmax, or that with its gradient
+_COPIES_OF_PREDICTIONS = 2  # each batch is added by copying them all
+_LEAST_PREDICTIONS = 64 * MIB
+_FAIR_SHARE = 0.1  # of resident memory
 
 
-def dominant_part(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """The largest part of the peak, and what would shrink it."""
-    peak = rank.peak
+def dominant_part(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Name the largest part of the peak, and what would shrink it."""
+    peak, parts = rank.peak, rank.breakdown
     # The peak of a pass that ran out of memory is unfinished, and that finding has the advice.
-    if not (rank.breakdown and peak.tensor_bytes and peak.stage) or rank.status == "out_of_memory":
+    if not (parts and peak.tensor_bytes and peak.stage) or rank.status == "out_of_memory":
         return
-    part, size = largest_part(rank.breakdown)
-    name = _PART_NAMES.get(part, part)
-    message = f"The largest part of the peak is {name}: {format_bytes(size)}, {size / peak.tensor_bytes:.0%}."
-    logits = Savings(digest, peak, rank.breakdown).logits if part in BATCH_PARTS and peak.stage == "train" else 0
-    if logits and peak.batch_shape:
-        message += f" {describe_logits(peak.batch_shape, digest.header.model.words, logits)}"
-    yield found(
-        "dominant_part", "info", message, shrink_peak(digest, rank), part=part, bytes=size, logits_bytes=logits or None
-    )
+    part = largest_part(parts)
+    size = getattr(parts, part)
+    sentences = [Message("dominant_part", part=part, size=size, share=size / peak.tensor_bytes)]
+    logits = _dominant_logits(digest, rank, parts)
+    if logits:
+        sentences.append(Message("logits", shape=peak.batch_shape, words=digest.header.model.words, size=logits))
+    evidence: EvidenceByName = {"part": part, "bytes": size, "logits_bytes": logits}
+    yield Diagnosis("dominant_part", "info", sentences, shrink_peak(digest, rank), evidence)
 
 
-def near_limit(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """Little headroom on the device or the host."""
+def _dominant_logits(digest: Digest, rank: RankSummary, parts: Parts) -> int | None:
+    """Return the size of the logits, if they and their softmax are most of what the pass holds."""
+    if rank.peak.stage != "train" or largest_part(parts) not in BATCH_PARTS or digest.lever_value("loss_chunk_size"):
+        return None
+    memory = traced_step_memory(digest, rank.peak, parts)
+    are_kept = memory.body < parts.activations
+    if are_kept and memory.in_pass / 2 < _COPIES_OF_LOGITS * memory.logits < 2 * memory.in_pass:
+        return round(memory.logits)
+    return None
+
+
+def near_limit(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find little headroom on the device or the host."""
     if rank.status == "out_of_memory":
         return
     device = next((room for room in rank.headroom if room.kind == DEVICE), None)
-    if device and rank.peak.tensor_bytes:
+    if device:
         # The allocator gives its cache back when it runs short, so only tensors count.
         limit = Limit(kind=DEVICE, bytes=device.limit_bytes, taken=device.taken_bytes)
-        if is_tight(room := headroom_under(limit, rank.peak.tensor_bytes)):
-            yield _little_room(digest, room, "Tensors", shrink_peak(digest, rank))
-    if host := next((room for room in rank.headroom if room.kind != DEVICE and is_tight(room)), None):
-        yield _little_room(digest, host, "Resident memory", relieve_host(digest, rank))
+        room = headroom_under(limit, rank.peak.tensor_bytes)
+        if room and room.is_tight:
+            recovers = digest.argument("auto_micro_batch") and digest.layout.recovers_from_oom
+            is_intended = recovers or "memory_budget" in digest.header.arguments
+            yield _little_room("device", room, "info" if is_intended else "warning", shrink_peak(digest, rank))
+    host = next((room for room in rank.headroom if room.kind != DEVICE and room.is_tight), None)
+    if host:
+        yield _little_room("host", host, "warning", relieve_host(digest, rank))
 
 
-def _little_room(digest: Digest, room: Headroom, subject: str, remedies: list[Remedy]) -> Finding:
-    recovers = digest.argument("auto_micro_batch") and digest.layout.recovers_from_oom
-    intended = room.kind == DEVICE and (recovers or "memory_budget" in digest.header.arguments)
-    besides = f" Another {format_bytes(room.taken_bytes)} counted against it." if room.taken_bytes > 0 else ""
-    return found(
-        "near_limit",
-        "info" if intended else "warning",
-        f"{subject} reached {format_bytes(room.own_bytes)}, leaving {describe_room(room)}.{besides}",
-        remedies,
-        memory="device" if room.kind == DEVICE else "host",
-        free_bytes=room.free_bytes,
-        limit_bytes=room.limit_bytes,
-    )
+def _little_room(memory: str, room: Headroom, severity: Severity, advice: list[Advice]) -> Diagnosis:
+    sentences = [Message(f"near_limit.{memory}", size=room.own_bytes, room=room_phrase(room))]
+    if room.taken_bytes > 0:
+        sentences.append(Message("near_limit.taken", size=room.taken_bytes))
+    evidence: EvidenceByName = {"memory": memory, "free_bytes": room.free_bytes, "limit_bytes": room.limit_bytes}
+    return Diagnosis("near_limit", severity, sentences, advice, evidence)
 
 
-def relieve_host(digest: Digest, rank: RankSummary) -> list[Remedy]:
-    """Tensors and workers get advice only where they hold a fair share, and the larger of the two goes first."""
-    tensors = rank.peak.tensor_bytes or 0 if rank.device == "cpu" else 0
-    holders = [(tensors, shrink_peak(digest, rank))] if tensors else []
-    if workers := digest.workers:
-        fewer = setting({"dataloader_num_workers": workers // 2}, "makes fewer copies of the data")
-        holders.append((rank.peak.workers_bytes or 0, [fewer]))
-    holders.sort(key=lambda holder: -holder[0])
-    fair_share = (rank.peak.rss_bytes or 0) / 10
-    return [*(remedy for held, remedies in holders if held > fair_share for remedy in remedies), _MORE_MEMORY]
+def relieve_host(digest: Digest, rank: RankSummary) -> list[Advice]:
+    """Advise on tensors and on workers where they hold a fair share of resident memory, the larger first."""
+    fair_share = _FAIR_SHARE * (rank.peak.rss_bytes or 0)
+    tensors, workers = rank.peak.tensor_bytes or 0, rank.peak.workers_bytes or 0
+    if rank.device != "cpu":
+        tensors = 0
+    advice = []
+    # A loop that is killed in its first step has no peak on record.
+    if tensors > fair_share or not digest.header.has_trainer:
+        advice += shrink_peak(digest, rank)
+    if digest.workers and workers > fair_share:
+        position = 0 if workers > tensors else len(advice)
+        advice.insert(position, Advice("fewer_workers", {"dataloader_num_workers": digest.workers // 2}))
+    return [*advice, Advice("more_memory")]
 
 
-def fragmentation(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """The device's allocator holds far more than the tensors need, or had to retry."""
+def fragmentation(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find an allocator that holds far more than the tensors need, or had to retry."""
     reserved, tensors = rank.peak.reserved_bytes, rank.peak.tensor_bytes
     if not reserved or not tensors:
         return
     # A pass that runs out of memory always retries first, and leaves its blocks in the cache.
     if rank.status == "out_of_memory" or digest.choices:
         return
-    retries = rank.steps.allocator_retries
+    retries, cache = rank.steps.allocator_retries, reserved - tensors
     most = ceiling(digest.room.limits, on_device=True)
-    cache = reserved - tensors
-    crowds = most is not None and reserved > _FAR_ABOVE * tensors and cache > _SHARE_OF_DEVICE * most
-    if not (retries or crowds or (reserved > _VERY_FAR_ABOVE * tensors and cache > _LARGE_CACHE)):
+    is_crowding = most is not None and reserved > _FAR_ABOVE * tensors and cache > _SHARE_OF_DEVICE * most
+    severity: Severity
+    if retries or is_crowding:
+        severity = "warning"
+    elif reserved > _VERY_FAR_ABOVE * tensors and cache > _LARGE_CACHE:
+        severity = "info"
+    else:
         return
-    retried = f" It ran short, released its cache and retried at least {count_of(retries, 'time')}." if retries else ""
-    yield found(
-        "fragmentation",
-        "warning" if retries or crowds else "info",
-        f"The allocator reserved {format_bytes(reserved)} for at most {format_bytes(tensors)} of tensors.{retried}",
-        [*_fewer_lengths(digest, rank), *shrink_peak(digest, rank)[:1]],  # a lesser one leaves the cache as large
-        reserved_bytes=reserved,
-        tensor_bytes=tensors,
-        retries=retries,
-    )
+    sentences = [Message("fragmentation", reserved=reserved, tensors=tensors)]
+    if retries:
+        sentences.append(Message("fragmentation.retries", count=retries))
+    advice = shrink_peak(digest, rank)[:1]  # a lesser one leaves the cache as large
+    if digest.steps.has_many_lengths and rank.peak.batch_shape:
+        advice.insert(0, Advice("pad_to_multiple", figures={"length": (rank.peak.batch_shape[-1] + 1) // 2}))
+    evidence: EvidenceByName = {"reserved_bytes": reserved, "tensor_bytes": tensors, "retries": retries}
+    yield Diagnosis("fragmentation", severity, sentences, advice, evidence)
 
 
-def _fewer_lengths(digest: Digest, rank: RankSummary) -> Iterator[Remedy]:
-    if digest.steps.has_many_lengths and (shape := rank.peak.batch_shape):
-        half = (shape[-1] + 1) // 2
-        text = f"pad_to_multiple_of={half} in the collator leaves two lengths, so that blocks are used again."
-        yield Remedy(id="pad_to_multiple", text=text)
-
-
-def eval_accumulation(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """Predictions pile up in evaluation."""
+def eval_accumulation(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find predictions that pile up in evaluation."""
     for pile in digest.predictions.values():
         on_device = not pile.on_host and digest.header.device != "cpu"
-        peak, room = _COPIES_OF_PILE * expected_bytes(pile), _room_for(digest, pile, on_device=on_device)
-        too_small = room if room and peak > room.free_bytes else None
-        if peak >= max(_LEAST_PILE, digest.header.model.parameter_bytes / 2) or (too_small and peak >= MIB):
-            yield _pile_up(pile, too_small, on_device=on_device)
+        peak = _COPIES_OF_PREDICTIONS * expected_bytes(pile)
+        too_little = _room_without(pile, digest, on_device=on_device)
+        if too_little and peak <= too_little.free_bytes:
+            too_little = None
+        if peak >= max(_LEAST_PREDICTIONS, digest.header.model.parameter_bytes / 2) or (too_little and peak >= MIB):
+            yield _piling_up(pile, too_little, on_device=on_device)
 
 
-def _room_for(digest: Digest, pile: Predictions, *, on_device: bool) -> Headroom | None:
-    limit, own = tightest(digest.room.limits, on_device=on_device), pile.tensors if on_device else pile.rss
-    return headroom_under(limit, max(own - pile.rows * pile.row_bytes, 0)) if limit and own else None
+def _room_without(pile: Predictions, digest: Digest, *, on_device: bool) -> Headroom | None:
+    own = pile.tensors if on_device else pile.rss
+    if not own:
+        return None
+    return headroom_under(tightest(digest.room.limits, on_device=on_device), max(own - pile.rows * pile.row_bytes, 0))
 
 
-def _pile_up(pile: Predictions, too_small: Headroom | None, *, on_device: bool) -> Finding:
-    size, memory = expected_bytes(pile), "device" if on_device else "host"
-    rows = count_of(max(pile.total_rows or 0, pile.rows), "sample") + ("" if pile.total_rows else " so far")
-    message = (
-        f"Predictions pile up in {memory} memory during {stage_name(pile.stage)}: {format_bytes(size)} for {rows}, "
-        f"and {format_bytes(_COPIES_OF_PILE * size)} at the peak, or more if later samples are longer."
-    )
-    if too_small:
-        message += f" That does not fit: there is {describe_room(too_small)}."
+def _piling_up(pile: Predictions, too_little: Headroom | None, *, on_device: bool) -> Diagnosis:
+    size = expected_bytes(pile)
+    peak = _COPIES_OF_PREDICTIONS * size
+    memory, advice = "host", [Advice("reduce_logits")]
+    if on_device:
+        memory = "device"
+        advice.append(Advice("predictions_to_host", {"eval_accumulation_steps": 1}))
+    samples = Message("predictions.samples_so_far", count=pile.rows)
+    if pile.total_rows:
+        samples = Message("predictions.samples", count=max(pile.total_rows, pile.rows))
+    sentences = [Message("predictions", memory=memory, stage=pile.stage, size=size, samples=samples, peak=peak)]
+    severity: Severity = "warning"
+    if too_little:
+        severity = "error"
+        sentences.append(Message("predictions.do_not_fit", room=room_phrase(too_little)))
     if pile.on_host:
-        message += " eval_accumulation_steps only moves them there."
-    to_host = [setting({"eval_accumulation_steps": 1}, "moves them to host memory instead")] if on_device else []
-    return found(
-        "eval_accumulation",
-        "error" if too_small else "warning",
-        message,
-        [REDUCE_LOGITS, *to_host],
-        memory=memory,
-        stage=pile.stage,
-        bytes=size,
-        peak_bytes=_COPIES_OF_PILE * size,
-    )
+        sentences.append(Message("predictions.moved"))
+    evidence: EvidenceByName = {"memory": memory, "stage": pile.stage, "bytes": size, "peak_bytes": peak}
+    return Diagnosis("eval_accumulation", severity, sentences, advice, evidence)
 
 
-def idle_switch(digest: Digest, rank: RankSummary) -> Iterator[Finding]:
-    """A setting that should save memory, and did nothing."""
-    for switch, reason, instead in _idle_switches(digest):
-        remedy = setting(instead, "does work on this model") if instead else Remedy(id="drop", text="Leave it out.")
-        yield found("idle_switch", "warning", f"{switch} did nothing: {reason}.", [remedy], switch=switch)
-
-
-def _idle_switches(digest: Digest) -> Iterator[tuple[str, str, Settings]]:
-    """Each with the reason, and the settings that would do its job."""
+def idle_switch(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find settings that should save memory, and did nothing."""
     config, root = digest.header.model.config, digest.layers.get("")
     granularity = config.get("recompute_granularity")
-    asked = (
-        granularity
-        if "paddleformers" in digest.header.software
-        else digest.argument("recompute") or config.get("recompute")
-    )
-    can_be_seen = root and root.shape and granularity in (None, "full", "full_attn")  # finer ones rerun no whole layer
-    if asked and can_be_seen and not any(layer.reruns for layer in digest.layers.values()):
-        yield "recompute", "backward ran no layer again", recompute_all(digest)
-    size, rows = digest.argument("micro_batch_size"), digest.argument("per_device_train_batch_size")
-    evaluated = digest.argument("per_device_eval_batch_size") if digest.peaks.keys() & {"eval", "test"} else 0
-    first = digest.steps.first
-    if first and first.shape and size > max(rows, evaluated, first.shape[0]) and not digest.choices:
-        yield (
-            "micro_batch_size",
-            f"a batch has only {count_of(rows, 'sample')}",
-            {"micro_batch_size": rows // 2} if rows > 1 and can_split(digest) else {},
-        )
+    asks_to_recompute = digest.argument("recompute") or config.get("recompute")
+    if "paddleformers" in digest.header.software:
+        asks_to_recompute = granularity
+    would_show = root and root.shape and granularity in (None, "full", "full_attn")  # finer ones rerun no whole layer
+    if asks_to_recompute and would_show and not any(layer.reruns for layer in digest.layers.values()):
+        yield _idle("recompute", Message("idle.recompute"), _use_instead(digest, "recompute_layers"))
+
+    first, batch_size = digest.steps.first, digest.argument("per_device_train_batch_size")
+    if first and first.shape and not digest.choices:
+        largest = max(batch_size, first.shape[0])
+        if digest.peaks.keys() & {"eval", "test"}:
+            largest = max(largest, digest.argument("per_device_eval_batch_size"))
+        if digest.argument("micro_batch_size") > largest:
+            reason = Message("idle.micro_batch_size", count=batch_size)
+            yield _idle("micro_batch_size", reason, _use_instead(digest, "micro_batch_size"))
+
     if config.get("use_flash_attention") and digest.header.device == "cpu" and digest.steps.count:
-        yield "use_flash_attention", "a CPU has no such kernel, and keeps the attention scores", {}
+        yield _idle("use_flash_attention", Message("idle.use_flash_attention"), Advice("drop"))
+
+
+def _use_instead(digest: Digest, setting: str) -> Advice:
+    value = next_settings(traced_workload(digest, None)).get(setting)
+    if value is None:
+        return Advice("drop")
+    return Advice("works_here", {setting: value})
+
+
+def _idle(switch: str, reason: Message, advice: Advice) -> Diagnosis:
+    return Diagnosis("idle_switch", "warning", [reason], [advice], {"switch": switch})

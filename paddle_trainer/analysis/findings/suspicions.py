@@ -1,9 +1,10 @@
-"""Which memories grow, whatever the reason, and how much of that ever larger batches account for."""
+"""Tells which memories grow, whatever the reason, and how much of that ever larger batches account for."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.findings.trends import STEADY, Trend, find_slope, find_stairs
@@ -22,7 +23,7 @@ _BYTES_AN_ELEMENT = 8
 
 
 def suspicions(digest: Digest) -> dict[str, Trend]:
-    """By memory: "tensors", "process" or "workers"."""
+    """Return the growth of each memory that has any: "tensors", "process" or "workers"."""
     trends = {
         "tensors": _in_pauses(digest, "tensors", LEAST_BYTES["tensors"]) or _in_tensors(digest),
         "process": _in_pauses(digest, "process", _LEAST_IN_JUMPS) or _in_process(digest),
@@ -32,7 +33,7 @@ def suspicions(digest: Digest) -> dict[str, Trend]:
 
 
 def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
-    """The most that `memory` may have grown by because the batches did, with nothing kept."""
+    """Return the most that `memory` may have grown by because the batches did, with nothing kept."""
     elements = digest.steps.input_floors.since(trend.first_step)
     if not _has_risen(elements):
         return 0
@@ -42,14 +43,15 @@ def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
     in_passes = _PASSES_LEFT_OVER * (max(needs) - min(needs))
     if memory == "tensors":
         return in_batches + in_passes
+    resident = RESIDENT_PER_TENSOR_BYTE * (in_batches + in_passes)
+    if digest.header.device.startswith(("gpu", "xpu")):
+        return resident
     # A plug-in's device may share the host's memory, and its allocator keeps the blocks of every smaller batch.
-    has_own_memory = digest.header.device.startswith(("gpu", "xpu"))
-    cached = 0 if has_own_memory else digest.reserved_peak or 0
-    return RESIDENT_PER_TENSOR_BYTE * (in_batches + in_passes) + cached
+    return resident + (digest.reserved_peak or 0)
 
 
 def _bytes_an_element(digest: Digest) -> float:
-    """A batch's shape is that of one array, and it may have many more."""
+    """Return a batch's bytes for each element of its shape, which is that of one array among perhaps many."""
     peak = digest.peak_with_a_batch
     if peak is None or not peak.shape:
         return _BYTES_AN_ELEMENT
@@ -57,7 +59,7 @@ def _bytes_an_element(digest: Digest) -> float:
 
 
 def _has_risen(values: list[int]) -> bool:
-    """Most of the last third are above most of the first. Batches of random lengths are not."""
+    """Tell whether most of the last third are above most of the first. Batches of random lengths are not."""
     third = len(values) // 3
     if not third:
         return False
@@ -66,36 +68,51 @@ def _has_risen(values: list[int]) -> bool:
 
 
 def _least(values: list[int], least_bytes: int) -> float:
-    return max(least_bytes, _LEAST_SHARE * values[0] if values else 0)
+    """Return the least growth of a series that counts."""
+    return max(least_bytes, _LEAST_SHARE * next(iter(values), 0))
+
+
+class _KeptByPauses(NamedTuple):
+    trend: Trend
+    shows_as_expected: bool  # an evaluation's at its own end, and a save's only after it
 
 
 def _in_pauses(digest: Digest, memory: str, least: int) -> Trend | None:
-    """Each of the last three evaluations, or saves, has kept about as much, and the steps between them nothing."""
-    trends = (_kept_by(kind, list(pauses), memory, least) for kind, pauses in digest.pauses.by_kind.items())
-    # Where both come at the same steps, the one at whose own end it shows.
-    return max(filter(None, trends), key=lambda pair: pair[0], default=(0, None))[1]
+    """Find that each of the last three evaluations, or saves, has kept about as much, and the steps nothing."""
+    by_kind = []
+    for kind, pauses in digest.pauses.by_kind.items():
+        kept = _kept_by(kind, list(pauses), memory, least)
+        if kept is None and pauses and pauses[-1].after is None:
+            # The last is too recent to show what a callback keeps after it.
+            kept = _kept_by(kind, list(pauses)[:-1], memory, least)
+        by_kind.append(kept)
+    # Both kinds may come at the same steps.
+    likeliest = max(filter(None, by_kind), key=lambda kept: kept.shows_as_expected, default=None)
+    if likeliest is None:
+        return None
+    return likeliest.trend
 
 
-def _kept_by(kind: str, pauses: list[Pause], memory: str, least: int) -> tuple[bool, Trend] | None:
+def _kept_by(kind: str, pauses: list[Pause], memory: str, least: int) -> _KeptByPauses | None:
+    if len(pauses) < _PAUSES:
+        return None
     if not all(memory in pause.before and memory in (pause.after or pause.at_end) for pause in pauses):
         return None
-    # The last may be too recent to show what a callback keeps after it.
-    for chosen in (pauses, pauses[:-1] if pauses and pauses[-1].after is None else []):
-        levels = [(pause.after or pause.at_end)[memory] for pause in chosen]
-        kept = [level - pause.before[memory] for level, pause in zip(levels, chosen, strict=True)]
-        count = _count_steady(kept, levels) if len(chosen) >= _PAUSES else 0
-        if count >= _PAUSES and sum(kept[-count:]) >= _least(levels, least):
-            first, last, each = chosen[-count], chosen[-1], median(kept[-count:])
-            at_end = all(2 * (one.at_end.get(memory, 0) - one.before[memory]) > each for one in chosen[-count:])
-            gap = (last.step - first.step) / (count - 1)
-            if at_end or gap > 1:  # with a pause at every step, what the step keeps looks the same
-                is_own = at_end == (kind == "evaluation")
-                return is_own, Trend(each / max(gap, 1), first.step, last.step, kind, each, count)
+    levels = [(pause.after or pause.at_end)[memory] for pause in pauses]
+    kept = [level - pause.before[memory] for level, pause in zip(levels, pauses, strict=True)]
+    count = _count_steady(kept, levels)
+    if count >= _PAUSES and sum(kept[-count:]) >= _least(levels, least):
+        steady, each = pauses[-count:], median(kept[-count:])
+        shows_at_end = all(2 * (pause.at_end.get(memory, 0) - pause.before[memory]) > each for pause in steady)
+        gap = (steady[-1].step - steady[0].step) / (count - 1)
+        if shows_at_end or gap > 1:  # with a pause at every step, what the step keeps looks the same
+            trend = Trend(each / max(gap, 1), steady[0].step, steady[-1].step, kind, each, count)
+            return _KeptByPauses(trend, shows_at_end == (kind == "evaluation"))
     return None
 
 
 def _count_steady(kept: list[int], levels: list[int]) -> int:
-    """How many, from the last back, kept a like amount that is still there, and is most of the rise."""
+    """Count the pauses, from the last back, that kept a like amount that is still there, and is most of the rise."""
     usual, count = median(kept[-_PAUSES:]), 0
     for index in reversed(range(len(kept))):
         if usual <= 0 or not STEADY * usual <= kept[index]:
@@ -114,9 +131,9 @@ def _in_tensors(digest: Digest) -> Trend | None:
 
 def _in_process(digest: Digest) -> Trend | None:
     steps, values = digest.steps.rss_floors.steps, digest.steps.rss_floors.values
-    # On a CPU each larger batch leaves the heap larger.
-    more = digest.steps.peak_spread + (digest.steps.last.new_state if digest.steps.last else 0)
-    heap = RESIDENT_PER_TENSOR_BYTE * more if digest.header.device == "cpu" else 0
+    heap = 0
+    if digest.header.device == "cpu" and digest.steps.last:  # each larger batch leaves the heap larger
+        heap = RESIDENT_PER_TENSOR_BYTE * (digest.steps.peak_spread + digest.steps.last.new_state)
     stairs = find_stairs(steps, values, least=_least(values, _LEAST_IN_JUMPS) + heap)
     return stairs or find_slope(steps, values, least=_least(values, LEAST_BYTES["process"]) + heap, points=12)
 
@@ -131,6 +148,6 @@ def _in_workers(digest: Digest) -> Trend | None:
 
 
 def _lifetimes(values: Sequence[int]) -> Iterator[slice]:
-    """Loader workers start afresh with each epoch, which shows as a fall by a quarter or more."""
+    """Cut a series where loader workers start afresh with an epoch, which shows as a fall by a quarter or more."""
     restarts = [index for index, (before, after) in enumerate(pairwise(values), 1) if after < 0.75 * before]
     return (slice(start, end) for start, end in pairwise([0, *restarts, len(values)]))

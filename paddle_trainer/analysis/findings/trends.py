@@ -32,7 +32,7 @@ class Trend(NamedTuple):
 
 
 def find_slope(steps: Sequence[int], values: Sequence[int], *, least: float, points: int) -> Trend | None:
-    """Steady growth by `least` bytes or more, over at least `points` values that include the last.
+    """Find steady growth by `least` bytes or more, over at least `points` values that include the last.
 
     A leak may begin late, so ever shorter tails are tried. What has once fallen may fall again, as garbage does, so
     growth must be twice the deepest fall.
@@ -44,7 +44,9 @@ def find_slope(steps: Sequence[int], values: Sequence[int], *, least: float, poi
     for length in (*(len(values) >> times for times in halvings), points):
         trend = _steady_trend(steps[-length:], values[-length:])
         if trend and trend.growth >= max(least, 2 * deepest_fall):
-            return None if _has_levelled(steps[-length:], values[-length:], trend.rate) else trend
+            if _has_levelled(steps[-length:], values[-length:], trend.rate):
+                return None
+            return trend
     return None
 
 
@@ -54,11 +56,13 @@ def _steady_trend(steps: Sequence[int], values: Sequence[int]) -> Trend | None:
     floors = [(steps[start], min(values[start:end])) for start, end in pairwise(edges)]
     rates = [(high - low) / max(late - early, 1) for (early, low), (late, high) in pairwise(floors)]
     rate = median(rates)
-    return Trend(rate, steps[0], steps[-1]) if rate > 0 and min(rates) >= STEADY * rate else None
+    if rate <= 0 or min(rates) < STEADY * rate:
+        return None
+    return Trend(rate, steps[0], steps[-1])
 
 
 def _has_levelled(steps: Sequence[int], values: Sequence[int], rate: float) -> bool:
-    """Whether the series ends in a level stretch, and had none as long while it rose. A full buffer looks so."""
+    """Tell whether the series ends in a level stretch, and had none as long while it rose, like a full buffer."""
     for length in _LEVEL_STRETCHES:
         starts = range(len(values) - length + 1)
         if len(starts) < 2 or abs(_rate_within(steps[-length:], values[-length:])) > _LEVEL * rate:
@@ -75,7 +79,7 @@ def _rate_within(steps: Sequence[int], values: Sequence[int]) -> float:
 
 
 def find_stairs(steps: Sequence[int], values: Sequence[int], *, least: float) -> Trend | None:
-    """Three or more like jumps at even distances, by `least` bytes in all, of which the next is not overdue."""
+    """Find three or more like jumps at even distances, by `least` bytes in all, of which the next is not overdue."""
     # The lowest that is still to come. What a loader holds for a while, and garbage, drop out of it.
     kept = list(accumulate(reversed(values), min))[::-1]
     rises = {index: after - before for index, (before, after) in enumerate(pairwise(kept), 1) if after > before}
@@ -92,7 +96,7 @@ def find_stairs(steps: Sequence[int], values: Sequence[int], *, least: float) ->
 
 
 def _evenly_spaced(jumps: list[int]) -> list[int]:
-    """The last ones, for as long as they are. A point may stand for several steps, so a gap may be off by one."""
+    """Return the last jumps that are evenly spaced. A point may stand for several steps, so a gap may be off by 1."""
     gap = jumps[-1] - jumps[-2]
     if gap < _LEAST_TREAD:
         return []

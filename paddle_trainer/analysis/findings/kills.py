@@ -1,0 +1,128 @@
+"""The post-mortem of a process, or a loader worker, that died without an exception."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.figures import Headroom, RankSummary
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.pressure import relieve_host
+from paddle_trainer.analysis.headroom import headroom_under, tightest
+from paddle_trainer.analysis.wording import Message
+from paddle_trainer.analysis.wording.phrases import line_phrase, place_phrase, room_phrase
+from paddle_trainer.host.processes import oom_kills_since_start
+from paddle_trainer.trace.frames import users_line
+
+_FIRST_VERSION_WITH_SIGNALS = (1, 2)
+_ADVICE_FOR_SIGNALS = {"SIGHUP": Advice("keep_terminal"), "SIGXCPU": Advice("more_cpu_time")}
+_ADVICE_FOR_WORKERS = {"SIGSEGV": Advice("numpy_batches"), "SIGBUS": Advice("shared_memory")}
+
+
+class _Death(NamedTuple):
+    sentences: list[Message]
+    advice: list[Advice]  # unless memory is to blame
+    signal: str | None
+    lack_of_memory: Message | None  # what points to it
+
+
+def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Say how and where it died, and whether memory is to blame."""
+    room = _last_room(digest)
+    place = place_phrase(rank.last.stage, rank.last.step, rank.last.phase)
+    if digest.failure and digest.failure.cause == "worker_died":
+        death = _death_of_worker(digest, digest.failure.signal, place, room)
+    elif rank.status == "killed":
+        death = _death_of_process(digest, rank, place, room)
+    else:
+        return
+    advice = death.advice
+    if death.lack_of_memory:
+        advice = relieve_host(digest, rank)
+    verdict = death.lack_of_memory or Message("killed.not_memory")
+    sentences = [*death.sentences, *_last_memory(digest, room), verdict]
+    evidence: EvidenceByName = {"signal": death.signal}
+    if room:
+        evidence = {"rss_bytes": room.own_bytes, "limit_bytes": room.limit_bytes, **evidence}
+    yield Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+
+
+def _death_of_worker(digest: Digest, signal: str | None, place: Message, room: Headroom | None) -> _Death:
+    event = Message("killed.worker", place=place)
+    if signal:
+        event = Message("killed.worker_of_signal", signal=signal, place=place)
+    advice = [Advice("no_workers", {"dataloader_num_workers": 0})]
+    if signal in _ADVICE_FOR_WORKERS:
+        advice.insert(0, _ADVICE_FOR_WORKERS[signal])
+    if signal in (None, "SIGKILL"):
+        return _Death([event], advice, signal, _sign_of_oom_killer(digest, room))
+    return _Death([event], advice, signal, None)
+
+
+def _death_of_process(digest: Digest, rank: RankSummary, place: Message, room: Headroom | None) -> _Death:
+    if digest.stacks and digest.stacks.crash:
+        line = line_phrase(users_line(rank.last.stack), after_comma=True)
+        event = Message("killed.crash", crash=digest.stacks.crash, place=place, line=line)
+        return _Death([event], [Advice("read_log.crash")], rank.signal, _near_a_ulimit(room))
+    if rank.signal:
+        event = Message("killed.signal", signal=rank.signal, place=place)
+        advice = _ADVICE_FOR_SIGNALS.get(rank.signal, Advice("read_log.signal"))
+        if rank.signal == "SIGTERM" and room and room.is_tight:  # earlyoom and some schedulers send SIGTERM first
+            return _Death([event], [advice], rank.signal, _sign_of_oom_killer(digest, room))
+        return _Death([event], [advice], rank.signal, None)
+    sentences = [Message("killed.silently", place=place)]
+    if digest.header.version >= _FIRST_VERSION_WITH_SIGNALS:
+        sentences.append(Message("killed.sigkill"))
+    return _Death(sentences, [Advice("read_log")], None, _sign_of_oom_killer(digest, room))
+
+
+def _resume(digest: Digest) -> Iterator[Advice]:
+    """Advise to resume from the last checkpoint, by its path: PaddleNLP 3.0 raises a TypeError for True."""
+    if not digest.saved_step:
+        return
+    name = f"checkpoint-{digest.saved_step}"
+    checkpoint = digest.folder and digest.folder.parent / name  # a trace lies in the output folder by default
+    if checkpoint and os.path.isdir(checkpoint):  # noqa: PTH112  Path raises for a folder that may not be entered
+        yield Advice("resume", {"resume_from_checkpoint": str(checkpoint)})
+    else:
+        yield Advice("resume_from_checkpoint", figures={"checkpoint": name})
+
+
+def _last_room(digest: Digest) -> Headroom | None:
+    """Return the host's headroom when it was last seen."""
+    limit, step = tightest(digest.room.limits, on_device=False), digest.steps.last
+    if digest.failure:
+        return headroom_under(limit, digest.failure.rss)
+    if digest.pulse:
+        return headroom_under(digest.pulse.limit or limit, digest.pulse.rss)
+    if step and step.rss:
+        return headroom_under(limit, step.rss.end)
+    return None
+
+
+def _last_memory(digest: Digest, room: Headroom | None) -> Iterator[Message]:
+    if room:
+        yield Message("killed.resident", size=room.own_bytes, room=room_phrase(room))
+    device = tightest(digest.room.limits, on_device=True)
+    if device and digest.position and digest.position.tensors and not digest.failure:
+        yield Message("killed.tensors", size=digest.position.tensors, limit=device.bytes)
+
+
+def _sign_of_oom_killer(digest: Digest, room: Headroom | None) -> Message | None:
+    """Weigh the kernel's counts of its kills. They name no victim, and go on after the run."""
+    in_cgroup, on_host = oom_kills_since_start(digest.header.process)
+    if room is None or not room.is_tight:
+        return Message("killed.oom_killer_despite_room") if in_cgroup else None
+    if in_cgroup:
+        return Message("killed.oom_killer_in_cgroup")
+    if in_cgroup is None and on_host:
+        return Message("killed.oom_killer_on_host")
+    if in_cgroup is None and on_host is None:
+        return _near_a_ulimit(room) or Message("killed.kills_unknown")
+    return _near_a_ulimit(room) or Message("killed.no_kills")
+
+
+def _near_a_ulimit(room: Headroom | None) -> Message | None:
+    if room and room.is_tight and room.kind.startswith("rlimit"):
+        return Message("killed.near_ulimit")
+    return None

@@ -1,0 +1,93 @@
+"""Shows a comparison of two runs in 80 columns."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from rich.text import Text
+
+from paddle_trainer.analysis.comparison import Comparison, FigureChange, Side
+from paddle_trainer.analysis.regression import RegressionCheck
+from paddle_trainer.analysis.wording import count_of, in_words
+from paddle_trainer.report.screen import Lines, Row, Screen
+from paddle_trainer.report.sentences import listed
+from paddle_trainer.units import format_bytes, format_seconds
+
+_REMARK = 12
+_NAME = 32
+_A_AND_B = f"<{_NAME} >12 >12"
+_MOST_CHANGED_LAYERS = 5
+_WORTH_COLOUR = 5  # percent
+_LARGEST_PERCENT = 10_000  # more is a share of next to nothing
+_PEAKS = {"tensor_bytes": "tensors", "reserved_bytes": "reserved", "rss_bytes": "resident", "workers_bytes": "workers"}
+_VERDICTS = {
+    "ok": ("OK", "bold green"),
+    "noise": ("Noise", "bold yellow"),
+    "regression": ("Regression", "bold red"),
+    "unknown": ("Unknown", "bold yellow"),
+}
+
+
+def print_comparison(comparison: Comparison, checks: list[RegressionCheck], screen: Screen) -> None:
+    peaks = {_PEAKS[name]: change for name, change in comparison.peak.items()}
+    layers = {name or "(the model)": change for name, change in list(comparison.layers.items())[:_MOST_CHANGED_LAYERS]}
+    screen.print(
+        _side(screen, "A", comparison.a) + _side(screen, "B", comparison.b),
+        _settings(screen, comparison),
+        _changes(screen, "Peak", peaks, format_bytes),
+        _changes(screen, "Tensors at the peak", comparison.breakdown, format_bytes),
+        _changes(screen, "Layers' own activations", layers, format_bytes),
+        _changes(screen, "Typical step after warm-up", comparison.time, format_seconds),
+        list(_remarks(screen, comparison, checks)),
+    )
+
+
+def _side(screen: Screen, name: str, side: Side) -> Lines:
+    facts = listed(in_words(side.status), count_of(side.steps, "step"), side.ranks > 1 and f"{side.ranks:,} ranks")
+    return screen.paragraph(name, f"{side.run}: {facts}", 3, most_lines=2)
+
+
+def _settings(screen: Screen, comparison: Comparison) -> Lines:
+    if not comparison.settings and comparison.unknown_settings:
+        return [Text("The settings that can be compared are the same.")]
+    if not comparison.settings:
+        return [Text("The recorded settings are the same.")]
+    lines = screen.table(_A_AND_B, [], ("Settings", "A", "B"))
+    for name, setting in comparison.settings.items():
+        a, b = (screen.safe("-" if value is None else str(value)) for value in (setting.a, setting.b))
+        if (a + b).isascii() and max(len(a), len(b)) < 12:
+            lines += screen.table(_A_AND_B, [(screen.name(name, _NAME), a, b)])
+        else:
+            lines += screen.paragraph(screen.name(name, _NAME), f"{a} -> {b}", _NAME + 1, style="", most_lines=3)
+    return lines
+
+
+def _changes(screen: Screen, title: str, changes: Mapping[str, FigureChange], show: Callable[[float], str]) -> Lines:
+    rows = [(screen.name(name, _NAME), *_cells(one, show)) for name, one in changes.items() if one.a or one.b]
+    if not rows:
+        return []
+    return screen.table(f"{_A_AND_B} >14 >10", rows, (title, "A", "B", "change"))
+
+
+def _cells(change: FigureChange, show: Callable[[float], str]) -> Row:
+    a, b = ("-" if figure is None else show(figure) for figure in (change.a, change.b))
+    if change.a is None or change.b is None or change.a == change.b:
+        return a, b
+    sign, style = "+", "red"
+    if change.b < change.a:
+        sign, style = "-", "green"
+    share = ""
+    if change.percent is not None and abs(change.percent) < _LARGEST_PERCENT:
+        share = f"{change.percent:+.1f}%"
+        if abs(change.percent) < _WORTH_COLOUR:
+            style = ""
+    return a, b, Text(sign + show(abs(change.b - change.a)), style), Text(share, style)
+
+
+def _remarks(screen: Screen, comparison: Comparison, checks: list[RegressionCheck]) -> Iterator[Text]:
+    for label, findings in (("Only in B", comparison.new_findings), ("Only in A", comparison.gone_findings)):
+        if findings:
+            yield from screen.paragraph(label, ", ".join(dict.fromkeys(one.id for one in findings)), _REMARK)
+    for note in comparison.notes:
+        yield from screen.paragraph("Note", note, _REMARK)
+    for check in checks:
+        label, style = _VERDICTS[check.verdict]
+        yield from screen.paragraph(label, check.message, _REMARK, style)

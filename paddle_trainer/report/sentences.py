@@ -1,0 +1,71 @@
+"""What the summary, `watch` and the page say alike about a run."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from paddle_trainer.analysis.figures import Finding, Outcome, Summary
+from paddle_trainer.analysis.wording import Message, in_words, say, say_all
+from paddle_trainer.analysis.wording.phrases import describe_place
+from paddle_trainer.units import format_seconds
+
+STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+
+
+def listed(*facts: object) -> str:
+    """Join facts with commas, leaving out those that are empty, None, 0 or False."""
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def describe_status(outcome: Outcome) -> str:
+    if outcome.status_doubt:
+        return "unknown"
+    return in_words(outcome.status)
+
+
+def describe_ending(summary: Summary) -> str:
+    """Say how the run ended, or that it has not, and where."""
+    if summary.status == "finished":
+        return "finished"
+    last, words = summary.last, describe_status(summary)
+    if summary.cause:
+        words += f" ({summary.cause})"
+    if summary.status_doubt:
+        words += "; last seen"
+    words += f" {describe_place(last.stage, last.step, last.phase)}"
+    if summary.world_size > 1 and summary.first_failed_rank is not None:
+        words += f"; rank {summary.first_failed_rank} failed first"
+    if last.seconds_ago is not None and not summary.status_doubt:
+        words += f"; last moved {format_seconds(last.seconds_ago)} ago"
+    return words
+
+
+def describe_finding(finding: Finding) -> str:
+    if finding.rank is None:
+        return f"{finding.id}: {finding.message}"
+    return f"{finding.id}, rank {finding.rank}: {finding.message}"
+
+
+def advice_after(earlier: Sequence[Finding], finding: Finding) -> str:
+    """Give a finding's advice, and refer to what an earlier one gave. One cause can raise several findings."""
+    sentences = []
+    for remedy in finding.remedies:
+        source = next((other for other in earlier if remedy in other.remedies), None)
+        if source:
+            sentences.append(say(Message("same_advice", finding=in_words(source.id))))
+        else:
+            sentences.append(remedy.text)
+    return say_all(list(dict.fromkeys(sentences)))
+
+
+def seconds_by_phase(summary: Summary) -> dict[str, float]:
+    """Return the time in steps by each phase's label. It is empty if none was timed."""
+    if summary.time is None:
+        return {}
+    spent: dict[str, float] = asdict(summary.time)
+    if not sum(spent.values()):
+        return {}
+    if summary.steps.merged:
+        passes = spent.pop("forward") + spent.pop("backward")
+        return {"data": spent["data"], "fwd+backward": passes} | spent
+    return spent
