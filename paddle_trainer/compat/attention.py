@@ -6,35 +6,39 @@ multiple of 8. Otherwise it multiplies matrices, and keeps the scores of all pai
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from paddle_trainer.compat.patching import intercepted
+from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.protocols import Call
 
 MASK_ALIGNMENT = 8
 
+# Paddle 2 has none, and goes by the size of a head alone.
+_SELECT_KERNEL = EntryPoint(
+    "paddle.nn.functional.sdpa:select_sdp_for_sdpa", feature="forecasting attention's kernel", optional=True
+)
+
 
 def choosing_attention(may_be_aligned: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
-    """Inside, attention takes the kernel for unaligned lengths, which runs at any length, unless `may_be_aligned`.
+    """Make attention take the kernel for unaligned lengths, which runs at any length, unless `may_be_aligned`.
 
     That is asked only where the length makes a difference.
     """
-    module = sys.modules.get("paddle.nn.functional.sdpa")
-    if not hasattr(module, "select_sdp_for_sdpa"):  # Paddle 2 goes by the size of a head alone
-        return contextlib.nullcontext()
 
     def choose(select: Call, call: Any) -> object:
         if call.attn_mask_shape is None:
             return select(call)
         try:
-            aligned, unaligned = (select(_with_length(call, MASK_ALIGNMENT + extra)) for extra in (0, 1))
+            aligned = select(_with_length(call, MASK_ALIGNMENT))
+            unaligned = select(_with_length(call, MASK_ALIGNMENT + 1))
         except RuntimeError:  # the program has turned the other kernels off
             return select(call)
-        return select(call) if aligned == unaligned or may_be_aligned() else unaligned
+        if aligned == unaligned or may_be_aligned():
+            return select(call)
+        return unaligned
 
-    return intercepted(module, "select_sdp_for_sdpa", choose, always=True)
+    return _SELECT_KERNEL.subscribed(choose, always=True)
 
 
 def _with_length(call: Any, length: int) -> object:

@@ -1,27 +1,34 @@
 """Runs a model in half precision on a CPU, which has neither autocast nor most of the kernels.
 
-Tensors have their true types, so the model takes the branches that it takes on a card. Autocast is redone here, from
+Tensors have their true types, so the model takes the branches that it takes on a GPU. Autocast is redone here, from
 Paddle's own lists. An operator without a half kernel gets float32 copies, which are reported, to be left out.
 """
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import paddle
-from paddle.base import core, framework
 
-from paddle_trainer.compat.patching import Role, muted
+from paddle_trainer.compat.patching import EntryPoint, Role, Subscriber, muted
+from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.compat.simulated_gpu import OPERATORS, attributes_set
 from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, Layer, Tensor
 
-_C_ops: Any = paddle._C_ops
-_AMP = importlib.import_module("paddle.amp.auto_cast")  # a function hides the module
+_FEATURE = "estimating half precision"
+_AUTOCAST_MODULE = PrivateName("paddle.amp.auto_cast:", _FEATURE)
+_CAST_MODELS = PrivateName("paddle.amp.auto_cast:amp_initialize", _FEATURE)
+_AUTOCAST = EntryPoint("paddle.amp.auto_cast:amp_guard", feature=_FEATURE)
+_TRACER = PrivateName("paddle.base.framework:_dygraph_tracer", _FEATURE)
+_LEVELS = PrivateName("paddle.base.core:AmpLevel", _FEATURE)
+_KERNEL_NAME = PrivateName("paddle.base.libpaddle:_get_phi_kernel_name", _FEATURE)
+_LEVEL = PrivateAttribute("_amp_level", _FEATURE)
+_DTYPE = PrivateAttribute("_amp_dtype", _FEATURE)
+
 # Methods that reach an operator without passing through Python.
 _METHODS = {
     **dict.fromkeys(("__add__", "__radd__"), "add"),
@@ -35,193 +42,196 @@ _METHODS = {
     "__setitem__": "subscript_",
     "clone": "assign",
 }
-# A CPU has these in most types, and some give views, which a copy would spoil.
-_MOVES = (
-    "reshape",
-    "transpose",
-    "squeeze",
-    "unsqueeze",
-    "flatten",
-    "slice",
-    "split",
-    "split_with_num",
-    "full_like",
-    "assign",
-    "assign_out",
-    "shape",
-    "shape64",
-    "numel",
-)
+# These only move values. A CPU has them in most types, and some give views, which a copy would spoil.
+_MOVES = {
+    *("reshape", "transpose", "squeeze", "unsqueeze", "flatten", "slice", "split", "split_with_num"),
+    *("full_like", "assign", "assign_out", "shape", "shape64", "numel"),
+}
+_GIVEN_A_DTYPE = ("arange", "uniform", "gaussian", "linspace")
 _FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
-_MADE_WIDE = ("arange", "uniform", "gaussian", "linspace")  # these are told their type
 # What the trainers add to Paddle's lists.
 _TRAINERS_BLACK_LIST = {"reduce_sum", "c_softmax_with_cross_entropy"}
 _TRAINERS_WHITE_LIST = {"O1": set(), "O2": {"lookup_table", "lookup_table_v2"}}
 
 
-class Copy(NamedTuple):
-    """A card would not have made this copy, so it and its source are one tensor."""
+class CpuOnlyCopy(NamedTuple):
+    """A GPU would not have made this copy, so it and its source are one tensor."""
 
-    source: int  # addresses
+    source: int  # the address, as is the next
     copy: int
-    halves: bool
+    halves: bool  # the source is a float32 result, which a GPU would have made in half precision
 
 
-Report = Callable[[Copy], object]
+Report = Callable[[CpuOnlyCopy], object]
 
 
 @contextlib.contextmanager
 def half_precision(dtype: str, level: str, report: Report) -> Iterator[None]:
-    """Inside, `paddle.amp.auto_cast` works as it does under a trainer with these settings."""
-    operators = _Operators(dtype, level, report)
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(patch.object(_AMP, "amp_guard", partial(_autocast, dtype, level)))
-        for owner, name, operator in _places_of_operators():
-            # Not `intercepted`: this stands in for the device, and so holds for our own code too.
-            patches.enter_context(patch.object(owner, name, operators.replacing(operator, getattr(owner, name))))
+    """Make `paddle.amp.auto_cast` work inside as it does on a GPU, under a trainer with these settings."""
+    operators = _HalfOperators(dtype, level, report)
+    device = Subscriber(role=None)  # it takes the device's place, so it holds for a lever's own work too
+    with contextlib.closing(device):
+        _AUTOCAST.add(device, partial(_autocast, dtype, level))
+        for module, name, operator in _imported_operators():
+            device.subscribe(module, name, partial(operators.run, operator))
+        for method, operator in _METHODS.items():
+            device.subscribe(paddle.Tensor, method, partial(operators.run, operator))
         yield
 
 
-def decorate(model: Layer, dtype: str) -> None:
-    """What a trainer does at level O2, and Paddle skips on a CPU. It halves buffers too, such as rotary tables."""
-    _AMP.amp_initialize([model], dtype, None)
+def cast_weights(model: Layer, dtype: str) -> None:
+    """Do what a trainer does at level O2, and Paddle skips on a CPU. It halves buffers too, such as rotary tables."""
+    _CAST_MODELS([model], dtype, None)
 
 
-def _places_of_operators() -> list[tuple[object, str, str]]:
-    """Paddle's modules import many of them by name."""
-    operators = {
-        id(value): name
-        for name, value in vars(_C_ops).items()
-        if isinstance(value, BuiltinFunctionType) and name != "cast"
-    }
-    modules = [module for name, module in sys.modules.items() if name.startswith("paddle") and "libpaddle" not in name]
-    places = [
-        (module, name, operators[id(value)])
-        for module in modules
-        if module and module.__name__ != "paddle._pir_ops"
-        for name, value in vars(module).items()
-        if id(value) in operators
-    ]
-    return [*places, *((paddle.Tensor, method, operator) for method, operator in _METHODS.items())]
+def _imported_operators() -> list[tuple[object, str, str]]:
+    """List each module that has an operator, with the name that it has there and its own. Many are imported by name."""
+    operators = {}
+    for name, value in vars(OPERATORS.value).items():
+        if isinstance(value, BuiltinFunctionType) and name != "cast":
+            operators[id(value)] = name
+    found: list[tuple[object, str, str]] = []
+    for path, module in list(sys.modules.items()):
+        if module and path.startswith("paddle") and "libpaddle" not in path and path != "paddle._pir_ops":
+            names = vars(module).items()
+            found += [(module, name, operators[id(value)]) for name, value in names if id(value) in operators]
+    return found
 
 
 @contextlib.contextmanager
-def _autocast(dtype: str, level: str, enable: bool = True, *_: object, **__: object) -> Iterator[None]:
-    """The setting is kept where Paddle keeps it, since recompute and some models read it there."""
-    tracer = framework._dygraph_tracer()
-    before = tracer._amp_level, tracer._amp_dtype
-    tracer._amp_level, tracer._amp_dtype = getattr(core.AmpLevel, level if enable else "O0"), dtype
+def _autocast(dtype: str, level: str, _: Call, /, enable: bool = True, *__: object, **___: object) -> Iterator[None]:
+    """Keep the setting where Paddle keeps it, since gradient checkpointing and some models read it there."""
+    tracer = _TRACER()
+    level_before, dtype_before = _LEVEL.of(tracer), _DTYPE.of(tracer)
+    _LEVEL.set(tracer, getattr(_LEVELS.value, level if enable else "O0"))
+    _DTYPE.set(tracer, dtype)
     try:
-        with patch.object(_AMP, "_g_amp_state_", {"enable": enable, "dtype": dtype, "level": level}):
+        with attributes_set(_AUTOCAST_MODULE.value, _g_amp_state_={"enable": enable, "dtype": dtype, "level": level}):
             yield
     finally:
-        tracer._amp_level, tracer._amp_dtype = before
+        _LEVEL.set(tracer, level_before)
+        _DTYPE.set(tracer, dtype_before)
 
 
-class _Operators:
+class _HalfOperators:
+    """Gives each operator the types that it would have on a GPU."""
+
     def __init__(self, dtype: str, level: str, report: Report) -> None:
         self._half = getattr(paddle, dtype)
-        self._widen = partial(_stand_in, report, self._half, paddle.float32)
-        self._narrow = partial(_stand_in, report, paddle.float32, self._half)
+        self._widen = partial(_copy_for_cpu, report, self._half, paddle.float32)
+        self._narrow = partial(_copy_for_cpu, report, paddle.float32, self._half)
         white = paddle.amp.white_list()[dtype][level] | _TRAINERS_WHITE_LIST[level]
         black = (paddle.amp.black_list()[dtype][level] | _TRAINERS_BLACK_LIST) - white
-        self._white, self._black = (
-            {*names, *map(paddle.base.libpaddle._get_phi_kernel_name, names)} for names in (white, black)
-        )
+        self._white_list = {*white, *map(_KERNEL_NAME, white)}
+        self._black_list = {*black, *map(_KERNEL_NAME, black)}
 
-    def replacing(self, operator: str, call: Call) -> Call:
+    def run(self, operator: str, call: Call, /, *args: Any, **kwargs: Any) -> object:
         if operator == "linear":
-            return _linear
+            return _linear(*args, **kwargs)
+        tracer, off = _TRACER(), _LEVELS.value.O0
+        level = _LEVEL.of(tracer)
+        _LEVEL.set(tracer, off)  # on a CPU, Paddle would cast everything to float32
+        try:
+            with muted(Role.FITTING):
+                return self._run(operator, call, args, kwargs, autocasts=level != off)
+        finally:
+            _LEVEL.set(tracer, level)
 
-        def run(*args: object, **kwargs: object) -> object:
-            tracer = framework._dygraph_tracer()
-            level, tracer._amp_level = tracer._amp_level, core.AmpLevel.O0  # on a CPU, Paddle casts all to float32
-            try:
-                with muted(Role.FITTING):
-                    return self._run(operator, level != core.AmpLevel.O0, call, (args, kwargs))
-            finally:
-                tracer._amp_level = level
-
-        return run
-
-    def _run(self, operator: str, autocasts: bool, call: Call, inputs: Any) -> Any:
-        floats = [tensor for tensor in tensors_in(inputs) if tensor.dtype in _FLOATS]
-        if operator in _MADE_WIDE and any(
-            isinstance(each, type(self._half)) and each == self._half for each in inputs[0]
-        ):
-            args = [paddle.float32 if isinstance(each, type(self._half)) else each for each in inputs[0]]
-            wide = call(*_map_tensors(partial(self._cast, paddle.float32), args), **inputs[1])
-            return self._narrow(wide)
+    def _run(self, operator: str, call: Call, args: Any, kwargs: Any, *, autocasts: bool) -> Any:
+        if operator in _GIVEN_A_DTYPE and any(map(self._is_half_dtype, args)):
+            wide_args = [paddle.float32 if self._is_half_dtype(each) else each for each in args]
+            return self._narrow(call(*_map_tensors(partial(_cast, paddle.float32), wide_args), **kwargs))
+        floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.dtype in _FLOATS]
         if not floats:
-            return call(*inputs[0], **inputs[1])
-        dtype, target = self._dtype(operator, autocasts, floats), inputs[0][0] if inputs[0] else None
-        args, kwargs = _map_tensors(partial(self._cast, dtype), inputs)
-        if dtype != self._half:
             return call(*args, **kwargs)
-        if _only_moves(operator, args):
+        dtype = self._dtype_of(operator, floats, autocasts=autocasts)
+        cast_args, kwargs = _map_tensors(partial(_cast, dtype), (args, kwargs))
+        if dtype != self._half:
+            return call(*cast_args, **kwargs)
+        if _only_moves(operator, cast_args):
             with contextlib.suppress(RuntimeError):  # this Paddle lacks the kernel
-                return call(*args, **kwargs)
-        args, kwargs = _map_tensors(self._widen, (args, kwargs))
-        result = call(*args, **kwargs)
-        if operator.endswith("_"):
-            return _C_ops.assign_out_(self._narrow(args[0]), target)
+                return call(*cast_args, **kwargs)
+        cast_args, kwargs = _map_tensors(self._widen, (cast_args, kwargs))
+        result = call(*cast_args, **kwargs)
+        if _is_in_place(operator):
+            return OPERATORS.value.assign_out_(self._narrow(cast_args[0]), args[0])
         return _map_tensors(self._narrow, result)
 
-    def _dtype(self, operator: str, autocasts: bool, floats: list[Tensor]) -> object:
-        if operator.endswith("_"):  # in place
+    def _is_half_dtype(self, value: object) -> bool:
+        return isinstance(value, type(self._half)) and value == self._half
+
+    def _dtype_of(self, operator: str, floats: list[Tensor], *, autocasts: bool) -> object:
+        if _is_in_place(operator):
             return floats[0].dtype
-        if autocasts and operator in self._white:
+        if autocasts and operator in self._white_list:
             return self._half
-        if autocasts and operator in self._black:
+        if autocasts and operator in self._black_list:
             return paddle.float32
         if operator == "layer_norm":  # its weights may have either type
             return floats[0].dtype
         if autocasts:  # T5 has tensors of the other half type, which are cast too
-            return paddle.float32 if any(tensor.dtype == paddle.float32 for tensor in floats) else self._half
-        deciding = [tensor for tensor in floats if tensor.ndim] or floats
-        return self._half if all(tensor.dtype == self._half for tensor in deciding) else paddle.float32
-
-    def _cast(self, dtype: object, tensor: Tensor) -> Tensor:
-        is_other = tensor.dtype != dtype and tensor.dtype in _FLOATS
-        return _C_ops.cast(tensor, dtype) if is_other else tensor
+            is_half = all(tensor.dtype != paddle.float32 for tensor in floats)
+        else:  # a single number takes the type of the others
+            deciding = [tensor for tensor in floats if tensor.ndim] or floats
+            is_half = all(tensor.dtype == self._half for tensor in deciding)
+        return self._half if is_half else paddle.float32
 
 
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> object:
-    """Two operators in one call, each of which is autocast on its own."""
-    product = _C_ops.matmul(values, weight, False, False)
-    return product if bias is None else _C_ops.add(product, bias)
+    """Run it as two operators, each of which is autocast on its own."""
+    product = OPERATORS.value.matmul(values, weight, False, False)
+    if bias is None:
+        return product
+    return OPERATORS.value.add(product, bias)
+
+
+def _is_in_place(operator: str) -> bool:
+    return operator.endswith("_")
+
+
+def _only_moves(operator: str, args: tuple[object, ...]) -> bool:
+    if operator.startswith("subscript"):
+        return not list(tensors_in(args[1]))
+    return operator.removesuffix("_") in _MOVES
 
 
 def _map_tensors(function: Call, value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, paddle.Tensor) else leaf, value)
 
 
-def _only_moves(operator: str, args: tuple[object, ...]) -> bool:
-    if operator.startswith("subscript"):
-        return not any(True for _ in tensors_in(args[1]))
-    return operator.removesuffix("_") in _MOVES
+def _cast(dtype: object, tensor: Tensor) -> object:
+    """Cast as autocast does on a GPU, so that the copy counts."""
+    if tensor.dtype == dtype or tensor.dtype not in _FLOATS:
+        return tensor
+    return OPERATORS.value.cast(tensor, dtype)
 
 
-def _stand_in(report: Report, old: object, new: object, tensor: Tensor) -> Tensor:
+def _copy_for_cpu(report: Report, old: object, new: object, tensor: Tensor) -> object:
+    """Cast a tensor of the `old` type to the `new`, in a copy that does not count."""
     if tensor.dtype != old:
         return tensor
-    tensor = tensor.contiguous()  # as a kernel on a card would make it
-    return _copy(tensor, new, report) if tensor.stop_gradient else _Uncounted.apply(tensor, new, report)
+    tensor = tensor.contiguous()  # as a kernel on a GPU would make it
+    if tensor.stop_gradient:
+        return _reported_cast(tensor, new, report)
+    return _ReportedCast.apply(tensor, new, report)
 
 
-def _copy(tensor: Tensor, dtype: object, report: Report) -> Tensor:
-    copy: Tensor = _C_ops.cast(tensor, dtype)
+def _reported_cast(tensor: Tensor, dtype: object, report: Report) -> Tensor:
+    copy: Tensor = OPERATORS.value.cast(tensor, dtype)
     if copy.size:
-        report(Copy(tensor.data_ptr(), copy.data_ptr(), halves=dtype != paddle.float32))
+        report(CpuOnlyCopy(tensor.data_ptr(), copy.data_ptr(), halves=dtype != paddle.float32))
     return copy
 
 
-class _Uncounted(paddle.autograd.PyLayer):  # type: ignore[misc]
+class _ReportedCast(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """A cast whose gradient's copy is reported too."""
+
     @staticmethod
     def forward(context: Any, tensor: Tensor, dtype: object, report: Report) -> Tensor:
-        context.dtype, context.report = tensor.dtype, report
-        return _copy(tensor, dtype, report)
+        context.dtype = tensor.dtype
+        context.report = report
+        return _reported_cast(tensor, dtype, report)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _copy(gradient, context.dtype, context.report)
+        return _reported_cast(gradient, context.dtype, context.report)

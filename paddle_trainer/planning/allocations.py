@@ -1,26 +1,27 @@
-"""Records every allocation of one pass, with Paddle's profiler."""
+"""Records every allocation and free of one pass, in order. Every forecast starts from such recordings."""
 
 import contextlib
 import gc
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-from paddle import profiler
+from functools import cached_property
+from typing import NamedTuple
 
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.profiler import AllocationProfiler, ProfiledChange, mark_time
 from paddle_trainer.levers.device_errors import caching_after_device_error, followed_by
 from paddle_trainer.planning import PlanningError
 
-_BACKWARD = profiler.TracerEventType.Backward
-_STEP = profiler.TracerEventType.ProfileStep
-_CONTEXT = 3
-_EARLIER = "allocated before the pass"
+BACKWARD_BEGINS = "backward begins"  # a mark that every recording has, at its end if there was no backward
+BEFORE_THE_PASS = "before the pass"  # the operator of an allocation that the pass only frees
+
+_marks: ContextVar[list[object] | None] = ContextVar("marks", default=None)  # of the pass that is being recorded
 
 
-class Key(NamedTuple):
+class Allocation(NamedTuple):
     """Names the same allocation in passes of different shapes.
 
     Kernels choose their scratch space by shape. So allocations are counted within each call of an operator, scratch
@@ -29,117 +30,132 @@ class Key(NamedTuple):
 
     operator: str
     call: int
-    is_scratch: bool
+    is_scratch: bool  # it is freed before its operator returns
     ordinal: int
+
+
+class MemoryChange(NamedTuple):
+    allocation: Allocation
+    address: int
+    size: int  # negative when it is freed
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.size > 0 else -1
 
 
 @dataclass(frozen=True)
 class Recording:
-    sizes: dict[Key, int]
-    events: list[tuple[Key, int]]  # in order: 1 allocates, -1 frees
-    turn: int  # how many events came before backward
+    entries: list[object]  # each `MemoryChange` and each mark, in order
     counted_rise: int  # the peak above the start, by Paddle's counter; a lower bound where that cannot be reset
+
+    @cached_property
+    def changes(self) -> list[MemoryChange]:
+        return [entry for entry in self.entries if isinstance(entry, MemoryChange)]
+
+    @cached_property
+    def sizes(self) -> dict[Allocation, int]:
+        return {change.allocation: abs(change.size) for change in self.changes}
+
+    @property
+    def turn(self) -> int:
+        """How many changes came before backward."""
+        forward = self.entries[: self.entries.index(BACKWARD_BEGINS)]
+        return sum(isinstance(entry, MemoryChange) for entry in forward)
 
     @property
     def peak(self) -> int:
-        """Above the start. The counter is asked too, in case the profiler misses allocations."""
-        levels = itertools.accumulate(self.sizes[key] * sign for key, sign in self.events)
+        """The highest level above the start. The counter is asked too, in case the profiler misses allocations."""
+        levels = itertools.accumulate(change.size for change in self.changes)
         return max(self.counted_rise, *levels)
 
 
-class _Event(NamedTuple):
-    at: int
-    address: int
-    change: int
-    operator: str
-    call: int
-    operator_ends: int
-
-
 def record(run: Callable[[], object]) -> Recording:
+    """Call `run`, and record what it allocates on the current device."""
     recorder = get_recorder()
-    session = new_profiler()
-    collects = gc.isenabled()
-    gc.disable()  # a collection would free tensors at a different point in each pass
-    session.start()
-    span = recorder.open()
-    try:
-        with followed_by(session.stop), contextlib.closing(span), caching_after_device_error():
-            run()
-    finally:
-        session.profiler = None  # Paddle allows one at a time, and a traceback would keep this one alive
-        if collects:
-            gc.enable()
-    gc.collect(0)
-    nodes = _own_nodes(session.profiler_result)
-    events = sorted(_events(nodes, f"Place({recorder.device})"), key=lambda event: event.at)
-    if not events or span.tensors is None:
-        raise PlanningError(f"This Paddle does not report its allocations on {recorder.device}.")
-    backward = min((node.start_ns for node, _ in nodes if node.type == _BACKWARD), default=events[-1].at + 1)
-    turn = sum(event.at < backward for event in events)
-    return Recording(*_name(events), turn, span.tensors.peak - span.tensors.start)
-
-
-def new_profiler() -> Any:
-    session = profiler.Profiler(
-        targets=[profiler.ProfilerTarget.CPU], profile_memory=True, on_trace_ready=lambda _: None
-    )
-    if session.profiler is None:
+    profiler = AllocationProfiler()
+    if not profiler.is_available:
         raise PlanningError("Paddle allows one profiler at a time. Plan before making a paddle.profiler.Profiler.")
-    return session
+    with contextlib.closing(profiler), _without_collecting_garbage(), _collecting_marks() as marks:
+        profiler.start()
+        span = recorder.open()
+        with followed_by(profiler.stop), contextlib.closing(span), caching_after_device_error():
+            run()
+    gc.collect(0)
+    profile = profiler.read(recorder.device)
+    if not profile.changes or span.tensors is None:
+        raise PlanningError(f"This Paddle does not report its allocations on {recorder.device}.")
+
+    change_times = [change.time for change in profile.changes]
+    backward_time = min(profile.backward_times, default=change_times[-1] + 1)
+    timed = [
+        (backward_time, BACKWARD_BEGINS),
+        *zip(profile.mark_times, marks, strict=True),
+        *zip(change_times, _named(profile.changes), strict=True),
+    ]
+    timed.sort(key=lambda pair: pair[0])
+    return Recording([entry for _, entry in timed], span.tensors.peak - span.tensors.start)
 
 
-def _own_nodes(result: Any) -> list[tuple[Any, int]]:
-    """The calls of this thread, each with a number that it has in every pass. A loader's thread has a tree of its own.
-
-    A call is known by its caller and by the few calls before it, and counted only among its like. So a loop over the
-    rows, as in DPO's criterion, does not shift the calls that come after it.
-    """
-    roots = [root for root in result.get_data().values() if any(node.type == _STEP for node in root.children_node)]
-    nodes = [(root, 0) for root in roots]
-    for caller, number in nodes:
-        callees = sorted(caller.children_node, key=lambda node: node.start_ns)
-        names = ["" if node.type == _STEP else node.name for node in callees]
-        seen: Counter[tuple[str, ...]] = Counter()
-        for index, node in enumerate(callees):
-            context = tuple(names[max(index - _CONTEXT, 0) : index + 1])
-            seen[context] += 1
-            nodes.append((node, hash((number, context, seen[context]))))
-    return nodes
+def mark(what: object) -> None:
+    """Put `what` among the entries of the recording that is being made, if there is one."""
+    marks = _marks.get()
+    if marks is not None:
+        marks.append(what)
+        mark_time()
 
 
-def _events(nodes: list[tuple[Any, int]], place: str) -> Iterator[_Event]:
-    for node, call in nodes:
-        for event in node.mem_node:
-            if event.place == place and not event.type.name.startswith("Reserved"):
-                yield _Event(event.timestamp_ns, event.addr, event.increase_bytes, node.name, call, node.end_ns)
+@contextlib.contextmanager
+def _collecting_marks() -> Iterator[list[object]]:
+    marks: list[object] = []
+    token = _marks.set(marks)
+    try:
+        yield marks
+    finally:
+        _marks.reset(token)
 
 
-def _name(events: list[_Event]) -> tuple[dict[Key, int], list[tuple[Key, int]]]:
-    freed_by = _match_frees(events)
-    ordinals: Counter[tuple[str, int, bool]] = Counter()
-    keys: dict[int, Key] = {}
-    for index, event in enumerate(events):
-        if index in keys:
-            continue
-        free = freed_by.get(index)
-        is_scratch = free is not None and events[free].at <= event.operator_ends
-        group = (event.operator, event.call, is_scratch) if event.change >= 0 else (_EARLIER, 0, False)
-        ordinals[group] += 1
-        keys[index] = Key(*group, ordinals[group])
-        if free is not None:
-            keys[free] = keys[index]
-    sizes = {keys[index]: abs(event.change) for index, event in enumerate(events)}
-    return sizes, [(keys[index], 1 if event.change >= 0 else -1) for index, event in enumerate(events)]
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """A collection would free tensors at a different point in each pass."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _match_frees(events: list[_Event]) -> dict[int, int]:
-    """From the index of each allocation to the index of its free."""
-    alive: dict[int, int] = {}
-    freed_by = {}
-    for index, event in enumerate(events):
-        if event.change > 0:
-            alive[event.address] = index
-        elif event.address in alive:
-            freed_by[alive.pop(event.address)] = index
-    return freed_by
+def _named(changes: list[ProfiledChange]) -> Iterator[MemoryChange]:
+    scratch = _scratch_among(changes)
+    counts: Counter[Allocation] = Counter()
+    alive: dict[int, Allocation] = {}  # by address
+
+    def next_allocation(operator: str, call: int, *, is_scratch: bool) -> Allocation:
+        group = Allocation(operator, call, is_scratch, ordinal=0)
+        counts[group] += 1
+        return group._replace(ordinal=counts[group])
+
+    for change in changes:
+        if change.size > 0:
+            allocation = next_allocation(change.operator, change.call, is_scratch=change in scratch)
+            alive[change.address] = allocation
+        elif change.address in alive:
+            allocation = alive.pop(change.address)
+        else:
+            allocation = next_allocation(BEFORE_THE_PASS, 0, is_scratch=False)
+        yield MemoryChange(allocation, change.address, change.size)
+
+
+def _scratch_among(changes: list[ProfiledChange]) -> set[ProfiledChange]:
+    scratch = set()
+    alive: dict[int, ProfiledChange] = {}
+    for change in changes:
+        if change.size > 0:
+            alive[change.address] = change
+        elif change.address in alive:
+            made = alive.pop(change.address)
+            if change.time <= made.call_ends:
+                scratch.add(made)
+    return scratch

@@ -5,7 +5,7 @@ import paddle
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.levers.device_errors import Uncached
-from paddle_trainer.planning.margin import Chunks
+from paddle_trainer.planning.allocator import CacheLayout
 
 _SPARE = 0.02  # of the limit, for what is allocated beside the chunks
 
@@ -23,7 +23,7 @@ class Arena:
         self._uncached = Uncached(self._recorder)
         self.is_whole = True  # False if a tensor that pins an earlier chunk has left too little room for it
         self._has_run_a_pass = False
-        self._laid_out: tuple[Chunks, int | None] | None = None  # with the bytes that were then reserved
+        self._laid_out: tuple[CacheLayout, int | None] | None = None  # with the bytes that were then reserved
         self._stop_caching()  # the first pass makes the gradients, and whatever a model keeps
 
     def close(self) -> None:
@@ -42,7 +42,7 @@ class Arena:
             self._stop_caching()
             self._laid_out = None
 
-    def lay_out(self, chunks: Chunks | None) -> None:
+    def lay_out(self, chunks: CacheLayout | None) -> None:
         """Again whenever something has outgrown the chunks, or has released them. None if there is no forecast."""
         recorder = self._recorder
         if not self._has_run_a_pass or self._laid_out == (chunks, recorder.reserved_bytes()):
@@ -55,7 +55,7 @@ class Arena:
             self._reserve(chunks)
             self._laid_out = chunks, recorder.reserved_bytes()
 
-    def _reserve(self, chunks: Chunks) -> None:
+    def _reserve(self, chunks: CacheLayout) -> None:
         try:
             with self._recorder.unrecorded():
                 held = [paddle.empty([size // 4], "float32") for size in chunks.small]

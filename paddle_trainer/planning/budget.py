@@ -12,8 +12,8 @@ from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.compat.optimizer_state import gradient_clip_of, has_stepped, innermost
 from paddle_trainer.compat.storage import bytes_of
-from paddle_trainer.compat.trainer_methods import gradient_clip_of
 from paddle_trainer.fitting.controller import LeverController, Promise
 from paddle_trainer.fitting.ranks import Ranks
 from paddle_trainer.host.resident import trim_heap
@@ -27,14 +27,15 @@ from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
 from paddle_trainer.planning import PlanningError, in_brief
+from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.planning.arena import Arena
 from paddle_trainer.planning.chooser import PACKED, Fit, ways_to_hold_less
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
-from paddle_trainer.planning.margin import Chunks, Room, measure_room
+from paddle_trainer.planning.margin import Room, measure_room
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.planner import Planner
 from paddle_trainer.planning.samples import item_bytes, sequence_length
-from paddle_trainer.planning.steady import has_stepped, innermost, steady_without_probes
+from paddle_trainer.planning.steady import steady_without_probes
 from paddle_trainer.protocols import Batch, Call, Trainer
 from paddle_trainer.units import format_bytes
 
@@ -332,7 +333,7 @@ class Pick:
         forecast = self._planner.forecast
         self.fit = fit
         self.choice = Choice.of(self._trainer.args).with_values(**fit.choice)  # with what no forecast shows
-        self.chunks: Chunks | None = None
+        self.chunks: CacheLayout | None = None
         if forecast.room.can_be_laid_out:
             self.chunks = self._planner.chunks(fit, shape)
         self._shape = shape

@@ -1,39 +1,57 @@
-"""`Forecast`: what a choice of micro-batch, loss chunk and recompute costs. It does not know where passes come from."""
+"""The forecast of a step's peak, for `plan_memory`, budgets and `estimate` alike.
+
+A small probe peaks at another moment than the real step does, so its peak cannot be extrapolated. Each allocation can.
+`PassForecast` replays a pass's allocations in their recorded order, at the sizes that their formulas give. `Forecast`
+adds the memory that stays between steps, the inputs and a margin. Neither knows where the formulas come from.
+"""
 
 import bisect
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import copy
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_trainer.fitting.choice import Choice
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.planning.margin import Chunks, Requests, Room, largest_of, reserved_by
+from paddle_trainer.planning.allocator import CacheLayout, Requests, aligned, largest_of, reserved_by
+from paddle_trainer.planning.formula import Dimensions, Formula
+from paddle_trainer.planning.margin import Room
 from paddle_trainer.planning.steady import Steady
 from paddle_trainer.trace.records import Breakdown
 
-Floats = NDArray[np.float64]
-
-TOLERANCE = 0.02  # a forecast that misses a probe by more is not trusted
+TOLERANCE = 0.02  # formulas that miss a probe by a larger share are not trusted
+TILE = 128  # flash attention rounds lengths up to a multiple of this
 PLAIN = Choice()
 _MOST_ROWS = 1 << 40
-_LENGTHS = (1, 0.96, 0.9)  # a batch that is a little shorter has other proportions, and can leave larger gaps
+_SHORTER_LENGTHS = (0.96, 0.9)  # a batch that is a little shorter has other proportions, and can leave larger gaps
 
 
 class Shape(NamedTuple):
-    rows: int  # of the data, from which a collator may make more or fewer
+    rows: int  # samples of the data, from which a collator may make more or fewer
     length: int
+
+    @property
+    def dimensions(self) -> Dimensions:
+        """What a batch's tensors may grow with."""
+        return {
+            "rows": self.rows,
+            "length": self.length,
+            "tiles": math.ceil(self.length / TILE),
+            "packed tiles": math.ceil(self.rows * self.length / TILE),  # with all samples joined into one
+        }
 
     def __str__(self) -> str:
         return f"{self.rows} x {self.length}"
 
 
 class Timeline(NamedTuple):
-    levels: Floats  # bytes above the start: 0, then after each allocation and each free
-    turn: int  # the level at which backward begins
+    levels: NDArray[np.float64]  # bytes above the start: 0, then after each allocation and each free
+    turn: int  # the index of the level at which backward begins
 
     @property
     def peak(self) -> int:
@@ -44,29 +62,81 @@ class Timeline(NamedTuple):
         return max(int(self.levels[self.turn]), 0)
 
 
-class Pass(Protocol):
-    """Forward and backward, at any shape."""
+class SizedChange(NamedTuple):
+    """An allocation or a free, at any size."""
 
-    @property
-    def error(self) -> float:
-        """The largest share by which it missed a probe."""
+    tensor: Hashable
+    sign: int  # 1 allocates, and -1 frees
+    size: Formula
 
-    def timeline(self, shape: Shape) -> Timeline: ...
 
-    def requests(self, shape: Shape) -> Requests: ...
+class PassForecast:
+    """Forward and backward, at any shape of batch.
+
+    Besides the batch's, its formulas may use the `dimensions` given here, such as a model's widths. A lever whose value
+    sizes tensors is a dimension too, named after its setting. `limits` give the most that such a one can come to: a
+    chunk of the loss has no more tokens than the pass.
+    """
+
+    def __init__(
+        self,
+        changes: Sequence[SizedChange],
+        turn: int,
+        *,
+        error: float = 0,
+        alignment: int = 1,
+        dimensions: Dimensions | None = None,
+        limits: Mapping[str, Formula] | None = None,
+    ) -> None:
+        self.changes = changes
+        self.turn = turn  # how many changes come before backward
+        self.error = error  # the largest share by which the formulas missed a probe
+        self.alignment = alignment  # the allocator rounds each size up to a multiple of this
+        self.dimensions = dimensions or {}
+        self.limits = limits or {}
+        # Thousands of allocations share a few formulas, and a budget's search replays them hundreds of times.
+        tensors: dict[Hashable, int] = {}
+        formulas: dict[Formula, int] = {}
+        self._tensor_numbers = [tensors.setdefault(change.tensor, len(tensors)) for change in changes]
+        self._formula_numbers = np.array([formulas.setdefault(change.size, len(formulas)) for change in changes])
+        self._formulas = list(formulas)
+        self._signs = np.array([change.sign for change in changes])
+
+    def under(self, lever_values: Dimensions) -> "PassForecast":
+        """Return the same pass at other values of the levers that size its tensors."""
+        other = copy.copy(self)
+        other.dimensions = {**self.dimensions, **lever_values}
+        return other
+
+    def timeline(self, shape: Shape) -> Timeline:
+        return Timeline(np.concatenate([[0], self._replay(shape).cumsum()]), self.turn)
+
+    def requests(self, shape: Shape) -> Requests:
+        return list(zip(self._tensor_numbers, map(int, self._replay(shape)), strict=True))
+
+    def _replay(self, shape: Shape) -> NDArray[np.float64]:
+        """Return the bytes that each change adds."""
+        dimensions = {**self.dimensions, **shape.dimensions}
+        for name, limit in self.limits.items():
+            dimensions[name] = min(dimensions[name], limit.at(dimensions))
+        sizes = np.array([aligned(formula.at(dimensions), self.alignment) for formula in self._formulas], float)
+        return np.asarray(sizes[self._formula_numbers] * self._signs)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """Sizes are bytes. A question raises `PlanningError` if its answer would not be trusted."""
+    """The memory of a training step under any choice of levers.
+
+    Sizes are bytes. A question raises `PlanningError` if its answer would not be trusted.
+    """
 
     shape: Shape  # for a question that gives none
     steady: Steady
     room: Room
-    passes: Callable[[Choice], Pass]  # it is given a micro-batch size only if `splits_backbone`
+    passes: Callable[[Choice], PassForecast]  # it is given a micro-batch size only if `splits_backbone`
     input_bytes: Callable[[Shape], int]  # of all the batches that are held
     redo_bytes: Callable[[Shape], int] = lambda _: 0  # of a step's earlier batches, kept in case a lever must redo them
-    may_split_later: bool = False  # then whole batches are kept and exchanged as split ones are
+    may_split_later: bool = False  # then whole batches are kept and all-reduced as split ones are
     inputs_wait_on_host: bool = False  # then a kept batch is on the device only once it has been cut into parts
     can_resize: bool = True  # whether it holds for other lengths
     length_step: int = 1  # it holds only for multiples of this
@@ -76,100 +146,142 @@ class Forecast:
     is_laid_out: bool = False  # the device's cache, as a budget does it
     evaluation: Callable[[Choice], int] | None = None  # the room that it takes, if the margin is to cover that
 
-    def breakdown(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Breakdown:
-        """The parts of `peak`, as a trace would give them."""
-        steady, shape = self._steady(choice), shape or self.shape
-        timeline = self.timeline(choice, shape)
-        activations = timeline.activations if timeline.peak >= steady.optimizer_scratch else 0
-        temporaries = max(timeline.peak, steady.optimizer_scratch) - activations
-        kept = (steady.parameters, steady.gradients, steady.optimizer)
-        return Breakdown(*kept, activations, temporaries, self._inputs(choice, shape), steady.other)
-
     def peak(self, choice: Choice = PLAIN, shape: Shape | None = None) -> int:
-        """Tensors at the peak of a steady training step."""
-        parts = self.breakdown(choice, shape)
-        return self._steady(choice).total + parts.activations + parts.temporaries + parts.inputs
+        """Return the bytes of tensors at the peak of a steady training step."""
+        shape = shape or self.shape
+        return self._steady(choice).total + self._rise(choice, shape) + self._inputs(choice, shape)
+
+    def breakdown(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Breakdown:
+        """Return the parts of `peak`, as a trace would give them."""
+        shape = shape or self.shape
+        steady = self._steady(choice)
+        timeline = self.timeline(choice, shape)
+        activations = timeline.activations
+        if timeline.peak < steady.optimizer_scratch:  # the peak is in the optimizer's step
+            activations = 0
+        return Breakdown(
+            parameters=steady.parameters,
+            gradients=steady.gradients,
+            optimizer=steady.optimizer,
+            activations=activations,
+            temporaries=self._rise(choice, shape) - activations,
+            inputs=self._inputs(choice, shape),
+            other=steady.other,
+        )
 
     def margin(self, choice: Choice = PLAIN, shape: Shape | None = None) -> int:
-        """What the process or the card needs on top of `peak`."""
-        passing = max(self.timeline(choice, shape).peak, self._steady(choice).optimizer_scratch)
-        highest = max(passing, self.evaluation(choice) if self.evaluation else 0)
-
-        def gaps() -> int:
-            if self.is_laid_out:
-                chunks = self.chunks(choice, shape)
-                return sum(chunks.small) + chunks.arena - highest
-            # Left alone, the cache can lose any one chunk to a small tensor that outlives the step.
-            requests = self.requests(choice, shape)
-            return reserved_by(requests) + largest_of(requests) - highest
-
-        return highest - passing + self.room.margin(highest, gaps)
-
-    def chunks(self, choice: Choice, shape: Shape | None = None) -> Chunks:
-        """How to lay a device's cache out."""
+        """Return what the process or the GPU needs on top of `peak`."""
         shape = shape or self.shape
-        lengths = dict.fromkeys(max(int(shape.length * share), 1) for share in (_LENGTHS if self.can_resize else [1]))
-        passes = [self.requests(choice, shape._replace(length=length)) for length in lengths]
-        between_passes = max(self._steady(choice).optimizer_scratch, self.evaluation(choice) if self.evaluation else 0)
-        return Chunks.of(passes, self._inputs(choice, shape), between_passes)
-
-    def timeline(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Timeline:
-        one_pass, its_shape = self._pass(choice, shape)
-        return one_pass.timeline(its_shape)
-
-    def requests(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Requests:
-        one_pass, its_shape = self._pass(choice, shape)
-        return one_pass.requests(its_shape)
+        in_training = self._rise(choice, shape)
+        highest = max(in_training, self._evaluation_rise(choice))
+        gaps = 0
+        if self.room.device != "cpu":
+            gaps = max(self._reserved(choice, shape) - highest, 0)
+        return highest - in_training + self.room.margin(highest, gaps)
 
     def largest_batch(
         self, limit: int, choice: Choice = PLAIN, length: int | None = None, *, margin: bool = True
     ) -> int:
-        """The most rows that fit, or 0."""
+        """Return the most samples that fit in `limit`, or 0."""
+        shape_of = partial(Shape, length=length or self.shape.length)
 
-        def needed(rows: int, *, with_margin: bool) -> int:
-            shape = Shape(rows, length or self.shape.length)
-            return self.peak(choice, shape) + (self.margin(choice, shape) if with_margin else 0)
+        def peak(rows: int) -> int:
+            return self.peak(choice, shape_of(rows))
 
-        most = bisect.bisect(range(1, _MOST_ROWS), limit, key=partial(needed, with_margin=False))
-        return bisect.bisect(range(1, most + 1), limit, key=partial(needed, with_margin=margin))
+        def peak_and_margin(rows: int) -> int:
+            return peak(rows) + self.margin(choice, shape_of(rows))
+
+        most = bisect.bisect(range(1, _MOST_ROWS), limit, key=peak)
+        if margin:  # which is slow to work out, so the tensors narrow the search first
+            most = bisect.bisect(range(1, most + 1), limit, key=peak_and_margin)
+        return most
+
+    def chunks(self, choice: Choice, shape: Shape | None = None) -> CacheLayout:
+        """Return the chunks that a budget reserves in a device's cache."""
+        shape = shape or self.shape
+        lengths = [shape.length]
+        if self.can_resize:
+            lengths += [max(int(shape.length * share), 1) for share in _SHORTER_LENGTHS]
+        passes = [self.requests(choice, Shape(shape.rows, length)) for length in dict.fromkeys(lengths)]
+        between_passes = max(self._steady(choice).optimizer_scratch, self._evaluation_rise(choice))
+        return CacheLayout.of(passes, self._inputs(choice, shape), between_passes)
+
+    def timeline(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Timeline:
+        one_pass, its_shape = self._highest_pass(choice, shape or self.shape)
+        return one_pass.timeline(its_shape)
+
+    def requests(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Requests:
+        one_pass, its_shape = self._highest_pass(choice, shape or self.shape)
+        return one_pass.requests(its_shape)
 
     def batch_rows(self, data_rows: int) -> int:
-        """The inverse of `data_rows`."""
+        """Return the inverse of `data_rows`."""
         return bisect.bisect(range(1, _MOST_ROWS), data_rows, key=lambda rows: self.data_rows(rows) or rows)
 
+    def part(self, choice: Choice, shape: Shape | None = None) -> Shape:
+        """Return the shape of a micro-batch."""
+        return micro_batch_shape(shape or self.shape, choice, self.data_rows)
+
     def splits(self, choice: Choice, shape: Shape | None = None) -> bool:
-        """A size that holds the whole batch splits nothing."""
+        """Tell whether the batch runs in parts. A size that holds the whole batch splits nothing."""
         shape = shape or self.shape
         return self.part(choice, shape) != shape
 
-    def part(self, choice: Choice, shape: Shape | None = None) -> Shape:
-        """That of a micro-batch."""
-        shape = shape or self.shape
-        rows = choice.micro_batch_size and self.data_rows(choice.micro_batch_size)
-        return shape._replace(rows=min(rows or shape.rows, shape.rows))
-
-    def _may_split(self, choice: Choice) -> bool:
-        return bool(choice.micro_batch_size) or self.may_split_later
-
-    def _steady(self, choice: Choice) -> Steady:
-        return self.steady.exchanging_after_backward() if self._may_split(choice) else self.steady
-
-    def _inputs(self, choice: Choice, shape: Shape) -> int:
-        keeps_batches = self.splits(choice, shape) if self.inputs_wait_on_host else self._may_split(choice)
-        return self.input_bytes(shape) + (self.redo_bytes(shape) if keeps_batches else 0)
-
-    def _pass(self, choice: Choice, shape: Shape | None) -> tuple[Pass, Shape]:
-        """The pass in which the step peaks, and the shape that it sees."""
-        shape = shape or self.shape
+    def _highest_pass(self, choice: Choice, shape: Shape) -> tuple[PassForecast, Shape]:
+        """Return the pass in which the step peaks, and the shape that it sees."""
         if not (self.splits_backbone and self.splits(choice, shape)):
-            choice, shape = replace(choice, micro_batch_size=None), self.part(choice, shape)
+            shape = self.part(choice, shape)
+            choice = choice.in_whole_batches()
         one_pass = self.passes(choice)
         if one_pass.error > TOLERANCE:
             raise PlanningError(doubt(one_pass.error))
         return one_pass, shape
 
+    def _rise(self, choice: Choice, shape: Shape) -> int:
+        """Return the most that a pass, or the optimizer's step, adds to the steady memory."""
+        return max(self.timeline(choice, shape).peak, self._steady(choice).optimizer_scratch)
+
+    def _evaluation_rise(self, choice: Choice) -> int:
+        if self.evaluation is None:
+            return 0
+        return self.evaluation(choice)
+
+    def _reserved(self, choice: Choice, shape: Shape) -> int:
+        """Return what a device's allocator reserves for the tensors that come and go."""
+        if self.is_laid_out:
+            layout = self.chunks(choice, shape)
+            return sum(layout.small) + layout.arena
+        # Left alone, the cache can lose any one chunk to a small tensor that outlives the step.
+        requests = self.requests(choice, shape)
+        return reserved_by(requests) + largest_of(requests)
+
+    def _steady(self, choice: Choice) -> Steady:
+        if self._may_split(choice):
+            return self.steady.reducing_after_backward()
+        return self.steady
+
+    def _inputs(self, choice: Choice, shape: Shape) -> int:
+        keeps_batches = self._may_split(choice)
+        if self.inputs_wait_on_host:
+            keeps_batches = self.splits(choice, shape)
+        if keeps_batches:
+            return self.input_bytes(shape) + self.redo_bytes(shape)
+        return self.input_bytes(shape)
+
+    def _may_split(self, choice: Choice) -> bool:
+        return bool(choice.micro_batch_size) or self.may_split_later
+
+
+def micro_batch_shape(shape: Shape, choice: Choice, data_rows: Callable[[int], int | None]) -> Shape:
+    """Return the shape of a batch's first part. `data_rows` is as in `Forecast`."""
+    if not choice.micro_batch_size:
+        return shape
+    rows = data_rows(choice.micro_batch_size) or shape.rows
+    return Shape(min(rows, shape.rows), shape.length)
+
 
 def doubt(error: float) -> str:
+    """Explain why a forecast that missed a probe by this share gives no figure."""
     return (
         f"No forecast: it missed a probe by {error:.1%}, and {TOLERANCE:.0%} is the most that is trusted. "
         "What this model allocates does not follow from the batch's shape alone, as with control flow or routing "

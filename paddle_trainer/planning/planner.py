@@ -5,18 +5,18 @@ import copy
 import gc
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import msgspec
 import paddle
 
 from paddle_trainer.arguments import option
-from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.attention import MASK_ALIGNMENT
 from paddle_trainer.compat.autograd import has_gradient_hooks
+from paddle_trainer.compat.checkpointing import has_recompute, recompute_set, uses_recompute
 from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import is_static
@@ -30,36 +30,27 @@ from paddle_trainer.levers.chunked_loss.head import can_chunk
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code.provenance import layers_of, obstacle_among, unknown_code
 from paddle_trainer.levers.pricing import Workload
-from paddle_trainer.levers.recompute.blocks import recomputing, repeated_blocks
+from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, ProbeTooLargeError, in_brief
+from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.planning.chooser import Chooser, Fit
-from paddle_trainer.planning.forecast import TOLERANCE, Forecast, Shape, doubt
-from paddle_trainer.planning.growth import FittedPass
+from paddle_trainer.planning.dry_run import ProbeStep, before_first_batch, dry_run, wrapped_for_training
+from paddle_trainer.planning.evaluation import (
+    EvaluationForecast,
+    EvaluationRise,
+    forecast_evaluation,
+    levers_in_evaluation,
+)
+from paddle_trainer.planning.failures import failures_as
+from paddle_trainer.planning.forecast import TOLERANCE, Forecast, PassForecast, Shape, doubt
 from paddle_trainer.planning.lockstep import Lockstep
-from paddle_trainer.planning.margin import Chunks, measure_room
+from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.plan import MemoryPlan
-from paddle_trainer.planning.probes import (
-    EvaluationForecast,
-    Fitted,
-    Piling,
-    fit_backbone,
-    fit_chunked,
-    fit_whole,
-    probe_shapes,
-)
-from paddle_trainer.planning.rehearsal import (
-    ProbeStep,
-    before_first_batch,
-    has_recompute,
-    recompute_set,
-    rehearsal,
-    uses_recompute,
-    wrapped_for_training,
-)
-from paddle_trainer.planning.rows import evaluation_data, samples_of, training_samples
+from paddle_trainer.planning.probes import fit_choice, probe_kind, probe_shapes
+from paddle_trainer.planning.rows import samples_of, training_samples
 from paddle_trainer.planning.samples import Samples
 from paddle_trainer.planning.steady import (
     Steady,
@@ -79,24 +70,18 @@ _UNALIGNED = (
 class _Kind(NamedTuple):
     """Passes of one kind run the same operators, and differ only in their sizes."""
 
-    splits_backbone: bool
-    is_chunked: bool
-    recompute_layers: int
-    switches_recompute: bool = False  # upstream's, to the setting that the trainer does not have
-
-    @classmethod
-    def of(cls, choice: Choice, *, switches_recompute: bool = False) -> "_Kind":
-        return cls(
-            bool(choice.micro_batch_size), bool(choice.loss_chunk_size), choice.recompute_layers, switches_recompute
-        )
+    choice: Choice  # as `probe_kind` gives it
+    switches_recompute: bool  # upstream's, to the setting that the trainer does not have
 
     def __str__(self) -> str:
-        names = ("a backbone in parts", "a chunked loss", "recompute_layers", "the other setting of recompute")
-        return " with ".join(itertools.compress(names, self)) or "the plain pass"
+        names = list(self.choice)
+        if self.switches_recompute:
+            names.append("the other setting of recompute")
+        return " with ".join(names) or "the plain pass"
 
 
 class _Stage:
-    """What the probes of one occasion share. Setting a rehearsal up is slow, so that waits for the first of them."""
+    """What the probes of one occasion share. Setting a dry run up is slow, so that waits for the first of them."""
 
     def __init__(self, trainer: Trainer, lockstep: Lockstep, stack: contextlib.ExitStack, *, in_train: bool) -> None:
         self._in_train = in_train
@@ -110,7 +95,7 @@ class _Stage:
         if self._in_train:
             self._stack.enter_context(before_first_batch(self._trainer))
         else:
-            self._stack.enter_context(rehearsal(self._trainer))
+            self._stack.enter_context(dry_run(self._trainer))
             self.set_aside = self._stack.enter_context(wrapped_for_training(self._trainer, self.lockstep))
         return ProbeStep(self._trainer, self.lockstep)
 
@@ -128,8 +113,8 @@ class Planner:
         self._trainer, self._layout = trainer, Layout.of_trainer(trainer)
         self._communicates = self._layout.communicates_in_passes or has_synchronised_layer(layers_of(trainer))
         self._stage: _Stage | None = None
-        self._fitted: dict[_Kind, Fitted | PlanningError] = {}
-        self._evaluations: dict[bool, list[Callable[[Choice], tuple[int, int]]]] = {}  # by whether it is chunked
+        self._fitted: dict[_Kind, PassForecast | PlanningError] = {}
+        self._evaluations: dict[Choice, list[EvaluationForecast]] = {}  # by `probe_kind`
         self._recompute = uses_recompute(trainer.model)
         self._splits_backbone = {
             step: not self._in_train and _splits_backbone(trainer, step)
@@ -217,7 +202,7 @@ class Planner:
         """Of a batch."""
         return self._samples.bytes_of(shape)
 
-    def chunks(self, fit: Fit, shape: Shape | None = None) -> Chunks:
+    def chunks(self, fit: Fit, shape: Shape | None = None) -> CacheLayout:
         return self._under_budget(fit).chunks(fit.choice, shape)
 
     def _under_budget(self, fit: Fit | None = None) -> Forecast:
@@ -285,7 +270,7 @@ class Planner:
             yield self._stage
         self._communicates = lockstep.is_needed  # as a loss does that gathers its metrics
 
-    def _first_pass(self) -> tuple[Choice, FittedPass]:
+    def _first_pass(self) -> tuple[Choice, PassForecast]:
         """The user's own, or if that is too large even to probe, a smaller one."""
         own, *smaller = ever_lighter_passes(candidates_for(self._work, self._asked))
         try:
@@ -296,23 +281,23 @@ class Planner:
                     return choice, self._pass(choice)
             raise
 
-    def _pass(self, choice: Choice, *, switches_recompute: bool = False) -> FittedPass:
-        kind = _Kind.of(choice, switches_recompute=switches_recompute)
+    def _pass(self, choice: Choice, *, switches_recompute: bool = False) -> PassForecast:
+        kind = _Kind(probe_kind(choice), switches_recompute)
         if kind not in self._fitted:
             with self._probing() as stage:
                 self._fitted[kind] = self._fit_or_refuse(kind, stage.step)
         return self._known_pass(choice, switches_recompute=switches_recompute)
 
-    def _known_pass(self, choice: Choice, *, switches_recompute: bool = False) -> FittedPass:
-        kind = _Kind.of(choice, switches_recompute=switches_recompute)
+    def _known_pass(self, choice: Choice, *, switches_recompute: bool = False) -> PassForecast:
+        kind = _Kind(probe_kind(choice), switches_recompute)
         fitted = self._fitted.get(kind, PlanningError(f"No forecast for {kind}: it was not probed."))
         if isinstance(fitted, PlanningError):
             raise type(fitted)(*fitted.args)  # a new one, since a traceback would keep its frames' tensors
-        return fitted(choice)
+        return fitted.under(choice)
 
-    def _fit_or_refuse(self, kind: _Kind, step: ProbeStep) -> Fitted | PlanningError:
+    def _fit_or_refuse(self, kind: _Kind, step: ProbeStep) -> PassForecast | PlanningError:
         is_first = not self._fitted
-        has_succeeded = any(map(callable, self._fitted.values()))
+        has_succeeded = any(isinstance(each, PassForecast) for each in self._fitted.values())
         samples = copy.copy(self._samples) if has_succeeded else self._samples  # what the first learns holds for all
         paddle.set_grad_enabled(True)  # a failed backward can leave it off
         try:
@@ -326,19 +311,13 @@ class Planner:
                 raise
             return PlanningError(self._note_failure(str(kind), error))
 
-    def _fit(self, kind: _Kind, step: ProbeStep, samples: Samples) -> Fitted:
+    def _fit(self, kind: _Kind, step: ProbeStep, samples: Samples) -> PassForecast:
         model, args = self._trainer.model, self._trainer.args
-        fit = partial(fit_chunked, model) if kind.is_chunked else fit_whole
-        with (
-            recompute_set(model, not self._recompute) if kind.switches_recompute else contextlib.nullcontext(),
-            recomputing(model, kind.recompute_layers) if kind.recompute_layers else contextlib.nullcontext(),
-        ):
-            if not kind.splits_backbone:
-                return fit(step, samples)
-            keeps_gradients = args.gradient_accumulation_steps > 1 or self._layout.sharding_stage > 0
-            return fit_backbone(fit, step, samples, keeps_gradients=keeps_gradients)
+        keeps_gradients = args.gradient_accumulation_steps > 1 or self._layout.sharding_stage > 0
+        with recompute_set(model, not self._recompute) if kind.switches_recompute else contextlib.nullcontext():
+            return fit_choice(kind.choice, model, step, samples, keeps_gradients=keeps_gradients)
 
-    def _fit_other_recompute(self, choice: Choice) -> FittedPass | None:
+    def _fit_other_recompute(self, choice: Choice) -> PassForecast | None:
         if has_recompute(self._trainer.model):
             shape = probe_shapes(self._samples)[-1]
             with contextlib.suppress(PlanningError):  # a note says why
@@ -352,10 +331,8 @@ class Planner:
         if self._trainer.eval_dataset is None:
             return None
         try:
-            return steady.total + max(rise(choice)[0] for rise in self._evaluations_under(choice))
-        except Exception as error:
-            if is_device_error(error):
-                raise
+            return steady.total + max(rise.peak for rise in self._evaluation_rises(choice))
+        except PlanningError as error:
             self._note_failure("evaluation", error)
             return None
 
@@ -367,49 +344,17 @@ class Planner:
         size = None if self._splits_backbone["prediction_step"] else rows or choice.micro_batch_size
         choice = choice.with_values(micro_batch_size=size)
         try:
-            rises = [rise(choice.with_values(recompute_layers=0)) for rise in self._evaluations_under(choice)]
-        except Exception as error:
-            if is_device_error(error):
-                raise
-            raise PlanningError(f"No forecast for evaluation: {in_brief(error)}.") from None
+            rises = self._evaluation_rises(choice)
+        except PlanningError as error:
+            raise PlanningError(f"No forecast for evaluation: {error}.") from None
         return max(peak + (0 if self.forecast.room.device == "cpu" else gaps) for peak, gaps in rises)
 
-    def _evaluations_under(self, choice: Choice) -> list[Callable[[Choice], tuple[int, int]]]:
-        trainer, datasets = self._trainer, self._trainer.eval_dataset
-        loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
-        is_chunked = loss_only and bool(choice.loss_chunk_size)
-        if is_chunked not in self._evaluations:
-            named = datasets.values() if isinstance(datasets, Mapping) else [datasets]
-            with self._probing() as stage:
-                fitted = [
-                    self._fit_evaluation(stage, each, loss_only=loss_only, is_chunked=is_chunked) for each in named
-                ]
-            self._evaluations[is_chunked] = fitted
-        return self._evaluations[is_chunked]
-
-    def _fit_evaluation(
-        self, stage: _Stage, dataset: object, *, loss_only: bool, is_chunked: bool
-    ) -> Callable[[Choice], tuple[int, int]]:
-        trainer, args, model = self._trainer, self._trainer.args, stage.step.model
-        if getattr(args, "predict_with_generate", False):
-            raise PlanningError("generation's length depends on the weights")
-        if self._layout.pipeline_degree > 1:
-            raise PlanningError("a pipeline evaluates only batches of its own size")
-        samples, batches = evaluation_data(trainer, dataset)
-
-        def predict(batch: Batch) -> tuple[object, object]:
-            with stage.lockstep.one_pass():
-                _, logits, labels = trainer.prediction_step(model, batch, loss_only)
-            preprocess = None if logits is None else trainer.preprocess_logits_for_metrics
-            return (logits, labels), (preprocess(logits, labels) if preprocess else logits, labels)
-
-        model.eval()
-        forecast = EvaluationForecast(
-            partial(fit_chunked, trainer.model) if is_chunked else fit_whole, predict, samples
-        )
-        held = _batches_held(trainer, samples)
-        piling = Piling(args.dataset_world_size, args.eval_accumulation_steps, get_recorder().device.is_cpu, held)
-        return cache(partial(forecast.rise, batches=batches, piling=piling))
+    def _evaluation_rises(self, choice: Choice) -> list[EvaluationRise]:
+        kind = probe_kind(levers_in_evaluation(self._trainer, choice))
+        if kind not in self._evaluations:
+            with failures_as(PlanningError, "{}"), self._probing() as stage:
+                self._evaluations[kind] = forecast_evaluation(self._trainer, stage.step, kind)
+        return [forecast.rise(choice) for forecast in self._evaluations[kind]]
 
     def _note_failure(self, part: str, error: Exception) -> str:
         logger.debug("No forecast for %s", part, exc_info=error)

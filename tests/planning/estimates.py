@@ -60,7 +60,7 @@ PUBLISHED = {
     "Llama-2-70B": (decoder("Llama", 80, 8192, 64, 8, 28672, 32000, 4096), 68_976_648_192),
     "Qwen2-72B": (decoder("Qwen2", 80, 8192, 64, 8, 29568, 152064, 131072), 72_706_203_648),
 }
-# Small enough to train here. No size is one that a twin has.
+# Small enough to train here. No size is one that the estimate's own small models have.
 SMALL = {
     "Llama": decoder("Llama", 6, 192, 6, 2, 512, 4000, 256, fuse_rms_norm=False),
     "Llama, fused": decoder("Llama", 6, 192, 6, 2, 512, 4000, 256, fuse_attention_qkv=True, fuse_attention_ffn=True),

@@ -15,7 +15,8 @@ from tests.support.ranks import run_ranks
 LLAMA = SMALL["Llama"]
 SHAPE = ("--batch-size", 4, "--seq-len", 96)
 HALF = ("--precision", "bfloat16")
-ONE_CARD, LAYOUTS = 0.02, 0.05
+# The largest errors that docs/benchmarks.md gives.
+ONE_CARD, LAYOUTS = 0.0034, 0.024
 ALL_LEVERS = {"recompute_layers": 4, "loss_chunk_size": 80, "micro_batch_size": 2}
 TENSOR = {"tensor_parallel_degree": 2, "tensor_parallel_output": False}
 slow = pytest.mark.slow
@@ -34,7 +35,7 @@ def case(*values, marks=()):
         case("Qwen2, tied", "bf16-O2", {"lora": True, "lora_rank": 8, "recompute": True}),
         case("BERT", "fp16-O1", {}, marks=slow),
         case("T5", "fp32", {"recompute_layers": 10}, marks=slow),
-        case("T5", "fp32", {"recompute_layers": 7}, marks=[slow, pytest.mark.xfail(strict=True, reason="2.1% high")]),
+        case("T5", "fp32", {"recompute_layers": 7}, marks=slow),  # of its decoder, only the block that makes the bias
         case("GPT-2", "fp16-O2", {}, marks=slow),
         case("Qwen2, tied", "fp32", ALL_LEVERS),
     ],
@@ -110,14 +111,14 @@ def test_it_agrees_with_a_plan(isolated):
 
 
 def count_parameters(folder):
-    from paddle_trainer.planning.estimate import config, job, skeleton, upstream
+    from paddle_trainer.planning.estimate import config, job, lazy_model, upstream
 
     counts = {}
     for name, (values, _) in PUBLISHED.items():
         (folder / "config.json").write_text(json.dumps(values))
         read = config.read_config(folder)
         read = replace(read, architecture=upstream.trainable_class(read.architecture))
-        counts[name] = skeleton.make_skeleton(job.Job(config=read, batch_size=1, seq_len=8)).parameters
+        counts[name] = lazy_model.build_lazy_model(job.Job(config=read, batch_size=1, seq_len=8)).parameters
     return counts
 
 
@@ -212,7 +213,7 @@ def test_the_text_and_the_released_keys(isolated, tmp_path, capsys):
     parameters = 2 * 4000 * 192 + 6 * (2 * 192 * 192 + 2 * 192 * 64 + 3 * 192 * 512 + 2 * 192) + 192
     assert lines[0] == f"LlamaForCausalLM: {parameters:,} parameters in 6 layers"
     assert ["optimizer", f"{12 * parameters / 2**20:.1f}", "MiB", "calculated"] in map(str.split, lines)
-    assert any(line.startswith("  activations") and line.endswith("measured on twins") for line in lines)
+    assert any(line.startswith("  activations") and line.endswith("measured on small models") for line in lines)
     assert any(line.startswith("--accumulation changes the peak only") for line in lines)
     assert lines[-1] == "It does not fit in 1.0 MiB. Not even one sample does."
     found = isolated(answer, LLAMA, *SHAPE, "--budget", "1GiB", "--optimizer", "momentum")
@@ -235,7 +236,7 @@ def branches_on_length(values):
     return values.tanh() if values.shape[1] > 40 else values
 
 
-def branches_on_what_only_the_third_twin_has(values):
+def branches_on_what_only_the_third_small_model_has(values):
     return values.tanh() if values.shape[1] > 100 else values
 
 
@@ -257,9 +258,9 @@ def with_in_each_layer(extra, *args):
 
 
 @pytest.mark.parametrize(
-    "extra", [branches_on_length, branches_on_what_only_the_third_twin_has, follows_the_data, pads_to_a_multiple]
+    "extra", [branches_on_length, branches_on_what_only_the_third_small_model_has, follows_the_data, pads_to_a_multiple]
 )
-def test_a_model_that_defeats_its_twins_gets_only_what_is_known(isolated, capsys, extra):
+def test_a_model_that_defeats_its_small_models_gets_only_what_is_known(isolated, capsys, extra):
     found = isolated(with_in_each_layer, extra, LLAMA, *SHAPE, "--budget", "80GiB")
     assert "does not follow from its shape alone" in capsys.readouterr().err
     assert (found["status"], found["fits"], found["peak_bytes"]) == (2, None, None)

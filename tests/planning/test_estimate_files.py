@@ -1,12 +1,12 @@
 """`estimate` on files as people have them."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from paddle_trainer import cli
-from paddle_trainer.planning.estimate.config import read_config
+from paddle_trainer.planning.estimate.config import load, read_config
+from paddle_trainer.planning.estimate.job import read_arguments
 from tests.planning.estimates import PUBLISHED, SMALL, answer, decoder, encoder, run
 from tests.support import stack
 
@@ -120,8 +120,33 @@ def test_a_models_name_is_not_looked_up(isolated, capsys):
     assert "No such file or directory" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_encodings_that_editors_save_in(tmp_path, encoding):
-    file = tmp_path / "saved.json"
-    file.write_text(json.dumps(LLAMA | {"note": "café"}, indent=2, ensure_ascii=False), encoding, newline="\r\n")
-    assert read_config(file).values.items() >= read_config(Path(write(tmp_path))).values.items()
+# Notepad's choices, with the byte-order mark that it writes, and a name that each can hold.
+NOTEPAD = [
+    pytest.param("utf-8", "", "模型", id="UTF-8"),
+    pytest.param("utf-8", "\N{BOM}", "模型", id="UTF-8 with BOM"),
+    pytest.param("utf-16-le", "\N{BOM}", "模型", id="UTF-16 LE"),
+    pytest.param("utf-16-be", "\N{BOM}", "模型", id="UTF-16 BE"),
+    pytest.param("cp1252", "", "model", id="ANSI"),
+]
+
+
+def save(file, values, encoding, mark=""):
+    file.write_text(mark + json.dumps(values, indent=2, ensure_ascii=False), encoding, newline="\r\n")
+    return file
+
+
+@pytest.mark.parametrize(("encoding", "mark", "name"), NOTEPAD)
+def test_a_config_and_arguments_that_notepad_saved(tmp_path, encoding, mark, name):
+    (tmp_path / name).mkdir()
+    save(tmp_path / name / "config.json", LLAMA | {"note": name}, encoding, mark)
+    file = save(tmp_path / "arguments.json", {"model_name_or_path": name, "max_length": 96}, encoding, mark)
+    arguments = read_arguments(load(file), file)
+    assert arguments.settings == {"seq_len": 96}
+    assert read_config(arguments.model).values == LLAMA | {"note": name}
+
+
+@pytest.mark.parametrize(("encoding", "note"), [("cp1252", "café"), ("gbk", "中文")])
+def test_text_in_a_legacy_code_page_is_refused_with_the_remedy(tmp_path, capsys, encoding, note):
+    file = save(tmp_path / "config.json", LLAMA | {"note": note}, encoding)
+    assert cli.main(["estimate", str(file), *SHAPE]) == 2
+    assert "Save it as UTF-8" in capsys.readouterr().err

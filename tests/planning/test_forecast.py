@@ -32,7 +32,7 @@ def forecast_larger(kind):
 
 
 def train_larger(kind):
-    from paddle_trainer.planning.rehearsal import recompute_set
+    from paddle_trainer.compat.checkpointing import recompute_set
 
     model, rows = model_and_rows(kind)
     with recompute_set(model, kind == "recompute"):

@@ -11,7 +11,7 @@ from paddle.nn import functional
 
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.loaders import keeps_batches_on_host
-from paddle_trainer.planning.pick import Pick
+from paddle_trainer.planning.budget import Pick
 from paddle_trainer.units import GIB, MIB
 from tests.fitting import cases
 from tests.planning.common import CLAIMED, counted_peak, llama_trainer
@@ -53,25 +53,26 @@ def padding_to_8(rows):
     return {name: np.pad(values, ((0, 0), (0, -values.shape[1] % 8))) for name, values in batch.items()}
 
 
-def plan_attention(lengths, collate=models.collate):
+def plan_attention(lengths, collate=models.collate, asked_length=None):
     rows = models.Rows(row for length in lengths for row in models.causal_rows(160, length).rows)
     trainer = attending_trainer(rows, max_steps=10 * len(lengths), extras={"data_collator": collate})
     plan = trainer.plan_memory()
     trainer.train()
-    return plan.peak(), counted_peak(), " ".join(plan.notes)
+    return plan.peak(), plan.peak(seq_len=asked_length), counted_peak(), " ".join(plan.notes)
 
 
 @pytest.mark.parametrize("length", [96, 100, 200, 203])
 def test_probes_take_the_attention_kernel_of_the_real_length(isolated, length):
-    forecast, real, _ = isolated(plan_attention, [length])
+    forecast, _, real, _ = isolated(plan_attention, [length])
     assert forecast == pytest.approx(real, rel=CLAIMED)
 
 
 def test_a_batch_that_is_a_little_shorter_may_need_more_and_the_note_helps(isolated):
-    forecast, real, notes = isolated(plan_attention, [200, 199])
-    assert real <= forecast == pytest.approx(real, rel=0.02)
+    upper_bound, forecast, real, notes = isolated(plan_attention, [200, 199], asked_length=199)
+    assert forecast == pytest.approx(real, rel=CLAIMED)
+    assert real <= upper_bound <= forecast * (200 / 199) ** 2
     assert "pad_to_multiple_of=8" in notes
-    padded_forecast, padded, _ = isolated(plan_attention, [200, 199], padding_to_8)
+    padded_forecast, _, padded, _ = isolated(plan_attention, [200, 199], padding_to_8)
     assert padded_forecast == pytest.approx(padded, rel=CLAIMED)
     assert padded < real / 2
 
@@ -144,7 +145,7 @@ def train_pinned(arguments):
 @pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 3, "auto_micro_batch": True}])
 def test_only_the_batch_in_use_is_forecast_on_the_device(on_device, arguments):
     real, _ = on_device(train_pinned, arguments)
-    assert on_device(plan_pinned, arguments) == pytest.approx(real, abs=BATCH_BYTES / 8)
+    assert on_device(plan_pinned, arguments) == pytest.approx(real, rel=CLAIMED)
 
 
 def test_micro_batches_of_a_batch_on_the_host_give_the_same_gradient(on_device):

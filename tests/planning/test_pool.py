@@ -25,7 +25,7 @@ def replay(requests):
 def reserve(seed):
     """The same requests, put to the model and to Paddle's allocator."""
     from paddle_trainer.capture.recorder import get_recorder
-    from paddle_trainer.planning.margin import reserved_by
+    from paddle_trainer.planning.allocator import reserved_by
 
     requests, recorder = random_pass(seed), get_recorder()
     recorder.device.empty_cache()
@@ -46,7 +46,7 @@ def test_the_model_reserves_what_paddles_allocator_does(on_device, seed):
 def outgrown_arenas(seeds):
     """On Paddle's allocator: how many passes outgrow what they used of an endless arena, and how many ours."""
     from paddle_trainer.capture.recorder import get_recorder
-    from paddle_trainer.planning.margin import Chunks, arena_for
+    from paddle_trainer.planning.allocator import CacheLayout, arena_for
 
     def outgrows(requests, sizes):
         get_recorder().device.empty_cache()
@@ -57,7 +57,7 @@ def outgrown_arenas(seeds):
 
     endless = ours = 0
     for requests in map(random_pass, seeds):
-        chunks = Chunks.of([requests], inputs=1536, least=0)
+        chunks = CacheLayout.of([requests], inputs=1536, least=0)
         endless += outgrows(requests, [*chunks.small, arena_for(requests)])
         for spare in (0, 100_000, 400_000, 10**9):
             ours += outgrows(requests, [*chunks.small, chunks.arena_within(chunks.arena + spare)])

@@ -151,7 +151,7 @@ def lookups():
 
 
 def look_up_under_the_check():
-    from paddle_trainer.planning.bounds import OutOfRangeError, indices_checked
+    from paddle_trainer.compat.index_checks import OutOfRangeError, indices_checked
 
     for look_up in lookups():
         with indices_checked():
@@ -210,9 +210,9 @@ def plan_in_blocks(planned, trained):
     from paddle_trainer.planning import allocations
 
     if planned < 128:  # no probe can be longer, so the operator's name is the only sign. A CPU has no flash attention.
-        events = allocations._events
-        allocations._events = lambda *given: (
-            event._replace(operator=event.operator.replace("empty", "flash_attn")) for event in events(*given)
+        named = allocations._named
+        allocations._named = lambda changes: named(
+            [change._replace(operator=change.operator.replace("empty", "flash_attn")) for change in changes]
         )
     plan = llama_trainer(models.causal_rows(8, planned), Sequences(in_blocks)).plan_memory()
     llama_trainer(models.causal_rows(256, trained), Sequences(in_blocks)).train()

@@ -1,6 +1,13 @@
-"""Forecasts a model's memory from its configuration alone, by probing narrow twins of it.
+"""Forecasts a model's memory from its config alone. It differs from `plan_memory` only in where its passes come from.
 
-config.py reads the files, and skeleton.py builds the model without its weights. twin.py probes it at tiny widths, as a
-card would run it (compat/half_on_cpu.py, compat/stand_ins.py), and formulas.py scales each allocation up. ranks.py
-shares the result out among cards, and estimate.py makes a `Forecast` of it.
+| File | Job |
+|---|---|
+| config.py, job.py | Read the question. They need no Paddle. |
+| lazy_model.py | Builds the model at its true size, with no memory for its weights |
+| widths.py | Chooses the widths of small models, and finds a size's formula from two of them |
+| small_model.py | Records a small model's pass on the CPU, as a GPU would run it |
+| segments.py | Turns three such recordings into formulas for each block of the true model |
+| ranks.py | Shares the weights and the blocks out among GPUs |
+| estimator.py | Makes a `Forecast` for each GPU, and searches levers and layouts |
+| answer.py | Puts that into JSON |
 """

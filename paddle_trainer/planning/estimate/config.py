@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ _LARGEST_FILE = 16 * MIB
 _MOST_LAYERS = 1000
 _LARGEST_SIZE = 1 << 31
 _FILE_NAMES = ("config.json", "model_config.json")
+_QUOTED_BOOLEANS = {"true": True, "false": False}  # to Python, "false" in quotes would be true
 
 # The keys that give a model its shape, by what they mean.
 SHAPE_KEYS = {
@@ -51,7 +52,7 @@ class ConfigError(ValueError):
     """The configuration cannot be used. The message names the cause."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelConfig:
     values: dict[str, Any]
     architecture: str
@@ -62,66 +63,61 @@ class ModelConfig:
     def depth(self) -> int:
         return max(sizes_of(self.values, "depth"))
 
+    def with_notes(self, *notes: str) -> "ModelConfig":
+        return replace(self, notes=(*self.notes, *notes))
+
 
 def sizes_of(values: Mapping[str, Any], role: str) -> list[int]:
+    """List the sizes that a config gives for one of the roles in `SHAPE_KEYS`."""
     return [values[key] for key in SHAPE_KEYS[role] if values.get(key)]
 
 
+def size_of(values: Mapping[str, Any], role: str, default: int = 0) -> int:
+    """Return the first of `sizes_of`, or the default."""
+    return next(iter(sizes_of(values, role)), default)
+
+
 def read_config(path: Path, architecture: str | None = None) -> ModelConfig:
-    """`path` is a local file, or a model's folder. It is never looked up anywhere else."""
+    """Read a local file, or a model's folder. A name is never looked up anywhere else."""
     values = _flattened(load(path))
     values = {key: value for key, value in values.items() if value is not None or key not in _DERIVED_IF_NULL}
     _count_labels(values)
     for key in values.keys() & {*ROLES, "num_labels"}:
-        values[key] = None if values[key] is None else whole(key, values[key])
+        if values[key] is not None:
+            values[key] = whole(key, values[key])
     _check(values)
     if "n_embd" in values and not sizes_of(values, "inner width"):  # GPT-2's rule
         values["n_inner"] = 4 * values["n_embd"]
     if "decoder_start_token_id" in values:  # PaddleNLP's T5 knows it by the other name
         values.setdefault("bos_token_id", values["decoder_start_token_id"])
-    notes = tuple(
-        f'"{key}": {json.dumps(values[key]):.20} is of the run that saved the config, and changes nothing here.'
-        for key in _OF_THE_SAVED_RUN
-        if values.get(key) is True or values.get(key) not in (None, 0, 1, -1)
-    )
-    notes += tuple(_other_family(values, architecture))
     dtype = values.get("dtype") or values.get("torch_dtype")
+    if not isinstance(dtype, str):
+        dtype = None
     kept = {key: value for key, value in values.items() if key not in (*_OF_THE_SAVED_RUN, *_OF_NO_USE)}
-    return ModelConfig(kept, architecture or _architecture(values), notes, dtype if isinstance(dtype, str) else None)
-
-
-def _other_family(values: Mapping[str, Any], architecture: str | None) -> Iterator[str]:
-    """Two families can differ in layers that no key tells of."""
-    own = values.get("model_type")
-    if (
-        architecture
-        and isinstance(own, str)
-        and not _plain(architecture).startswith(_plain(own).replace("gpt2", "gpt"))
-    ):
-        yield f"The config is of a {own!r:.40} model. The layers counted are {architecture}'s, which may differ."
-
-
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+    return ModelConfig(kept, architecture or _architecture(values), tuple(_notes(values, architecture)), dtype)
 
 
 def load(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, or in a folder's config."""
+    """Return the JSON object in a file, or in a folder's config."""
     if path.is_dir():
-        path = next((path / name for name in _FILE_NAMES if (path / name).exists()), path / _FILE_NAMES[0])
+        candidates = [path / name for name in _FILE_NAMES]
+        path = next(filter(Path.exists, candidates), candidates[0])
     try:
         with path.open("rb") as stream:
             content = stream.read(_LARGEST_FILE + 1)
     except OSError as error:
-        hint = ". Give a local config.json, or a folder with one" if isinstance(error, FileNotFoundError) else ""
-        raise ConfigError(f"cannot open {str(path)!r}: {error.strerror}{hint}") from None
+        message = f"cannot open {str(path)!r}: {error.strerror}"
+        if isinstance(error, FileNotFoundError):
+            message += ". Give a local config.json, or a folder with one"
+        raise ConfigError(message) from None
     if len(content) > _LARGEST_FILE:
         raise ConfigError(f"it is larger than {format_bytes(_LARGEST_FILE)}, so it is no configuration")
     try:
-        # Only free text, which has no bearing on memory, can be in some other encoding.
-        values = json.loads(content.decode(json.detect_encoding(content), errors="replace"), object_pairs_hook=_object)
+        values = json.loads(content, object_pairs_hook=_object)
     except ConfigError:
         raise
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"it is not JSON in UTF-8 or UTF-16 (at byte {error.start:,}). Save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"it is not JSON ({error})") from None
     if not isinstance(values, dict):
@@ -130,18 +126,21 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def whole(key: str, value: object) -> int:
+    """Return a key's value as a count, or refuse it."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < _LARGEST_SIZE or value % 1:
         raise ConfigError(f'"{key}" must be a whole number of 1 or more, not {value!r:.40}')
     return int(value)
 
 
 def _object(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
-    """To Python, "false" in quotes is true."""
     values: dict[str, object] = {}
     for key, written in pairs:
-        value = {"true": True, "false": False}.get(written.lower(), written) if isinstance(written, str) else written
-        if values.setdefault(key, value) is not value and values[key] != value:
+        value = written
+        if isinstance(written, str):
+            value = _QUOTED_BOOLEANS.get(written.lower(), written)
+        if key in values and values[key] != value:
             raise ConfigError(f"it gives {key!r:.40} twice, as {values[key]!r:.40} and as {value!r:.40}")
+        values[key] = value
     return values
 
 
@@ -150,15 +149,17 @@ def _flattened(values: dict[str, Any]) -> dict[str, Any]:
     flat = {key: value for key, value in values.items() if key not in ("init_args", "init_class")}
     if "init_class" in values:
         flat.setdefault("architectures", [values["init_class"]])
-    for inner in values["init_args"] if isinstance(values.get("init_args"), list) else ():
-        if isinstance(inner, dict):
-            flat = _flattened(inner) | flat
+    if isinstance(values.get("init_args"), list):
+        for inner in values["init_args"]:
+            if isinstance(inner, dict):
+                flat = _flattened(inner) | flat
     return flat
 
 
 def _count_labels(values: dict[str, Any]) -> None:
-    names = values.get("id2label")
-    count = values.pop("num_labels", None) or values.get("num_classes") or (isinstance(names, dict) and len(names))
+    count = values.pop("num_labels", None) or values.get("num_classes")
+    if not count and isinstance(values.get("id2label"), dict):
+        count = len(values["id2label"])
     if count:
         values["num_labels"] = count
 
@@ -172,22 +173,38 @@ def _check(values: dict[str, Any]) -> None:
         if len(set(sizes_of(values, role))) > 1:
             given = ", ".join(f'"{key}": {values[key]}' for key in SHAPE_KEYS[role] if key in values)
             raise ConfigError(f"it gives the {role} in more than one way ({given})")
-    if (depth := max(sizes_of(values, "depth"))) > _MOST_LAYERS:
+    depth = max(sizes_of(values, "depth"))
+    if depth > _MOST_LAYERS:
         raise ConfigError(f"it has {depth:,} layers, and the limit is {_MOST_LAYERS:,}")
     if values.get("tie_word_embeddings") not in (None, True, False):
         raise ConfigError(f'"tie_word_embeddings" must be true or false, not {values["tie_word_embeddings"]!r:.40}')
     quantization = values.get("quantization_config")
-    if isinstance(quantization, dict) and (
-        quantization.get("quant_method") or quantization.get("weight_quantize_algo")
-    ):
+    if isinstance(quantization, dict) and any(map(quantization.get, ("quant_method", "weight_quantize_algo"))):
         raise ConfigError('it has a "quantization_config", and quantized weights cannot be probed')
 
 
 def _architecture(values: dict[str, Any]) -> str:
-    names = values.get("architectures")
-    name = names[0] if isinstance(names, list) and names else names
+    name = values.get("architectures")
+    if isinstance(name, list) and name:
+        name = name[0]
     if not isinstance(name, str):
         raise ConfigError('it has no "architectures". Name the class with --architecture, such as LlamaForCausalLM')
     if name == "ChatGLMModel" and "padded_vocab_size" in values:  # the second generation kept the first one's name
         return "ChatGLMv2ForCausalLM"
     return name.strip().removesuffix("Pipe")
+
+
+def _notes(values: Mapping[str, Any], architecture: str | None) -> Iterator[str]:
+    for key in _OF_THE_SAVED_RUN:
+        value = values.get(key)
+        if value is True or value not in (None, 0, 1, -1):
+            yield f'"{key}": {json.dumps(value):.20} is of the run that saved the config, and changes nothing here.'
+    family = values.get("model_type")
+    if architecture and isinstance(family, str):  # two families can differ in layers that no key tells of
+        prefix = _letters_and_digits(family).replace("gpt2", "gpt")
+        if not _letters_and_digits(architecture).startswith(prefix):
+            yield f"The config is of a {family!r:.40} model. The layers counted are {architecture}'s, which may differ."
+
+
+def _letters_and_digits(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))

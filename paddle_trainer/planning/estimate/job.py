@@ -2,15 +2,19 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.levers.base import Lever
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning.estimate.config import ConfigError, ModelConfig, whole
 
 STAGES = ("stage1", "stage2", "stage3")
-_CARDS_IN_A_MACHINE = 8  # tensor parallel is too slow between machines
+_GPUS_IN_A_MACHINE = 8  # tensor parallel is too slow between machines
 # A job's fields, by the names that they have among the arguments.
 _COUNTS = {
     "per_device_train_batch_size": "batch_size",
@@ -23,11 +27,9 @@ _COUNTS = {
     "pipeline_model_parallel_size": "pipeline_parallel",
     "sharding_parallel_degree": "shards",
     "sharding_parallel_size": "shards",
-    "micro_batch_size": "micro_batch_size",
-    "loss_chunk_size": "loss_chunk_size",
-    "recompute_layers": "recompute_layers",
 }
 _SWITCHES = {"recompute": "recompute", "use_flash_attention": "flash_attention", "amp_master_grad": "master_grad"}
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
 _DEFAULT_LORA_RANK = 8
 # Upstream's scripts copy these to the model's config.
 _OF_THE_MODEL = (
@@ -42,8 +44,15 @@ _NOT_MODELLED = (
 )
 
 
+def forecast_levers() -> list[Lever]:
+    """List the levers that a job may set."""
+    return [lever for lever in LEVERS if lever.is_forecast]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """A model, and how it is to be trained. Most fields are named after the command's flags."""
+
     config: ModelConfig
     batch_size: int
     seq_len: int
@@ -55,10 +64,8 @@ class Job:
     optimizer: str = "adamw"
     lora: int | None = None  # the rank
     lora_targets: tuple[str, ...] = ()
-    recompute: bool = False
-    micro_batch_size: int | None = None
-    loss_chunk_size: int | None = None
-    recompute_layers: int = 0
+    recompute: bool = False  # upstream's own gradient checkpointing
+    choice: Choice = field(default_factory=Choice)
     cards: int = 1
     sharding: str | None = None
     shards: int | None = None  # None for all the copies of the model
@@ -72,44 +79,69 @@ class Job:
 
     @property
     def dtype(self) -> str:
-        """Of the weights."""
-        return self.precision if self.layout.casts_parameters else "float32"
+        """That of the weights."""
+        if self.layout.casts_parameters:
+            return self.precision
+        return "float32"
 
     @property
-    def copies(self) -> int:
-        return self.cards // (self.tensor_parallel * self.pipeline_parallel)
+    def sharding_degree(self) -> int:
+        return self.shards or self.cards // (self.tensor_parallel * self.pipeline_parallel)
 
     @property
+    def accumulates(self) -> bool:
+        """Whether several passes add up their gradients."""
+        return self.accumulation > 1 or (self.choice.micro_batch_size or self.batch_size) < self.batch_size
+
+    @cached_property
     def layout(self) -> Layout:
         return Layout.read(self.arguments, self.cards)
 
     @property
     def arguments(self) -> dict[str, object]:
-        """As PaddleNLP's JSON has them."""
-        arguments = {
-            "per_device_train_batch_size": self.batch_size,
-            "gradient_accumulation_steps": self.accumulation > 1 and self.accumulation,
-            "bf16": self.precision == "bfloat16",
-            "fp16": self.precision == "float16",
-            "fp16_opt_level": self.is_half and self.amp_level,
-            "sharding": self.sharding,
-            "sharding_parallel_degree": self.sharding and (self.shards or self.copies),
-            "tensor_parallel_degree": self.tensor_parallel > 1 and self.tensor_parallel,
-            "pipeline_parallel_degree": self.pipeline_parallel > 1 and self.pipeline_parallel,
-            **{name: getattr(self, field) for name, field in _SWITCHES.items()},
-            **{name: getattr(self, name) for name in ("micro_batch_size", "loss_chunk_size", "recompute_layers")},
-        }
-        return {name: value for name, value in arguments.items() if value}
+        """The job as PaddleNLP's JSON has it, without what is at its default."""
+        arguments: dict[str, object] = {"per_device_train_batch_size": self.batch_size}
+        if self.accumulation > 1:
+            arguments["gradient_accumulation_steps"] = self.accumulation
+        if self.is_half:
+            arguments[_PRECISIONS[self.precision]] = True
+            arguments["fp16_opt_level"] = self.amp_level
+        if self.sharding:
+            arguments["sharding"] = self.sharding
+            arguments["sharding_parallel_degree"] = self.sharding_degree
+        if self.tensor_parallel > 1:
+            arguments["tensor_parallel_degree"] = self.tensor_parallel
+        if self.pipeline_parallel > 1:
+            arguments["pipeline_parallel_degree"] = self.pipeline_parallel
+        arguments |= {name: True for name, switch in _SWITCHES.items() if getattr(self, switch)}
+        return arguments | dict(self.choice)
 
     def refusal(self) -> str | None:
-        """Why upstream would not run it, or why it cannot be forecast."""
+        """Say why upstream would not run it, or why it cannot be forecast."""
         return next(itertools.chain(self._against_layout(), self._against_settings()), None)
 
+    def layouts(self) -> Iterator["Job"]:
+        """Yield the ways to lay it out on its GPUs, simplest first."""
+        degrees = [degree for degree in range(1, self.cards + 1) if self.cards % degree == 0]
+        splits = []
+        for pipeline, tensor in itertools.product(degrees, degrees):
+            if tensor <= _GPUS_IN_A_MACHINE:
+                accumulation = max(self.accumulation, pipeline)
+                splits.append(
+                    replace(self, tensor_parallel=tensor, pipeline_parallel=pipeline, accumulation=accumulation)
+                )
+        for split in sorted(splits, key=_complexity):
+            stages = STAGES[:1] if split.layout.split_model_modes else STAGES
+            for stage in (None, *stages):
+                job = replace(split, sharding=stage)
+                if not job.refusal():
+                    yield job
+
     def _against_layout(self) -> Iterator[str]:
-        parts = self.tensor_parallel * self.pipeline_parallel * (self.shards or 1)
-        if self.cards % parts:
-            yield f"The layout takes {parts} GPUs at a time, and there are {self.cards}."
-        if self.sharding and (self.shards or self.copies) < 2:
+        group = self.tensor_parallel * self.pipeline_parallel * (self.shards or 1)
+        if self.cards % group:
+            yield f"The layout takes {group} GPUs at a time, and there are {self.cards}."
+        if self.sharding and self.sharding_degree < 2:
             yield "Sharding needs two copies of the model or more. Give more --cards."
         if self.sharding in STAGES[1:] and self.pipeline_parallel > 1:
             yield "A pipeline works only with sharding stage1."
@@ -125,27 +157,25 @@ class Job:
             yield "Flash attention needs a GPU and half precision."
         if self.device == "cpu" and self.layout.communicates_in_passes:
             yield "On CPUs there are only data parallel and sharding stage1."
-        if self.micro_batch_size and (mode := self.layout.micro_batch_refusal):
-            yield f"micro_batch_size does not work with {mode}."
-        if (self.loss_chunk_size or self.recompute_layers) and self.pipeline_parallel > 1:
-            yield "loss_chunk_size and recompute_layers cannot be forecast in a pipeline."
+        if self.choice.micro_batch_size and self.layout.micro_batch_refusal:
+            yield f"micro_batch_size does not work with {self.layout.micro_batch_refusal}."
+        if self.choice and self.pipeline_parallel > 1:
+            yield f"{' and '.join(self.choice)} cannot be forecast in a pipeline."
 
-    def layouts(self) -> Iterator["Job"]:
-        """The ways to lay it out on its cards, simplest first."""
-        degrees = [degree for degree in range(1, self.cards + 1) if self.cards % degree == 0]
-        splits = [(tensor, pipeline) for pipeline in degrees for tensor in degrees if tensor <= _CARDS_IN_A_MACHINE]
-        for tensor, pipeline in sorted(splits, key=lambda pair: (min(pair) > 1, pair[1] > 1, pair[0] * pair[1])):
-            split = replace(self, tensor_parallel=tensor, pipeline_parallel=pipeline)
-            split = replace(split, accumulation=max(self.accumulation, pipeline))
-            stages = STAGES if tensor * pipeline == 1 else STAGES[:1]
-            jobs = (replace(split, sharding=stage) for stage in (None, *stages))
-            yield from (job for job in jobs if self.cards % (tensor * pipeline) == 0 and not job.refusal())
+
+def _complexity(job: Job) -> tuple[bool, bool, int]:
+    """Rank tensor parallel before a pipeline, and that before both together."""
+    has_pipeline = job.pipeline_parallel > 1
+    has_both = has_pipeline and job.tensor_parallel > 1
+    return has_both, has_pipeline, job.tensor_parallel * job.pipeline_parallel
 
 
 @dataclass(frozen=True)
 class ArgumentsFile:
+    """What a JSON of PaddleNLP's arguments says."""
+
     model: Path
-    fields: dict[str, Any]  # of a `Job`
+    settings: dict[str, Any]  # by the name of a `Job`'s field, or of a lever's setting
     of_the_model: dict[str, Any]
     notes: list[str]
 
@@ -153,31 +183,40 @@ class ArgumentsFile:
 def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
     on = {name: value for name, value in values.items() if value not in (None, False, "", -1)}
     layout = Layout.read(on, 1)
-    if refused := layout.planning_refusal or next((f'"{name}"' for name in _NOT_FORECAST if name in on), None):
-        raise ConfigError(f"memory cannot be forecast with {refused}")
-    for name in on.keys() & {*_SWITCHES, "bf16", "fp16", "lora"}:
-        if on[name] is not True and on[name] != 1:
+    _check_arguments(on, layout)
+    counts = _COUNTS | {lever.setting: lever.setting for lever in forecast_levers()}
+    settings: dict[str, Any] = {setting: whole(name, on[name]) for name, setting in counts.items() if name in on}
+    settings |= {setting: True for name, setting in _SWITCHES.items() if name in on}
+    if layout.precision != "float32":
+        settings["precision"] = layout.precision
+        settings["amp_level"] = "O2" if layout.casts_parameters else "O1"
+    if layout.sharding_stage:
+        settings["sharding"] = STAGES[layout.sharding_stage - 1]
+    else:
+        settings.pop("shards", None)
+    if "lora" in on:
+        settings["lora"] = whole("lora_rank", on.get("lora_rank", _DEFAULT_LORA_RANK))
+    unmodelled = [name for name in _NOT_MODELLED if on.get(name) is True or on.get(name) not in (None, "adamw", 1)]
+    notes = [f'"{name}" is not modelled, and changes nothing here.' for name in unmodelled]
+    of_the_model = {name: values[name] for name in _OF_THE_MODEL if name in values}
+    return ArgumentsFile(_local_model(values["model_name_or_path"], file), settings, of_the_model, notes)
+
+
+def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
+    if layout.planning_refusal:
+        raise ConfigError(f"memory cannot be forecast with {layout.planning_refusal}")
+    for name in _NOT_FORECAST:
+        if name in on:
+            raise ConfigError(f'memory cannot be forecast with "{name}"')
+    for name in (*_SWITCHES, *_PRECISIONS.values(), "lora"):
+        if on.get(name, True) not in (True, 1):
             raise ConfigError(f'"{name}" must be true or false, not {on[name]!r:.40}')
     if on.get("sharding") and not layout.sharding_stage:
         raise ConfigError(f'"sharding" must be one of {", ".join(STAGES)}, not {on["sharding"]!r:.40}')
-    fields: dict[str, Any] = {field: whole(name, on[name]) for name, field in _COUNTS.items() if name in on}
-    fields |= {field: True for name, field in _SWITCHES.items() if name in on}
-    if layout.precision != "float32":
-        fields |= {"precision": layout.precision, "amp_level": "O2" if layout.casts_parameters else "O1"}
-    if layout.sharding_stage:
-        fields["sharding"] = STAGES[layout.sharding_stage - 1]
-    else:
-        fields.pop("shards", None)
-    if "lora" in on:
-        fields["lora"] = whole("lora_rank", on.get("lora_rank", _DEFAULT_LORA_RANK))
-    unmodelled = [name for name in _NOT_MODELLED if on.get(name) not in (None, "adamw", 1) or on.get(name) is True]
-    notes = [f'"{name}" is not modelled, and changes nothing here.' for name in unmodelled]
-    of_the_model = {name: values[name] for name in _OF_THE_MODEL if name in values}
-    return ArgumentsFile(_local_model(values["model_name_or_path"], file), fields, of_the_model, notes)
 
 
 def _local_model(name: object, file: Path) -> Path:
-    """A script finds it from where it is started, which is often the folder of its arguments."""
+    """Find the model as a script would, from where it is started. That is often the folder of its arguments."""
     if isinstance(name, str) and name and name.isprintable():
         for path in (Path(name).expanduser(), file.parent / name):
             if path.exists():

@@ -1,0 +1,116 @@
+"""Lists each allocation and free with Paddle's profiler, whose tree of results is not documented."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from paddle import profiler
+
+from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.private import PrivateAttribute
+
+_FEATURE = "forecasting memory"
+_NATIVE_PROFILER = PrivateAttribute("profiler", _FEATURE)
+_RESULT = PrivateAttribute("profiler_result", _FEATURE)
+_CALLEES = PrivateAttribute("children_node", _FEATURE)
+_MEMORY_EVENTS = PrivateAttribute("mem_node", _FEATURE)
+
+_MARK = "paddle_trainer mark"
+_CALLS_OF_CONTEXT = 3
+
+
+class ProfiledChange(NamedTuple):
+    """An allocation or a free. Times are in nanoseconds."""
+
+    time: int
+    address: int
+    size: int  # negative for a free
+    operator: str
+    call: int  # which call of the operator this is, as a number that the call has in every pass
+    call_ends: int
+
+
+class Profile(NamedTuple):
+    """What happened on one device, in the thread that started the profiler. Each list is in order of time."""
+
+    changes: list[ProfiledChange]
+    mark_times: list[int]
+    backward_times: list[int]  # at which a backward pass began
+
+
+class _NumberedCall(NamedTuple):
+    node: Any
+    number: int
+
+
+class AllocationProfiler:
+    """Profiles once. Paddle allows one profiler at a time, so check `is_available` before `start`."""
+
+    def __init__(self) -> None:
+        self._profiler = profiler.Profiler(
+            targets=[profiler.ProfilerTarget.CPU], profile_memory=True, on_trace_ready=lambda _: None
+        )
+
+    @property
+    def is_available(self) -> bool:
+        return _NATIVE_PROFILER.of(self._profiler) is not None
+
+    def start(self) -> None:
+        self._profiler.start()
+
+    def stop(self) -> None:
+        self._profiler.stop()
+
+    def close(self) -> None:
+        """Make way for the next profiler, even if a traceback keeps this object alive."""
+        _NATIVE_PROFILER.set(self._profiler, None)
+
+    def read(self, device: Device) -> Profile:
+        changes, mark_times, backward_times = [], [], []
+        place = f"Place({device})"
+        for node, number in _numbered_calls(_RESULT.of(self._profiler)):
+            if node.name == _MARK:
+                mark_times.append(node.start_ns)
+            if node.type == profiler.TracerEventType.Backward:
+                backward_times.append(node.start_ns)
+            for event in _MEMORY_EVENTS.of(node):
+                if event.increase_bytes and event.place == place and not event.type.name.startswith("Reserved"):
+                    time, size = event.timestamp_ns, event.increase_bytes
+                    changes.append(ProfiledChange(time, event.addr, size, node.name, number, node.end_ns))
+        changes.sort(key=lambda change: change.time)
+        return Profile(changes, sorted(mark_times), sorted(backward_times))
+
+
+def mark_time() -> None:
+    """Add this moment to the running profiler's `mark_times`."""
+    with profiler.RecordEvent(_MARK):
+        pass
+
+
+def is_kernel(operator: str) -> bool:
+    """Tell whether the profiler gives this name to a kernel, and not to the code that prepares for one."""
+    return operator.endswith(" compute")
+
+
+def _numbered_calls(result: Any) -> list[_NumberedCall]:
+    """List the calls of the profiling thread. A loader's thread has a tree of its own.
+
+    A call is known by its caller and by the few calls before it, and is counted only among its like. So a loop over the
+    samples, as in DPO's criterion, does not change the numbers of the calls that come after it.
+    """
+    roots = [root for root in result.get_data().values() if any(map(_is_step, _CALLEES.of(root)))]
+    calls = [_NumberedCall(root, 0) for root in roots]
+    for caller in calls:  # the list grows
+        callees = sorted(_CALLEES.of(caller.node), key=lambda node: node.start_ns)
+        names: list[str] = []
+        seen: Counter[tuple[str, ...]] = Counter()
+        for node in callees:
+            if not _is_step(node):  # a step's name has a number in it
+                names.append(node.name)
+            context = tuple(names[-_CALLS_OF_CONTEXT - 1 :])
+            seen[context] += 1
+            calls.append(_NumberedCall(node, hash((caller.number, context, seen[context]))))
+    return calls
+
+
+def _is_step(node: Any) -> bool:
+    return bool(node.type == profiler.TracerEventType.ProfileStep)

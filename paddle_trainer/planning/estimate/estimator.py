@@ -1,0 +1,244 @@
+"""Makes a `Forecast` for each GPU of a job that may be the fullest, and searches for levers and layouts that fit."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+
+from paddle_trainer.levers.choice import Choice
+from paddle_trainer.planning import PlanningError
+from paddle_trainer.planning.chooser import Chooser
+from paddle_trainer.planning.estimate import upstream
+from paddle_trainer.planning.estimate.config import ConfigError, sizes_of
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.lazy_model import LazyModel, build_lazy_model
+from paddle_trainer.planning.estimate.ranks import (
+    RankWeights,
+    blocks_of_stage,
+    fullest_ranks,
+    pass_of,
+    steady_of,
+    weights_marked,
+)
+from paddle_trainer.planning.estimate.segments import ModelFormulas, probe_small_models, probed_checkpoints
+from paddle_trainer.planning.estimate.small_model import WeightMark, WeightUse
+from paddle_trainer.planning.failures import failures_as
+from paddle_trainer.planning.forecast import Forecast, PassForecast, Shape
+from paddle_trainer.planning.margin import Room
+from paddle_trainer.planning.probes import probe_kind
+from paddle_trainer.planning.steady import BATCHES_HELD, Steady
+
+_LAYOUTS_LISTED = 3
+_BYTES_OF_A_TOKEN = 16  # its id and its label
+
+
+class UnknownPassError(PlanningError):
+    """The weights are known, but no small model tells what a pass allocates."""
+
+
+class RankForecast(NamedTuple):
+    rank: RankWeights
+    forecast: Forecast
+
+
+class Estimator:
+    """Answers for jobs that differ only in their layouts and levers. They share their models where they can."""
+
+    def __init__(self, room: Room, progress: Callable[[str], object]) -> None:
+        self.room = room
+        self.notes: list[str] = []  # on the layouts that were passed over
+        self._progress = progress
+        self._lazy_models: dict[int, LazyModel] = {}  # by the degree of tensor parallel
+        self._probes: dict[object, ModelFormulas | UnknownPassError] = {}
+        self._ranks: dict[tuple[Job, bool], list[RankForecast]] = {}
+
+    def lazy_model(self, job: Job) -> LazyModel:
+        if job.tensor_parallel not in self._lazy_models:
+            self._progress("Counting parameters")
+            with failures_as(ConfigError, f"{job.config.architecture} cannot train with it ({{}})"):
+                self._lazy_models[job.tensor_parallel] = build_lazy_model(job)
+        return self._lazy_models[job.tensor_parallel]
+
+    def whole_model(self, job: Job) -> LazyModel:
+        return self.lazy_model(replace(job, tensor_parallel=1))
+
+    def least_steady(self, job: Job) -> Steady:
+        """Count the steady memory without running anything. A pipeline's fullest stage has an even share at least."""
+        refusal = self._split_refusal(job)
+        if refusal:
+            raise PlanningError(refusal)
+        rank = fullest_ranks(job, 0, self.lazy_model(job).weights)[0]
+        return Steady(*(size // job.pipeline_parallel for size in steady_of(job, rank, buffers=0)))
+
+    def least(self, job: Job) -> int:
+        """Return a lower bound on `needed`, under any levers."""
+        steady = self.least_steady(job)
+        return steady.total + steady.optimizer_scratch + self.room.overhead
+
+    def peak(self, job: Job, *, routes_evenly: bool = True) -> int:
+        return self.ranks(job, routes_evenly=routes_evenly)[0].forecast.peak(job.choice)
+
+    def needed(self, job: Job) -> int:
+        """Return the most that any GPU needs, margin included."""
+        return max(forecast.peak(job.choice) + forecast.margin(job.choice) for _, forecast in self.ranks(job))
+
+    def ranks(self, job: Job, *, routes_evenly: bool = True) -> list[RankForecast]:
+        """List the GPUs that may be the fullest, and that one first."""
+        if (job, routes_evenly) not in self._ranks:
+            ranks = list(self._forecast_ranks(job, routes_evenly=routes_evenly))
+            ranks.sort(key=lambda each: -each.forecast.peak(job.choice))
+            self._ranks[job, routes_evenly] = ranks
+        return self._ranks[job, routes_evenly]
+
+    def formulas(self, job: Job, *, routes_evenly: bool = True) -> ModelFormulas:
+        """Return the job's pass. Its checkpointed blocks come from one set of probes, and the others from another."""
+
+        def with_checkpoints(count: int) -> ModelFormulas:
+            return self._probed(replace(job, choice=job.choice.with_values(recompute_layers=count)), routes_evenly)
+
+        plain = with_checkpoints(0)
+        count = job.choice.recompute_layers
+        if not count or job.recompute:
+            return plain
+        if count > len(plain.segments):
+            raise ConfigError(f"it has {len(plain.segments)} layers to recompute, not {count}")
+        checkpointed = with_checkpoints(probed_checkpoints(self.lazy_model(job).kinds, count))
+        segments = checkpointed.segments[:count] + plain.segments[count:]
+        return replace(plain, segments=segments, error=max(plain.error, checkpointed.error))
+
+    def with_levers_that_fit(self, job: Job, limit: int) -> Job | None:
+        """Choose levers as `plan.fit` does. They may change which GPU is the fullest, so each is checked."""
+        if job.pipeline_parallel > 1 or self.least(job) > limit:
+            return None
+        self._progress("Trying micro-batches, loss chunks and recompute")
+        model = self.lazy_model(job)
+        described = msgspec.structs.replace(model.workload.model, can_chunk=self.formulas(job).has_own_loss)
+        work = replace(model.workload, model=described, can_recompute=not job.recompute)
+        chooser = Chooser(self.ranks(job)[0].forecast, model.pace, work, job.choice)
+        fit = chooser.fastest(limit)
+        while fit is not None:
+            choice = fit.choice
+            if choice.micro_batch_size == job.batch_size:
+                choice = choice.in_whole_batches()
+            fitted = replace(job, choice=choice)
+            excess = self.needed(fitted) - limit
+            if excess <= 0:
+                return fitted
+            fit = chooser.fastest(fit.peak + fit.margin - excess)
+        return None
+
+    def possible_layouts(self, job: Job) -> list[Job]:
+        return list(filter(self._can_be_split, job.layouts()))
+
+    def first_that_fit(self, layouts: list[Job], limit: int) -> list[Job]:
+        """Return the first few layouts that fit. One that needs upstream's recompute is given it."""
+        fitting = (self._made_to_fit(job, limit) for job in layouts)
+        return list(itertools.islice(filter(None, fitting), _LAYOUTS_LISTED))
+
+    def _made_to_fit(self, job: Job, limit: int) -> Job | None:
+        if self.least(job) > limit:
+            return None
+        recomputing = replace(job, recompute=True)
+        fits_with_recompute = self._fits(recomputing, limit)
+        if fits_with_recompute is False:  # then it cannot fit without
+            return None
+        if self._fits(job, limit):
+            return job
+        if fits_with_recompute:
+            return recomputing
+        return None
+
+    def _fits(self, job: Job, limit: int) -> bool | None:
+        """Return None if the model has no recompute, or no small model runs in this layout."""
+        try:
+            return self.peak(job) <= limit and self.needed(job) <= limit  # the first is far quicker to work out
+        except (ConfigError, UnknownPassError) as error:
+            note = f"Some layouts were passed over: {str(error).rstrip('.')}."
+            if note not in self.notes:
+                self.notes.append(note)
+            return None
+
+    def _can_be_split(self, job: Job) -> bool:
+        if self._split_refusal(job):
+            return False
+        try:
+            self.lazy_model(job)
+        except ConfigError:  # some other width does not split
+            return False
+        return True
+
+    def _split_refusal(self, job: Job) -> str | None:
+        name, whole = job.config.architecture, self.whole_model(job)
+        if job.tensor_parallel > 1:
+            if not whole.has_tensor_parallel:
+                return f"{name} has no tensor parallel."
+            for role in ("heads", "key-value heads"):
+                for heads in sizes_of(whole.sizes, role):
+                    if heads % job.tensor_parallel:
+                        return f"Its {heads} {role} do not split among {job.tensor_parallel} GPUs."
+        if job.pipeline_parallel > 1:
+            if not upstream.has_pipeline_class(name) or len(whole.kinds) != 1:
+                return f"A pipeline needs the class {name}Pipe, and there is none."
+            if job.config.depth % job.pipeline_parallel:
+                return f"Its {job.config.depth} layers do not split evenly into {job.pipeline_parallel} stages."
+        return None
+
+    def _forecast_ranks(self, job: Job, *, routes_evenly: bool) -> Iterator[RankForecast]:
+        formulas = self.formulas(job, routes_evenly=routes_evenly)
+        # By even routing, since an expert that one batch leaves out has a gradient from another.
+        trained = weights_marked(self.formulas(job).segments, WeightUse.GRADIENT_IS_READY)
+        for stage in sorted({0, job.pipeline_parallel - 1}):
+            blocks = blocks_of_stage(job, stage, len(formulas.segments))
+            segments = [formulas.segments[block] for block in blocks]
+            used = weights_marked(segments, WeightUse.FORWARD_BEGINS, WeightUse.GRADIENT_IS_READY)
+            weights = {}
+            for name, weight in self.lazy_model(job).weights.items():
+                if job.pipeline_parallel == 1 or name in used or name.block in blocks:
+                    weights[name] = weight._replace(is_trained=name in trained)
+            buffers = sum(size.at(formulas.dimensions) for segment in segments for size in segment.buffers)
+            for rank in fullest_ranks(job, stage, weights):
+                steady = steady_of(job, rank, buffers)
+                yield RankForecast(rank, self._forecast(job, rank, steady, routes_evenly=routes_evenly))
+
+    def _forecast(self, job: Job, rank: RankWeights, steady: Steady, *, routes_evenly: bool) -> Forecast:
+        @functools.cache
+        def pass_of_kind(kind: Choice) -> PassForecast:
+            return pass_of(job, rank, self.formulas(replace(job, choice=kind), routes_evenly=routes_evenly))
+
+        batches = BATCHES_HELD[job.device]
+        if job.pipeline_parallel > 1:  # it takes a whole step's batches at once
+            batches += job.accumulation - 1
+        return Forecast(
+            shape=Shape(job.batch_size, job.seq_len),
+            steady=steady,
+            room=self.room,
+            passes=lambda choice: pass_of_kind(probe_kind(choice)).under(choice),
+            input_bytes=lambda shape: batches * _BYTES_OF_A_TOKEN * shape.rows * shape.length,
+        )
+
+    def _probed(self, job: Job, routes_evenly: bool) -> ModelFormulas:
+        key = job.tensor_parallel, job.recompute, probe_kind(job.choice.in_whole_batches()), routes_evenly
+        if key not in self._probes:
+            model = self.lazy_model(job)
+            self._progress("Probing small models")
+            try:
+                with failures_as(PlanningError, "No small model of it runs here ({}).", passing=(ConfigError,)):
+                    self._probes[key] = probe_small_models(job, model, routes_evenly=routes_evenly)
+            except PlanningError as error:
+                self._probes[key] = UnknownPassError(str(error))
+        formulas = self._probes[key]
+        if isinstance(formulas, UnknownPassError):
+            raise formulas
+        if job.recompute and not _runs_layers_in_backward(formulas):  # it may still recompute a function
+            plain = self._probed(replace(job, recompute=False), routes_evenly)
+            if len(plain.segments[-1].backward) == len(formulas.segments[-1].backward):
+                raise ConfigError(f"recompute changes nothing in {job.config.architecture} as it is configured")
+        return formulas
+
+
+def _runs_layers_in_backward(formulas: ModelFormulas) -> bool:
+    marks = [entry for entry in formulas.segments[-1].backward if isinstance(entry, WeightMark)]
+    return any(mark.use is WeightUse.FORWARD_BEGINS for mark in marks)
