@@ -1,15 +1,16 @@
 """Reads tensors' values without making the host wait for the device."""
 
 import contextlib
+import functools
 from collections import deque
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle.base.data_feeder import convert_dtype
 
 from paddle_trainer.compat.device import DeviceError, has_passed, is_on_host
+from paddle_trainer.compat.storage import COPY_TO
 from paddle_trainer.nesting import is_tensor, map_leaves, tensors_in
 from paddle_trainer.protocols import Tensor
 
@@ -19,19 +20,27 @@ _unfinished: deque["HostCopy"] = deque()
 
 
 class _HostMemory:
+    """Describes a tensor's host memory to NumPy, and keeps it alive."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
         self.__array_interface__ = {
             "version": 3,
             "shape": tuple(tensor.shape),
-            "typestr": np.dtype(convert_dtype(tensor.dtype)).str,
+            "typestr": _array_type(tensor.dtype),
             "strides": tuple(stride * tensor.element_size() for stride in tensor.strides),
             "data": (tensor.data_ptr(), True),
         }
 
 
+@functools.cache
+def _array_type(dtype: object) -> str:
+    name = str(dtype).removeprefix("paddle.")
+    return np.dtype(name.replace("bfloat16", "uint16")).str
+
+
 def view_if_on_host(value: Any) -> Any:
-    """An array over a tensor's own host memory, to be used at once. bfloat16 shows as uint16, as with `numpy()`.
+    """View a tensor's own host memory as an array, to be used at once. bfloat16 shows as uint16, as with `numpy()`.
 
     Any operator would move a pinned tensor to the GPU, and `numpy()` would copy it whole.
     """
@@ -74,7 +83,7 @@ class HostCopy:
         place: object = paddle.CPUPlace()
         if source.place.is_gpu_place():
             place = paddle.CUDAPinnedPlace()  # CUDA blocks on a copy to any other memory
-        self._copies.append(source._copy_to(place, False))
+        self._copies.append(COPY_TO(source, place, False))
         return self._copies[-1]
 
     def _is_done(self) -> bool:
@@ -83,10 +92,12 @@ class HostCopy:
         return self._event is None
 
     def result(self) -> Any:
-        """The value with arrays for its tensors. None until they have arrived, and if they cannot be copied."""
-        return map_leaves(view_if_on_host, self._value) if self._is_done() else None
+        """Return the value with arrays for its tensors. None until they have arrived, or if they cannot be copied."""
+        if not self._is_done():
+            return None
+        return map_leaves(view_if_on_host, self._value)
 
 
 def _is_on_current_device(tensor: Tensor) -> bool:
-    """An event marks only the current device's stream."""
-    return bool(tensor.place._equals(paddle.framework._current_expected_place()))
+    """Tell whether an event can mark the end of the tensor's copy: it marks only the current device's stream."""
+    return str(tensor.place) == f"Place({paddle.get_device()})"

@@ -1,51 +1,131 @@
-"""The operators whose result can be far larger than what they are given.
+"""The operators that levers subscribe to, and the few that they call themselves."""
 
-None of them draws a random number or writes to an argument, so one that has failed can be called again.
-"""
-
-import contextlib
+import inspect
 import math
-from collections.abc import Iterator
+import os
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
 
 import paddle
-from paddle import _C_ops
 
-from paddle_trainer.compat.patching import intercepted
-from paddle_trainer.protocols import Call
+from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.compat.private import PrivateName
 
-_PRODUCTS = ("matmul", "bmm", "linear", "linear_v2", "__matmul__")
-_OTHERS = (
-    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "where"),  # they broadcast
-    *("__add__", "__sub__", "__mul__", "__truediv__"),
-    *("einsum", "concat", "stack", "tile", "expand", "gather", "index_select", "embedding", "one_hot", "full"),
-    *("conv2d", "conv3d", "conv2d_transpose", "bilinear_interp", "nearest_interp", "bicubic_interp", "unfold"),
+_PADDLE_AND_US = (f"{Path(paddle.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+
+
+def _operators(*names: str) -> list[str]:
+    return [f"paddle._C_ops:{name}" for name in names]
+
+
+# Those whose result can be far larger than their arguments. None draws a random number or writes to an argument, so
+# one that has failed can be called again.
+
+_CAP = "keeping a pass under a memory limit"
+MATMUL = EntryPoint(
+    *_operators("matmul"),
+    "paddle:Tensor.__matmul__",
+    # Paddle 3 binds these straight to the operator, where Paddle 2 goes through `_C_ops`.
+    *("paddle:matmul", "paddle.tensor:matmul", "paddle:Tensor.matmul"),
+    feature="following matrix products",
+)
+LINEAR = EntryPoint(*_operators("linear", "linear_v2"), feature="following matrix products", optional=True)
+BMM = EntryPoint(*_operators("bmm"), feature=_CAP, optional=True)
+OTHER_GROWING = EntryPoint(
+    *_operators("add", "subtract", "multiply", "divide", "maximum", "minimum", "where"),  # they broadcast
+    *(f"paddle:Tensor.{name}" for name in ("__add__", "__sub__", "__mul__", "__truediv__")),
+    *_operators("einsum", "concat", "stack", "tile", "expand", "gather", "index_select", "embedding", "one_hot"),
+    *_operators("full", "conv2d", "conv3d", "conv2d_transpose", "unfold"),
+    *_operators("bilinear_interp", "nearest_interp", "bicubic_interp"),
+    feature=_CAP,
+    optional=True,
 )
 
+# Those that a mean ends in, whatever the model.
 
-@contextlib.contextmanager
-def growing_operators_intercepted(around_product: Call, around_other: Call) -> Iterator[None]:
-    with contextlib.ExitStack() as patches:
-        for names, around in ((_PRODUCTS, around_product), (_OTHERS, around_other)):
-            for name in names:
-                owner = paddle.Tensor if name.startswith("__") else _C_ops
-                if hasattr(owner, name):
-                    patches.enter_context(intercepted(owner, name, around, always=True))
-        # Paddle 3 binds these straight to the operator, where Paddle 2 goes through `_C_ops`.
-        for owner in (paddle, paddle.tensor, paddle.Tensor):
-            patches.enter_context(intercepted(owner, "matmul", around_product, always=True))
-        yield
+_WEIGHTS = "weighting the losses of micro-batches"
+MEAN = EntryPoint(*_operators("mean", "mean_all"), feature=_WEIGHTS)
+DIVIDE = EntryPoint(*_operators("divide"), "paddle:Tensor.__truediv__", feature=_WEIGHTS)
+
+# Those that logits meet on their way to a loss.
+
+_CHUNKS = "loss_chunk_size"
+_MP_OPS = "paddle.distributed.fleet.layers.mpu.mp_ops"
+# By the name of the tensor's method that does the same.
+METHOD_FUNCTIONS = {
+    name: EntryPoint(f"paddle:{name}", feature=_CHUNKS)
+    for name in ("reshape", "flatten", "unsqueeze", "transpose", "gather", "slice", "cast", "take_along_axis")
+}
+METHOD_FUNCTIONS["log_softmax"] = EntryPoint(
+    "paddle.nn.functional:log_softmax", *_operators("log_softmax"), feature=_CHUNKS
+)
+LIST_OPERATORS = {
+    name: EntryPoint(*_operators(name), feature=_CHUNKS) for name in ("concat", "stack", "add_n", "einsum")
+}
+ADD = EntryPoint(*_operators("add"), feature=_CHUNKS)
+CROSS_ENTROPY = EntryPoint(*_operators("cross_entropy_with_softmax"), feature=_CHUNKS)
+PARALLEL_CROSS_ENTROPY = EntryPoint(f"{_MP_OPS}:_c_softmax_with_cross_entropy", feature=_CHUNKS)
+PARALLEL_CONCAT = EntryPoint(f"{_MP_OPS}:_c_concat", "paddle.distributed.collective:_c_concat", feature=_CHUNKS)
+RECOMPUTE = EntryPoint("paddle.distributed.fleet.recompute:recompute", feature=_CHUNKS)
+FIND_OUTPUT_TENSORS = EntryPoint("paddle:DataParallel._find_tensor", feature=_CHUNKS)
+STAGE_3_PYLAYER = PrivateName(
+    "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3:ForwardPostHooks", _CHUNKS
+)
+GROUP_OF_ALL_RANKS = PrivateName("paddle.distributed.collective:_get_default_group", _CHUNKS)
+_CROSS_ENTROPY = PrivateName("paddle._C_ops:cross_entropy_with_softmax", _CHUNKS)
+_CROSS_ENTROPY_IN_PLACE = PrivateName("paddle._C_ops:cross_entropy_with_softmax_", _CHUNKS)
+# Hard labels, a softmax, the stable kernel, no label ignored, the last axis.
+_CROSS_ENTROPY_SETTINGS = (False, True, True, -1, -1)
+
+
+def cross_entropy_in_place(logits: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Return the softmax, in the memory of the logits, and each row's loss."""
+    softmax, losses = _CROSS_ENTROPY_IN_PLACE(logits, labels, *_CROSS_ENTROPY_SETTINGS)
+    return softmax, losses
+
+
+def cross_entropy_dtype(logits_dtype: object) -> Any:
+    """Find the type of the loss of such logits, in which mixed precision has a say."""
+    logit = paddle.zeros([1, 1], logits_dtype)
+    label = paddle.zeros([1, 1], "int64")
+    _, loss = _CROSS_ENTROPY(logit, label, *_CROSS_ENTROPY_SETTINGS)
+    return loss.dtype
+
+
+def matmul_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name the arguments of a call of `MATMUL`."""
+    return dict(zip(("x", "y", "transpose_x", "transpose_y"), args, strict=False)) | kwargs
 
 
 def product_bytes(args: tuple[object, ...], kwargs: dict[str, object]) -> int:
-    """The size of what a product will return, or 0 if its arguments are no matrices."""
-    given = dict(zip(("x", "y"), args, strict=False)) | kwargs
+    """Work out the size of what `MATMUL`, `LINEAR` or `BMM` will return, or 0 if the arguments are no matrices."""
+    given = matmul_arguments(args, kwargs)
     left, right = given.get("x"), given.get("y")
     if not (isinstance(left, paddle.Tensor) and isinstance(right, paddle.Tensor)) or min(left.ndim, right.ndim) < 2:
         return 0
     *left_stack, rows, inner = left.shape
-    *right_stack, first, second = right.shape
-    # A product's third argument is a bias or this flag. Its fourth always says whether the right side is transposed.
-    if (args[2:3] and args[2] is True) or kwargs.get("transpose_x"):
+    *right_stack, right_rows, columns = right.shape
+    if given.get("transpose_x") is True:  # a linear layer has its bias there
         rows = inner
-    columns = first if any(args[3:4]) or kwargs.get("transpose_y") else second
-    return int(max(math.prod(left_stack), math.prod(right_stack)) * rows * columns * left.element_size())
+    if given.get("transpose_y"):
+        columns = right_rows
+    matrices = max(math.prod(left_stack), math.prod(right_stack))
+    return int(matrices * rows * columns * left.element_size())
+
+
+class CallSite(NamedTuple):
+    file: str
+    line: int
+
+
+def call_site(frames: Iterable[tuple[FrameType, int]] | None = None) -> CallSite:
+    """Find the line outside Paddle and this package that has called an operator: now, or in frames, innermost first."""
+    if frames is None:
+        frames = traceback.walk_stack(inspect.currentframe())
+    for frame, line in frames:
+        if not frame.f_code.co_filename.startswith(_PADDLE_AND_US):
+            return CallSite(frame.f_code.co_filename, line)
+    return CallSite("Paddle", 0)

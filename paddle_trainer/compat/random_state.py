@@ -6,8 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 import paddle
-from paddle.base import core
-from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from paddle_trainer.compat.private import PrivateName
+
+_FEATURE = "running a pass again with the same random numbers"
+# Paddle 2's `set_rng_state` fails if it is given a device.
+_CPU_GENERATOR = PrivateName("paddle.base.core:default_cpu_generator", _FEATURE)
+_PARALLEL_GENERATORS = PrivateName("paddle.distributed.fleet.meta_parallel:get_rng_state_tracker", _FEATURE)
 
 
 class PaddleRandomState:
@@ -17,35 +22,39 @@ class PaddleRandomState:
     """
 
     def __init__(self) -> None:
-        self._cpu = core.default_cpu_generator().get_state()
+        self._cpu = _CPU_GENERATOR().get_state()
         self._device = paddle.get_rng_state()
-        tracker = get_rng_state_tracker()
-        self._tracked = tracker.get_states_tracker() if tracker.states_ else None
+        self._parallel = {}
+        tracker = _PARALLEL_GENERATORS()
+        if tracker.states_:
+            self._parallel = tracker.get_states_tracker()
 
     def restore(self) -> None:
-        if self._tracked:
-            get_rng_state_tracker().set_states_tracker(dict(self._tracked))  # it writes to what it is given
-        core.default_cpu_generator().set_state(self._cpu)  # Paddle 2's set_rng_state fails if given a device
+        if self._parallel:
+            _PARALLEL_GENERATORS().set_states_tracker(dict(self._parallel))  # it writes to what it is given
+        _CPU_GENERATOR().set_state(self._cpu)
         paddle.set_rng_state(self._device)
 
 
 class SharedRandomState:
-    """The generators of Python and of NumPy, which a loader's thread uses too."""
+    """The generators of Python and of NumPy, which a loader's thread uses too, as they are now."""
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
-    def is_past(self) -> bool:
-        """Whether any thread has drawn since."""
+    def has_advanced(self) -> bool:
+        """Tell whether any thread has drawn since."""
         return random.getstate() != self._python or not all(map(np.array_equal, np.random.get_state(), self._numpy))
 
 
 @contextlib.contextmanager
 def preserved_paddle_random_state() -> Iterator[None]:
+    """Put Paddle's generators back afterwards."""
     state = PaddleRandomState()
     try:
         yield
@@ -55,7 +64,7 @@ def preserved_paddle_random_state() -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserved_random_state() -> Iterator[None]:
-    """Whatever is drawn inside, from Python, NumPy or Paddle, is drawn again afterwards."""
+    """Put the generators of Python, NumPy and Paddle back afterwards."""
     shared = SharedRandomState()
     try:
         with preserved_paddle_random_state():

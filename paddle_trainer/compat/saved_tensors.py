@@ -11,40 +11,51 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.autograd import PyLayerContext
-from paddle.base import core
-from paddle.base.framework import EagerParamBase
 
-from paddle_trainer.compat.entry_points import BACKWARD, GRAD
-from paddle_trainer.compat.patching import intercepted
-from paddle_trainer.compat.storage import storage_of
+from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.compat.storage import HAS_MEMORY, second_handle, storage_of
 from paddle_trainer.protocols import Call, Tensor
 
 Pack = Callable[[Any, bool], object]  # takes what is saved, and whether an operator saves it, and not a PyLayer
 
-_LEAVES_THE_MEMORY = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)  # with what is unpacked
-_LEAKS_WHAT_IS_PACKED = int(paddle.version.major) == 2  # for an operator
-_register: Call = core.eager.register_saved_tensors_hooks
-_reset: Call = core.eager.reset_saved_tensors_hooks
+_FEATURE = "offloading or recomputing activations"
+# The public `saved_tensors_hooks` ends in these two, so they also tell of the program's own hooks.
+_REGISTER_PATH = "paddle.base.core:eager.register_saved_tensors_hooks"
+_RESET_PATH = "paddle.base.core:eager.reset_saved_tensors_hooks"
+_REGISTER = EntryPoint(_REGISTER_PATH, feature=_FEATURE)
+_RESET = EntryPoint(_RESET_PATH, feature=_FEATURE)
+_PADDLES_REGISTER = PrivateName(_REGISTER_PATH, _FEATURE)
+_PADDLES_RESET = PrivateName(_RESET_PATH, _FEATURE)
+_SAVE_FOR_PYLAYER = EntryPoint("paddle.autograd:PyLayerContext.save_for_backward", feature=_FEATURE)
+_CLEAR_HANDLE = PrivateName("paddle:Tensor._clear", _FEATURE)
+
+_VERSION = (int(paddle.version.major), int(paddle.version.minor))
+_EMPTIES_WHAT_IS_UNPACKED = _VERSION < (3, 3)
+_LEAKS_WHAT_IS_PACKED = _VERSION < (3, 0)  # for an operator
 
 
-class Saved:
+class SavedTensor:
     """A tensor that is kept as Paddle keeps it. An operator wants its memory back, and a PyLayer the very object."""
 
     __slots__ = ("by_operator", "tensor", "version")
 
     def __init__(self, tensor: Any, by_operator: bool) -> None:
-        if by_operator and not tensor._is_initialized() and tensor.is_dense():
+        self.tensor: Tensor = tensor
+        self.by_operator = by_operator
+        self.version = 0
+        if not by_operator:
+            return
+        if tensor.is_dense() and not HAS_MEMORY(tensor):
             # A second derivative may save a mere shape. Paddle expects memory back all the same, but never reads it.
             tensor = paddle.empty(tensor.shape, tensor.dtype)
         # An operator's result holds its graph, which holds this. Python's collector cannot see such a cycle.
-        self.tensor: Tensor = tensor.detach() if by_operator else tensor
-        self.by_operator = by_operator
-        self.version: int = tensor.inplace_version if by_operator else 0
+        self.tensor = tensor.detach()
+        self.version = tensor.inplace_version
 
     @property
     def is_overwritten(self) -> bool:
-        """Paddle checks this for operators, but only while no hooks are set."""
+        """Whether it has been written in place. Paddle checks that for operators, but only while no hooks are set."""
         return self.by_operator and self.tensor.inplace_version != self.version
 
     def unpack(self) -> Tensor:
@@ -53,7 +64,9 @@ class Saved:
                 f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an inplace "
                 "operation."
             )
-        return alias(self.tensor) if self.by_operator and not _LEAVES_THE_MEMORY else self.tensor
+        if self.by_operator and _EMPTIES_WHAT_IS_UNPACKED:
+            return alias(self.tensor)
+        return self.tensor
 
 
 class _Hooks(NamedTuple):
@@ -63,10 +76,13 @@ class _Hooks(NamedTuple):
 
 
 class _Packed:
+    """What Paddle holds in place of a saved tensor."""
+
     __slots__ = ("_unpack", "_value")
 
     def __init__(self, unpack: Call, value: object) -> None:
-        self._unpack, self._value = unpack, value
+        self._unpack = unpack
+        self._value = value
 
     def unpack(self) -> object:
         try:
@@ -76,8 +92,8 @@ class _Packed:
             raise
 
 
-class _Stack:
-    """Registered with Paddle for as long as it is not empty."""
+class _HookStack:
+    """Pairs of hooks, nested. It is registered with Paddle for as long as it is not empty."""
 
     def __init__(self) -> None:
         self.hooks: list[_Hooks] = []  # the innermost last
@@ -90,7 +106,8 @@ class _Stack:
 
     def push(self, hooks: _Hooks) -> None:
         if not self.hooks:
-            self._thread, self._has_met_other_threads = threading.get_ident(), False
+            self._thread = threading.get_ident()
+            self._has_met_other_threads = False
             self._register()
         self.hooks.append(hooks)
 
@@ -100,11 +117,11 @@ class _Stack:
         if self.hooks:
             return
         if self.run and self._has_met_other_threads:
-            self.hooks.append(_Hooks(Saved, Saved.unpack, only_store=True))
+            self.hooks.append(_Hooks(SavedTensor, SavedTensor.unpack, only_store=True))
             self.run.callback(self.pop)
             self.run.enter_context(nestable())
         else:
-            _reset()
+            _PADDLES_RESET()
 
     def save_for_pylayer(self, save: Call, *args: object) -> None:
         try:
@@ -112,27 +129,22 @@ class _Stack:
         except ValueError:  # Paddle 2 takes a None only while no hooks are set
             if not self.hooks:
                 raise
-            with self._unregistered():
+            _PADDLES_RESET()
+            try:
                 save(*args)
+            finally:
+                self._register()
         if self._failure:
             raise self._failure.pop()
 
     def _register(self) -> None:
-        _register(self._pack, _Packed.unpack)
-
-    @contextlib.contextmanager
-    def _unregistered(self) -> Iterator[None]:
-        _reset()
-        try:
-            yield
-        finally:
-            self._register()
+        _PADDLES_REGISTER(self._pack, _Packed.unpack)
 
     def _pack(self, saved: Any) -> _Packed | None:
         by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
         if threading.get_ident() != self._thread:
             self._has_met_other_threads = True
-            return self._handed_over(_Packed(Saved.unpack, Saved(saved, by_operator)), by_operator)
+            return self._handed_over(_Packed(SavedTensor.unpack, SavedTensor(saved, by_operator)), by_operator)
         hooks = self.hooks[-1]
         try:
             return self._handed_over(_Packed(hooks.unpack, hooks.pack(saved, by_operator)), by_operator)
@@ -141,7 +153,7 @@ class _Stack:
             if not by_operator:
                 self._failure = [error]
                 return None
-            saved._clear()  # an operator passes a handle of its own
+            _CLEAR_HANDLE(saved)  # an operator passes a handle of its own
             paddle.set_grad_enabled(True)  # or whoever catches this would go on to train nothing
             raise
 
@@ -152,24 +164,24 @@ class _Stack:
         return packed
 
     def _release_leaked(self) -> None:
-        """Paddle 2 takes two references and gives back one, so a pass without backward would never be freed."""
+        """Give back the second reference that Paddle 2 takes. A pass without backward would never be freed."""
         leaked = self._leaked.pop(threading.get_ident(), None)
         if leaked is not None:
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(leaked))
 
 
-_stack = _Stack()
+_stack = _HookStack()
 
 
 def are_taken_over() -> bool:
-    """As they are inside a block that will be recomputed."""
+    """Tell whether hooks may run the current code again, as they do inside a block that will be recomputed."""
     return bool(_stack.hooks) and not _stack.hooks[-1].only_store
 
 
 def are_available() -> bool:
-    """False if the program has registered hooks of its own, out of reach of `nestable`."""
+    """Tell whether hooks can be set. They cannot if the program has set its own, outside `nestable`."""
     try:
-        with taken_over(Saved, Saved.unpack):
+        with taken_over(SavedTensor, SavedTensor.unpack):
             return True
     except ValueError:
         return False
@@ -177,7 +189,7 @@ def are_available() -> bool:
 
 @contextlib.contextmanager
 def taken_over(pack: Pack, unpack: Call, *, only_store: bool = False) -> Iterator[None]:
-    """For this thread. What another one saves meanwhile, as a loader's does that runs a model, stays where it is."""
+    """Send what this thread saves to `pack`. What another saves, as a loader's that runs a model, stays in place."""
     _stack.push(_Hooks(pack, unpack, only_store))
     try:
         yield
@@ -187,12 +199,13 @@ def taken_over(pack: Pack, unpack: Call, *, only_store: bool = False) -> Iterato
 
 @contextlib.contextmanager
 def outlasting_other_threads() -> Iterator[None]:
-    """Put it around a run. Once another thread is seen to save tensors, Paddle keeps our hooks until the run ends.
+    """Leave our hooks with Paddle until this block ends, once another thread is seen to save tensors.
 
-    It reads them without a lock, so taking them away under such a thread is a segmentation fault.
+    Paddle reads them without a lock, so taking them away under such a thread is a segmentation fault.
     """
     with contextlib.ExitStack() as run:
-        outer, _stack.run = _stack.run, run
+        outer = _stack.run
+        _stack.run = run
         try:
             yield
         finally:
@@ -201,55 +214,28 @@ def outlasting_other_threads() -> Iterator[None]:
 
 @contextlib.contextmanager
 def nestable() -> Iterator[None]:
-    """Inside, the program's own hooks go on the stack, as do those of upstream's recompute."""
+    """Put the program's own hooks, and those of upstream's recompute, on the stack with ours."""
+    _PADDLES_REGISTER.value, _PADDLES_RESET.value  # noqa: B018  Find them before they are wrapped.
 
     def register(_: Call, pack: Call, unpack: Call) -> None:
         _stack.push(_Hooks(lambda saved, _: pack(saved), unpack, only_store=False))
 
     with (
-        intercepted(core.eager, "register_saved_tensors_hooks", register, always=True),
-        intercepted(core.eager, "reset_saved_tensors_hooks", lambda _: _stack.pop(), always=True),
-        intercepted(PyLayerContext, "save_for_backward", _stack.save_for_pylayer, always=True),
+        _REGISTER.subscribed(register, always=True),
+        _RESET.subscribed(lambda _: _stack.pop(), always=True),
+        _SAVE_FOR_PYLAYER.subscribed(_stack.save_for_pylayer, always=True),
     ):
         yield
 
 
-class Autograd:
-    """What an unpack hook must know, and is not told."""
+def alias(tensor: Tensor) -> Tensor:
+    """Give an unpack hook something to return: the same memory, outside any graph, in a handle that Paddle may empty.
 
-    def __init__(self) -> None:
-        self.frees_graph = False  # in a backward pass that no other can follow
-
-    @contextlib.contextmanager
-    def followed(self) -> Iterator[None]:
-        with (
-            BACKWARD.subscribed(self._backward, always=True),
-            GRAD.subscribed(self._grad, always=True),
-        ):
-            yield
-
-    def _backward(self, run: Call, *args: object) -> object:
-        return self._differentiate(run, args, retain_graph=args[2])
-
-    def _grad(self, run: Call, *args: object) -> object:
-        return self._differentiate(run, args, retain_graph=args[3])
-
-    def _differentiate(self, run: Call, args: tuple[object, ...], *, retain_graph: object) -> object:
-        outer, self.frees_graph = self.frees_graph, not retain_graph
-        try:
-            return run(*args)
-        finally:
-            self.frees_graph = outer
-
-
-def alias(tensor: paddle.Tensor) -> paddle.Tensor:
-    """The same memory, outside any graph. Paddle 2 takes the memory away from what an unpack hook returns.
-
-    A PyLayer gets back the parameter that it saved, since it may use its attributes.
+    A parameter is returned itself, since a PyLayer that saved it may use its attributes.
     """
-    if isinstance(tensor, EagerParamBase) or not storage_of(tensor):
+    is_parameter = type(tensor) is not paddle.Tensor
+    if is_parameter or not storage_of(tensor):
         return tensor
-    made = paddle.Tensor()
-    made.get_tensor()._share_data_with(tensor.get_tensor())
-    made.stop_gradient = tensor.stop_gradient
-    return made
+    handle = second_handle(tensor)
+    handle.stop_gradient = tensor.stop_gradient
+    return handle

@@ -1,65 +1,108 @@
-"""Tells watchers of each tensor that is about to be written in place.
+"""Tells listeners of each tensor that is about to be written in place.
 
 Paddle's in-place operators end in an underscore, and write their first argument. One with many arguments, such as an
 optimizer's or batch norm's, may write any.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import paddle
-from paddle import _C_ops
 
+from paddle_trainer.compat.patching import EntryPoint, Subscriber
+from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.protocols import Call, Tensor
 
-Watcher = Callable[[Tensor], None]
+WriteListener = Callable[[Tensor], None]
 
+_FEATURE = "noticing writes in place"
+_OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
+_OTHER_WRITERS = EntryPoint(
+    "paddle._C_ops:batch_norm",
+    *(f"paddle:Tensor.{name}" for name in ("set_value", "__setitem__", "copy_", "zero_")),
+    feature=_FEATURE,
+)
+_WRITERS_OF_SECOND = EntryPoint("paddle._C_ops:assign_out_", "paddle:Tensor._share_buffer_to", feature=_FEATURE)
 _FEW_ARGUMENTS = 6
-_METHODS = ("set_value", "__setitem__", "copy_", "zero_", "_share_buffer_to")
-_WRITE_SECOND = ("assign_out_", "_share_buffer_to")
 
 
 @functools.cache
-def _writers() -> list[tuple[object, str]]:
-    operators = [name for name in dir(_C_ops) if name.endswith("_") and not name.endswith("__")]
-    return [(_C_ops, name) for name in (*operators, "batch_norm")] + [(paddle.Tensor, name) for name in _METHODS]
+def _in_place_operators() -> list[str]:
+    names = [name for name in dir(_OPERATORS.value) if name.endswith("_") and not name.endswith("__")]
+    return [name for name in names if name != "assign_out_"]
 
 
 class _WriteBarrier:
-    """Paddle is patched only while there is a watcher. That is once a step, for which `replaced` is too slow."""
+    """Subscribes to some hundreds of functions once, however many listeners there are."""
 
     def __init__(self) -> None:
-        self._watchers: list[Watcher] = []
-        self._patches: list[tuple[object, str, object, object]] = []  # where, what was there, and ours
+        self._listeners: list[WriteListener] = []
+        self._subscriptions: contextlib.ExitStack | None = None
+        self._stays = 0
 
-    def open(self, watcher: Watcher) -> None:
-        if not self._watchers:
-            for owner, name in _writers():
-                self._patch(owner, name, self._guarded(getattr(owner, name), int(name in _WRITE_SECOND)))
+    def open(self, listener: WriteListener) -> None:
+        if self._subscriptions is None:
+            self._subscribe()
+        self._listeners.append(listener)
+
+    def close(self, listener: WriteListener) -> None:
+        self._listeners.remove(listener)
+        self._unsubscribe_if_unused()
+
+    @contextlib.contextmanager
+    def listening(self, listener: WriteListener) -> Iterator[None]:
+        self.open(listener)
+        try:
+            yield
+        finally:
+            self.close(listener)
+
+    @contextlib.contextmanager
+    def staying_subscribed(self) -> Iterator[None]:
+        """Subscribe at most once inside, however often listeners come and go."""
+        self._stays += 1
+        try:
+            yield
+        finally:
+            self._stays -= 1
+            self._unsubscribe_if_unused()
+
+    def _unsubscribe_if_unused(self) -> None:
+        if self._subscriptions is not None and not (self._listeners or self._stays):
+            self._subscriptions.close()
+            self._subscriptions = None
+
+    def _subscribe(self) -> None:
+        with contextlib.ExitStack() as stack:
+            subscriber = stack.enter_context(contextlib.closing(Subscriber(role=None)))
+            for name in _in_place_operators():
+                subscriber.subscribe(_OPERATORS.value, name, self._on_write)
+            _OTHER_WRITERS.add(subscriber, self._on_write)
+            _WRITERS_OF_SECOND.add(subscriber, self._on_write_of_second)
+            # `tensor.data = values` sets a native property, which cannot be subscribed to.
             data = paddle.Tensor.data
-            self._patch(paddle.Tensor, "data", property(data.__get__, self._guarded(data.__set__, 0)))
-        self._watchers.append(watcher)
+            set_data: Call = functools.partial(self._on_write, data.__set__)
+            paddle.Tensor.data = property(data.__get__, set_data)
+            stack.callback(setattr, paddle.Tensor, "data", data)
+            self._subscriptions = stack.pop_all()
 
-    def close(self, watcher: Watcher) -> None:
-        self._watchers.remove(watcher)
-        while self._patches and not self._watchers:
-            owner, name, original, guarded = self._patches.pop()
-            if getattr(owner, name) is guarded:  # or someone has patched over it
-                setattr(owner, name, original)
+    def _on_write(self, write: Call, /, *args: object, **kwargs: object) -> object:
+        if len(args) > _FEW_ARGUMENTS:
+            self._notify(args)
+        else:
+            self._notify(args[:1])
+        return write(*args, **kwargs)
 
-    def _patch(self, owner: object, name: str, guarded: object) -> None:
-        self._patches.append((owner, name, getattr(owner, name), guarded))
-        setattr(owner, name, guarded)
+    def _on_write_of_second(self, write: Call, /, *args: object, **kwargs: object) -> object:
+        self._notify(args[1:2])
+        return write(*args, **kwargs)
 
-    def _guarded(self, write: Call, index: int) -> Call:
-        def guarded(*args: object, **kwargs: object) -> object:
-            for target in args[index : None if len(args) > _FEW_ARGUMENTS else index + 1]:
-                if isinstance(target, paddle.Tensor):
-                    for watcher in self._watchers:
-                        watcher(target)
-            return write(*args, **kwargs)
-
-        return guarded
+    def _notify(self, targets: tuple[object, ...]) -> None:
+        for target in targets:
+            if isinstance(target, paddle.Tensor):
+                for listener in self._listeners:
+                    listener(target)
 
 
 barrier = _WriteBarrier()

@@ -16,13 +16,13 @@ from paddle_trainer.runtime.descriptors import STANDARD_ERROR
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Paddle raises the same class for what a hook has raised, so the device itself is asked."""
+    """Tell whether the device has failed. It is asked, since Paddle raises the same class for a hook's error."""
     return isinstance(error, DeviceError) and not is_out_of_memory(error) and not current_device().wait()
 
 
 @contextlib.contextmanager
 def followed_by(undo: Callable[[], object]) -> Iterator[None]:
-    """A `finally` for work on the device. It is left out after a device error, which its own would bury."""
+    """Call `undo` as a `finally` would, but not after a device error, which an error of its own would bury."""
     try:
         yield
     except BaseException as error:
@@ -34,7 +34,7 @@ def followed_by(undo: Callable[[], object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def caching_after_device_error() -> Iterator[None]:
-    """Put it inside whatever frees tensors as an exception passes."""
+    """Turn the allocator's cache on again after a device error. Put it inside whatever frees tensors on the way."""
     try:
         yield
     except DeviceError as error:

@@ -201,7 +201,7 @@ def update(trainer):
 
 
 def assert_same_update(found, expected):
-    assert cases.distance(found[0], expected[0]) < 1e-4
+    assert cases.distance(found[0], expected[0]) < 1e-5
     np.testing.assert_allclose(found[1], expected[1], atol=1e-5)
 
 
@@ -351,7 +351,7 @@ def train_with_a_pooler_that_falls_idle(output_dir):
 def test_a_parameter_that_falls_idle_keeps_its_gradient_of_zero(isolated, tmp_path):
     (expected, true_bias), (found, bias) = isolated(train_with_a_pooler_that_falls_idle, tmp_path)
     assert_same_update(found, expected)
-    assert cases.distance(bias, true_bias) < 1e-4
+    assert cases.distance(bias, true_bias) < 1e-5
 
 
 def keep_the_graph_out_of_sight(output_dir):
@@ -383,7 +383,7 @@ def test_predictions_keep_their_axes(isolated, tmp_path, backbone, size, method)
     expected, found, recorded = isolated(predict, tmp_path, backbone, size)
     assert [np.shape(array) for array in found[:2]] == [(8, 8), (5, 8)]
     for array, truth in zip(found, expected, strict=True):
-        np.testing.assert_allclose(array, truth, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(array, truth, rtol=1e-5, atol=1e-5)
     assert recorded == [("test", method)]
 
 

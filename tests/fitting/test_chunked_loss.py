@@ -12,7 +12,7 @@ from paddle.distributed.fleet.utils import recompute
 
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.levers.chunked_loss.head import Head, UnchunkableError, chunked_loss, find_head
-from paddle_trainer.levers.chunked_loss.token_losses import _Sweep
+from paddle_trainer.levers.chunked_loss.token_losses import _ChunkedCrossEntropy
 from tests.fitting import cases
 from tests.support import models, stack
 
@@ -93,7 +93,7 @@ def on_upstream(name):
 def test_upstreams_models_get_their_own_loss_and_gradients(isolated, name):
     error, logits, head = isolated(on_upstream, name)
     assert error < 1e-5
-    assert logits.startswith("WithheldLogits")
+    assert logits.startswith("LazyLogits")
     assert head == Head(WORDS, UPSTREAM[name][1].get("d_model", WIDTH), trains=True)
 
 
@@ -430,7 +430,7 @@ def bytes_after_each_failure(method):
         raise MemoryError
 
     model, (tokens, labels), found = Own(), batch(), []
-    setattr(_Sweep, method, fail)
+    setattr(_ChunkedCrossEntropy, method, fail)
     for _ in range(4):
         with pytest.raises((MemoryError, OSError)), chunked_loss(model, 4):
             CRITERIA["focal"](model(tokens), labels).backward()

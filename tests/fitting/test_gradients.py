@@ -46,6 +46,7 @@ def test_upstreams_own_losses_are_weighted(isolated, tmp_path, name):
         "the loss is upstream's own."
     }
     assert measures(said) == (name in UNPREDICTABLE)
+    assert all("modeling.py:" in line for line in said if measures([line]))
 
 
 @pytest.mark.parametrize("name", cases.USERS)

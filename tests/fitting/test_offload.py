@@ -450,7 +450,7 @@ def left_by_a_failed_hook(failing, saver):
         values = paddle.ones([256, 1024])
         values.stop_gradient = False
         hidden = values.tanh().tanh()
-        hooks = (fail, fail) if failing == "pack" else (saved_tensors.Saved, fail)
+        hooks = (fail, fail) if failing == "pack" else (saved_tensors.SavedTensor, fail)
         with saved_tensors.nestable(), saved_tensors.taken_over(*hooks):
             result = hidden.sin() if saver == "operator" else FilledLater.apply(hidden, hidden)
         result.sum().backward()

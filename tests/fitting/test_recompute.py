@@ -328,8 +328,8 @@ def test_it_works_beside_upstreams_recompute(isolated, tmp_path, config, does_no
 def test_it_changes_nothing_in_any_mode(start_on_device, tmp_path, mode, kind, size):
     run = partial(mode.run, start_on_device, test_modes.train, tmp_path, kind, micro_batch_size=size, scale_loss=128)
     for (update, figures, _), (true_update, true_figures, _) in zip(run(recompute_layers=2), run(), strict=True):
-        assert cases.distance(update, true_update) < 1e-6
-        assert figures == pytest.approx(true_figures, rel=1e-6)
+        np.testing.assert_array_equal(update, true_update)
+        assert figures == true_figures
 
 
 def train_in_stages(output_dir, mode, count):
@@ -343,7 +343,8 @@ def train_in_stages(output_dir, mode, count):
 def test_each_stage_of_a_pipeline_recomputes_as_many_as_it_has(start_on_device, tmp_path):
     run = partial(Mode("pipeline").run, start_on_device, train_in_stages, tmp_path)
     for (update, warned), (true_update, _) in zip(run(3), run(None), strict=True):
-        assert cases.distance(update, true_update) < 1e-6 and not warned
+        np.testing.assert_array_equal(update, true_update)
+        assert not warned
 
 
 def tune(output_dir, name):
@@ -355,7 +356,7 @@ def tune(output_dir, name):
 @stack.needs_paddlenlp_3
 @pytest.mark.parametrize("name", list(tuning.BUILDERS))
 def test_it_works_under_upstreams_other_trainers(isolated, tmp_path, name):
-    assert cases.distance(*isolated(tune, tmp_path, name)) < 1e-6
+    np.testing.assert_array_equal(*isolated(tune, tmp_path, name))
 
 
 def blocks_of_odd_models():

@@ -1,250 +1,221 @@
 """Runs a backbone of Paddle's or upstream's a few rows at a time, inside a step that the user has written.
 
-The backbone runs in parts without a graph, and its outputs are joined. All else, the loss included, runs once on the
-whole batch. Backward then replays the parts one by one, and compares each with the first pass. A layer that cannot be
-split is run as it is, and its sublayers get their turn.
+All else, the loss included, runs once on the whole batch. This file decides which layers are split, and `split_call.py`
+splits them. A layer that cannot be split is run as it is, and its sublayers get their turn.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from typing import Protocol
 
 import paddle
-from paddle import _C_ops
+from paddle import nn
 
 from paddle_trainer.compat import saved_tensors
-from paddle_trainer.compat.entry_points import BACKWARD, GRAD, LAYER_CALL
+from paddle_trainer.compat.autograd import are_all_zero
+from paddle_trainer.compat.backward import BackwardTracker, ErrorRelay
+from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.random_state import PaddleRandomState
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.levers.device_errors import followed_by, is_device_error
+from paddle_trainer.levers.device_errors import followed_by
 from paddle_trainer.levers.known_code import provenance
-from paddle_trainer.levers.micro_batch.splitting import UnsplittableError, spans
-from paddle_trainer.levers.replay.passes import (
-    Gradients,
-    LayerCall,
-    Replay,
-    Tensors,
-    floats_in,
-    refuse_opaque,
-    refuse_other_axes,
-)
+from paddle_trainer.levers.micro_batch.split_call import BatchedCall, Gradients, SplitCall
+from paddle_trainer.levers.micro_batch.splitting import UnsplittableError, errors_as_refusals, spans
+from paddle_trainer.levers.replay.replay import LayerCall
 from paddle_trainer.log import logger
-from paddle_trainer.nesting import with_tensors
 from paddle_trainer.protocols import Call, Layer, Tensor
 
 KEEPS_ITS_GRAPH = "the step keeps its graph, and a replayed pass can be differentiated only once"
 
 
-class Sizes(Protocol):
-    """How many rows a part has, and what happens when that is too many."""
+class SliceSize(Protocol):
+    """How many rows a slice has, and what happens when that is too many."""
 
     @property
     def size(self) -> int | None: ...
 
     def attempting(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        """Around a call on so many rows, which can be made again."""
+        """Surround a call on so many rows, which can be made again."""
 
     def shrink(self, error: Exception, rows: int) -> bool:
-        """After that call has run out of memory. False if the size must stay."""
+        """Lower the size after that call has run out of memory. Return False if it must stay."""
 
 
 class Backbone:
-    """Learns which layers can be split, batch by batch.
+    """Splits the layers that can be split, and learns batch by batch which those are.
 
-    `ranks_agree` tells whether all ranks have so many rows. Sharding keeps gradients in buffers that must stay.
+    `ranks_agree` tells whether all ranks have so many rows. Sharding `keeps_gradients` in buffers that must stay.
     """
 
     def __init__(
-        self, sizes: Sizes, ranks_agree: Callable[[int], bool] = lambda rows: True, *, keeps_gradients: bool
+        self, sizes: SliceSize, ranks_agree: Callable[[int], bool] = lambda rows: True, *, keeps_gradients: bool
     ) -> None:
-        self.split: dict[str, None] = {}  # the classes of the layers that the last batch ran in parts
+        self.split: dict[str, None] = {}  # the classes of the layers that the last batch ran in slices
         self.obstacle: str | None = None  # why the first layer that was left whole is so
         self._sizes = sizes
         self._ranks_agree = ranks_agree
         self._keeps_gradients = keeps_gradients
-        self._released: Tensors = []
-        # By layer and by the form of its call. Not by id, which a later copy of the model may get.
-        self._verdicts: WeakKeyDictionary[Layer, dict[object, bool]] = WeakKeyDictionary()
-        self._is_inside = self._has_replays = self._keeps_graph = False
-        self._failure: str | None = None
-        self._asked_for: set[int] | None = None  # inside paddle.grad
-        self._watches = contextlib.ExitStack()  # of the weights, from a first pass until its replay
+        # By layer and by the signature of its call. Not by id, which a later copy of the model may get.
+        self._can_split: weakref.WeakKeyDictionary[Layer, dict[object, bool]] = weakref.WeakKeyDictionary()
+        self._backward = BackwardTracker()
+        self._errors = ErrorRelay()
         self._batch_rows = 0
+        self._is_inside = False  # a layer that is being split
+        self._until_batch_ends = contextlib.ExitStack()
+        self._released: list[Tensor] = []  # parameters whose gradient of zeros has been freed
 
     @contextlib.contextmanager
     def splitting(self, batch_rows: int) -> Iterator[None]:
-        """Raises `UnsplittableError` if backward asks for what a replay cannot give."""
+        """Split the calls of one batch. It raises `UnsplittableError` if backward asks what a replay cannot give."""
         self._batch_rows = batch_rows
-        self.split, self._has_replays, self._failure = {}, False, None
-        try:
-            with (
-                followed_by(self._restore_zeros),
-                LAYER_CALL.subscribed(self._call),
-                BACKWARD.subscribed(self._backward),
-                GRAD.subscribed(self._grad),
-                self._watches,
-            ):
-                yield
-        except Exception as error:
-            if self._failure:  # Paddle wraps what is raised in backward
-                raise UnsplittableError(self._failure) from error
-            raise
+        self.split = {}
+        with (
+            self._errors.unwrapping(),
+            followed_by(self._restore_zeros),
+            LAYER_CALL.subscribed(self._on_layer_call),
+            self._backward.tracking(),
+            self._until_batch_ends,
+        ):
+            yield
 
-    def parts(self, call: LayerCall, size: int) -> list[range]:
-        """Inner layers may see each token as a row."""
-        is_flattened = call.rows > self._batch_rows and call.inputs[0].is_floating_point()
-        return spans(call.rows, size * call.rows // self._batch_rows if is_flattened else size)
+    def split_call(self, call: BatchedCall, slices: list[range]) -> SplitCall:
+        return SplitCall(call, slices)
 
-    def replay(self, call: LayerCall, parts: list[range]) -> Replay:
-        return Replay(call, parts)
+    def are_zero(self, gradients: list[Tensor]) -> bool:
+        return are_all_zero(gradients)
 
-    def _call(self, run: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
+    # Forward.
+
+    def _on_layer_call(self, call_layer: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
         # A recomputed block must run the same way twice.
         if not self._is_inside and provenance.is_backbone(layer) and not saved_tensors.are_taken_over():
-            call = LayerCall(layer, run, args, kwargs)
+            call = BatchedCall(LayerCall(call_layer, layer, args, kwargs))
             if self._may_split(call):
-                return self._run_until_it_fits(call)
-        return run(layer, *args, **kwargs)
+                random_state = PaddleRandomState()
+                try:
+                    return self._run_until_it_fits(call, random_state)
+                except UnsplittableError as error:
+                    self._refuse(call, error)
+                random_state.restore()
+        return call_layer(layer, *args, **kwargs)
 
-    def _may_split(self, call: LayerCall) -> bool:
-        layer = call.layer
-        if self._verdicts.get(layer, {}).get(call.form) is False:
+    def _may_split(self, call: BatchedCall) -> bool:
+        if self._can_split.get(call.layer, {}).get(call.signature) is False:
             return False
-        layers = tree(layer)
-        if any(map(provenance.is_base_model, layers[1:])) and not provenance.is_base_model(layer):
+        layers = tree(call.layer)
+        if any(map(provenance.is_base_model, layers[1:])) and not provenance.is_base_model(call.layer):
             return False  # a head, which may hold a loss, around the bulk of the work
         try:
-            if obstacle := provenance.obstacle_among(layers, training=any(each.training for each in layers)):
-                raise UnsplittableError(obstacle)
-            if any("_all_weights" in vars(each) for each in layers):
-                raise UnsplittableError("a recurrent layer reads its weights from a list of its own")
-            refuse_opaque(call.arguments, "takes")
-            call.refuse_pointers()
+            _check_layers(layers)
+            call.check_arguments()
         except UnsplittableError as error:
-            self._note_obstacle(layer, error)
+            self._note_obstacle(call.layer, error)
             return False
         return self._ranks_agree(call.rows)
 
-    def _run_until_it_fits(self, call: LayerCall) -> object:
-        """None of the user's code is inside, so the call can be made again, whatever else the step has done."""
-        random_state = PaddleRandomState()
+    def _run_until_it_fits(self, call: BatchedCall, random_state: PaddleRandomState) -> object:
+        """Make the call in ever smaller slices. None of the user's code is inside, so it can be made again."""
         while True:
             try:
-                with self._sizes.attempting(call.rows), self._inside():
+                with errors_as_refusals("it"), self._sizes.attempting(call.rows), self._inside():
                     return self._run(call)
             except Exception as error:
-                if is_device_error(error):
-                    raise
-                if not is_out_of_memory(error):
-                    self._verdicts.setdefault(call.layer, {})[call.form] = False
-                    self._note_obstacle(call.layer, error)
-                    break
-                if not self._sizes.shrink(error, call.rows):
+                if not (is_out_of_memory(error) and self._sizes.shrink(error, call.rows)):
                     raise
             random_state.restore()
-        random_state.restore()
-        return call.run(call.inputs)
 
-    def _run(self, call: LayerCall) -> object:
+    def _run(self, call: BatchedCall) -> object:
         size = self._sizes.size
         if size is None or call.rows <= size:
-            return call.run(call.inputs)
-        verdicts = self._verdicts.setdefault(call.layer, {})
-        if call.form not in verdicts:
-            refuse_other_axes(call)
-            verdicts[call.form] = True
-        replay = self.replay(call, self.parts(call, size))
-        form, outputs = replay.first_pass()
-        if paddle.is_grad_enabled() and replay.variables and (floats := floats_in(outputs)):
-            self._has_replays = True
-            watch = self._watches.enter_context(contextlib.ExitStack())
-            watch.enter_context(replay.overwritten.watching())
-            joined = _Replayed.apply(floats.copy, partial(self._differentiate, replay, watch), *replay.variables)
-            # Copies, because Paddle mishandles a hook on a PyLayer's own output, and a gradient asked for there.
-            attached = map(paddle.clone, joined if isinstance(joined, tuple | list) else [joined])
-            outputs = [next(attached) if output.is_floating_point() else output for output in outputs]
+            return call.whole.run()
+        verdicts = self._can_split.setdefault(call.layer, {})
+        if call.signature not in verdicts:
+            call.check_first_axis()
+            verdicts[call.signature] = True
+        is_flattened = call.rows > self._batch_rows and call.inputs[0].is_floating_point()
+        if is_flattened:  # an inner layer may see each token as a row
+            size = size * call.rows // self._batch_rows
+        split_call = self.split_call(call, spans(call.rows, size))
+        self._until_batch_ends.push(split_call.watching_weights)
+        result = split_call.forward(partial(self._gradients, split_call))
         self.split[type(call.layer).__name__] = None
-        return with_tensors(form, outputs)
+        return result
 
-    def _differentiate(self, replay: Replay, watch: contextlib.ExitStack, cotangents: Gradients) -> Gradients:
-        watch.close()
-        try:
-            self._release_zeros(replay.trained)
-            with self._inside():
-                return self._only_those_asked_for(replay.variables, replay.gradients(cotangents))
-        except UnsplittableError as error:
-            self._failure = f"{type(replay.call.layer).__name__} cannot be split: {error}"
-            raise
+    def _refuse(self, call: BatchedCall, error: UnsplittableError) -> None:
+        self._can_split.setdefault(call.layer, {})[call.signature] = False
+        self._note_obstacle(call.layer, error)
 
-    def are_zero(self, gradients: Tensors) -> bool:
-        return not float(paddle.add_n([_C_ops.squared_l2_norm(each).astype("float32") for each in gradients]))
-
-    def _release_zeros(self, parameters: Tensors) -> None:
-        """The replay adds up gradients of its own. The zeros that the optimizer left need not be there beside them."""
-        held = [(each, found) for each in parameters if (found := each._grad_ivar()) is not None and found.is_dense()]
-        if held and not self._keeps_gradients and self.are_zero([gradient for _, gradient in held]):
-            for parameter, _ in held:
-                self._released.append(parameter)
-                parameter.clear_gradient(False)
-
-    def _restore_zeros(self) -> None:
-        """An optimizer skips a parameter that has no gradient, but not one whose gradient is zero."""
-        while self._released:
-            if (parameter := self._released.pop())._grad_ivar() is None:
-                parameter.grad = paddle.zeros_like(parameter)
-
-    def _backward(self, run: Call, tensors: Tensors, gradients: Gradients, retain_graph: bool, *more: object) -> object:
-        if retain_graph and self._has_replays:
-            raise UnsplittableError(KEEPS_ITS_GRAPH)
-        return run(tensors, gradients, retain_graph, *more)
-
-    def _grad(self, run: Call, outputs: Tensors, inputs: Tensors, *more: object) -> object:
-        before, self._asked_for = self._asked_for, set(map(id, inputs))
-        self._keeps_graph = bool(more[1])
-        try:
-            return run(outputs, inputs, *more)
-        finally:
-            self._asked_for = before
-
-    def _only_those_asked_for(self, variables: Tensors, gradients: Gradients) -> Gradients:
-        """`paddle.grad` raises if it gets a gradient that it does not need, and crashes if one is missing."""
-        if (asked_for := self._asked_for) is None:
-            return gradients
-        if self._keeps_graph:
-            raise UnsplittableError(KEEPS_ITS_GRAPH)
-        if not all(variable.is_leaf or id(variable) in asked_for for variable in variables):
-            raise UnsplittableError("paddle.grad is taken through it")
-        return [
-            each if id(variable) in asked_for else None for variable, each in zip(variables, gradients, strict=True)
-        ]
-
-    def _note_obstacle(self, layer: Layer, error: Exception) -> None:
-        why = error if isinstance(error, UnsplittableError) else f"it raised {type(error).__name__} on some samples"
-        obstacle = f"{type(layer).__name__} cannot be split: {why}"
+    def _note_obstacle(self, layer: Layer, error: UnsplittableError) -> None:
+        obstacle = _cannot_split(layer, error)
         logger.debug(obstacle, exc_info=error)
         self.obstacle = self.obstacle or obstacle
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
-        before, self._is_inside = self._is_inside, True
+        outer = self._is_inside
+        self._is_inside = True
         try:
             yield
         finally:
-            self._is_inside = before
+            self._is_inside = outer
+
+    # Backward.
+
+    def _gradients(self, call: SplitCall, output_gradients: Gradients) -> Gradients:
+        try:
+            are_wanted = self._wanted(call.variables)
+            self._release_zeros(call.trained)
+            with self._inside():
+                gradients = call.gradients(output_gradients)
+        except UnsplittableError as error:
+            raise self._errors.noted(UnsplittableError(_cannot_split(call.call.layer, error))) from error
+        return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, are_wanted, strict=True)]
+
+    def _wanted(self, variables: list[Tensor]) -> list[bool]:
+        """Tell which gradients are wanted. `paddle.grad` raises if it gets any other, and crashes if one is missing."""
+        backward = self._backward.current
+        if backward and backward.retains_graph:
+            raise UnsplittableError(KEEPS_ITS_GRAPH)
+        if backward is None or backward.inputs is None:
+            return [True] * len(variables)
+        asked_for = set(map(id, backward.inputs))
+        if not all(variable.is_leaf or id(variable) in asked_for for variable in variables):
+            raise UnsplittableError("paddle.grad is taken through it")
+        return [id(variable) in asked_for for variable in variables]
+
+    def _release_zeros(self, parameters: list[Tensor]) -> None:
+        """Free the zeros that the optimizer left, since the replay adds up gradients of its own beside them."""
+        if self._keeps_gradients:
+            return
+        holders, gradients = [], []
+        for parameter in parameters:
+            gradient = parameter.grad
+            if gradient is not None and gradient.is_dense():
+                holders.append(parameter)
+                gradients.append(gradient)
+        if gradients and self.are_zero(gradients):
+            self._released += holders
+            for parameter in holders:
+                parameter.clear_gradient(False)
+
+    def _restore_zeros(self) -> None:
+        """Put back those that backward has not replaced. An optimizer skips a parameter that has no gradient."""
+        while self._released:
+            parameter = self._released.pop()
+            if parameter.grad is None:
+                parameter.grad = paddle.zeros_like(parameter)
 
 
-class _Replayed(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Ties outputs that were made without a graph to the variables that they depend on."""
+def _check_layers(layers: list[Layer]) -> None:
+    obstacle = provenance.obstacle_among(layers, training=any(layer.training for layer in layers))
+    if obstacle:
+        raise UnsplittableError(obstacle)
+    if any(isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN) for layer in layers):
+        raise UnsplittableError("a recurrent layer reads its weights from a list of its own")
 
-    @staticmethod
-    def forward(ctx: Any, outputs: Callable[[], Tensors], differentiate: Call, *variables: Tensor) -> object:
-        ctx.differentiate = differentiate
-        ctx.set_materialize_grads(False)  # an output that the loss ignores must leave its parameters without one
-        return tuple(output.detach() for output in outputs())
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> object:
-        return tuple(ctx.differentiate(list(cotangents)))
+def _cannot_split(layer: Layer, error: UnsplittableError) -> str:
+    return f"{type(layer).__name__} cannot be split: {error}"

@@ -1,15 +1,20 @@
-"""A split backbone for a forecast's probes, whose allocations must be the same in number whatever the batch's size."""
+"""A split backbone for a forecast's probes, whose allocations must be the same in number whatever the batch's size.
+
+It runs just two slices, and fills in the other rows. So its results are of no use, but its peak is the real one's.
+"""
 
 import contextlib
 
 import paddle
 
 from paddle_trainer.levers.micro_batch.backbone import Backbone
-from paddle_trainer.levers.replay.passes import Gradients, LayerCall, Replay, Tensors
-from paddle_trainer.levers.replay.sketches import sketch
+from paddle_trainer.levers.micro_batch.split_call import BatchedCall, Gradients, SplitCall
+from paddle_trainer.protocols import Tensor
 
 
 class SampledBackbone(Backbone):
+    """Set `size` to the rows of a slice before each probe. It does not shrink."""
+
     def __init__(self, *, keeps_gradients: bool) -> None:
         super().__init__(self, keeps_gradients=keeps_gradients)
         self.size: int | None = None
@@ -20,37 +25,21 @@ class SampledBackbone(Backbone):
     def shrink(self, error: Exception, rows: int) -> bool:
         return False
 
-    def parts(self, call: LayerCall, size: int) -> list[range]:
-        return super().parts(call, size)[:1] * 2  # only the second finds the gradients there already
+    def split_call(self, call: BatchedCall, slices: list[range]) -> SplitCall:
+        return _TwoSlices(call, slices[:1] * 2)  # only the second finds the gradients there already
 
-    def are_zero(self, gradients: Tensors) -> bool:
+    def are_zero(self, gradients: list[Tensor]) -> bool:
         return True  # as they are in training, where the optimizer has cleared them
 
-    def replay(self, call: LayerCall, parts: list[range]) -> Replay:
-        return _SampledReplay(call, parts)
 
-
-class _SampledReplay(Replay):
-    def _join(self, pieces: Tensors) -> paddle.Tensor:
+class _TwoSlices(SplitCall):
+    def join(self, pieces: list[Tensor]) -> Tensor:
         first = pieces[0]
-        missing = first.shape[0] * self.call.rows // len(self._parts[0]) - first.shape[0]
-        return super()._join([first, paddle.tile(first[:1], [missing, *[1] * (first.ndim - 1)])])
+        missing = first.shape[0] * self.call.rows // len(self.slices[0]) - first.shape[0]
+        return super().join([first, paddle.tile(first[:1], [missing, *[1] * (first.ndim - 1)])])
 
-    def first_pass(self) -> tuple[object, Tensors]:
-        form, outputs = super().first_pass()
-        if self._sketches:
-            self._sketches = [[sketch(output) for output in outputs if output.is_floating_point()]]  # of all parts
-        return form, outputs
-
-    def _sketches_of_replay(self, outputs: Tensors) -> Tensors:
-        return []  # `gradients` holds as many as the last part finds
-
-    def _verify(self, replayed: list[Tensors]) -> None:
-        """The rows that were filled in would not pass."""
-
-    def gradients(self, cotangents: Gradients) -> Gradients:
-        wanted = [each for each in self.call.inputs if not each.stop_gradient]
-        of_earlier_parts = list(map(paddle.zeros_like, wanted))
-        _replayed_sketches = [paddle.zeros_like(each) for part in self._sketches for each in part]
-        found = super().gradients(cotangents)
-        return [*map(paddle.clone, of_earlier_parts), *found[len(wanted) :]]
+    def gradients(self, output_gradients: Gradients) -> Gradients:
+        # These stand for the inputs' gradients from the slices that are left out, and then for the joined ones.
+        of_other_slices = list(map(paddle.zeros_like, self.differentiated_inputs))
+        gradients = super().gradients(output_gradients)
+        return [*map(paddle.clone, of_other_slices), *gradients[len(of_other_slices) :]]

@@ -1,12 +1,16 @@
 """Cuts a batch into micro-batches by rows, or names the field that it cannot cut."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.levers.device_errors import is_device_error
+from paddle_trainer.log import FeatureOffError
 from paddle_trainer.nesting import ARRAYS, children, has_rows, leaves, on_host, rebuild, select
 from paddle_trainer.protocols import Array, Batch
 
@@ -29,35 +33,49 @@ class CommunicationError(UnsplittableError):
     """Work that other ranks may run another number of times was about to communicate with them. It has not yet."""
 
 
+@contextlib.contextmanager
+def errors_as_refusals(subject: str) -> Iterator[None]:
+    """Raise `UnsplittableError` if the model's code fails on a few samples. The whole batch may still work."""
+    try:
+        yield
+    except (UnsplittableError, FeatureOffError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error) or is_device_error(error):
+            raise
+        raise UnsplittableError(f"{subject} raised {type(error).__name__} on a few samples") from error
+
+
 def count_rows(batch: object) -> int:
-    """The length of `input_ids`, or else of the first array that is not shared by all rows. 1 if there is none."""
+    """Count the rows of `input_ids`, or else of the first array that is not shared by all rows. 1 if there is none."""
     if isinstance(batch, Mapping) and has_rows(batch.get("input_ids")):
         return int(batch["input_ids"].shape[0])
     return next((int(leaf.shape[0]) for leaf in leaves(batch) if has_rows(leaf) and leaf.shape[0] != 1), 1)
 
 
 def most_rows(batch: object) -> int:
-    """Some fields may have more than others, as passages do beside their queries."""
+    """Count the rows of the field that has most. Passages may have more than their queries."""
     matrices = (leaf for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim > 1 and leaf.shape[-1] > 1)
     return max([count_rows(batch), *(int(matrix.shape[0]) for matrix in matrices)])
 
 
 def row_width(batch: object) -> int:
-    """How many values a row has: a rough measure of the memory that it needs."""
+    """Count the values in a row, which is a rough measure of the memory that it needs."""
     return sum(int(leaf.size) for leaf in leaves(batch) if has_rows(leaf)) // max(count_rows(batch), 1)
 
 
 def row_length(batch: object) -> int:
-    """The most tokens in a row, going by the longest matrix."""
+    """Count the tokens in a row, going by the longest matrix."""
     return max((int(leaf.shape[1]) for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim == 2), default=1)
 
 
 def spans(rows: int, size: int) -> list[range]:
+    """Divide so many rows into ranges of `size`. The last may be shorter."""
     return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 class Splitter:
-    """Decides once how each field of a batch is cut."""
+    """Decides once how each field of a batch is cut. `take(rows)` then gives the micro-batch of some rows."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -69,10 +87,14 @@ class Splitter:
         self.take = self._plan(batch, "")
 
     def fillers(self, rows: Rows) -> int:
-        return self.positions.fillers(rows) if self.positions else 0
+        """Count the masked positions that are made up for these rows."""
+        if self.positions is None:
+            return 0
+        return self.positions.fillers(rows)
 
     def _plan(self, value: Any, path: str) -> _Taker:
-        if (positions := self.positions) and path in positions.fields:
+        positions = self.positions
+        if positions and path in positions.fields:
             return lambda rows: positions.take(path, rows)
         if isinstance(value, ARRAYS):
             return self._plan_array(value, path)
@@ -82,7 +104,7 @@ class Splitter:
             return lambda rows: value
         if path and self._is_list_of_rows(value):
             return lambda rows: type(value)(value[row] for row in rows)
-        takers = [self._plan(item, f"{path}[{key!r}]" if path else str(key)) for key, item in pairs]
+        takers = [self._plan(item, _path_to(key, path)) for key, item in pairs]
         return lambda rows: rebuild(value, [take(rows) for take in takers])
 
     def _plan_array(self, array: Array, path: str) -> _Taker:
@@ -97,11 +119,17 @@ class Splitter:
         )
 
     def _is_list_of_rows(self, value: Any) -> bool:
-        """As opposed to a group of fields, such as start and end positions, each of which has all rows."""
+        """Tell an item for each row from a group of fields, such as start and end positions, that each have all."""
         if isinstance(value, Mapping) or hasattr(value, "_fields") or len(value) != self.rows:
             return False
-        lengths = {leaf.shape[0] if leaf.ndim else 0 for leaf in leaves(value) if isinstance(leaf, ARRAYS)}
-        return lengths != {self.rows}
+        first_axes = {tuple(leaf.shape[:1]) for leaf in leaves(value) if isinstance(leaf, ARRAYS)}
+        return first_axes != {(self.rows,)}
+
+
+def _path_to(key: object, parent: str) -> str:
+    if not parent:
+        return str(key)
+    return f"{parent}[{key!r}]"
 
 
 def _refuse_hidden_rows(value: object, path: str) -> None:
@@ -138,12 +166,14 @@ class MaskedPositions:
         }
 
     def entries(self, rows: Rows) -> NDArray[np.intp]:
-        """Which positions lie in these rows."""
+        """Find which of the positions lie in these rows."""
         return np.flatnonzero(np.isin(self.owners, rows))
 
     def fillers(self, rows: Rows) -> int:
-        """One more than there are rows, so that an output for each position cannot pass for one for each row."""
-        return 0 if len(self.entries(rows)) else len(rows) + 1
+        """Count the positions that are made up for these rows."""
+        if len(self.entries(rows)):
+            return 0
+        return len(rows) + 1  # so that an output for each position cannot pass for one for each row
 
     def take(self, name: str, rows: Rows) -> Any:
         values, entries = self.fields[name], self.entries(rows)
@@ -154,10 +184,12 @@ class MaskedPositions:
         place = {row: index for index, row in enumerate(rows)}
         moves = [(place[owner] - owner) * self._length for owner in self.owners[entries]]
         taken = (self._positions[entries].ravel() + moves).astype(self._positions.dtype).reshape(-1, *values.shape[1:])
-        return taken if isinstance(values, np.ndarray) else paddle.to_tensor(taken, values.dtype, values.place)
+        if isinstance(values, np.ndarray):
+            return taken
+        return paddle.to_tensor(taken, values.dtype, values.place)
 
     def _fill(self, name: str, count: int) -> Any:
-        """A label is ignored by the batch's own negative value, if it has one."""
+        """Make up a field's values. A label is ignored by the batch's own negative value, if it has one."""
         values = self.fields[name]
         library = np if isinstance(values, np.ndarray) else paddle
         fillers = library.full([count, *values.shape[1:]], _IGNORED.get(name, 0), values.dtype)
@@ -168,6 +200,6 @@ class MaskedPositions:
 
 
 def _follows_positions(name: str, value: Array, rows: int) -> bool:
-    """Where there are as many positions as rows, or just one, only the name can tell."""
+    """Tell whether a field has a value for each position. With one position, or one for each row, its name must."""
     named = name in (POSITIONS, *_IGNORED) or (name.startswith("masked_lm_") and name != "masked_lm_scale")
     return named or value.shape[0] not in (1, rows)

@@ -10,25 +10,23 @@ from collections.abc import Sequence
 import paddle
 
 from paddle_trainer.compat.autograd import differentiable_zeros
-from paddle_trainer.levers.micro_batch.denominators import (
+from paddle_trainer.levers.micro_batch.counts import (
     NOTHING,
-    Counts,
-    Denominator,
-    Mean,
+    Count,
     Numbers,
-    Passes,
+    RowCounts,
     Shares,
-    Site,
     agree,
     count_by_row,
+    most_different_rows,
     normalised,
     shares,
     shares_without_waiting,
-    telling_rows,
 )
-from paddle_trainer.levers.micro_batch.recipe import Probe, Recipe, find_recipe
+from paddle_trainer.levers.micro_batch.denominators import Denominator, Mean, Passes, Site
+from paddle_trainer.levers.micro_batch.loss_formula import LossFormula, LossProbe
 from paddle_trainer.levers.micro_batch.splitting import RedoError, Rows, Splitter, UnsplittableError
-from paddle_trainer.levers.replay.sketches import HALF
+from paddle_trainer.levers.replay.fingerprints import HALF
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import read_together
 from paddle_trainer.protocols import Tensor
@@ -38,84 +36,134 @@ _PROBE_ROWS = 4
 Seen = list[dict[Site, Denominator]]  # for each part
 
 
+class BatchWeights:
+    """The weights of one batch's parts: for each term of the loss, and for its rest."""
+
+    def __init__(self, formula: LossFormula, parts: Sequence[Rows], rest: Numbers | None) -> None:
+        self.formula = formula
+        self.parts = parts
+        self.terms: dict[Site, Shares] = {}
+        self.are_measured = False
+        self.has_new_term = False  # a loss was not made up as the formula says
+        self._rest = rest
+
+    def set_measured(self, denominators: list[dict[Site, float]]) -> dict[Site, Numbers]:
+        """Weight each term by the denominators that the parts really have, and return those weights."""
+        terms = {}
+        for site in self.formula.slopes:
+            terms[site] = normalised([of_part.get(site, 0) for of_part in denominators], self.parts)
+        self.terms = dict(terms)
+        self.are_measured = True
+        return terms
+
+    def apply(self, index: int, loss: Tensor, means: dict[Site, Mean]) -> Tensor:
+        """Return the loss of the part at `index`, with each term and the rest at its own weight.
+
+        The whole loss gets one set of weights, and each term that has another gets a correction.
+        """
+        for site, mean in means.items():
+            if site not in self.formula.sites and not mean.tensor.stop_gradient:
+                self.has_new_term = True
+        common: Shares | None = self._rest
+        if common is None:
+            common = next(iter(self.terms.values()))
+        base = _weight_at(common, index)
+        corrections = [
+            _in_float32(means[site].tensor) * (_weight_at(weights, index) - base) * self.formula.slopes[site]
+            for site, weights in self.terms.items()
+            if site in means and weights is not common
+        ]
+        if not corrections:
+            return scaled(loss, base)
+        # The loss stays in at any weight, so that backward reaches all that it otherwise would.
+        return sum(corrections, _in_float32(loss) * base)
+
+
 class Weigher:
     """Learns one loss of Paddle's or upstream's, batch by batch."""
 
     def __init__(self, passes: Passes) -> None:
-        self.passes = passes
-        self._recipe: Recipe | None = None
-        self._predictors: dict[Site, list[str]] = {}  # for each term, the counts that have never been found wrong
+        self._passes = passes
+        self._formula: LossFormula | None = None
+        self._predictors: dict[Site, list[Count]] = {}  # for each term, the counts that have never been found wrong
 
-    def predict(self, splitter: Splitter, parts: Sequence[Rows], *, may_be_wrong: bool) -> "Weights":
-        """For training, which needs the weights before the passes."""
-        weights = self._prepare(splitter, parts)
-        sites = weights.recipe.slopes
+    def predict(self, splitter: Splitter, parts: Sequence[Rows], *, may_be_wrong: bool) -> BatchWeights:
+        """Find the weights before the passes, as training needs them. Unless they `may_be_wrong`, measure them."""
+        weights = self._weights_of_rest(splitter, parts)
+        sites = weights.formula.slopes
         if may_be_wrong and all(map(self._predictors.get, sites)):
-            names = {site: self._predictors[site][0] for site in sites}
-            found = {name: shares_without_waiting(splitter, name, parts) for name in set(names.values())}
-            weights.terms = {site: each for site, name in names.items() if (each := found[name]) is not None}
+            counts = {site: self._predictors[site][0] for site in sites}
+            predicted = {count: shares_without_waiting(splitter, count, parts) for count in set(counts.values())}
+            for site, count in counts.items():
+                of_parts = predicted[count]
+                if of_parts is not None:
+                    weights.terms[site] = of_parts
         if len(weights.terms) < len(sites):
-            self._learn(splitter, parts, weights.set_terms(self.passes.measure(splitter, parts)))
+            measured = weights.set_measured(self._passes.measure(splitter, parts))
+            self._learn_predictors(splitter, parts, measured)
         return weights
 
-    def verify(self, splitter: Splitter, weights: "Weights", seen: Seen) -> None:
-        """After the passes, with the denominators that they really had."""
+    def verify(self, splitter: Splitter, weights: BatchWeights, seen: Seen) -> None:
+        """Check the weights after the passes, against the denominators that those really had."""
         used, seen = read_together((weights.terms, seen))
-        self._check_form(weights)
-        was_measured = weights.are_measured
-        truths = weights.set_terms(self.passes.resolve(splitter, weights.parts, seen))
-        if all(agree(used[site], truth) for site, truth in truths.items()):
+        self._check_formula(weights)
+        were_measured = weights.are_measured
+        measured = weights.set_measured(self._passes.read(splitter, weights.parts, seen))
+        if all(agree(used[site], measured[site]) for site in measured):
             return
-        if was_measured:
+        if were_measured:
             raise UnsplittableError("what the loss divides by changes from one pass to the next")
-        self._learn(splitter, weights.parts, truths)
+        self._learn_predictors(splitter, weights.parts, measured)
         raise RedoError("what the loss divides by is not what the batch's labels suggest")
 
     def add_up(
         self, splitter: Splitter, parts: Sequence[Rows], losses: list[Tensor], means: list[dict[Site, Mean]]
     ) -> Tensor:
-        """For evaluation, which can wait until the passes are over."""
-        weights = self._prepare(splitter, parts)
-        seen = [{site: mean.denominator for site, mean in found.items()} for found in means]
-        weights.set_terms(self.passes.resolve(splitter, parts, seen))
-        first, *rest = map(weights.apply, range(len(parts)), losses, means)
-        self._check_form(weights)
-        return sum(rest, first)
+        """Weight and add the parts' losses after the passes, as evaluation can."""
+        weights = self._weights_of_rest(splitter, parts)
+        seen = [{site: mean.denominator for site, mean in of_part.items()} for of_part in means]
+        weights.set_measured(self._passes.read(splitter, parts, seen))
+        first, *others = map(weights.apply, range(len(parts)), losses, means)
+        self._check_formula(weights)
+        return sum(others, first)
 
-    def _check_form(self, weights: "Weights") -> None:
+    def _check_formula(self, weights: BatchWeights) -> None:
         if weights.has_new_term:
-            self._recipe = None
+            self._formula = None
             raise RedoError("the form of the loss changes from one micro-batch to another")
 
-    def _prepare(self, splitter: Splitter, parts: Sequence[Rows]) -> "Weights":
-        if self._recipe is None:
-            self._recipe = self._probe(splitter, parts, None)
-        recipe = self._recipe
-        counts = count_by_row(splitter, recipe.rest)
-        if recipe.rest and not set(recipe.rest) <= {*counts, NOTHING}:  # this batch has other fields
-            recipe, counts = self._probe(splitter, parts, None), count_by_row(splitter)
-        while not _give_the_same(recipe.rest, counts, parts):
-            earlier = recipe.rest
-            recipe = self._probe(splitter, parts, earlier)
-            if recipe.rest == earlier:  # the rest does not depend on the rows, as with weight decay
-                recipe.rest = earlier[:1]
-        self._recipe = recipe
-        rest = shares(counts, recipe.rest[0], parts) if recipe.rest else None
-        return Weights(recipe, parts, rest)
+    def _weights_of_rest(self, splitter: Splitter, parts: Sequence[Rows]) -> BatchWeights:
+        """Weight the rest of the loss. That takes a probe whenever the counts that have fitted it so far disagree."""
+        if self._formula is None:
+            self._formula = self._probe(splitter, parts)
+        formula = self._formula
+        by_row = count_by_row(splitter, formula.rest)
+        if not set(formula.rest) <= {*by_row, NOTHING}:  # this batch has other fields
+            formula = self._probe(splitter, parts)
+            by_row = count_by_row(splitter)
+        while not _give_the_same_shares(by_row, formula.rest, parts):
+            candidates = formula.rest
+            formula = self._probe(splitter, parts, candidates)
+            if formula.rest == candidates:  # the rest does not depend on the rows, as with weight decay
+                formula.rest = candidates[:1]
+        self._formula = formula
+        if not formula.rest:
+            return BatchWeights(formula, parts, rest=None)
+        return BatchWeights(formula, parts, shares(by_row, formula.rest[0], parts))
 
-    def _probe(self, splitter: Splitter, parts: Sequence[Rows], candidates: list[str] | None) -> Recipe:
-        counts = count_by_row(splitter)
-        candidates = candidates or [*counts, NOTHING]
-        rows = telling_rows(counts, candidates, min(max(len(parts[0]), 2), _PROBE_ROWS))
-        return find_recipe(Probe(self.passes, splitter), rows, counts, candidates)
+    def _probe(self, splitter: Splitter, parts: Sequence[Rows], candidates: Sequence[Count] = ()) -> LossFormula:
+        by_row = count_by_row(splitter)
+        candidates = candidates or [*by_row, NOTHING]
+        rows = most_different_rows(by_row, candidates, wanted=min(max(len(parts[0]), 2), _PROBE_ROWS))
+        return LossProbe(self._passes, splitter, by_row, candidates).find_formula(rows)
 
-    def _learn(self, splitter: Splitter, parts: Sequence[Rows], truths: dict[Site, Numbers]) -> None:
-        if all(self._predictors.get(site) == [] for site in truths):
+    def _learn_predictors(self, splitter: Splitter, parts: Sequence[Rows], measured: dict[Site, Numbers]) -> None:
+        if all(self._predictors.get(site) == [] for site in measured):
             return
-        counts = count_by_row(splitter)
-        for site, truth in truths.items():
-            earlier = self._predictors.get(site, list(counts))
-            fitting = [name for name in earlier if name in counts and agree(shares(counts, name, parts), truth)]
+        by_row = count_by_row(splitter)
+        for site, weights in measured.items():
+            earlier = self._predictors.get(site, list(by_row))
+            fitting = [count for count in earlier if count in by_row and agree(shares(by_row, count, parts), weights)]
             self._predictors[site] = fitting
             if earlier and not fitting:
                 logger.info(
@@ -126,57 +174,29 @@ class Weigher:
                 )
 
 
-class Weights:
-    """Those of one batch."""
-
-    def __init__(self, recipe: Recipe, parts: Sequence[Rows], rest: Numbers | None) -> None:
-        self.recipe = recipe
-        self.parts = parts
-        self.terms: dict[Site, Shares] = {}
-        self.are_measured = False
-        self.has_new_term = False  # a loss was not made up as the recipe says
-        self._rest = rest
-
-    def set_terms(self, denominators: list[dict[Site, float]]) -> dict[Site, Numbers]:
-        terms = {
-            site: normalised([found.get(site, 0) for found in denominators], self.parts) for site in self.recipe.slopes
-        }
-        self.terms, self.are_measured = dict(terms), True
-        return terms
-
-    def apply(self, index: int, loss: Tensor, means: dict[Site, Mean]) -> Tensor:
-        """The loss of the micro-batch at `index`, with each term and the rest at its own weight."""
-        present = {site: means[site].tensor for site in self.terms if site in means}
-        slopes, sites = self.recipe.slopes, self.recipe.sites
-        self.has_new_term |= any(site not in sites and not mean.tensor.stop_gradient for site, mean in means.items())
-        common = next(iter(self.terms.values())) if self._rest is None else self._rest
-        base = _entry(common, index)
-        corrections = [
-            _widened(mean) * (_entry(self.terms[site], index) - base) * slopes[site]
-            for site, mean in present.items()
-            if self.terms[site] is not common
-        ]
-        # With corrections the loss stays in at any weight, so that backward reaches all that it otherwise would.
-        return sum(corrections, _widened(loss) * base) if corrections else scaled(loss, base)
-
-
-def _entry(values: Shares, index: int) -> Tensor | float:
-    return values[index] if isinstance(values, paddle.Tensor) else float(values[index])
-
-
 def scaled(loss: Tensor, weight: Tensor | float) -> Tensor:
-    """A weight known to be zero cuts the loss off, since that of a micro-batch with no label may not be a number."""
-    loss = _widened(loss)
+    """Weight a loss. A weight known to be zero cuts it off, since that of a part with no label may not be a number."""
+    loss = _in_float32(loss)
     if isinstance(weight, paddle.Tensor) or weight != 0:
         return loss * weight
-    return paddle.zeros_like(loss) if loss.stop_gradient else differentiable_zeros(loss.shape, loss.dtype)
+    zeros = differentiable_zeros(loss.shape, loss.dtype)
+    zeros.stop_gradient = loss.stop_gradient
+    return zeros
 
 
-def _widened(loss: Tensor) -> Tensor:
-    """Half precision would round the weight."""
-    return loss.astype("float32") if loss.dtype in HALF else loss
+def _weight_at(weights: Shares, index: int) -> Tensor | float:
+    if isinstance(weights, paddle.Tensor):
+        on_device: Tensor = weights[index]
+        return on_device
+    return float(weights[index])
 
 
-def _give_the_same(names: list[str], counts: Counts, parts: Sequence[Rows]) -> bool:
-    found = [shares(counts, name, parts) for name in names]
+def _in_float32(loss: Tensor) -> Tensor:
+    if loss.dtype in HALF:  # it would round the weight
+        return loss.astype("float32")
+    return loss
+
+
+def _give_the_same_shares(by_row: RowCounts, counts: list[Count], parts: Sequence[Rows]) -> bool:
+    found = [shares(by_row, count, parts) for count in counts]
     return all(agree(other, found[0]) for other in found[1:])

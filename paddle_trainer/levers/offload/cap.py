@@ -12,9 +12,8 @@ When the device is nearly full, each of these is tried in turn:
 """
 
 import contextlib
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,12 @@ from typing import Any
 import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.compat import saved_tensors
+from paddle_trainer.compat import operators, saved_tensors
+from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.device import can_stop_caching, is_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
-from paddle_trainer.compat.operators import growing_operators_intercepted, product_bytes
 from paddle_trainer.compat.parallel import is_static
+from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
@@ -45,220 +45,261 @@ _SPARE = 0.05  # of the room for tensors
 
 @dataclass(frozen=True)
 class Ceiling:
+    """The memory that a pass must stay under."""
+
     bytes: float  # infinite on a device that does not tell its size
     overhead: int  # of those, what is not Paddle's: a CUDA context or, on a CPU, Python and its libraries
     is_budget: bool  # if not, it is all that there is, and the device itself says when it is full
 
 
-def _never() -> bool:
-    return False
+@dataclass
+class _CappedPass:
+    """What the cap knows of the current pass."""
+
+    trains: bool = False
+    promised: int = 0  # bytes of tensors that a forecast says will fit
+    tensors_before: int = 0
+    store: Store | None = None  # None if nothing may be offloaded
+    largest: int = 0  # tensor so far
+    largest_before: int = 0  # tensor of the pass before
+    safe_count: float = -math.inf  # while the allocator's count stays below this, there is room
+    is_full: bool = False  # with nothing left to move
+    has_released: bool = False  # the allocator's cache
 
 
 class Cap:
-    """For one run of training or evaluation."""
+    """Keeps the passes of one run of training or evaluation under a ceiling.
+
+    On a CPU, offloaded tensors go to a file in `folder`. `program_state` has other objects that outlive a pass. The
+    layers and tensors among them are never offloaded.
+    """
 
     def __init__(
-        self, model: Any, ceiling: Ceiling, *, folder: Path = Path(), program_state: Iterable[object] = ()
+        self, model: Any, ceiling: Ceiling, *, folder: Path = Path(), program_state: Collection[object] = ()
     ) -> None:
         if not isinstance(model, paddle.nn.Layer):  # a trainer
             model, folder, program_state = model.model, Path(model.args.output_dir), vars(model).values()
         self.offloader: Offloader | None = None  # of the last pass
-        self._model, self._folder, self._program_state = model, folder, program_state
+        self._model = model
         self._ceiling = ceiling
+        self._folder = folder
+        self._program_state = program_state
         self._recorder = get_recorder()
         self._device = self._recorder.device
-        self._count = (self._device.allocated() if self._device.is_cpu else self._device.reserved()).current
+        counter = self._device.allocated() if self._device.is_cpu else self._device.reserved()
+        self._count = counter.current
         self._tensors_at_start = (self._recorder.live_bytes() or 0) - self._recorder.tensor_count()
         self._nearly_full = ceiling.bytes * (1 - _SPARE) + ceiling.overhead * _SPARE
         self._is_static = is_static(model)
-        # Backward makes each gradient anew before it adds it.
         self._largest_parameter = max(map(bytes_of, model.parameters()), default=0)
-        self._largest = self._largest_before = 0  # tensors of this pass and of the one before
-        self._calm = 0.0  # below this count there is no need to look closer
-        self._trains = self._has_released = False  # in this pass
-        self._is_full = False  # with nothing left to move
-        self._promised = self._tensors_before_pass = 0
-        self._can_retreat: Callable[[], bool] = _never
-        self._failure: BaseException | None = None
-        self._store: Store | None = None
+        self._pass = _CappedPass()
+        self._retreats: list[Callable[[], bool]] = []
+        self._errors = ErrorRelay()
         self._uncached = Uncached(self._recorder)
 
     def has_room_for(self, size: int) -> bool:
-        """Once all activations have left."""
-        return (self._tensors_before_pass or self._tensors()) + size <= self._nearly_full
+        """Tell whether so many bytes would fit, once all activations have left."""
+        return (self._pass.tensors_before or self._tensors()) + size <= self._nearly_full
 
     def close(self) -> None:
         self._uncached.stop()
 
     @contextlib.contextmanager
     def holding(self, *, offloads: bool, trains: bool, promised: int = 0) -> Iterator[None]:
-        """Put it around a pass. A forecast has `promised` that so many bytes of tensors fit."""
+        """Keep one pass under the ceiling. A forecast may have `promised` that so many bytes of tensors fit."""
         if not (self.offloader and self.offloader.moved_bytes):
-            self.close()
-        self._largest_before, self._largest, self._tensors_before_pass = self._largest, 0, self._tensors()
-        self._trains = trains
-        self._calm, self._promised, self._failure = -math.inf, promised, None
-        self._is_full = self._has_released = False
+            self._uncached.stop()
+        self._pass = _CappedPass(trains, promised, self._tensors(), largest_before=self._pass.largest)
+        if offloads:
+            self._pass.store = self._new_store()
         # An offloader without a store moves nothing. Its hooks give us turns in backward, in which to trim the heap.
         trims_heap = self._device.is_cpu and trains and not promised
         self.offloader = None
         if (offloads or trims_heap) and saved_tensors.are_available():
-            self.offloader = Offloader(self._lasting_tensors, self._saved, self._make_room)
-        self._store = self._new_store() if offloads else None
-        try:
-            with contextlib.ExitStack() as stack:
-                if self.offloader:
-                    stack.enter_context(self.offloader.holding_saved_tensors())
-                if not self._is_static:
-                    stack.enter_context(growing_operators_intercepted(self._product, self._operator))
-                self._make_room()
-                yield
-        except Exception as error:
-            failure, self._failure = self._failure, None
-            if failure and str(failure) in str(error):  # Paddle wraps what a hook raises
-                raise failure.with_traceback(error.__traceback__) from None
-            raise
-        finally:
-            self._store, self._calm = None, math.inf  # a graph may outlive its pass
-            self._tensors_before_pass = 0
-            if self._has_released:  # the optimizer's step is not watched
-                self._release()
+            self.offloader = Offloader(self._lasting_tensors, self._on_save, self._make_room)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._end_pass)
+            stack.enter_context(self._errors.unwrapping())
+            if self.offloader:
+                stack.enter_context(self.offloader.holding_saved_tensors())
+            if not self._is_static:
+                self._subscribe(stack.enter_context(contextlib.closing(Subscriber(role=None))))
+            self._make_room()
+            yield
 
     @contextlib.contextmanager
     def retreating(self, is_possible: Callable[[], bool]) -> Iterator[None]:
-        """Inside, the caller catches `MemoryError` and does the work in a lighter way, for as long as it says so."""
-        outer, self._can_retreat = self._can_retreat, lambda: is_possible() or outer()
+        """Raise `MemoryError` early, while `is_possible` says that the caller would redo the work in a lighter way."""
+        self._retreats.append(is_possible)
         try:
             yield
         except Exception:
-            self._largest = self._largest_before = 0
-            self._calm = -math.inf
+            self._pass.largest = self._pass.largest_before = 0  # the lighter way makes smaller tensors
+            self._pass.safe_count = -math.inf
             raise
         finally:
-            self._can_retreat = outer
+            self._retreats.pop()
+
+    def explain(self) -> str:
+        """Say why a pass that has run out of memory could not be helped."""
+        text = (
+            "What is left cannot move: the weights, gradients and optimizer state, what the program itself holds, and "
+            "one operator's own tensors."
+        )
+        if self.offloader and self.offloader.moved_bytes:
+            return f"{format_bytes(self.offloader.moved_bytes)} of activations had been offloaded. {text}"
+        return text
+
+    def _end_pass(self) -> None:
+        self._pass.store = None
+        self._pass.safe_count = math.inf  # a graph may outlive its pass, and call us
+        self._pass.tensors_before = 0
+        if self._pass.has_released:  # the optimizer's step is not watched
+            self._release_cache()
 
     def _new_store(self) -> Store:
-        return FileStore(self._folder) if self._device.is_cpu else HostStore()
+        if self._device.is_cpu:
+            return FileStore(self._folder)
+        return HostStore()
 
-    def _lasting_tensors(self) -> Iterable[Tensor]:
-        held = [self._model, *self._program_state]
-        layers = [layer for each in held if isinstance(each, paddle.nn.Layer) for layer in tree(each)]
-        return [*tensors_of(layers), *(each for each in held if isinstance(each, paddle.Tensor))]
+    def _lasting_tensors(self) -> list[Tensor]:
+        tensors = []
+        for held in (self._model, *self._program_state):
+            if isinstance(held, paddle.nn.Layer):
+                tensors += tensors_of(tree(held))
+            elif isinstance(held, paddle.Tensor):
+                tensors.append(held)
+        return tensors
 
-    def _product(self, operator: Call, *args: object, **kwargs: object) -> object:
-        """Logits and attention scores are the largest tensors of most models, and their size is known beforehand."""
-        size = product_bytes(args, kwargs)
-        self._largest = max(self._largest, size)
+    # The turns that Python gets.
+
+    def _subscribe(self, subscriber: Subscriber) -> None:
+        for product in (operators.MATMUL, operators.LINEAR, operators.BMM):
+            product.add(subscriber, self._on_product)
+        operators.OTHER_GROWING.add(subscriber, self._on_operator)
+
+    def _on_product(self, operator: Call, *args: object, **kwargs: object) -> object:
+        """Make room beforehand. Logits and attention scores are the largest tensors of most models."""
+        size = operators.product_bytes(args, kwargs)
+        self._note_size(size)
         self._make_room(size)
-        return self._run(operator, args, kwargs)
+        return self._run_or_retry(operator, args, kwargs)
 
-    def _operator(self, operator: Call, *args: object, **kwargs: object) -> object:
-        result = self._run(operator, args, kwargs)
+    def _on_operator(self, operator: Call, *args: object, **kwargs: object) -> object:
+        result = self._run_or_retry(operator, args, kwargs)
         if isinstance(result, paddle.Tensor):
-            self._made(bytes_of(result))
+            self._note_size(bytes_of(result))
+            self._make_room()
         return result
 
-    def _run(self, operator: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _on_save(self, size: int) -> None:
+        if self._pass.is_full:  # now there is something to move
+            self._pass.safe_count = -math.inf
+        self._note_size(size)
+        self._make_room()
+
+    def _note_size(self, size: int) -> None:
+        self._pass.largest = max(self._pass.largest, size)
+
+    def _run_or_retry(self, operator: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Call an operator. If it runs out of memory, offload all that can move and call it once more."""
         try:
             return operator(*args, **kwargs)
         except Exception as error:
-            if not is_out_of_memory(error) or (self._failure and str(self._failure) in str(error)):
+            if not is_out_of_memory(error) or self._errors.has_caused(error):
                 raise
-            self._largest = max(self._largest, requested_bytes(error) or 0)
+            self._note_size(requested_bytes(error) or 0)
             # Under auto parallel, an operator may have exchanged its arguments with other ranks before it failed.
-            if any(each.is_dist() for each in tensors_in((args, kwargs))) or not self._offload(math.inf):
+            if any(tensor.is_dist() for tensor in tensors_in((args, kwargs))) or not self._offload(math.inf):
                 raise
         return operator(*args, **kwargs)
 
-    def _saved(self, size: int) -> None:
-        if self._is_full:  # now there is something to move
-            self._calm = -math.inf
-        self._made(size)
-
-    def _made(self, size: int) -> None:
-        self._largest = max(self._largest, size)
-        self._make_room()
+    # Making room.
 
     def _make_room(self, coming: int = 0) -> None:
-        """`coming` are the bytes that are about to be allocated."""
-        gradient = self._largest_parameter if self._trains else 0
-        needed = coming + _TEMPORARIES * max(self._largest, self._largest_before) + gradient
+        """Keep room for the `coming` bytes, and for what may be allocated before our next turn."""
+        current = self._pass
+        needed = coming + _TEMPORARIES * max(current.largest, current.largest_before)
+        if current.trains:  # backward makes each gradient anew before it adds it
+            needed += self._largest_parameter
         if self._device.is_cpu:  # a heap also grows while tensors only come and go, by up to so much in each turn
-            self._calm -= needed
-            if self._trains and not self.offloader:  # then backward gives us no turn in which to trim it
-                needed += min(max(self._tensors() - self._tensors_before_pass, 0), HEAP_BYTES)
-        if self._count() + needed <= self._calm or self._recorder.tensor_count() + coming <= self._promised:
+            current.safe_count -= needed
+            if current.trains and not self.offloader:  # then backward gives us no turn in which to trim it
+                needed += min(max(self._tensors() - current.tensors_before, 0), HEAP_BYTES)
+        if self._count() + needed <= current.safe_count or self._recorder.tensor_count() + coming <= current.promised:
             return
         try:
-            self._look_closer(coming, needed)
-        except (MemoryError, OSError) as failure:
-            self._failure = copy.copy(failure)  # without the traceback, whose frames hold tensors
+            self._free_memory(coming, needed)
+        except (MemoryError, OSError) as error:
+            self._errors.noted(error)
             raise
 
-    def _look_closer(self, coming: int, needed: int) -> None:
-        free = self._nearly_full - self._held()
+    def _free_memory(self, coming: int, needed: int) -> None:
+        free = self._free_bytes()
         if free < needed:
-            self._release()
-            free = self._nearly_full - self._held()
+            self._release_cache()
+            free = self._free_bytes()
         while free < needed and self._offload(needed - free):
-            free = self._nearly_full - self._held()
-        self._is_full = free < needed
-        if not self._is_full:
-            self._calm = self._count() + free
-            return
+            free = self._free_bytes()
+        self._pass.is_full = free < needed
+        if self._pass.is_full:
+            self._raise_or_go_on(coming, needed)
+        else:
+            self._pass.safe_count = self._count() + free
+
+    def _raise_or_go_on(self, coming: int, needed: int) -> None:
+        """Decide what happens when memory is nearly full, and nothing more can be freed."""
         self._stop_caching()
         tensors = self._tensors()
-        is_exceeded = self._ceiling.is_budget and tensors + coming > self._ceiling.bytes
+        if self._ceiling.is_budget and tensors + coming > self._ceiling.bytes:
+            raise self._out_of_memory(coming)
+        if not self._pass.largest:  # the pass has yet to make a tensor
+            self._pass.safe_count = -math.inf
+            return
         is_only_gaps = not self._device.is_cpu and tensors + needed <= self._nearly_full
-        if is_exceeded or (self._largest and not is_only_gaps and self._can_retreat()):
-            raise self._no_room(coming)
-        self._calm = self._count() + needed if self._largest else -math.inf  # nothing more can be done at this level
+        if not is_only_gaps and any(is_possible() for is_possible in self._retreats):
+            raise self._out_of_memory(coming)
+        self._pass.safe_count = self._count() + needed  # nothing more can be done at this level
 
     def _offload(self, size: float) -> bool:
-        if not (self.offloader and self._store):
+        if not (self.offloader and self._pass.store):
             return False
         self._stop_caching()
-        has_moved = self.offloader.move_oldest(size, self._store)
+        has_moved = self.offloader.move_oldest(size, self._pass.store)
         if has_moved:
-            self._release()
+            self._release_cache()
         return has_moved
 
-    def _held(self) -> int:
-        """What counts against the ceiling."""
-        return resident_bytes() if self._device.is_cpu else self._ceiling.overhead + self._count()
+    def _free_bytes(self) -> float:
+        if self._device.is_cpu:
+            return self._nearly_full - resident_bytes()
+        return self._nearly_full - self._ceiling.overhead - self._count()
 
     def _tensors(self) -> int:
-        """Likewise, if the allocator left no gaps."""
+        """Return what would count against the ceiling if the allocator left no gaps."""
         return self._ceiling.overhead + self._tensors_at_start + self._recorder.tensor_count()
 
-    def _release(self) -> None:
-        self._has_released = True
+    def _release_cache(self) -> None:
+        self._pass.has_released = True
         if self._device.is_cpu:
             trim_heap()
         elif is_caching():
             self._recorder.release_cache()
 
     def _stop_caching(self) -> None:
-        """A small tensor that is cut from a large free chunk would keep all of it from going back to the device."""
+        # A small tensor that is cut from a large free chunk would keep all of it from going back to the device.
         if not self._uncached.is_started and self._recorder.reserved and can_stop_caching():
             self._uncached.start()
 
-    def _no_room(self, coming: int) -> MemoryError:
+    def _out_of_memory(self, coming: int) -> MemoryError:
+        """Word the error as Paddle does, since a post-mortem reads it."""
         ceiling = self._ceiling
         device = "CPU" if self._device.is_cpu else self._device
         limit = "memory_budget is" if ceiling.is_budget else "there is room for"
-        request = f" Cannot allocate {coming} bytes more." if coming else ""
-        overhead = f", beside {format_bytes(ceiling.overhead)} that is not Paddle's" if ceiling.overhead else ""
-        return MemoryError(
-            f"Out of memory error on {device}: {limit} {format_bytes(ceiling.bytes)}, and tensors take "
-            f"{format_bytes(self._tensors() - ceiling.overhead)}{overhead}.{request}"
-        )
-
-    def explain(self) -> str:
-        """Why a pass that has run out of memory could not be helped."""
-        moved = self.offloader.moved_bytes if self.offloader else 0
-        offloaded = f"{format_bytes(moved)} of activations had been offloaded. " if moved else ""
-        return (
-            f"{offloaded}What is left cannot move: the weights, gradients and optimizer state, what the program "
-            "itself holds, and one operator's own tensors."
-        )
+        message = f"Out of memory error on {device}: {limit} {format_bytes(ceiling.bytes)}, and tensors take "
+        message += format_bytes(self._tensors() - ceiling.overhead)
+        if ceiling.overhead:
+            message += f", beside {format_bytes(ceiling.overhead)} that is not Paddle's"
+        if coming:
+            message += f". Cannot allocate {coming} bytes more"
+        return MemoryError(f"{message}.")

@@ -23,11 +23,13 @@ _HOST_SPARE = 0.05  # of the host's limit, left for the loader and for Python
 
 
 class Store(Protocol):
+    """Keeps copies of flat tensors off the device."""
+
     def put(self, flat: Tensor) -> Fetch: ...
 
 
 class HostStore:
-    """Raises before the host's tightest limit is reached, where the kernel would end the process without a word."""
+    """Keeps tensors in host memory. It raises before the host's limit, where the kernel would kill the process."""
 
     def put(self, flat: Tensor) -> Fetch:
         limit = host_limits()[0]
@@ -44,7 +46,7 @@ class HostStore:
 
 
 class FileStore:
-    """The file has no name, so the system deletes it when the process ends, however that happens."""
+    """Keeps tensors in a file with no name, which the system deletes when the process ends, however that happens."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -61,7 +63,9 @@ class FileStore:
 
     def put(self, flat: Tensor) -> Fetch:
         size = bytes_of(flat)
-        start = self._gaps[size].pop() if self._gaps[size] else self._length
+        start = self._length
+        if self._gaps[size]:
+            start = self._gaps[size].pop()
         try:
             self._transfer(io.FileIO.write, flat, start)
         except OSError as error:
@@ -79,10 +83,11 @@ class FileStore:
         return fetch
 
     def _transfer(self, move: Callable[[io.FileIO, memoryview], int | None], flat: Tensor, start: int) -> None:
-        """One system call moves at most 2 GiB."""
+        """Write or read all of a tensor. One system call moves at most 2 GiB."""
         if not self._own_file.is_open:
             raise RuntimeError("The program has closed the descriptor of the file of offloaded activations.")
-        file, left = io.FileIO(self._own_file.number, "r+", closefd=False), raw_bytes(flat)
+        file = io.FileIO(self._own_file.number, "r+", closefd=False)
+        left = raw_bytes(flat)
         file.seek(start)
         while left:
             count = move(file, left)
