@@ -1,4 +1,8 @@
-"""Walks the nested mappings and sequences that batches and outputs are made of."""
+"""Takes apart and rebuilds the nested mappings and sequences that batches and outputs are made of.
+
+Like a model, it goes through their own methods, and meets an array as often as it occurs. `objects.py` is for the
+program's other objects.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,29 +24,37 @@ _CONTAINERS = (dict, list, tuple, Mapping)
 
 
 def children(value: object) -> list[tuple[Any, Any]] | None:
-    """Pairs of key and item, or None if `value` is no container."""
+    """List a container's keys with their items, or return None for any other value."""
     if isinstance(value, Mapping):
         return list(value.items())
-    return list(enumerate(value)) if isinstance(value, list | tuple) else None
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    return None
 
 
 def rebuild(container: Nested, items: Sequence[object]) -> Nested:
-    """A container of the same kind and keys, with other items."""
+    """Make a container of the same kind and keys, with other items."""
     kind: Callable[..., Nested] = type(container)
     if not isinstance(container, Mapping):
-        return kind(*items) if hasattr(container, "_fields") else kind(items)
+        if hasattr(container, "_fields"):  # a named tuple
+            return kind(*items)
+        return kind(items)
     pairs = dict(zip(container, items, strict=True))
     try:
-        return kind(**pairs) if is_dataclass(container) else kind(pairs)  # a model's output is both
+        if is_dataclass(container):  # a model's output is both
+            return kind(**pairs)
+        return kind(pairs)
     except TypeError:  # a defaultdict, for one
         return cast(Nested, pairs)
 
 
 def leaves(value: object) -> Iterator[Any]:
+    """Yield all that is no container, depth first."""
     if isinstance(value, ARRAYS) or not isinstance(value, _CONTAINERS):
         yield value
         return
-    for item in value if isinstance(value, list | tuple) else value.values():
+    items = value if isinstance(value, list | tuple) else value.values()
+    for item in items:
         if isinstance(item, ARRAYS):  # most batches are flat, and this runs at every step
             yield item
         else:
@@ -50,14 +62,18 @@ def leaves(value: object) -> Iterator[Any]:
 
 
 def leaves_by_path(value: object, path: Path = ()) -> dict[Path, Any]:
-    """In the order of `leaves`, each under the keys that lead to it."""
-    if (pairs := children(value)) is None:
+    """Collect the leaves, in the order of `leaves`, each under the keys that lead to it."""
+    pairs = children(value)
+    if pairs is None:
         return {path: value}
-    return {found: leaf for key, item in pairs for found, leaf in leaves_by_path(item, (*path, key)).items()}
+    found = {}
+    for key, item in pairs:
+        found.update(leaves_by_path(item, (*path, key)))
+    return found
 
 
 def is_tensor(value: object) -> bool:
-    """Withheld logits pass `isinstance` for the user's code, but they have no values to count or to split."""
+    """Tell whether a value is a real tensor. The chunked loss's lazy logits pass `isinstance`, but have no values."""
     return issubclass(type(value), paddle.Tensor)
 
 
@@ -66,34 +82,40 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def with_tensors(value: Nested, tensors: Iterable[Array]) -> Nested:
-    """`value` with these in the place of its own."""
+    """Rebuild a value with these tensors in the place of its own."""
     remaining = iter(tensors)
     return map_leaves(lambda leaf: next(remaining) if is_tensor(leaf) else leaf, value)
 
 
 def map_leaves(function: Call, value: Nested) -> Nested:
-    if (pairs := children(value)) is None:
+    """Rebuild a value with the result of `function` in the place of each leaf."""
+    pairs = children(value)
+    if pairs is None:
         return cast(Nested, function(value))
     return rebuild(value, [map_leaves(function, item) for _, item in pairs])
 
 
 def copied(value: Nested) -> Nested:
-    """New containers, with the same leaves."""
+    """Copy the containers, and share the leaves."""
     return map_leaves(lambda leaf: leaf, value)
 
 
 def has_rows(value: object) -> bool:
+    """Tell whether a value is an array with a first axis."""
     return isinstance(value, ARRAYS) and value.ndim > 0
 
 
 def on_host(array: Any) -> Any:
+    """Convert a tensor to a numpy array. A numpy array is returned as it is."""
     if isinstance(array, np.ndarray):
         return array
-    return (array.astype("float32") if array.dtype == paddle.bfloat16 else array).numpy()
+    if array.dtype == paddle.bfloat16:  # numpy has no such type
+        array = array.astype("float32")
+    return array.numpy()
 
 
 def read_together(value: object) -> Any:
-    """The same nesting, with each tensor as a float32 array. It waits for the device once, or not at all."""
+    """Rebuild a value with each tensor as a float32 array. It waits for the device once, or not at all."""
     tensors = list(tensors_in(value))
     if not tensors:
         return value
@@ -103,7 +125,7 @@ def read_together(value: object) -> Any:
 
 
 def select(array: Any, indices: Sequence[int] | NDArray[np.intp]) -> Any:
-    """Some entries of the first axis."""
+    """Take some entries of an array's first axis."""
     if isinstance(indices, range):
         return array[indices.start : indices.stop]
     if isinstance(array, np.ndarray):

@@ -2,114 +2,119 @@
 
 import sys
 import time
-import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import CO_OPTIMIZED
-from itertools import islice
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+from paddle_trainer.authorship import PLUMBING_AUTHORS, author_of_frame
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.capture.meter import Level, Meter
-from paddle_trainer.capture.objects import drop_copied_locals, is_blamed, reads_own_locals, variables_of
 from paddle_trainer.capture.source import Sources
+from paddle_trainer.capture.variables import drop_copied_locals, reads_own_locals, variables_of
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.tensors import after_release, forget_release
+from paddle_trainer.compat.tensors import MemoryRange, ReleaseWatch
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import is_tensor
-from paddle_trainer.protocols import Tensor
-from paddle_trainer.runtime.signals import native_callback
+from paddle_trainer.objects import Walker, few_values_of
 from paddle_trainer.trace.records import Line
+from paddle_trainer.trace.wrappers import is_wrapper
 from paddle_trainer.units import SECOND
 
-Place = tuple[CodeType, int, str]  # with the layer that was running
-_PROBE = "_paddle_trainer_line"
-_MOST_ITEMS = 16  # of a tuple, list or dict, among which tensors are looked for
+_MOST_ITEMS = 16  # of a tuple, list or dict, among which tensors are sought
+_MAX_DEPTH = 2  # of such containers
 _MOST_LINES = 1000
 _MONITORING_TOOLS = 6
-_LONGEST = 10 * SECOND
+_LONGEST = 10 * SECOND  # that following the lines may take
 
 
-def _is_traced_already() -> bool:
-    monitoring = getattr(sys, "monitoring", None)
-    tools = map(monitoring.get_tool, range(_MONITORING_TOOLS)) if monitoring else ()
-    return bool(sys.gettrace() or sys.getprofile() or any(tools))
+class _RunningLine(NamedTuple):
+    code: CodeType
+    number: int
+    layer: str
 
 
 class LineProfile:
-    """Each change of the live bytes is charged to the line that was running.
+    """Charges each change of the live bytes to the line that was running.
 
     That alone would charge `x = f(x)` nothing, and the line before it for a tensor that is gone. So the tensors in each
     frame's variables are watched, and one that is freed is credited to the line that made it.
     """
 
-    def __init__(self, meter: Meter, device: Device, count: Callable[[], int], layer: Callable[[], str]) -> None:
-        """`count` gives the live bytes that may be activations, and `layer` the name of the one that is running."""
-        self.spent = 0  # nanoseconds of our own
+    def __init__(
+        self, meter: Meter, device: Device, count_live: Callable[[], int], running_layer: Callable[[], str]
+    ) -> None:
+        """`count_live` gives the bytes that may be activations, and `running_layer` the name of a layer."""
+        self.overhead = 0  # nanoseconds
         self.peak = 0
-        self.obstacle: str | None = None
-        self._meter, self._device, self._count, self._layer = meter, device, count, layer
-        self._held: Counter[Place] = Counter()
-        self._at_peak: Counter[Place] = Counter()
-        self._place: Place | None = None
-        self._frames: dict[int, str] = {}  # the layers of those that are running
-        self._makers: dict[int, Place] = {}  # by address
-        self._watched: dict[int, weakref.ref[Tensor]] = {}
-        self._level: Level | None = None
-        self._live = self._unclaimed = 0
-        self._unsettled: tuple[int, int] | None = None  # the address and size of a tensor that is being released
+        self.obstacle: str | None = None  # completes "Lines are not measured ..."
+        self._meter = meter
+        self._device = device
+        self._count_live = count_live
+        self._running_layer = running_layer
+        self._held: Counter[_RunningLine] = Counter()
+        self._held_at_peak: Counter[_RunningLine] = Counter()
+        self._line: _RunningLine | None = None
+        self._layer_of_frame: dict[int, str] = {}
+        self._maker_of_address: dict[int, _RunningLine] = {}
+        self._watched = ReleaseWatch("_paddle_trainer_line")
+        self._being_released: MemoryRange | None = None
+        self._level: Level | None = None  # open while lines are followed
+        self._live = 0
+        self._unclaimed = 0  # bytes that the current line has allocated, and no watched tensor explains
 
     def start(self) -> None:
+        """Follow the lines of the running frames, and of those that they call."""
         if self._level is None and _is_traced_already():
             self.obstacle = "while a debugger, a profiler or coverage is tracing"
         if self._level or self.obstacle:
             return
-        self._level, self._live = self._meter.open(), self._count()
-        running = list(_followed(sys._getframe(1)))
-        for frame in running:
-            self._frames.setdefault(id(frame), self._layer())
-            self._place = None
+        self._level = self._meter.open()
+        self._live = self._count_live()
+        self._line = None
+        for frame in _followed_frames(sys._getframe(1)):
+            self._layer_of_frame.setdefault(id(frame), self._running_layer())
             self._watch_variables(frame)
-            frame.f_trace = self._hear
-        self._move_to(running[0] if running else None)
-        sys.settrace(self._hear)
+            frame.f_trace = self._trace
+        self._move_to(sys._getframe(1))
+        sys.settrace(self._trace)
 
     def stop(self) -> None:
         if self._level is None:
             return
-        if sys.gettrace() == self._hear:
+        if sys.gettrace() == self._trace:
             sys.settrace(None)
         else:  # Python also stops tracing when a signal's handler raises in it
             self.obstacle = self.obstacle or "in a pass that a debugger or a signal has interrupted"
         self._charge()
         level, self._level = self._level, None
         self._meter.close(level)
-        for frame in _followed(sys._getframe(1)):
-            if frame.f_trace == self._hear:
+        for frame in _followed_frames(sys._getframe(1)):
+            if frame.f_trace == self._trace:
                 frame.f_trace = None
                 drop_copied_locals(frame)
 
     def close(self) -> None:
         self.stop()
-        for reference in list(self._watched.values()):
-            forget_release(reference(), _PROBE)
-        self._watched.clear()
+        self._watched.close()
 
     def discount(self, size: int) -> None:
-        """For bytes that turn out to be no activations."""
-        for place, _ in self._held.most_common(1):
-            self._held[place] -= size
+        """Take bytes that turn out to be no activations from the line that holds most."""
+        for line, _ in self._held.most_common(1):
+            self._held[line] -= size
 
-    def _hear(self, frame: FrameType, event: str, value: object) -> Any:
-        if self._level is None or (event == "call" and not _is_followed(frame.f_code)):
+    def _trace(self, frame: FrameType, event: str, value: object) -> Any:
+        """Receive an event of `sys.settrace`."""
+        if self._level is None or (event == "call" and not _is_followed(frame)):
             return None
         self._follow(frame, event, value)
         # Python now writes its copy of the variables back. A stale one would undo what another thread, or a signal's
         # handler, has assigned to a shared variable meanwhile. No call may come after this, since they could run in it.
-        _ = frame.f_locals if frame.f_code.co_flags & CO_OPTIMIZED else None
-        return self._hear
+        if frame.f_code.co_flags & CO_OPTIMIZED:
+            _ = frame.f_locals
+        return self._trace
 
     @harmless
     def _follow(self, frame: FrameType, event: str, value: object) -> None:
@@ -117,73 +122,76 @@ class LineProfile:
         self._charge()
         self._watch_variables(frame)
         if event == "call":
-            self._frames[id(frame)] = self._layer()
+            self._layer_of_frame[id(frame)] = self._running_layer()
         if event == "return":
-            self._watch([value])
+            self._watch_tensors_in([value])
+            self._move_to(frame.f_back)
+        else:
+            self._move_to(frame)
         self._unclaimed = 0
-        self._move_to(next(_followed(frame.f_back), None) if event == "return" else frame)
-        self.spent += time.perf_counter_ns() - started
-        if self.spent > _LONGEST:
+        self.overhead += time.perf_counter_ns() - started
+        if self.overhead > _LONGEST:
             self.obstacle = "in a pass that runs too many of them"
             sys.settrace(None)
 
-    def _move_to(self, frame: FrameType | None) -> None:
-        self._place = frame and (frame.f_code, frame.f_lineno or 0, self._frames.get(id(frame), ""))
+    def _move_to(self, innermost: FrameType | None) -> None:
+        """Make the line of the innermost followed frame the current one."""
+        frame = next(_followed_frames(innermost), None)
+        if frame is None:
+            self._line = None
+        else:
+            self._line = _RunningLine(frame.f_code, frame.f_lineno or 0, self._layer_of_frame.get(id(frame), ""))
 
     def _charge(self) -> None:
+        """Charge the current line with what has changed since the last charge."""
         if self._level is None:
             return
-        self._settle()
-        ended, self._level = self._level, self._meter.switch(self._level)
-        change = self._change()
-        if self._place is None:
+        self._credit_release()
+        ended = self._level
+        self._level = self._meter.switch(ended)
+        live_before = self._live
+        self._live = self._count_live()
+        if self._line is None:
             return
-        self._held[self._place] += change
-        self._unclaimed += max(change + ended.peak - ended.end, 0)
+        change = self._live - live_before
+        temporaries = ended.peak - ended.end
+        self._held[self._line] += change
+        self._unclaimed += max(change + temporaries, 0)
         if ended.peak > self.peak:
-            self.peak, self._at_peak = ended.peak, self._held.copy()
-            self._at_peak[self._place] += ended.peak - ended.end
-
-    def _change(self) -> int:
-        before, self._live = self._live, self._count()
-        return self._live - before
+            self.peak = ended.peak
+            self._held_at_peak = self._held.copy()
+            self._held_at_peak[self._line] += temporaries
 
     def _watch_variables(self, frame: FrameType) -> None:
-        self._watch(list(variables_of(frame).values()))
+        self._watch_tensors_in(list(variables_of(frame).values()))
 
-    def _watch(self, values: Iterable[object]) -> None:
-        for tensor in _tensors_among(values):
-            if id(tensor) in self._watched or tensor.persistable:
+    def _watch_tensors_in(self, values: list[Any]) -> None:
+        for value in Walker().walk(values, partial(few_values_of, most=_MOST_ITEMS), max_depth=_MAX_DEPTH):
+            if not is_tensor(value) or value in self._watched or value.persistable:
                 continue
-            address, size = allocation_of(tensor, self._device)
-            if self._place and 0 < size <= self._unclaimed:  # or else it is a view, or older than the pass
-                self._makers[address] = self._place
-                self._unclaimed -= size
-            self._watched[id(tensor)] = weakref.ref(tensor, partial(self._before_release, id(tensor), address, size))
-            after_release(tensor, _PROBE, self._after_release)
+            memory = allocation_of(value, self._device)
+            if self._line and 0 < memory.size <= self._unclaimed:  # or else it is a view, or older than the pass
+                self._maker_of_address[memory.address] = self._line
+                self._unclaimed -= memory.size
+            self._watched.add(value, before=partial(self._before_release, memory), after=self._credit_release)
 
-    @native_callback
-    def _before_release(self, identity: int, address: int, size: int, _: object) -> None:
-        self._watched.pop(identity, None)
+    def _before_release(self, memory: MemoryRange) -> None:
         if self._level:
             self._charge()
-            self._unsettled = address, size
+            self._being_released = memory
 
-    @native_callback
-    def _after_release(self) -> None:
-        self._settle()
-
-    def _settle(self) -> None:
-        """The graph may hold a tensor's memory for longer than Python does."""
-        unsettled, self._unsettled = self._unsettled, None
-        if self._level and unsettled and 0 < (size := unsettled[1]) <= self._live - self._count():
-            self._live -= size
-            if maker := self._makers.pop(unsettled[0], None):
-                self._held[maker] -= size
+    def _credit_release(self) -> None:
+        """Credit a released tensor to the line that made it, unless the graph still holds its memory."""
+        memory, self._being_released = self._being_released, None
+        if self._level and memory and 0 < memory.size <= self._live - self._count_live():
+            self._live -= memory.size
+            maker = self._maker_of_address.pop(memory.address, None)
+            if maker:
+                self._held[maker] -= memory.size
 
     def lines(self, *, at_peak: bool) -> list[Line]:
-        """Those of the highest moment, or else of the end. The largest come first."""
-        held = _without_debts(self._at_peak if at_peak else self._held)
+        """List the lines that held memory at the highest moment, or else at the end. The largest come first."""
+        held = _without_debts(self._held_at_peak if at_peak else self._held)
         sources = Sources()
         return [
             Line(
@@ -199,44 +207,44 @@ class LineProfile:
         ]
 
 
-def _without_debts(held: Counter[Place]) -> Counter[Place]:
-    """A line that freed what we did not see being made pays with the lines before it, the latest first."""
-    settled: Counter[Place] = Counter()
-    for place, size in held.items():
-        settled[place] = max(size, 0)
+def _without_debts(held: Counter[_RunningLine]) -> Counter[_RunningLine]:
+    """Let a line that freed what we did not see being made pay with the lines before it, the latest first."""
+    settled: Counter[_RunningLine] = Counter()
+    for line, size in held.items():
+        settled[line] = max(size, 0)
         debt = -size
-        for earlier in reversed(settled) if debt > 0 else ():
+        for earlier in reversed(settled):
+            if debt <= 0:
+                break
             paid = min(debt, settled[earlier])
             settled[earlier] -= paid
             debt -= paid
     return settled
 
 
-def _is_followed(code: CodeType) -> bool:
-    return is_blamed(code) and not (reads_own_locals(code) or _has_namesakes(code))
+def _is_traced_already() -> bool:
+    if sys.gettrace() or sys.getprofile():
+        return True
+    monitoring = getattr(sys, "monitoring", None)  # from Python 3.12
+    return monitoring is not None and any(map(monitoring.get_tool, range(_MONITORING_TOOLS)))
+
+
+def _is_followed(frame: FrameType) -> bool:
+    """Tell whether a function's lines are charged with what they allocate. If not, its caller's line is."""
+    code = frame.f_code
+    if author_of_frame(frame) in PLUMBING_AUTHORS or is_wrapper(code):
+        return False
+    return not (reads_own_locals(code) or _has_namesakes(code))
 
 
 def _has_namesakes(code: CodeType) -> bool:
-    """From Python 3.12, a comprehension's variable and a closure's. Tracing would give both the value of one."""
+    """Tell whether a comprehension's variable is named like a closure's. Python 3.12's tracing would mix them up."""
     return any(name in code.co_varnames or name in code.co_cellvars for name in code.co_freevars)
 
 
-def _followed(frame: FrameType | None) -> Iterator[FrameType]:
-    """From this one outwards."""
+def _followed_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the frames whose lines are charged, from this one outwards."""
     while frame:
-        if _is_followed(frame.f_code):
+        if _is_followed(frame):
             yield frame
         frame = frame.f_back
-
-
-def _tensors_among(values: Iterable[Any], depth: int = 2) -> Iterator[Tensor]:
-    """It calls no method that the program could have overridden."""
-    for value in values:
-        kind = type(value)
-        if is_tensor(value):
-            yield value
-        elif depth and issubclass(kind, dict):
-            yield from _tensors_among(list(islice(dict.values(value), _MOST_ITEMS)), depth - 1)
-        elif depth and issubclass(kind, list | tuple):
-            items = list.__reversed__(value) if issubclass(kind, list) else tuple.__iter__(value)
-            yield from _tensors_among(list(islice(items, _MOST_ITEMS)), depth - 1)

@@ -1,59 +1,68 @@
 """Counts a model's parameters."""
 
 import math
-from collections.abc import Iterable
 
+from paddle_trainer.compat.layer_state import stage_count_of, stage_of
 from paddle_trainer.compat.parallel import pipeline_of, shared_with_earlier_stages
+from paddle_trainer.compat.tensors import local_part
 from paddle_trainer.protocols import Layer, Tensor
 from paddle_trainer.trace.records import ModelPart
 
 
-def _distinct(model: Layer) -> Iterable[Tensor]:
-    """Weights are tied by sharing a parameter or, more rarely, by two parameters sharing their memory."""
-    by_storage = {}
+def _distinct_parameters(model: Layer, only_trainable: bool = False) -> list[Tensor]:
+    """List the parameters, tied ones once. Weights are tied by sharing a parameter or, more rarely, its memory."""
+    by_memory: dict[object, Tensor] = {}
     for parameter in model.parameters():
-        address = parameter.data_ptr() if parameter._is_initialized() and parameter.is_dense() else 0
-        by_storage[(address, math.prod(parameter.shape)) if address else id(parameter)] = parameter
-    return by_storage.values()
+        if local_part(parameter) is parameter and parameter.data_ptr():
+            by_memory[parameter.data_ptr(), math.prod(parameter.shape)] = parameter
+        else:
+            by_memory[id(parameter)] = parameter
+    return [parameter for parameter in by_memory.values() if not (only_trainable and parameter.stop_gradient)]
 
 
 def get_num_params(model: Layer, only_trainable: bool = False) -> int:
-    """Tied ones count once. Under tensor or pipeline parallel, the model holds only this rank's part."""
-    return sum(math.prod(p.shape) for p in _distinct(model) if not (only_trainable and p.stop_gradient))
+    """Count a model's parameters, tied ones once. Under tensor or pipeline parallel that is this rank's part."""
+    return sum(math.prod(parameter.shape) for parameter in _distinct_parameters(model, only_trainable))
 
 
 def parameter_bytes(model: Layer, only_trainable: bool = False) -> int:
-    return sum(
-        math.prod(p.shape) * p.element_size() for p in _distinct(model) if not (only_trainable and p.stop_gradient)
-    )
+    parameters = _distinct_parameters(model, only_trainable)
+    return sum(math.prod(parameter.shape) * parameter.element_size() for parameter in parameters)
 
 
 def model_part(model: Layer, tensor_degree: int) -> ModelPart | None:
-    """None if this rank holds the whole model. No rank can count another's pipeline stage, which it never builds."""
+    """Count this rank's pipeline stage over all its tensor parallel ranks. None if this rank holds the whole model.
+
+    No rank can count another's stage, which it never builds.
+    """
     pipeline = pipeline_of(model)
     if pipeline is None and tensor_degree == 1:
         return None
-    borrowed = set() if pipeline is None else {id(weight) for weight in shared_with_earlier_stages(pipeline)}
-    sizes = [
-        (p, math.prod(p.shape) * (tensor_degree if getattr(p, "is_distributed", False) else 1))
-        for p in _distinct(model)
-        if id(p) not in borrowed
-    ]
+    stage, stages = 0, 1
+    borrowed = set()
+    if pipeline is not None:
+        stage, stages = stage_of(pipeline), stage_count_of(pipeline)
+        borrowed = {id(weight) for weight in shared_with_earlier_stages(pipeline)}
+    total = trainable = total_bytes = 0
+    for parameter in _distinct_parameters(model):
+        if id(parameter) in borrowed:
+            continue
+        count = math.prod(parameter.shape)
+        if getattr(parameter, "is_distributed", False):
+            count *= tensor_degree
+        total += count
+        total_bytes += count * parameter.element_size()
+        if not parameter.stop_gradient:
+            trainable += count
     return ModelPart(
-        stage=0 if pipeline is None else pipeline._stage_id,
-        stages=1 if pipeline is None else pipeline._num_stages,
-        parameters=sum(size for _, size in sizes),
-        trainable_parameters=sum(size for p, size in sizes if not p.stop_gradient),
-        parameter_bytes=sum(size * p.element_size() for p, size in sizes),
+        stage=stage, stages=stages, parameters=total, trainable_parameters=trainable, parameter_bytes=total_bytes
     )
 
 
 def model_name(model: Layer) -> str:
-    """Its class, with the class of the model inside for an adapter: "LoRAModel(LlamaForCausalLM)"."""
+    """Name a model by its class. An adapter's name includes the model inside: "LoRAModel(LlamaForCausalLM)"."""
     children = dict(model.named_children())
     name = type(model).__name__
-    return (
-        f"{name}({type(children['model']).__name__})"
-        if name.endswith("Model") and list(children) == ["model"]
-        else name
-    )
+    if name.endswith("Model") and list(children) == ["model"]:
+        return f"{name}({type(children['model']).__name__})"
+    return name

@@ -1,79 +1,85 @@
-"""Source lines without their string literals and comments."""
+"""Reads source lines without their string literals and comments."""
 
 import contextlib
 import linecache
 import re
 import tokenize
 from collections import defaultdict
-from collections.abc import Iterator
+from typing import NamedTuple
 
 from paddle_trainer.trace.privacy import LITERAL
 
-Span = tuple[tuple[int, int], tuple[int, int], str]  # a start and an end, as line and column, and what stands in for it
-_LONGEST = 160
+_LONGEST_LINE = 160
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
+class _Cut(NamedTuple):
+    """The columns of one line that a literal or a comment covers."""
+
+    start: int
+    end: int
+    replacement: str
+
+
 class Sources:
-    """A line alone does not show that it lies inside a string, so each file is read from its start, once."""
+    """Some source files. A line alone does not show that it lies inside a string, so each file is read whole."""
 
     def __init__(self) -> None:
-        self._files: dict[str, _File] = {}
+        self._lines: dict[str, list[str]] = {}  # by file
 
     def line(self, file: str, number: int) -> str:
-        """Empty if the file has gone, or is not Python as far as that line."""
-        if file not in self._files:
-            self._files[file] = _File(linecache.getlines(file))
-        text = self._files[file].line(number)[:_LONGEST]
-        is_cut_in_a_literal = text.count('"') % 2
-        return text.rpartition('"')[0] if is_cut_in_a_literal else text
-
-
-class _File:
-    def __init__(self, lines: list[str]) -> None:
-        self._lines = lines
-        self._spans = _spans(lines)
-        self._read_to = 0  # the line in which the latest span begins
-        self._cuts: defaultdict[int, list[tuple[int, int | None, str]]] = defaultdict(list)  # by line
-
-    def line(self, number: int) -> str:
-        self._read_past(number)
-        if not 0 < number < self._read_to or number > len(self._lines):
+        """Return a line's code. It is empty if the file has gone, or is not Python as far as that line."""
+        if file not in self._lines:
+            self._lines[file] = _without_text(linecache.getlines(file))
+        lines = self._lines[file]
+        if not 0 < number <= len(lines):
             return ""
-        text = self._lines[number - 1]
-        for start, end, stand_in in reversed(self._cuts[number]):
-            text = text[:start] + stand_in + (text[end:] if end else "")
-        return text.strip()
-
-    def _read_past(self, number: int) -> None:
-        if self._read_to > number:
-            return
-        for (first, start), (last, end), stand_in in self._spans:
-            self._read_to = first
-            for line in range(first, last + 1) if (first, start) != (last, end) else ():
-                self._cuts[line].append((start if line == first else 0, end if line == last else None, stand_in))
-            if first > number:
-                return
+        text = lines[number - 1][:_LONGEST_LINE]
+        if text.count('"') % 2:  # it is cut inside a literal
+            return text.rpartition('"')[0]
+        return text
 
 
-def _spans(lines: list[str]) -> Iterator[Span]:
-    """Literals and comments, and an empty span after each line of code. They stop where the text is not Python."""
-    opened: list[tuple[int, int]] = []  # from Python 3.12 an f-string comes in pieces, and may hold others
+def _without_text(lines: list[str]) -> list[str]:
+    """Remove the literals and comments from a file's lines. The result ends where the file stops being Python."""
+    cuts: defaultdict[int, list[_Cut]] = defaultdict(list)  # by line number
+    open_strings: list[tuple[int, int]] = []  # from Python 3.12 an f-string comes in pieces, and may hold others
+    lines_of_python = 0
     in_ascii = (_NOT_ASCII.sub("x", line) for line in lines)  # or else early releases of 3.12 miscount the columns
     with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):
         for token in tokenize.generate_tokens(in_ascii.__next__):
             kind = tokenize.tok_name[token.type]
             if kind == "ERRORTOKEN":
-                return
+                break
+            start = token.start
             if kind.endswith("STRING_START"):
-                opened.append(token.start)
-                continue
-            start = opened.pop() if kind.endswith("STRING_END") else token.start
-            if opened:
+                open_strings.append(start)
+            elif kind.endswith("STRING_END"):
+                start = open_strings.pop()
+            if open_strings:
                 continue
             if "STRING" in kind:
-                yield start, token.end, LITERAL
+                _add_cuts(cuts, lines, start, token.end, LITERAL)
             elif kind == "COMMENT":
-                yield start, token.end, ""
+                _add_cuts(cuts, lines, start, token.end, "")
             elif kind in ("NEWLINE", "NL"):
-                yield (start[0] + 1, 0), (start[0] + 1, 0), ""
+                lines_of_python = start[0]
+    return [_apply_cuts(line, cuts[number]) for number, line in enumerate(lines[:lines_of_python], 1)]
+
+
+def _add_cuts(
+    cuts: dict[int, list[_Cut]], lines: list[str], start: tuple[int, int], end: tuple[int, int], replacement: str
+) -> None:
+    """Cover a token, which may span several lines. Its start and its end are each a line and a column."""
+    first_line, column = start
+    last_line, last_column = end
+    for number in range(first_line, last_line):
+        cuts[number].append(_Cut(column, len(lines[number - 1]), replacement))
+        column = 0
+    cuts[last_line].append(_Cut(column, last_column, replacement))
+
+
+def _apply_cuts(line: str, cuts: list[_Cut]) -> str:
+    for cut in reversed(cuts):
+        line = line[: cut.start] + cut.replacement + line[cut.end :]
+    return line.strip()

@@ -1,28 +1,96 @@
-"""What Paddle lets us see inside: a tensor's release, the graph behind it, and the layers below a layer."""
+"""Reads what Paddle does not publish of a tensor: its memory, its release and its graph. It also lists layers."""
 
+import math
+import weakref
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import paddle
+
+from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.objects import Walker
 from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.runtime.signals import native_callback
+
+_FEATURE = "counting the memory of tensors"
+_IS_INITIALIZED = PrivateName("paddle:Tensor._is_initialized", _FEATURE)
+_OFFSET = PrivateName("paddle:Tensor._offset", _FEATURE)
+_HOLDER_SIZE = PrivateName("paddle:Tensor._holder_size", _FEATURE)  # from Paddle 3
+_LOCAL_VALUE = PrivateName("paddle:Tensor._local_value", "counting the memory of tensors under auto parallel")
+_ADDRESS_OF_ROWS = PrivateAttribute("_ptr", "counting the memory of sparse gradients")
+
+
+class MemoryRange(NamedTuple):
+    address: int
+    size: int
+
+
+def local_part(tensor: Tensor | None) -> Tensor | None:
+    """Return the tensor itself or, under auto parallel, this rank's piece. None if it is freed, or COO or CSR."""
+    if tensor is None or not _IS_INITIALIZED.value(tensor):
+        return None
+    if tensor.is_dense() or tensor.is_selected_rows():
+        return tensor
+    if tensor.is_dist():
+        return local_part(_LOCAL_VALUE.value(tensor))
+    return None
+
+
+def allocated_range(tensor: Tensor) -> MemoryRange:
+    """Locate the allocation behind a `local_part`. Views and fused buffers share one, and a device rounds it up."""
+    if tensor.is_dense() and _HOLDER_SIZE.exists:
+        return MemoryRange(tensor.data_ptr() - _OFFSET.value(tensor), _HOLDER_SIZE.value(tensor))
+    return element_range(tensor)
+
+
+def element_range(tensor: Tensor) -> MemoryRange:
+    """Locate the elements of a `local_part`, without the rest of its allocation."""
+    if tensor.is_dense():
+        return MemoryRange(tensor.data_ptr(), math.prod(tensor.shape) * tensor.element_size())
+    rows = tensor.get_selected_rows().get_tensor()  # the gradient of a sparse embedding
+    return MemoryRange(_ADDRESS_OF_ROWS.of(rows)(), math.prod(rows.shape()) * tensor.element_size())
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "trainable")  # their class is not public in Paddle 2
+
+
+class ReleaseWatch:
+    """Calls back just before and just after the memory of a watched tensor is released. It keeps no tensor alive."""
+
+    def __init__(self, attribute: str) -> None:
+        """`attribute` is set on each watched tensor, so two watches need two names."""
+        self._attribute = attribute
+        self._watched: dict[int, weakref.ref[Tensor]] = {}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._watched
+
+    def add(self, tensor: Tensor, before: Callable[[], object], after: Callable[[], object] | None) -> None:
+        """Watch a tensor. Paddle 2 never calls `after`, and `close` calls it though nothing is released."""
+        self._watched[id(tensor)] = weakref.ref(tensor, partial(self._release, id(tensor), before))
+        if after is not None and hasattr(tensor, "__dict__"):  # Paddle 3 drops attributes just after the memory
+            setattr(tensor, self._attribute, _Finalizer(after))
+
+    @native_callback
+    def _release(self, identity: int, before: Callable[[], object], _: object) -> None:
+        self._watched.pop(identity, None)
+        before()
+
+    def close(self) -> None:
+        for reference in list(self._watched.values()):
+            getattr(reference(), "__dict__", {}).pop(self._attribute, None)
+        self._watched.clear()
 
 
 class _Finalizer:
     def __init__(self, action: Callable[[], object]) -> None:
         self._action = action
 
+    @native_callback
     def __del__(self) -> None:
         self._action()
-
-
-def after_release(tensor: Tensor, key: str, action: Callable[[], object]) -> None:
-    """Paddle 3 drops a tensor's attributes just after its memory. Before that it has none, and nothing is done."""
-    if hasattr(tensor, "__dict__"):
-        setattr(tensor, key, _Finalizer(action))
-
-
-def forget_release(tensor: Tensor | None, key: str) -> None:
-    """The action runs once more."""
-    getattr(tensor, "__dict__", {}).pop(key, None)
 
 
 def has_graph(tensor: Tensor) -> bool:
@@ -30,22 +98,30 @@ def has_graph(tensor: Tensor) -> bool:
 
 
 def graph_size(tensor: Any, most: int) -> int:
-    """Its nodes, as far as `most`."""
-    nodes, seen = [tensor.grad_fn], set[int]()
-    while nodes and len(seen) < most:
-        node = nodes.pop()
-        if node is not None and node.node_ptr() not in seen:
-            seen.add(node.node_ptr())
-            nodes += node.next_functions
-    return len(seen)
+    """Count the nodes of the graph behind a tensor, following at most so many edges."""
+    if tensor.grad_fn is None:
+        return 0
+    walker = Walker(identity=lambda node: node.node_ptr())
+    return sum(1 for _ in walker.walk([tensor.grad_fn], _next_nodes, most_objects=most))
+
+
+def _next_nodes(node: Any) -> list[Any]:
+    return [each for each in node.next_functions if each is not None]
 
 
 def tree(layer: Layer) -> list[Layer]:
-    """The layer and all below it, each once. `sublayers` is slower, may be overridden, and fails when half built."""
-    found = {id(layer): layer}
-    layers = [layer]
-    for parent in layers:
-        for child in parent._sub_layers.values():
-            if child is not None and id(child) not in found:
-                layers.append(found.setdefault(id(child), child))
-    return layers
+    """List a layer and all below it, each once. `sublayers` is slower, may be overridden, and fails when half built."""
+    return list(Walker().walk([layer], sublayers_of))
+
+
+def sublayers_of(layer: Layer) -> list[Layer]:
+    """List the layers directly below a layer, past any override."""
+    return [sublayer for _, sublayer in paddle.nn.Layer.named_children(layer)]
+
+
+def has_parameters(layer: Layer) -> bool:
+    """Tell whether a layer, or any below it, has a parameter. It stops at the first, and runs no override."""
+    for each in Walker().walk([layer], sublayers_of):
+        if next(paddle.nn.Layer.named_parameters(each, include_sublayers=False), None) is not None:
+            return True
+    return False

@@ -1,6 +1,7 @@
-"""Searches for the holder of a leak: only on suspicion, and only a few times."""
+"""Searches for the holder of a leak, in this process or in a loader's worker, and for the holders at an OOM."""
 
 import contextlib
+import functools
 import mmap
 import os
 import signal
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from paddle_trainer.authorship import Author, author_of_module
 from paddle_trainer.capture.holders import Counts, Survey
 from paddle_trainer.compat.device import Device, current_device
 from paddle_trainer.host.processes import worker_ids
@@ -24,162 +26,180 @@ from paddle_trainer.units import KIB
 
 _MOST_HOLDERS = 5
 _LEAST_ITEMS = 3
-_STEPS_FOR_A_PACE = 16
-_PATIENCE_SECONDS = 1.5
-_ASK = getattr(signal, "SIGURG", None)  # a process that does not expect it ignores it
+_STEPS_FOR_A_RATE = 16
+_WORKER_TIMEOUT_SECONDS = 1.5
 
 
-class _Earlier(NamedTuple):
+class _EarlierCounts(NamedTuple):
     step: int
     counts: Counts
 
 
 class _Baseline:
-    """Holds each survey against an earlier one: far enough back to tell a pace, and not so far that a buffer which
-    filled long ago still shows."""
+    """Compares each survey with an earlier one.
 
-    def __init__(self, step: int, counts: Counts) -> None:
-        self._first_step = step
-        self._older = self._newer = _Earlier(step, counts)
+    That lies far enough back to tell a rate, and not so far that a buffer which filled long ago still shows.
+    """
 
-    def compare(self, step: int, survey: Survey) -> tuple[int, list[Holder]]:
-        """The steps between the two, and what grew in them."""
-        if 2 * (step - self._newer.step) >= step - self._first_step:
-            self._older, self._newer = self._newer, _Earlier(step, survey.counts)
+    def __init__(self) -> None:
+        self._first_step = 0
+        self._older: _EarlierCounts | None = None
+        self._newer: _EarlierCounts | None = None
+
+    def compare(self, step: int, survey: Survey) -> Holders:
+        """Find the holders that have grown. The first survey has nothing to be compared with."""
+        current = _EarlierCounts(step, survey.counts)
+        if self._older is None or self._newer is None:
+            self._first_step = step
+            self._older = self._newer = current
+        elif 2 * (step - self._newer.step) >= step - self._first_step:
+            self._older, self._newer = self._newer, current
         steps = step - self._older.step
         if steps <= 0:
-            return 0, []
-        # One that is new since then may only be a variable that was not yet set.
-        rises = {path: count - self._older.counts.get(path, count) for path, count in survey.counts.items()}
-        return steps, survey.weigh_grown({path: rise / steps for path, rise in rises.items() if rise > 0})
+            return Holders(step=step, compared=0)
+        rise_per_step = {}
+        for path, count in survey.counts.items():
+            rise = count - self._older.counts.get(path, count)  # a new one may only be a variable that was not yet set
+            if rise > 0:
+                rise_per_step[path] = rise / steps
+        return Holders(step=step, compared=steps, grown=survey.measure_grown(rise_per_step))
 
 
 class LeakSearch:
-    """The first survey notes every count, and a later one tells which have grown."""
+    """Writes `Holders` records. The first search notes every count, and a later one tells which have grown."""
 
     def __init__(self, add: Callable[[AnyRecord], object]) -> None:
         self._add = add
-        self._baseline: _Baseline | None = None
-        self._grown: list[Holder] = []
-        self._workers = _Workers.shared() if _ASK else None  # now, before any is forked
+        self._baseline = _Baseline()
+        self._grown: list[Holder] = []  # at the last search
+        self._workers = _worker_surveys()  # now, before any is forked
 
     @harmless
     def look(self, step: int, *, in_workers: bool, is_last: bool = False) -> None:
-        if in_workers:
-            self._look_in_workers(step)
-        else:
-            self._look_here(step, is_last=is_last)
+        """Search this process, or one of its loader's workers. It takes some tenths of a second."""
+        if not in_workers:
+            self._search_this_process(step, is_last=is_last)
+        elif self._workers:
+            answer = self._workers.ask(step)
+            if answer and answer.grown:
+                self._add(answer)
 
-    def _look_here(self, step: int, *, is_last: bool) -> None:
+    def _search_this_process(self, step: int, *, is_last: bool) -> None:
         survey = Survey(current_device(), _stack(sys._getframe()), with_libraries=True)
-        self._baseline = self._baseline or _Baseline(step, survey.counts)
-        steps, grown = self._baseline.compare(step, survey)
+        found = self._baseline.compare(step, survey)
         if is_last:
-            grown = self._at_the_end(grown, steps, survey)
-        if steps or is_last:
-            self._grown = _top(grown)
-            kinds = (survey.largest(in_tensors=kind, least_items=_LEAST_ITEMS) for kind in (True, False))
-            large = {holder.path: holder for holders in kinds for holder in _top(holders)}
-            self._add(Holders(step=step, compared=steps, grown=self._grown, large=list(large.values())))
+            self._grown = _most_notable(self._completed_by_earlier_search(found, survey))
+        elif found.compared:
+            self._grown = _most_notable(found.grown)
+        else:
+            return
+        large = {}
+        for in_tensors in (True, False):
+            for holder in _most_notable(survey.largest(in_tensors=in_tensors, least_items=_LEAST_ITEMS)):
+                large[holder.path] = holder
+        self._add(replace(found, grown=self._grown, large=list(large.values())))
 
-    def _at_the_end(self, grown: list[Holder], steps: int, survey: Survey) -> list[Holder]:
-        """The last survey comes after the rest of its step, so it may count one step's items too many. And the
-        function that trained may have returned, with its variables."""
-        paces = {holder.path: holder.added for holder in self._grown}
-        if steps < _STEPS_FOR_A_PACE:
-            grown = [replace(holder, added=paces.get(holder.path, holder.added)) for holder in grown]
+    def _completed_by_earlier_search(self, found: Holders, survey: Survey) -> list[Holder]:
+        """Correct what the last search of a run has found."""
+        grown = found.grown
+        if found.compared < _STEPS_FOR_A_RATE:  # it comes after the rest of its step, and may count a step too many
+            rates = {holder.path: holder.added for holder in self._grown}
+            grown = [replace(holder, added=rates.get(holder.path, holder.added)) for holder in grown]
+        # The function that trained may have returned, with its variables.
         return [*grown, *(holder for holder in self._grown if holder.path not in survey.counts)]
 
-    def _look_in_workers(self, step: int) -> None:
-        answer = self._workers.ask(step) if self._workers else None
-        if answer and answer.grown:
-            self._add(answer)
+
+def _most_notable(holders: list[Holder]) -> list[Holder]:
+    """Pick the largest in tensors and on the host, and some that pin graphs, whose size only the growth can tell."""
+    by_tensors = sorted(holders, key=lambda holder: -holder.tensor_bytes)
+    by_host = sorted(holders, key=lambda holder: -holder.host_bytes)
+    with_graphs = [holder for holder in holders if holder.has_graph]
+    chosen = by_tensors[:_MOST_HOLDERS] + by_host[:_MOST_HOLDERS] + with_graphs[:_MOST_HOLDERS]
+    return list({holder.path: holder for holder in chosen}.values())
 
 
-def _top(holders: list[Holder]) -> list[Holder]:
-    """By tensors, by host memory, and those that pin graphs, whose size only the growth can tell."""
-    by_size = (sorted(holders, key=lambda holder: -holder.size(in_tensors=kind)) for kind in (True, False))
-    chosen = (each[:_MOST_HOLDERS] for each in (*by_size, [holder for holder in holders if holder.has_graph]))
-    return list({holder.path: holder for each in chosen for holder in each}.values())
-
-
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    return [each for each, _ in traceback.walk_stack(frame)]
+def _stack(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
 
 
 @harmless
 def largest_holders(error: BaseException, *, on_device: bool) -> list[Holder]:
-    """The frames that the exception left still hold their variables."""
-    with contextlib.suppress(MemoryError):
+    """Find what held most memory at an OOM. The frames that the exception has left still have their variables."""
+    try:
         left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         survey = Survey(current_device(), [*reversed(left), *_stack(sys._getframe())], with_libraries=False)
-        found = [
-            holder for kind in ((True,) if on_device else (True, False)) for holder in survey.largest(in_tensors=kind)
-        ]
-        return _top(found)
-    return []
+        found = survey.largest(in_tensors=True)
+        if not on_device:
+            found += survey.largest(in_tensors=False)
+        return _most_notable(found)
+    except MemoryError:
+        return []
 
 
-def _is_forked_by_a_loader() -> bool:
-    """A forked child has its parent's stack, on which the caller of `multiprocessing` shows."""
-    for frame in _stack(sys._getframe()):
-        module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in ("paddle_trainer", "multiprocessing"):
-            return module.startswith("paddle.io.")
-    return False
+@functools.cache
+def _worker_surveys() -> "_WorkerSurveys | None":
+    """Return the one instance of this process. Windows lacks the signal, and its loaders have no workers."""
+    if not hasattr(signal, "SIGURG"):
+        return None
+    return _WorkerSurveys()
 
 
-class _Workers:
-    """A loader's worker surveys itself when it gets a signal, and answers in memory that it shares with its parent.
+class _WorkerSurveys:
+    """Has a loader's worker survey itself. It is asked by a signal, and answers in memory that its parent shares.
 
-    No other process gets a handler or the signal.
+    No other process gets a handler or the signal. It is SIGURG, which a process that does not expect it ignores.
     """
 
-    _instance: "_Workers | None" = None
-    _STEP, _ANSWERED, _ANSWER = slice(0, 8), 8, 9
-    _SLOTS = 1024
+    # The parts of the shared page
+    _STEP = slice(0, 8)
+    _HAS_ANSWERED = 8
+    _ANSWER = 9
+    _SLOTS = 1024  # for the process ids of the workers that listen
 
     def __init__(self) -> None:
         self._page = mmap.mmap(-1, 64 * KIB)
-        self._listening = memoryview(mmap.mmap(-1, 8 * self._SLOTS)).cast("q")  # process ids
-        self._baseline: _Baseline | None = None
+        self._listening = memoryview(mmap.mmap(-1, 8 * self._SLOTS)).cast("q")
+        self._baseline = _Baseline()
         when_forked(self._listen)
 
-    @classmethod
-    def shared(cls) -> "_Workers":
-        cls._instance = cls._instance or cls()
-        return cls._instance
-
     def ask(self, step: int) -> Holders | None:
-        assert _ASK
+        """Ask the worker with the lowest process id, and wait for its answer. None if there is none in time."""
         workers = [pid for pid in worker_ids() if self._listening[pid % self._SLOTS] == pid]
         if not workers:
             return None
-        self._page[self._STEP], self._page[self._ANSWERED] = step.to_bytes(8, "little"), 0
+        self._page[self._STEP] = step.to_bytes(8, "little")
+        self._page[self._HAS_ANSWERED] = 0
         with contextlib.suppress(ProcessLookupError):
-            os.kill(min(workers), _ASK)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self._page[self._ANSWERED]:
+            os.kill(min(workers), signal.SIGURG)
+        deadline = time.monotonic() + _WORKER_TIMEOUT_SECONDS
+        while not self._page[self._HAS_ANSWERED]:
             if time.monotonic() > deadline:
                 return None
             time.sleep(0.01)
         return msgspec.json.decode(self._page[self._ANSWER :].partition(b"\0")[0], type=Holders)
 
     def _listen(self) -> None:
-        assert _ASK
-        self._baseline = None
-        if signal.getsignal(_ASK) == self._answer:  # a worker's own child
-            signal.signal(_ASK, signal.SIG_DFL)
-        if signal.getsignal(_ASK) == signal.SIG_DFL and _is_forked_by_a_loader():
-            signal.signal(_ASK, self._answer)
+        """Install the handler in a new process, if that is a loader's worker."""
+        self._baseline = _Baseline()
+        if signal.getsignal(signal.SIGURG) == self._answer:  # a worker's own child
+            signal.signal(signal.SIGURG, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGURG) == signal.SIG_DFL and _is_forked_by_a_loader():
+            signal.signal(signal.SIGURG, self._answer)
             self._listening[os.getpid() % self._SLOTS] = os.getpid()
 
     @harmless
     def _answer(self, _: int, frame: FrameType | None) -> None:
         step = int.from_bytes(self._page[self._STEP], "little")
-        survey = Survey(Device("cpu"), _stack(frame), with_libraries=False)
-        self._baseline = self._baseline or _Baseline(step, survey.counts)
-        steps, grown = self._baseline.compare(step, survey)
-        answer = msgspec.json.encode(Holders(step=step, in_worker=True, compared=steps, grown=_top(grown))) + b"\0"
+        found = self._baseline.compare(step, Survey(Device("cpu"), _stack(frame), with_libraries=False))
+        answer = msgspec.json.encode(replace(found, in_worker=True, grown=_most_notable(found.grown))) + b"\0"
         self._page[self._ANSWER : self._ANSWER + len(answer)] = answer
-        self._page[self._ANSWERED] = 1
+        self._page[self._HAS_ANSWERED] = 1
+
+
+def _is_forked_by_a_loader() -> bool:
+    """Tell who called `multiprocessing`, from the parent's stack, which a forked child still has."""
+    for frame in _stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if author_of_module(module) is not Author.OURS and module.partition(".")[0] != "multiprocessing":
+            return module.startswith("paddle.io.")
+    return False

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from paddle_trainer.analysis.figures import Finding
 from paddle_trainer.analysis.findings.stalls import stall_of_one_rank
-from paddle_trainer.analysis.halts import is_stuck_by_itself, long_wait, short_wait
+from paddle_trainer.analysis.halts import is_stuck_by_itself
 from paddle_trainer.analysis.stuck import activity_in
 from paddle_trainer.host.dumps import Alarm, SideFile, worker_stacks
 from paddle_trainer.log import harmless, logger
@@ -18,23 +18,22 @@ from paddle_trainer.session.activity import Activity
 from paddle_trainer.session.advisor import Advisor
 from paddle_trainer.session.messages import log_finding
 from paddle_trainer.session.peers import stall_of_run
+from paddle_trainer.session.stall_pace import CHECKPOINT_PHASES, StallPace, WorkKind
 from paddle_trainer.trace.frames import frames_of
 from paddle_trainer.trace.privacy import redacted
-from paddle_trainer.trace.records import OWN_CODE, SIDE_FILE_SUFFIX, STALL_SECONDS, AnyRecord, Position, Stack, Stall
+from paddle_trainer.trace.records import OWN_CODE, SIDE_FILE_SUFFIX, AnyRecord, Position, Stack, Stall
 from paddle_trainer.trace.side_file import parse_dump
 from paddle_trainer.trace.writer import TraceWriter
 from paddle_trainer.units import SECOND, format_duration
 
-_TIMES_THE_PACE = 10
-_IN_A_STEP = frozenset(("data", "forward", "backward", "forward_backward", "optimizer"))
-_CHECKPOINTS = ("save", "load")
 _DEBUGGERS = ("/bdb.py", "/pydevd")
 _MOST_THREADS = 32
-_MOST_PAUSES_BETWEEN_LOOKS = 64
+_MOST_PAUSES_BETWEEN_CHECKS = 64
 _REST_PER_SECOND_OF_READING = 50  # of the other ranks' traces
+_NO_STEP = sys.maxsize
 
 
-class Run(Protocol):
+class WatchedRun(Protocol):
     writer: TraceWriter
     advisor: Advisor
 
@@ -42,16 +41,14 @@ class Run(Protocol):
     def add(self, record: AnyRecord) -> None: ...
 
 
-class _Pause(NamedTuple):
-    """One that is over."""
-
+class _FinishedPause(NamedTuple):
     position: Position
     until: int
-    patience: int
+    timeout: int
 
 
 @dataclass
-class _Spell:
+class _Standstill:
     """A time at one position, either all in the program's own code or all outside it."""
 
     position: Position
@@ -61,235 +58,244 @@ class _Spell:
     stall: Stall | None = None
     has_warned: bool = False
     is_cut_short: bool = False
-    next_reading: int = 0
+    next_reading_of_peers: int = 0
 
 
 class StallWatch:
-    """The training thread says when it has `moved`, and another thread takes a `look` now and then.
+    """Watches a run for stalls. The training thread says when it has `moved`, and a watcher's thread checks on it.
 
-    They share no lock. The first only leaves notes, and the other judges them, logs and writes.
-    Work is of three kinds, each with a pace of its own: the "first" step, any later "step", and all that is "apart".
+    They share no lock. The first only leaves notes, and the second judges them, logs and writes.
     """
 
-    def __init__(self, run: Run, seconds: float | None) -> None:
-        self._run, self._header = run, run.advisor.digest.header
-        self._follows_pace = seconds is None
-        self._short_wait, self._long_wait = short_wait(seconds or STALL_SECONDS), long_wait(seconds or STALL_SECONDS)
-        self._notable = min(SECOND, self._short_wait // 2)
-        self._thread = threading.get_ident()
+    def __init__(self, run: WatchedRun, seconds: float | None) -> None:
+        self._run = run
+        self._header = run.advisor.digest.header
+        self._pace = StallPace(seconds)
+        self._notable = min(SECOND, self._pace.short_wait // 2)  # a shorter pause says nothing
+        self._training_thread = threading.get_ident()
         self._activity = Activity(self._header)
         self._side_file = SideFile(run.writer.path.with_suffix(SIDE_FILE_SUFFIX))
         self._alarm: Alarm | None = None
         # The training thread writes these.
         self._position = Position(at=run.now(), stage="init", step=0, phase="other")
-        self._kind = "apart"
-        self._longest = {"first": 0, "step": 0, "apart": 0}  # pause that was no stall
-        self._first_step: int | None = None
-        self._rests_after: int | None = None
-        self._pauses: deque[_Pause] = deque(maxlen=_MOST_PAUSES_BETWEEN_LOOKS)
-        # The looking thread writes these.
-        self._spell: _Spell | None = None
-        self._ended: deque[Stall] = deque()
+        self._kind = WorkKind.OUTSIDE_STEPS
+        self._is_steady_after_step = _NO_STEP  # past it, training is of the same kind as now, but for checkpoints
+        self._pauses: deque[_FinishedPause] = deque(maxlen=_MOST_PAUSES_BETWEEN_CHECKS)
+        # The watcher's thread writes these.
+        self._standstill: _Standstill | None = None
+        self._ended_stalls: deque[Stall] = deque()
 
-    def start(self, looking_thread: int) -> None:
-        self._alarm = Alarm(self._side_file, looking_thread)
+    def start(self, watcher_thread: int) -> None:
+        self._alarm = Alarm(self._side_file, watcher_thread)
 
     def begin_steps(self, first: int) -> None:
-        self._first_step = first
+        self._pace.first_step = first
+        self._is_steady_after_step = _NO_STEP
 
     def rest(self, after_step: int) -> None:
-        """An epoch has ended, or evaluation or saving begins. Until the next step, a program may do more such work."""
-        self._rests_after = after_step
+        """Note that an epoch has ended, or evaluation or saving begins. More such work may follow."""
+        self._pace.rests_after_step = after_step
+        self._is_steady_after_step = max(self._is_steady_after_step, after_step)
 
     def moved(self, position: Position) -> None:
-        kind = self._kind_of(position)
-        if kind == self._kind and position.at - self._position.at < self._notable:
+        """Note the run's new position. This runs at every phase of every step."""
+        if (
+            position.step > self._is_steady_after_step
+            and position.at - self._position.at < self._notable
+            and position.stage == "train"
+            and position.phase not in CHECKPOINT_PHASES
+        ):
+            self._position = position
+        else:
+            self._note_change(position)
+
+    def _note_change(self, position: Position) -> None:
+        """Note a move that may end a long pause, or begin another kind of work.
+
+        The watcher's thread cannot do this: if the new work holds the GIL, the alarm must already be set for it.
+        """
+        kind = self._pace.kind_of(position)
+        self._is_steady_after_step = _NO_STEP
+        if kind is WorkKind.LATER_STEP:
+            self._is_steady_after_step = max(self._pace.first_step or 0, self._pace.rests_after_step or 0)
+        duration = position.at - self._position.at
+        if kind is self._kind and duration < self._notable:
             self._position = position
             return
-        pause = _Pause(self._position, position.at, self._patience(self._position, self._kind))
-        self._pauses.append(pause)
-        if pause.until - pause.position.at < pause.patience:
-            self._longest[self._kind] = max(self._longest[self._kind], pause.until - pause.position.at)
-        if (self._kind, kind) == ("first", "step"):
+        timeout = self._pace.timeout(self._position, self._kind)
+        self._pauses.append(_FinishedPause(self._position, until=position.at, timeout=timeout))
+        if duration < timeout:
+            self._pace.note_harmless_pause(self._kind, duration)
+        if self._kind is WorkKind.FIRST_STEP and kind is WorkKind.LATER_STEP:
             self._activity.note_loop()
-        self._position, self._kind = position, kind
-        self._put_off_alarm()
-        self._hand_on_ended()
+        self._position = position
+        self._kind = kind
+        self._postpone_alarm()
+        self._digest_ended_stalls()
 
-    def _kind_of(self, position: Position) -> str:
-        if position.stage != "train" or self._first_step is None:
-            return "apart"
-        if position.phase not in _IN_A_STEP and (position.step == self._rests_after or position.phase in _CHECKPOINTS):
-            return "apart"
-        return "step" if position.step > self._first_step else "first"
+    def _timeout_at(self, position: Position) -> int:
+        return self._pace.timeout(position, self._pace.kind_of(position))
 
-    def _patience(self, position: Position, kind: str) -> int:
-        least, pace = self._short_wait, self._longest[kind]
-        if kind != "step":
-            least = self._long_wait
-        elif position.step - 1 == self._first_step:
-            pace = max(pace, self._longest["first"])
-        return max(least, _TIMES_THE_PACE * pace) if self._follows_pace else least
-
-    def _put_off_alarm(self) -> None:
-        """It goes off only if no look could be taken for a whole wait."""
-        position, spell = self._position, self._spell
+    def _postpone_alarm(self) -> None:
+        """Set the alarm so that it goes off only if the watcher's thread cannot run for a whole timeout."""
+        position = self._position
+        standstill = self._standstill
         if self._alarm is None:
             return
-        if spell and spell.position is position and spell.stall:
+        if standstill and standstill.position is position and standstill.stall:
             self._alarm.set(0, 0)
             return
-        wait = self._patience(position, self._kind_of(position)) + self._notable
+        until_dump = until_warning = self._timeout_at(position) + self._notable
         # No code can judge its warning. `item` keeps the GIL as it waits for a rank, and so may a program's own code.
-        is_certain = self._header.has_trainer and self._header.world_size == 1
-        self._alarm.set(wait, wait if is_certain else max(wait, self._long_wait + self._notable))
+        if not self._header.has_trainer or self._header.world_size > 1:
+            until_warning = max(until_dump, self._pace.long_wait + self._notable)
+        self._alarm.set(until_dump, until_warning)
 
-    def _hand_on_ended(self) -> None:
-        """To the run's digest, which is the training thread's."""
-        while self._ended:
-            self._run.advisor.digest.add(self._ended.popleft())
+    def _digest_ended_stalls(self) -> None:
+        """Add the stalls that are over to the run's digest, which only the training thread may change."""
+        while self._ended_stalls:
+            self._run.advisor.digest.add(self._ended_stalls.popleft())
 
     def cut_short(self) -> None:
-        """An exception, such as Ctrl-C or a collective's timeout, is no end of a stall."""
-        spell = self._spell
-        if spell and spell.stall and spell.position is self._position:
-            spell.is_cut_short = True
-            self._run.add(replace(spell.stall, at=self._run.now()))
+        """Note an exception, such as Ctrl-C or a collective's timeout. It does not count as the end of a stall."""
+        standstill = self._standstill
+        if standstill and standstill.stall and standstill.position is self._position:
+            standstill.is_cut_short = True
+            self._run.add(replace(standstill.stall, at=self._run.now()))
 
     @harmless
     def close(self) -> None:
-        """Call it once the looking thread has stopped."""
+        """Record what is left. Call it once the watcher's thread has stopped."""
         if self._alarm:
             self._alarm.close()
         try:
-            self._catch_up(self._position, self._take_dump())
-            self._hand_on_ended()
+            self._judge_pauses_before(self._position, self._take_dump())
+            self._digest_ended_stalls()
         finally:
             self._side_file.close()
 
     @harmless
     def look(self) -> None:
+        """Check on the run, from the watcher's thread."""
         position = self._position
         dump = self._take_dump()
-        self._put_off_alarm()
-        self._catch_up(position, dump)
+        self._postpone_alarm()
+        self._judge_pauses_before(position, dump)
         if self._run.now() - position.at >= self._notable:
-            self._examine(position, dump)
+            self._judge_standstill(position, dump)
 
     def _take_dump(self) -> list[Stack]:
-        """The stacks that the alarm wrote while native code held the GIL."""
-        dump = parse_dump(self._side_file.take(), self._thread)
-        return dump.threads[:_MOST_THREADS] if dump else []
+        """Collect the stacks that the alarm wrote while native code held the GIL."""
+        dump = parse_dump(self._side_file.take(), self._training_thread)
+        if dump is None:
+            return []
+        return dump.threads[:_MOST_THREADS]
 
-    def _catch_up(self, position: Position, dump: list[Stack]) -> None:
-        """With what came before `position`."""
+    def _judge_pauses_before(self, position: Position, dump: list[Stack]) -> None:
         while self._pauses and self._pauses[0].position is not position and self._pauses[0].until <= position.at:
             pause = self._pauses.popleft()
-            spell = self._spell_at(pause.position)
-            spell.until = spell.until or pause.until
-            if spell.stall is None and pause.until - spell.since >= pause.patience:  # no look could be taken
-                self._record(spell, self._describe_unseen(spell, pause.until, dump))
-        if self._spell and self._spell.until is not None:
-            self._end_spell()
+            standstill = self._standstill_at(pause.position)
+            standstill.until = standstill.until or pause.until
+            if standstill.stall is None and pause.until - standstill.since >= pause.timeout:
+                # This thread could not run in all that time.
+                activity = activity_in(dump[0].frames if dump else [], self._header)
+                self._record_stall(standstill, pause.until, activity, dump, is_over=True)
+        if self._standstill and self._standstill.until is not None:
+            self._end_standstill()
 
-    def _spell_at(self, position: Position) -> _Spell:
-        if self._spell is None or self._spell.position is not position:
-            self._end_spell()
-            self._spell = _Spell(position, since=position.at)
-        return self._spell
+    def _standstill_at(self, position: Position) -> _Standstill:
+        if self._standstill is None or self._standstill.position is not position:
+            self._end_standstill()
+            self._standstill = _Standstill(position, since=position.at)
+        return self._standstill
 
-    def _examine(self, position: Position, dump: list[Stack]) -> None:
-        now, innermost = self._run.now(), sys._current_frames().get(self._thread)
-        stack = dump[0].frames if dump else frames_of(innermost)
-        activity = activity_in(stack, self._header) if dump else self._activity.of(innermost)
-        del innermost  # a frame keeps its tensors alive
-        if self._position is not position and not dump:
-            return
-        spell = self._spell_at(position)
-        if any(name in frame.file for frame in stack for name in _DEBUGGERS):
-            spell.since = now
-            return
-        if spell.is_in_own_code not in (None, activity == OWN_CODE) and not dump:
-            self._turn(spell, now)
-            return
-        spell.is_in_own_code = activity == OWN_CODE
-        if spell.stall is None and now - spell.since >= self._patience(position, self._kind_of(position)):
-            self._record(spell, self._describe(spell, now, activity, dump))
-        if spell.stall and not spell.has_warned and now >= spell.next_reading:
-            self._ask_peers(spell, spell.stall)
-
-    def _turn(self, spell: _Spell, now: int) -> None:
-        """To go into the program's own code, or out of it, is to move."""
-        if spell.stall:
-            spell.until = now  # it ends at the next look, by when an exception will have cut it short
+    def _judge_standstill(self, position: Position, dump: list[Stack]) -> None:
+        now = self._run.now()
+        if dump:
+            stack = dump[0].frames
+            activity = activity_in(stack, self._header)
         else:
-            spell.since, spell.is_in_own_code = now, not spell.is_in_own_code
+            innermost = sys._current_frames().get(self._training_thread)
+            stack = frames_of(innermost)
+            activity = self._activity.of(innermost)
+            del innermost  # a frame keeps its tensors alive
+            if self._position is not position:
+                return
+        standstill = self._standstill_at(position)
+        if any(name in frame.file for frame in stack for name in _DEBUGGERS):
+            standstill.since = now
+            return
+        is_in_own_code = activity == OWN_CODE
+        if not dump and standstill.is_in_own_code not in (None, is_in_own_code):
+            # To go into the program's own code, or out of it, is to move.
+            if standstill.stall:
+                standstill.until = now  # it ends at the next check, by when an exception will have cut it short
+            else:
+                standstill.since = now
+                standstill.is_in_own_code = is_in_own_code
+            return
+        standstill.is_in_own_code = is_in_own_code
+        if standstill.stall is None and now - standstill.since >= self._timeout_at(position):
+            self._record_stall(standstill, now, activity, dump, is_over=False)
+        if standstill.stall and not standstill.has_warned and now >= standstill.next_reading_of_peers:
+            self._ask_peers(standstill, standstill.stall)
 
-    def _describe_unseen(self, spell: _Spell, until: int, dump: list[Stack]) -> Stall | None:
-        activity = activity_in(dump[0].frames if dump else [], self._header)
-        return self._stall(spell, until, activity, dump, held_gil=bool(dump))
-
-    def _describe(self, spell: _Spell, now: int, activity: str, dump: list[Stack]) -> Stall | None:
-        stall = self._stall(spell, now, activity, dump or self._live_threads(), held_gil=bool(dump))
-        return replace(stall, workers=worker_stacks()[:_MOST_THREADS]) if stall else None
-
-    def _stall(self, spell: _Spell, at: int, activity: str, threads: list[Stack], *, held_gil: bool) -> Stall | None:
-        """A program's own code is its own business, unless other ranks wait for it."""
+    def _record_stall(
+        self, standstill: _Standstill, at: int, activity: str, dump: list[Stack], *, is_over: bool
+    ) -> None:
         if activity == OWN_CODE and self._header.world_size == 1:
-            return None
-        position = spell.position
-        return Stall(
+            return  # a program's own code is its own business, unless other ranks wait for it
+        position = standstill.position
+        stall = Stall(
             at=at,
-            since=spell.since,
+            since=standstill.since,
             stage=position.stage,
             step=position.step,
             phase=position.phase,
-            threads=threads,
-            held_gil=held_gil,
+            threads=dump,
+            held_gil=bool(dump),
             activity=activity,
             progress=position.progress,
         )
+        if not is_over:
+            stall = replace(stall, threads=dump or self._live_threads(), workers=worker_stacks()[:_MOST_THREADS])
+        standstill.stall = stall = redacted(stall)
+        self._postpone_alarm()
+        if self._header.world_size == 1 or is_stuck_by_itself(stall, self._header):
+            _warn(standstill, stall_of_one_rank(stall))  # first, in case it is the trace's storage that hangs
+        self._run.writer.append(stall)
 
     def _live_threads(self) -> list[Stack]:
         frames = sys._current_frames()
         names = {thread.ident: thread.name for thread in threading.enumerate()}
-        others = (number for number in frames if number not in (self._thread, threading.get_ident()))
-        numbers = [self._thread, *others][:_MOST_THREADS]
+        others = (number for number in frames if number not in (self._training_thread, threading.get_ident()))
+        numbers = [self._training_thread, *others][:_MOST_THREADS]
         return [Stack(name=names.get(number, "thread"), frames=frames_of(frames.get(number))) for number in numbers]
 
-    def _record(self, spell: _Spell, stall: Stall | None) -> None:
-        if stall is None:
-            return
-        spell.stall = stall = redacted(stall)
-        self._put_off_alarm()
-        if self._header.world_size == 1 or is_stuck_by_itself(stall, self._header):
-            _warn(spell, stall_of_one_rank(stall))  # first, in case it is the trace's storage that hangs
-        self._run.writer.append(stall)
-
-    def _ask_peers(self, spell: _Spell, stall: Stall) -> None:
-        """Ever more rarely, since a rank may serve, or wait for an evaluation, for hours."""
+    def _ask_peers(self, standstill: _Standstill, stall: Stall) -> None:
+        """Read the other ranks' traces for a verdict. It does so ever more rarely, since a rank may wait for hours."""
         began = self._run.now()
         verdict = stall_of_run(self._run.writer.path, self._header, replace(stall, at=began))
         now = self._run.now()
-        spell.next_reading = now + max(_REST_PER_SECOND_OF_READING * (now - began), (now - stall.at) // 4)
-        if verdict and self._position is spell.position:
-            _warn(spell, verdict)
+        standstill.next_reading_of_peers = now + max(_REST_PER_SECOND_OF_READING * (now - began), (now - stall.at) // 4)
+        if verdict and self._position is standstill.position:
+            _warn(standstill, verdict)
 
-    def _end_spell(self) -> None:
-        spell = self._spell
-        if spell is None:
+    def _end_standstill(self) -> None:
+        standstill = self._standstill
+        if standstill is None:
             return
-        until = spell.until or self._run.now()
-        self._spell = _Spell(spell.position, since=until)
-        if spell.stall is None or spell.is_cut_short:
+        until = standstill.until or self._run.now()
+        self._standstill = _Standstill(standstill.position, since=until)
+        if standstill.stall is None or standstill.is_cut_short:
             return
-        ended = replace(spell.stall, at=until, has_ended=True)
+        ended = replace(standstill.stall, at=until, has_ended=True)
         self._run.writer.append(ended)
-        self._ended.append(ended)
-        if spell.has_warned:
-            logger.warning("The stall is over: the run moved on after %s.", format_duration(until - spell.since))
+        self._ended_stalls.append(ended)
+        if standstill.has_warned:
+            logger.warning("The stall is over: the run moved on after %s.", format_duration(until - standstill.since))
 
 
-def _warn(spell: _Spell, finding: Finding) -> None:
-    spell.has_warned = True
+def _warn(standstill: _Standstill, finding: Finding) -> None:
+    standstill.has_warned = True
     log_finding(replace(finding, severity="warning"))  # this rank still runs, whatever has become of the others

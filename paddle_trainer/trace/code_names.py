@@ -4,99 +4,93 @@ It reads the compiled code of this process, and runs none of it. A string litera
 """
 
 import contextlib
-import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-# By identity and past any metaclass, which could define how classes compare or answer.
-_WRAPPERS = set(map(id, (staticmethod, classmethod, property, CellType)))
-_members_of = vars(type)["__dict__"].__get__
-_base_of = vars(type)["__base__"].__get__
-_name_of = vars(type)["__name__"].__get__
+from paddle_trainer.objects import Walker, class_attribute, referents_of
+
+# By identity, since a metaclass may define how classes compare. A decorator keeps its function in a cell.
+_LEAD_TO_CODE = set(map(id, (CodeType, FunctionType, CellType, staticmethod, classmethod, property)))
 
 
 class CodeNames:
-    """`name in names` searches only as much of the code as it has to."""
+    """The names in this process's code. `name in names` searches only as much of the code as it has to."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
-        self._wanted: set[str] | None = None  # while a search keeps no others
-        self._searches = self._all_searches()  # that have not been made
-
-    def _all_searches(self) -> list[Callable[[], None]]:
-        """The quickest first."""
-        return [self._search_layers_and_arguments, self._search_everything]
+        self._searches_left = list(_SEARCHES)
 
     def expect_new_code(self) -> None:
-        """The running code is read at once, since a script's own is gone when it has ended."""
-        self._searches = self._all_searches()
+        """Search again for names that are not yet known."""
+        self._searches_left = list(_SEARCHES)
         with contextlib.suppress(MemoryError):
-            self._read([frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())])
+            self._names.update(_names_on_the_stack())  # at once, since a script's own code is gone when it has ended
 
-    @contextlib.contextmanager
-    def searched_only_for(self, names: set[str]) -> Iterator[None]:
-        """Inside, no search is made. To keep every name takes megabytes, which a process out of memory cannot spare."""
-        self._wanted = names
-        self.expect_new_code()
+    def search_only_for(self, wanted: set[str]) -> None:
+        """Search for these names, and for no others until `expect_new_code`.
+
+        To keep every name takes megabytes, which a process that is out of memory cannot spare.
+        """
+        self._searches_left = []
         with contextlib.suppress(MemoryError):
-            while self._searches and not names <= self._names:
-                self._searches.pop(0)()
-        self._wanted, self._searches = None, []
-        try:
-            yield
-        finally:
-            self._searches = self._all_searches()
-
-    def _keep(self, names: Iterable[str]) -> None:
-        self._names.update(names if self._wanted is None else self._wanted.intersection(names))
+            for search in (_names_on_the_stack, *_SEARCHES):
+                if not wanted <= self._names:
+                    self._names.update(filter(wanted.__contains__, search()))
 
     def __contains__(self, name: str) -> bool:
         with contextlib.suppress(MemoryError):  # a post-mortem is worth more than a name in it
-            while name not in self._names and self._searches:
-                self._searches.pop(0)()
+            while name not in self._names and self._searches_left:
+                search = self._searches_left.pop(0)
+                self._names.update(search())
         return name in self._names
 
-    def _search_layers_and_arguments(self) -> None:
-        """Nearly every name is theirs, and they are a small part of the code."""
-        for kind in _all_classes():
-            self._keep([_name_of(kind)])
-            members = _members_of(kind)
-            if "forward" in members or "__dataclass_fields__" in members:
-                self._read(members.values())
 
-    def _search_everything(self) -> None:
-        for kind in _all_classes():
-            self._read(_members_of(kind).values())
-        for module in list(sys.modules.values()):
-            if type(module) is ModuleType:
-                self._read(vars(module).values())
-                if "__file__" not in vars(module):  # a notebook keeps its variables, but not the code that set them
-                    self._keep(list(vars(module)))
+def _names_on_the_stack() -> list[str]:
+    return _names_in([frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())])
 
-    def _read(self, values: Iterable[Any]) -> None:
-        waiting, seen = list(values), set()
-        while waiting:
-            value = waiting.pop()
-            kind = type(value)
-            if kind is CodeType:
-                self._keep(chain(value.co_names, value.co_varnames, value.co_cellvars, [value.co_name]))
-                waiting += value.co_consts
-            elif kind is FunctionType and id(value) not in seen:
-                seen.add(id(value))
-                waiting += (value.__code__, *(value.__closure__ or ()))  # a decorator keeps its function in a cell
-            elif id(kind) in _WRAPPERS:
-                waiting += gc.get_referents(value)
+
+def _names_in_layers_and_arguments() -> Iterator[str]:
+    """Yield the names of all classes, and those in layers and dataclasses. Nearly every name in a trace is one."""
+    for kind in _all_classes():
+        yield class_attribute(kind, "__name__")
+        members = class_attribute(kind, "__dict__")
+        if "forward" in members or "__dataclass_fields__" in members:
+            yield from _names_in(members.values())
+
+
+def _names_in_all_code() -> Iterator[str]:
+    for kind in _all_classes():
+        yield from _names_in(class_attribute(kind, "__dict__").values())
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:
+            yield from _names_in(vars(module).values())
+            if "__file__" not in vars(module):  # a notebook keeps its variables, but not the code that set them
+                yield from list(vars(module))
+
+
+_SEARCHES = (_names_in_layers_and_arguments, _names_in_all_code)  # the quickest first
+
+
+def _names_in(values: Iterable[Any]) -> list[str]:
+    names: list[str] = []
+    for value in Walker().walk(_leading_to_code(list(values)), lambda each: _leading_to_code(referents_of(each))):
+        if type(value) is CodeType:
+            names += (*value.co_names, *value.co_varnames, *value.co_cellvars, value.co_name)
+    return names
+
+
+def _leading_to_code(values: list[Any]) -> list[Any]:
+    return [value for value in values if id(type(value)) in _LEAD_TO_CODE]
 
 
 def _all_classes() -> Iterator[type]:
-    """Each once, from its first base."""
+    """Yield each class once, from its first base. That needs no set of those seen, for which memory may be lacking."""
     waiting: list[type] = [object]
     while waiting:
         kind = waiting.pop()
-        children: list[type] = type.__subclasses__(kind)
-        waiting += (child for child in children if _base_of(child) is kind)
+        subclasses: list[type] = type.__subclasses__(kind)
+        waiting += [subclass for subclass in subclasses if class_attribute(subclass, "__base__") is kind]
         yield kind

@@ -1,4 +1,4 @@
-"""Stands in for hidden text, so that `compare` sees it change.
+"""Makes the fingerprints that replace hidden text, so that `compare` sees it change.
 
 Whoever holds a plain hash of a short secret can guess the secret, and a salt in the trace would not stop them. So this
 is an HMAC, whose key stays with the user.
@@ -20,7 +20,10 @@ _KEY_OF_THIS_PROCESS = secrets.token_bytes(_KEY_BYTES)  # where none can be kept
 
 
 def fingerprint(name: str, value: object, *, is_partial: bool = False) -> str:
-    """A value that `is_partial` has lost some of its text. It gets another key, so it is not compared to a whole."""
+    """Make the fingerprint of a setting.
+
+    A value that `is_partial` has lost some of its text. It gets another key, and so is not compared with a whole one.
+    """
     key = _key()
     if is_partial:
         key = _sign(key, "partial").encode()
@@ -29,8 +32,10 @@ def fingerprint(name: str, value: object, *, is_partial: bool = False) -> str:
 
 
 def key_of(value: object) -> str | None:
-    """The name of the key, if the value is a fingerprint."""
-    match = _FINGERPRINT.fullmatch(value) if isinstance(value, str) else None
+    """Return the name of a fingerprint's key, or None for any other value."""
+    if not isinstance(value, str):
+        return None
+    match = _FINGERPRINT.fullmatch(value)
     return match[1] if match else None
 
 
@@ -44,6 +49,7 @@ def _key() -> bytes:
 
 
 def _kept_key() -> bytes | None:
+    """Read the key from the user's home, where it is made at first need."""
     path = _key_path()
     if path is None:
         return None
@@ -54,11 +60,13 @@ def _kept_key() -> bytes | None:
         key = path.read_bytes().strip()
     except OSError:
         return None
-    return key if len(key) >= _KEY_BYTES else None
+    if len(key) < _KEY_BYTES:
+        return None
+    return key
 
 
 def _key_path() -> Path | None:
-    """Never a relative one, which would put the key among the program's files."""
+    """Choose the key's file. A relative path is no choice, since it would put the key among the program's files."""
     for folder in (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state")):  # noqa: PTH111
         if Path(folder).is_absolute():
             return Path(folder, "paddle-trainer", "key")
@@ -66,8 +74,8 @@ def _key_path() -> Path | None:
 
 
 def _create_key(path: Path) -> None:
-    """Only its owner may read it. A link appears whole and replaces nothing, so ranks that race all get one key."""
+    """Write a new key that only its owner may read."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
         draft.write(secrets.token_hex(_KEY_BYTES).encode())
-        os.link(draft.name, path)
+        os.link(draft.name, path)  # a link appears whole and replaces nothing, so ranks that race all get one key

@@ -1,72 +1,64 @@
-"""Python stacks as `Frame`s, innermost first, and the user's line in one. Paths may be another host's."""
+"""Turns Python stacks into `Frame`s, innermost first, and finds the line to blame in one."""
 
-import functools
 import re
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
-from types import CodeType, FrameType, TracebackType
+from itertools import islice
+from types import FrameType, TracebackType
 
+from paddle_trainer.authorship import PLUMBING_AUTHORS, Author, author_of_file
 from paddle_trainer.trace.records import Frame
 from paddle_trainer.trace.wrappers import is_wrapper
 
 _MOST_FRAMES = 100  # as for faulthandler
-_OWN_FOLDER = f"{Path(__file__).parents[1].as_posix()}/"
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
-_PLUMBING = re.compile(
-    r"-packages/(paddle|paddle_trainer|wrapt|decorator)(/|\.py)"
-    r"|/python/paddle/"  # built from source
-    r"|/paddle_trainer/(capture|compat|fitting|host|planning|session|startup|trace|training|log\.py)"
-    r"|^<(frozen|decorator-gen)"
-)
-_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+/|/Lib/")
 
 
 def frames_of(innermost: FrameType | None) -> list[Frame]:
-    """A live thread's stack."""
-    return _frames(traceback.walk_stack(innermost)) if innermost else []
+    """Describe a live thread's stack."""
+    if innermost is None:
+        return []
+    return _describe(traceback.walk_stack(innermost))
 
 
 def frames_of_traceback(start: TracebackType | None) -> list[Frame]:
-    """From where an exception was raised to where it was caught. Wrappers are left out, since a path does not tell
-    them, and none of their lines is to blame."""
-    walk = [(frame, line) for frame, line in traceback.walk_tb(start) if not _is_foreign_wrapper(frame.f_code)]
-    return _frames(reversed(walk))
+    """Describe an exception's way from where it was raised to where it was caught.
+
+    Wrappers are left out. None of their lines is to blame, and a reader could not tell that from their paths.
+    """
+    kept = []
+    for frame, line in traceback.walk_tb(start):
+        if is_plumbing(frame.f_code.co_filename) or not is_wrapper(frame.f_code):
+            kept.append((frame, line))
+    return _describe(reversed(kept))
 
 
-def _is_foreign_wrapper(code: CodeType) -> bool:
-    return not is_plumbing(code.co_filename) and is_wrapper(code)
+def _describe(stack: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+    frames = []
+    for frame, line in islice(stack, _MOST_FRAMES):
+        file = frame.f_code.co_filename.encode(errors="backslashreplace").decode()  # JSON takes no lone surrogate
+        frames.append(Frame(file=file, line=line or 0, function=frame.f_code.co_name))
+    return frames
 
 
-def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
-    return [
-        Frame(file=_encodable(frame.f_code.co_filename), line=line or 0, function=frame.f_code.co_name)
-        for (frame, line), _ in zip(walk, range(_MOST_FRAMES), strict=False)
-    ]
-
-
-def _encodable(path: str) -> str:
-    return path.encode(errors="backslashreplace").decode()
-
-
-@functools.lru_cache(maxsize=4096)
 def is_plumbing(file: str) -> bool:
-    """Whether it is Paddle's, ours or the standard library's."""
-    path = file.replace("\\", "/")
-    if path.startswith(_OWN_FOLDER) or _PLUMBING.search(path):
-        return True
-    return bool(_STANDARD_LIBRARY.search(path)) and not _INSTALLED.search(path)
+    """Tell whether a file is Paddle's, ours or the standard library's, and so no part of the program or its model."""
+    return author_of_file(file) in PLUMBING_AUTHORS
 
 
 def users_line(frames: Iterable[Frame]) -> Frame | None:
-    """The innermost frame that is not plumbing. It may be a library's, as a model of PaddleNLP is."""
-    return next((frame for frame in frames if not is_plumbing(frame.file)), None)
+    """Find the innermost frame that is not plumbing. It may be a library's, as a model of PaddleNLP is."""
+    for frame in frames:
+        if not is_plumbing(frame.file):
+            return frame
+    return None
 
 
 def scripts_line(frames: list[Frame]) -> Frame | None:
-    """Likewise, but a line that the user wrote goes before an installed library's."""
-    written = (frame for frame in frames if not _INSTALLED.search(frame.file.replace("\\", "/")))
-    return users_line(written) or users_line(frames)
+    """Find the innermost frame that the user wrote, or else the innermost that is not plumbing."""
+    for frame in frames:
+        if author_of_file(frame.file) is Author.USER:
+            return frame
+    return users_line(frames)
 
 
 def describe_frame(frame: Frame) -> str:
@@ -74,4 +66,5 @@ def describe_frame(frame: Frame) -> str:
 
 
 def file_name(path: str) -> str:
+    """Return the last part of a path, which may come from another operating system."""
     return re.split(r"[/\\]", path)[-1]

@@ -1,4 +1,4 @@
-"""The arguments that a trace keeps: numbers, flags and the text of settings known to be safe. The rest is hidden."""
+"""Chooses what a trace keeps of a program's arguments: numbers, flags and text known to be safe. The rest is hidden."""
 
 import dataclasses
 import json
@@ -58,9 +58,10 @@ _DEEPEST = 4
 
 
 def changed_fields(arguments: object) -> dict[str, object]:
-    """The public attributes that are not at their dataclass's defaults."""
-    fields = dataclasses.fields(arguments) if dataclasses.is_dataclass(arguments) else ()
-    defaults = {field.name: _plain(_default(field)) for field in fields}
+    """Collect the public attributes that are not at their dataclass's defaults."""
+    defaults = {}
+    if dataclasses.is_dataclass(arguments):
+        defaults = {field.name: _plain(_default(field)) for field in dataclasses.fields(arguments)}
     return {
         name: value
         for name, value in getattr(arguments, "__dict__", {}).items()
@@ -71,32 +72,43 @@ def changed_fields(arguments: object) -> dict[str, object]:
 def _default(field: "dataclasses.Field[object]") -> object:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
-    return None if field.default is dataclasses.MISSING else field.default
+    if field.default is dataclasses.MISSING:
+        return None
+    return field.default
 
 
 def for_trace(settings: Mapping[str, object], output_dir: str = "") -> dict[str, object]:
-    """As JSON can hold them, and as they would be in any other output folder. Their text is not hidden yet."""
+    """Convert settings to what JSON can hold, the same in any output folder. Their text is not hidden yet."""
     plain = {name: _plain(value) for name, value in settings.items() if name not in _LABELS}
     return {name: _without_folder(value, output_dir) for name, value in plain.items() if value is not None}
 
 
 def _plain(value: object, depth: int = 0) -> object:
-    """None for an object that JSON cannot hold."""
+    """Convert a value to what JSON can hold, or else to None."""
     if isinstance(value, Enum):
         return _plain(value.value)
     if isinstance(value, bool):
         return value
+    if isinstance(value, Integral):
+        return int(value)
     if isinstance(value, Real):
-        return int(value) if isinstance(value, Integral) else float(value)
+        return float(value)
     if isinstance(value, str | os.PathLike):
         return str(value)
+    if depth >= _DEEPEST or isinstance(value, type):
+        return None
+    return _plain_container(value, depth)
+
+
+def _plain_container(value: object, depth: int) -> object:
     if dataclasses.is_dataclass(value):
-        value = changed_fields(value) if depth < _DEEPEST and not isinstance(value, type) else None
-    if isinstance(value, Mapping) and depth < _DEEPEST:
+        value = changed_fields(value)
+    if isinstance(value, Mapping):
         return {str(name): _plain(item, depth + 1) for name, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset) and depth < _DEEPEST:
-        items = [_plain(item, depth + 1) for item in value]
-        return items if isinstance(value, list | tuple) else sorted(items, key=str)
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((_plain(item, depth + 1) for item in value), key=str)
     return None
 
 
@@ -117,7 +129,10 @@ def _without_folder(value: object, output_dir: str) -> object:
 def public_settings(
     settings: dict[str, object], is_name: Callable[[str], bool], *, were_scrubbed: bool = False
 ) -> dict[str, object]:
-    """Each value whole, or else its fingerprint. Formats before 1.2 `were_scrubbed` of what looked like a secret."""
+    """Replace each value that is not known to be safe with its fingerprint.
+
+    The settings of formats before 1.2 `were_scrubbed` of what looked like a secret.
+    """
     named = {name: value for name, value in settings.items() if name in _OUR_OWN_NAMES or is_name(name)}
     others = {name: value for name, value in settings.items() if name not in named}
     if others:

@@ -1,4 +1,4 @@
-"""Reads the file beside a trace, which is written where no Python code can run."""
+"""Reads the file beside a trace, into which faulthandler writes stacks when no Python code can run."""
 
 import re
 from pathlib import Path
@@ -27,6 +27,7 @@ _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u(?!d[89a-f])[0-9a-f]{4}|U000[1-9a-f]
 
 
 def read_side_file(trace: Path, training_thread: int | None) -> Stacks | None:
+    """Read the stacks of a trace's last crash, fatal signal or stall with the GIL held, if it had one."""
     try:
         with trace.with_suffix(SIDE_FILE_SUFFIX).open(encoding="ascii", errors="replace", newline="") as file:
             text = file.read(MIB)
@@ -37,38 +38,45 @@ def read_side_file(trace: Path, training_thread: int | None) -> Stacks | None:
         return replace(dump, signal=_SIGNAL_OF_CRASH.get(dump.crash))
     for name, offset in SIGNAL_OFFSETS.items():
         if text.startswith(_ONE_STACK, offset - 1):
-            return Stacks(threads=dump.threads if dump else [], signal=name, at_signal=_frames_in(text[offset:]))
+            matches = map(_FRAME.fullmatch, text[offset:].splitlines())
+            frames = [_parse_frame(match) for match in matches if match]
+            return replace(dump or Stacks(threads=[]), signal=name, at_signal=frames)
     return dump
 
 
-def _frames_in(text: str) -> list[Frame]:
-    return [_frame(match) for match in map(_FRAME.fullmatch, text.splitlines()) if match]
+def parse_dump(text: str, training_thread: int | None = None) -> Stacks | None:
+    """Parse what faulthandler wrote last. The thread that crashed comes first, or else the one that trains."""
+    crash = None
+    threads: dict[int, Stack] = {}
+    first_thread = training_thread
+    frames: list[Frame] = []
+    for line in text.splitlines():
+        thread = _THREAD.match(line)
+        frame = _FRAME.fullmatch(line)
+        if line.startswith(CRASH):
+            crash = line.removeprefix(CRASH)
+            threads = {}
+        elif thread:
+            number = int(thread[2], 16)
+            if number in threads:  # a further dump begins
+                threads = {}
+            frames = []
+            threads[number] = Stack(name=f"thread {number:#x}", frames=frames)
+            if crash and thread[1] == "Current thread":
+                first_thread = number
+        elif frame:
+            frames.append(_parse_frame(frame))
+    if not (crash or threads):
+        return None
+    oldest_first = reversed(threads)
+    order = sorted(oldest_first, key=lambda number: (not threads[number].frames, number != first_thread))
+    return Stacks(crash=crash, threads=[threads[number] for number in order])
 
 
-def _frame(match: re.Match[str]) -> Frame:
-    file, line, function = (_ESCAPE.sub(_unescaped, part) for part in match.groups())
+def _parse_frame(match: re.Match[str]) -> Frame:
+    file, line, function = (_ESCAPE.sub(_unescape, part) for part in match.groups())
     return Frame(file=file, line=int(line.strip("?") or 0), function=function)
 
 
-def parse_dump(text: str, training_thread: int | None = None) -> Stacks | None:
-    """What faulthandler wrote last. The thread that crashed comes first, or else the one that trains."""
-    crash, threads = None, dict[int, Stack]()
-    first, frames = training_thread, list[Frame]()
-    for line in text.splitlines():
-        if line.startswith(CRASH):
-            crash, threads = line.removeprefix(CRASH), {}
-        elif thread := _THREAD.match(line):
-            number, frames = int(thread[2], 16), []
-            if number in threads:  # a further dump
-                threads = {}
-            threads[number] = Stack(name=f"thread {number:#x}", frames=frames)
-            first = number if crash and thread[1] == "Current thread" else first
-        elif frame := _FRAME.fullmatch(line):
-            frames.append(_frame(frame))
-    oldest_first = reversed(threads)
-    order = sorted(oldest_first, key=lambda number: (not threads[number].frames, number != first))
-    return Stacks(crash=crash, threads=[threads[number] for number in order]) if crash or threads else None
-
-
-def _unescaped(escape: re.Match[str]) -> str:
+def _unescape(escape: re.Match[str]) -> str:
     return chr(int(escape[1][1:], 16))

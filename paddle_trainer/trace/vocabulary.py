@@ -1,5 +1,6 @@
 """Tells the name of a field, such as `gt_bbox` or `res2a_branch2a`, from data: it is made of the trade's own words."""
 
+import functools
 import re
 
 _TEXT = (
@@ -37,12 +38,17 @@ _TEXT = (
 _WORDS = frozenset(_TEXT.split())
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 # Few enough that the letters and digits of a token cannot pass for those of `x1` or `conv_3b`.
-_MOST_PIECES, _MOST_LONE_LETTERS, _MOST_DIGITS = 6, 2, 4
+_MOST_PIECES = 6
+_MOST_LONE_LETTERS = 2
+_MOST_DIGITS = 4
 _LONG_RUN = re.compile(r"[0-9]{5}|[a-z]{20}|[A-Z]{14}")
-_SHORTEST_TOKEN, _SHORTEST_MEAN_WORD = 8, 3
+_SHORTEST_TOKEN = 8
+_SHORTEST_MEAN_WORD = 3
 
 
+@functools.lru_cache(maxsize=1024)  # the paths of layers repeat a few names
 def is_field_name(text: str) -> bool:
+    """Tell whether a text is a short identifier that is made of common words of machine learning."""
     if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", text):
         return False
     pieces = [piece.lower() for piece in _PIECE.findall(text)]
@@ -57,7 +63,7 @@ def is_field_name(text: str) -> bool:
 
 
 def looks_like_code(name: str) -> bool:
-    """An identifier of words, known or not. Random text falls into pieces too short or too long for words."""
+    """Tell whether a name is an identifier of any words. Random text falls into pieces too short or long for words."""
     if not (name.isascii() and name.isidentifier()) or _LONG_RUN.search(name):
         return False
     parts = [part for part in name.split("_") if len(part) >= _SHORTEST_TOKEN]

@@ -40,7 +40,7 @@ def weigh(make, *arguments):
 
     KEPT.extend(make(*arguments))
     survey = Survey(Device("cpu"), [], with_libraries=False)
-    [holder] = survey.weigh_grown({"test_holder_sizes.py:KEPT": 1})
+    [holder] = survey.measure_grown({"test_holder_sizes.py:KEPT": 1})
     return holder.host_bytes, resident_bytes()
 
 

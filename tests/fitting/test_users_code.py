@@ -89,7 +89,7 @@ def skipping(kind):
 
 def test_an_encoder_skips_the_same_blocks(isolated, tmp_path):
     found, expected, said = isolated(both_ways, tmp_path, skipping, micro_batch_size=3)
-    assert cases.distance(found, expected) < 1e-4
+    assert cases.distance(found, expected) < 1e-5
     assert any("TransformerEncoderLayer runs in parts" in line for line in said)
 
 
@@ -119,7 +119,7 @@ def lengthening(kind):
 @pytest.mark.parametrize("setting", [{"micro_batch_size": 2}, {"memory_budget": "90%"}], ids=str)
 def test_an_override_of_prepare_inputs_sees_each_batch_once(isolated, tmp_path, case, setting):
     found, expected, _ = isolated(both_ways, tmp_path, case, **setting)
-    assert cases.distance(found, expected) < 1e-4
+    assert cases.distance(found, expected) < 1e-5
 
 
 class Wrapper(nn.Layer):
@@ -146,7 +146,7 @@ def wrapping(kind):
 
 def test_a_wrapper_of_the_users_around_the_model_sees_whole_batches(isolated, tmp_path):
     found, expected, _ = isolated(both_ways, tmp_path, wrapping, micro_batch_size=2)
-    assert cases.distance(found, expected) < 1e-4
+    assert cases.distance(found, expected) < 1e-5
 
 
 def predict_with_another_model(output_dir, **arguments):
@@ -182,7 +182,7 @@ def with_registered_attention(kind):
 @pytest.mark.skipif(not stack.FORMERS, reason="the registry is PaddleFormers'")
 def test_a_function_that_is_registered_with_upstream_sees_whole_batches(isolated, tmp_path):
     found, expected, said = isolated(both_ways, tmp_path, with_registered_attention, micro_batch_size=2)
-    assert cases.distance(found, expected) < 1e-4
+    assert cases.distance(found, expected) < 1e-5
     assert any("ALL_ATTENTION_FUNCTIONS.mine" in line for line in said)
 
 
@@ -286,7 +286,7 @@ def with_and_without_lora(kind):
 @pytest.mark.parametrize("setting", [{"micro_batch_size": 2}, {"recompute_layers": 2}], ids=str)
 def test_upstreams_layers_run_again_with_the_settings_that_they_had(isolated, tmp_path, setting):
     found, expected, _ = isolated(both_ways, tmp_path, with_and_without_lora, **setting)
-    assert cases.distance(found, expected) < 1e-4
+    assert cases.distance(found, expected) < 1e-5
 
 
 MASKS = {}

@@ -209,12 +209,14 @@ def test_a_foreign_file_is_called_one(scratch, content):
     assert refusal(scratch, content).startswith("line 1: this is not a paddle-trainer trace")
 
 
-def test_utf_16_is_named(scratch):
-    assert refusal(scratch, CONTENT.decode().encode("utf-16")) == "line 1: the file is UTF-16; save it as UTF-8"
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_another_encoding_is_refused_and_the_right_one_is_named(scratch, encoding):
+    message = refusal(scratch, CONTENT.decode().encode(encoding))
+    assert message == "line 1: this is not a paddle-trainer trace, or it has not been saved as UTF-8"
 
 
-def test_lone_carriage_returns_are_named(scratch):
-    assert refusal(scratch, CONTENT.replace(b"\n", b"\r")).startswith("line 1: its lines end in CR alone")
+def test_lone_carriage_returns_are_damage_and_no_cut(scratch):
+    assert refusal(scratch, CONTENT.replace(b"\n", b"\r")).startswith("line 1: the header is damaged")
 
 
 def test_digits_in_a_name_are_no_number(scratch):

@@ -1,4 +1,4 @@
-"""Which of Paddle's and upstream's layers treat the samples of a batch independently.
+"""Lists which of Paddle's and upstream's layers treat the samples of a batch independently.
 
 Upstream's are listed by family, and one that is not listed is not split. tests/fitting/test_families.py decides the
 list: it runs each family on a batch whole and in parts, and compares the outputs and the gradients.
@@ -8,8 +8,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-import paddle
-
+from paddle_trainer.compat.layer_state import setting_of, uses_batch_statistics
 from paddle_trainer.protocols import Layer
 
 INDEPENDENT = {
@@ -31,25 +30,26 @@ _SHARED = re.compile(
 # Routers balance their load over the batch, observers take its range, and ERNIE-Health contrasts its samples.
 _MIXING = re.compile(r"moe|expert|spectralnorm|erniehealth|paddle\.(nn\.quant|quantization)\b", re.IGNORECASE)
 # Settings that turn a layer to the axis of samples.
-_AXES = ("axis", "_axis", "start_axis")
-_SWITCHES = ("time_major", "_scale_grad_by_freq", "use_SSTIA")
+_AXES = ("axis", "start_axis")
+_SWITCHES = ("time_major", "scale_grad_by_freq", "use_SSTIA")
 # These rotary embeddings take their frequencies from the batch's highest position, and these losses compare samples.
 _VARIANTS = {"rope_type": re.compile("dynamic|longrope"), "loss_type": re.compile("dpo|kto")}
 
 
 def mixing_among(layers: Iterable[Layer], *, training: bool) -> str | None:
-    """Names the first of these layers that may let one sample affect another, if there is one."""
+    """Name the first of these layers that may let one sample affect another, if there is one."""
     for layer in layers:
-        settings, name = vars(layer), type(layer).__name__
-        if _uses_batch_statistics(layer, training=training):
+        name = type(layer).__name__
+        if uses_batch_statistics(layer, training=training):
             return f"{name} normalises over the samples of the batch"
-        if not _is_independent(type(layer)) or _works_across_samples(settings):
+        if not _is_independent(type(layer)) or _works_across_samples(layer):
             return f"{name} is not known to treat samples independently"
     return None
 
 
 @functools.cache
 def _is_independent(kind: type) -> bool:
+    """Tell whether a class of layers is Paddle's, or belongs to a listed family."""
     package, _, module = kind.__module__.partition(".")
     if _MIXING.search(f"{kind.__module__}.{kind.__name__}"):
         return False
@@ -59,21 +59,12 @@ def _is_independent(kind: type) -> bool:
     return module.startswith(families) or bool(_SHARED.match(module))
 
 
-def _uses_batch_statistics(layer: Layer, *, training: bool) -> bool:
-    if isinstance(layer, paddle.nn.SyncBatchNorm):  # it ignores the settings below, so freezing it does nothing
-        return training
+def _works_across_samples(layer: Layer) -> bool:
+    for name in _AXES:
+        axis = setting_of(layer, name)
+        if isinstance(axis, int) and (axis == 0 or axis < -1):
+            return True
+    if any(setting_of(layer, name) is True for name in _SWITCHES):
+        return True
     settings = vars(layer)
-    use_global = settings.get("_use_global_stats", True)
-    if training:
-        return not use_global
-    # An explicit False holds in evaluation too, except in the old `BatchNorm`, which has a second setting for that.
-    return use_global is False and bool(settings.get("_trainable_statistics", True))
-
-
-def _works_across_samples(settings: dict[str, object]) -> bool:
-    axes = [axis for axis in map(settings.get, _AXES) if isinstance(axis, int)]
-    return (
-        any(axis == 0 or axis < -1 for axis in axes)
-        or any(settings.get(name) is True for name in _SWITCHES)
-        or any(variant.search(str(settings[name])) for name, variant in _VARIANTS.items() if name in settings)
-    )
+    return any(variant.search(str(settings[name])) for name, variant in _VARIANTS.items() if name in settings)

@@ -1,4 +1,4 @@
-"""Tells Paddle's and upstream's own code, which may run again or in parts, from the user's, which may do anything."""
+"""Finds the user's code in a trainer and its layers. Only Paddle's and upstream's may run again or in parts."""
 
 import contextlib
 import functools
@@ -10,83 +10,21 @@ from typing import Any
 
 import paddle
 
-from paddle_trainer.compat.patching import intercepted
+from paddle_trainer.authorship import Author, author_of, is_known_module, module_of
+from paddle_trainer.compat.layer_state import GRADIENT_HOOK, forward_hooks_of, has_sublayers
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.known_code.families import mixing_among
-from paddle_trainer.levers.known_code.origins import (
-    LIBRARY,
-    home_of,
-    is_foreign,
-    is_library,
-    names_in,
-    replaced_function,
-)
+from paddle_trainer.levers.known_code.origins import is_foreign, is_library, names_in, replaced_function
+from paddle_trainer.objects import Walker, closure_of
 from paddle_trainer.protocols import Call, Layer, Tensor, Trainer
 
-# Paddle's own hooks, such as that of spectral norm, keep state.
-_HARMLESS_HOOKS = re.compile(r"(paddle\.distributed|paddlenlp|paddleformers|paddle_trainer)\b")
 _PLAIN_TRAINERS = re.compile(r"paddle(nlp|formers)\.(trainer\.trainer(_seq2seq)?|.*\.sft_trainer)")
 _KEEP_THE_GRAPH = {"retain_graph", "create_graph"}
-
-
-def is_base_model(layer: Layer) -> bool:
-    """Upstream's name for a pretrained model without a head, such as `BertModel`."""
-    return isinstance(layer, getattr(type(layer), "base_model_class", None) or ())
-
-
-def users_code_in(layers: Iterable[Layer]) -> str | None:
-    """Names the first piece of the user's code that running these layers could reach, if there is any."""
-    kinds: dict[type, None] = {}
-    for layer in layers:
-        name = type(layer).__name__
-        if not LIBRARY.match(type(layer).__module__):
-            return f"{name} is your own code"
-        hooks = (*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values())
-        if any(map(_is_users_hook, hooks)):
-            return f"{name} has a forward hook"
-        for attribute, value in vars(layer).items():
-            if callable(value) and is_foreign(value):
-                return f"{name}.{attribute} is your own code"
-        kinds[type(layer)] = None
-    replaced = replaced_function(tuple(kinds))
-    return f"{replaced} has been replaced" if replaced else None
-
-
-def _is_users_hook(hook: object) -> bool:
-    return not _HARMLESS_HOOKS.match(home_of(hook))
-
-
-def hearing_of_gradient_hooks(heard: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-    """Calls `heard` when the user's code puts one on a parameter."""
-
-    def register(original: Call, tensor: Tensor, hook: object) -> object:
-        if tensor.persistable and _is_users_hook(hook):
-            heard()
-        return original(tensor, hook)
-
-    return intercepted(paddle.Tensor, "register_hook", register)
-
-
-def is_plain(trainer: Trainer, method: str) -> bool:
-    """Whether this method is that of upstream's Trainer, and not an override, such as `DPOTrainer`'s."""
-    return bool(_PLAIN_TRAINERS.fullmatch(home_of(getattr(trainer, method))))
-
-
-@functools.cache
-def _methods_run_by(kind: type, step: str) -> list[str]:
-    """`step`, and all that upstream's versions of it call on the trainer."""
-    names = [step, "compute_loss", "criterion"]
-    for name in names:
-        for base in kind.__mro__:
-            method = vars(base).get(name)
-            if isinstance(method, types.FunctionType) and is_library(method):
-                called = re.findall(r"self\.(\w+)\(", inspect.getsource(method))
-                names += [each for each in dict.fromkeys(called) if each not in names]
-    return names
+_DISTRIBUTED = "paddle.distributed"
 
 
 def unknown_code(trainer: Trainer, step: str, model: Layer | None = None) -> str | None:
-    """What keeps the trainer's method `step` from being run again or in parts, if anything. It is handed `model`."""
+    """Say what keeps the trainer's method `step` from running again or in parts, if anything. It is handed `model`."""
     for method in ("compute_loss", step):
         if not is_plain(trainer, method):
             return f"{type(trainer).__name__} has its own {method}"
@@ -98,63 +36,123 @@ def unknown_code(trainer: Trainer, step: str, model: Layer | None = None) -> str
     return obstacle_among(layers_of(trainer, model), training=step == "training_step")
 
 
-def has_listener(trainer: Trainer, *events: str) -> bool:
-    """Whether a callback of the user's runs at one of these events."""
-    callbacks = trainer.callback_handler.callbacks
-    return any(is_foreign(getattr(callback, event, None)) for callback in callbacks for event in events)
+def is_plain(trainer: Trainer, method: str) -> bool:
+    """Tell whether a method is that of upstream's Trainer, and not an override, such as `DPOTrainer`'s."""
+    return bool(_PLAIN_TRAINERS.fullmatch(module_of(getattr(trainer, method))))
 
 
-def may_keep_its_graph(trainer: Trainer) -> bool:
-    """Whether the user's code asks, somewhere in a training step, for a graph that outlives its backward pass."""
-    functions = [getattr(trainer, name, None) for name in _methods_run_by(type(trainer), "training_step")]
-    kinds = {base for owner in (trainer, *layers_of(trainer)) for base in type(owner).__mro__}
-    functions += [each for kind in kinds if not LIBRARY.match(kind.__module__) for each in vars(kind).values()]
-    functions += [each for layer in layers_of(trainer) for each in vars(layer).values() if callable(each)]
-    seen = set()
-    for function in functions:
-        code = getattr(function, "__code__", None)
-        if isinstance(code, types.CodeType) and code not in seen and is_foreign(function):
-            seen.add(code)
-            names = set(names_in(code))
-            if names & _KEEP_THE_GRAPH:
-                return True
-            functions += _values_named_by(function, names)
-    return False
+@functools.cache
+def _methods_run_by(trainer_class: type, step: str) -> list[str]:
+    """List `step`, and all that upstream's versions of it call on the trainer."""
 
+    def called_by(name: str) -> list[str]:
+        called = []
+        for base in trainer_class.__mro__:
+            method = vars(base).get(name)
+            if isinstance(method, types.FunctionType) and is_library(method):
+                called += re.findall(r"self\.(\w+)\(", inspect.getsource(method))
+        return called
 
-def _values_named_by(function: Any, names: set[str]) -> list[object]:
-    values = [function.__globals__.get(name) for name in names]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            values.append(cell.cell_contents)
-    return values
-
-
-def has_parts(trainer: Trainer) -> bool:
-    """Whether micro-batches would split anything: the whole step, or a backbone inside it."""
-    if hasattr(trainer, "micro_batch_weight") or not unknown_code(trainer, "training_step"):
-        return True
-    holds_the_loss = trainer.criterion is None and is_plain(trainer, "compute_loss")
-    layers = tree(trainer.model)[holds_the_loss:]
-    return any(is_backbone(layer) and not obstacle_among(tree(layer), training=True) for layer in layers)
-
-
-def is_backbone(layer: Layer) -> bool:
-    """Whether it is a library's layer that is worth splitting. A single layer has no activations inside it."""
-    home = type(layer).__module__
-    can_be_called = type(layer).forward is not paddle.nn.Layer.forward
-    return bool(layer._sub_layers and LIBRARY.match(home) and can_be_called) and not home.startswith("paddle.distr")
-
-
-def obstacle_among(layers: list[Layer], *, training: bool) -> str | None:
-    """What keeps these layers from being run in parts, if anything."""
-    return users_code_in(layers) or mixing_among(layers, training=training)
+    return list(Walker(identity=str).walk([step, "compute_loss", "criterion"], called_by))
 
 
 def layers_of(trainer: Trainer, other: Layer | None = None) -> list[Layer]:
-    """Of its model, whatever is wrapped around that, its criterion, and another model if one is given."""
+    """List the layers of a trainer's model, its wrappers and its criterion, and of another model if one is given."""
     layers: dict[int, Layer] = {}
     for root in (trainer.model, trainer.model_wrapped, trainer.criterion, other):
         if isinstance(root, paddle.nn.Layer) and id(root) not in layers:
             layers |= {id(layer): layer for layer in tree(root)}
     return list(layers.values())
+
+
+def obstacle_among(layers: list[Layer], *, training: bool) -> str | None:
+    """Say what keeps these layers from running in parts, if anything."""
+    return users_code_in(layers) or mixing_among(layers, training=training)
+
+
+def users_code_in(layers: Iterable[Layer]) -> str | None:
+    """Name the first piece of the user's code that running these layers could reach, if there is any."""
+    classes: dict[type, None] = {}
+    for layer in layers:
+        name = type(layer).__name__
+        if not is_known_module(type(layer).__module__):
+            return f"{name} is your own code"
+        if any(map(_is_users_hook, forward_hooks_of(layer))):
+            return f"{name} has a forward hook"
+        for attribute, value in vars(layer).items():
+            if callable(value) and is_foreign(value):  # few are callable, and this runs for each batch
+                return f"{name}.{attribute} is your own code"
+        classes[type(layer)] = None
+    replaced = replaced_function(tuple(classes))
+    if replaced:
+        return f"{replaced} has been replaced"
+    return None
+
+
+def _is_users_hook(hook: object) -> bool:
+    """Tell whether a hook counts as the user's. Most of Paddle's do, since they keep state, as spectral norm's does."""
+    return author_of(hook) not in (Author.UPSTREAM, Author.OURS) and not module_of(hook).startswith(_DISTRIBUTED)
+
+
+def hearing_of_gradient_hooks(listener: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Inside, call `listener` whenever the user's code puts a gradient hook on a parameter."""
+
+    def register(call: Call, tensor: Tensor, hook: object) -> object:
+        if tensor.persistable and _is_users_hook(hook):
+            listener()
+        return call(tensor, hook)
+
+    return GRADIENT_HOOK.subscribed(register, always=True)
+
+
+def has_listener(trainer: Trainer, *events: str) -> bool:
+    """Tell whether a callback of the user's runs at one of these events."""
+    callbacks = trainer.callback_handler.callbacks
+    return any(is_foreign(getattr(callback, event, None)) for callback in callbacks for event in events)
+
+
+def may_keep_its_graph(trainer: Trainer) -> bool:
+    """Tell whether the user's code asks, somewhere in a training step, for a graph that outlives its backward pass."""
+    layers = layers_of(trainer)
+    members: list[Any] = [getattr(trainer, name, None) for name in _methods_run_by(type(trainer), "training_step")]
+    for kind in {base for owner in (trainer, *layers) for base in type(owner).__mro__}:
+        if not is_known_module(kind.__module__):
+            members += vars(kind).values()
+    for layer in layers:
+        members += filter(callable, vars(layer).values())
+    functions = Walker().walk(filter(_is_users_function, members), _users_functions_named_by)
+    return any(names_in(function.__code__) & _KEEP_THE_GRAPH for function in functions)
+
+
+def _is_users_function(value: Any) -> bool:
+    return isinstance(getattr(value, "__code__", None), types.CodeType) and is_foreign(value)
+
+
+def _users_functions_named_by(function: Any) -> list[Any]:
+    values = [function.__globals__.get(name) for name in names_in(function.__code__)]
+    values += [value for _, value in closure_of(function)]
+    return list(filter(_is_users_function, values))
+
+
+def has_parts(trainer: Trainer) -> bool:
+    """Tell whether micro-batches would split anything: the whole step, or a backbone inside it."""
+    if hasattr(trainer, "micro_batch_weight") or not unknown_code(trainer, "training_step"):
+        return True
+    layers = tree(trainer.model)
+    if trainer.criterion is None and is_plain(trainer, "compute_loss"):
+        del layers[0]  # the model itself computes the loss
+    return any(is_backbone(layer) and not obstacle_among(tree(layer), training=True) for layer in layers)
+
+
+def is_backbone(layer: Layer) -> bool:
+    """Tell whether a layer of Paddle's or upstream's is worth splitting. A single layer has no activations inside."""
+    module = type(layer).__module__
+    if not is_known_module(module) or module.startswith(_DISTRIBUTED):
+        return False
+    can_be_called = type(layer).forward is not paddle.nn.Layer.forward
+    return can_be_called and has_sublayers(layer)
+
+
+def is_base_model(layer: Layer) -> bool:
+    """Tell whether a layer is what upstream calls a base model: one without a head, such as `BertModel`."""
+    return isinstance(layer, getattr(type(layer), "base_model_class", None) or ())

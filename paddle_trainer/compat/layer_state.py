@@ -1,0 +1,69 @@
+"""Reads what a layer keeps in private attributes, or behind methods that its class may override."""
+
+import paddle
+
+from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.protocols import Layer, Tensor
+
+# A layer keeps what is assigned to it in these dicts. Under other names, only the paths of holders would be longer.
+LAYER_ATTRIBUTE_TABLES = ("_sub_layers", "_buffers")
+LAYER_PARAMETER_TABLE = "_parameters"
+
+_FEATURE = "running Paddle's and upstream's code in parts"
+NATIVE_OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
+GRADIENT_HOOK = EntryPoint("paddle:Tensor.register_hook", feature=_FEATURE)
+_PRE_HOOKS = PrivateAttribute("_forward_pre_hooks", _FEATURE)
+_POST_HOOKS = PrivateAttribute("_forward_post_hooks", _FEATURE)
+_USES_GLOBAL_STATISTICS = PrivateAttribute("_use_global_stats", _FEATURE)
+_BATCH_NORMS = (paddle.nn.BatchNorm, paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
+
+_STAGE = PrivateAttribute("_stage_id", "counting a pipeline's parameters")
+_STAGE_COUNT = PrivateAttribute("_num_stages", "counting a pipeline's parameters")
+
+
+def own_parameters(layer: Layer) -> list[Tensor]:
+    """List a layer's parameters without its sublayers'. PaddleNLP's prompt templates override `parameters`."""
+    return [tensor for _, tensor in paddle.nn.Layer.named_parameters(layer, include_sublayers=False)]
+
+
+def own_buffers(layer: Layer) -> list[Tensor]:
+    """List a layer's buffers without its sublayers'."""
+    return [tensor for _, tensor in paddle.nn.Layer.named_buffers(layer, include_sublayers=False)]
+
+
+def has_sublayers(layer: Layer) -> bool:
+    return next(paddle.nn.Layer.named_children(layer), None) is not None
+
+
+def forward_hooks_of(layer: Layer) -> list[object]:
+    return [*_PRE_HOOKS.of(layer).values(), *_POST_HOOKS.of(layer).values()]
+
+
+def setting_of(layer: Layer, name: str, default: object = None) -> object:
+    """Read an argument of a layer's constructor, which Paddle keeps under its name, with or without an underscore."""
+    attributes = vars(layer)
+    return attributes.get(name, attributes.get(f"_{name}", default))
+
+
+def uses_batch_statistics(layer: Layer, *, training: bool) -> bool:
+    """Tell whether a layer normalises over the samples of its batch."""
+    if isinstance(layer, paddle.nn.SyncBatchNorm):  # it ignores the settings below, so freezing it does nothing
+        return training
+    if isinstance(layer, _BATCH_NORMS):
+        uses_global = _USES_GLOBAL_STATISTICS.of(layer)  # a default here could give a wrong gradient
+    else:
+        uses_global = setting_of(layer, "use_global_stats", default=True)
+    if training:
+        return not uses_global
+    # An explicit False holds in evaluation too, except in the old `BatchNorm`, which has a second setting for that.
+    return uses_global is False and bool(setting_of(layer, "trainable_statistics", default=True))
+
+
+def stage_of(pipeline: Layer) -> int:
+    """Return the index of the stage that this rank holds of a `PipelineLayer`."""
+    return int(_STAGE.of(pipeline))
+
+
+def stage_count_of(pipeline: Layer) -> int:
+    return int(_STAGE_COUNT.of(pipeline))
