@@ -14,7 +14,7 @@ _TEXT = (
     "proposal query question ratio raw record ref reference region rejected relation resized response rgb roi row "
     "sample seg segm segment segmentation semantic sentence seq sequence shape size source span spec spectrogram src "
     "table tag target tensor text tgt tile token trans transform type value vector video vocab voxel wav wave "
-    "waveform width word "
+    "waveform width word worker "
     # Training
     "acc accuracy act action activation adam advantage all alpha auc aux average avg backward best beta bias bleu ce "
     "checkpoint ckpt coef config cost count counter decay delta dev dice ema end epoch err error eval evaluation "
