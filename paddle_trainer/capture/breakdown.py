@@ -9,7 +9,7 @@ from paddle_trainer.capture.census import Census, Tally, notice_buckets
 from paddle_trainer.capture.meter import Level
 from paddle_trainer.capture.pinned import NOT_PINNED, find_pinned
 from paddle_trainer.capture.recorder import Recorder
-from paddle_trainer.capture.timers import IN_STEP, SLOTS
+from paddle_trainer.capture.timers import IN_STEP, SLOT_COUNT, SLOTS
 from paddle_trainer.compat.device import Device
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import tensors_in
@@ -27,6 +27,8 @@ Edge = tuple[int, Census, int | None]
 
 
 class Where(Protocol):
+    """Where a run is, as its `Session` knows."""
+
     stage: str
     step: int
     phase: str
@@ -38,8 +40,10 @@ class Where(Protocol):
 
 
 class PhaseMemory:
-    """A census walks every tensor, which is too slow for each boundary. Steady steps repeat, so one is kept for each
-    kind of boundary, and taken again when a peak is about to be explained or the memory at rest moves.
+    """Follows the tensor counter from phase to phase, and records each stage's highest peak with its parts.
+
+    A census walks every tensor, which is too slow for each boundary. Steady steps repeat, so one is kept for each kind
+    of boundary, and taken again when a peak is about to be explained or the memory at rest moves.
     """
 
     def __init__(
@@ -63,33 +67,37 @@ class PhaseMemory:
         self._kind: object = None
         self._before_pass: int | None = None
         self._before_batch: int | None = None
-        self._first_state: int | None = None
+        self._first_state: int | None = None  # the gradients and optimizer state that the first step left
+        self._new_state = 0
         self._at_rest: int | None = None
         self._previous: Edge = (0, Census(0, 0, 0), None)
         self._latest: Edge = self._previous
-        self._step_peaks = [0] * IN_STEP
+        self._step_peaks = [0] * SLOT_COUNT
         self._highest: defaultdict[str, int] = defaultdict(int)  # by stage, as are the next two
         self._written: defaultdict[str, int] = defaultdict(int)
         self._unwritten: dict[str, Peak] = {}
 
     def close_phase(self, where: Where) -> None:
-        meter, reserved, closed = self._recorder.tensors, self._recorder.reserved, self._level
+        """Read the peak of the phase that ends, and begin the next. This runs at every boundary."""
+        meter, closed = self._recorder.tensors, self._level
         if meter is None:
             return
-        if reserved:
-            reserved.poll()  # the more often it is read, the fewer of the allocator's retries go unseen
-        level = self._level = meter.switch(closed) if closed else meter.open()
-        live = self.live = level.start
+        if self._recorder.reserved:
+            self._recorder.reserved.poll()  # the more often it is read, the fewer of the allocator's retries go unseen
+        self._level = meter.switch(closed) if closed else meter.open()
+        self.live = self._level.start
         # Gradients may not exist before a step's first backward, so those boundaries are of kinds of their own.
-        kind = self._kind = (where.stage, where.phase, where.passes, where.backwards, where.in_pass)
-        census = self._kept.get(kind) or self._kept.setdefault(kind, self._take_census())
-        self._previous, self._latest = self._latest, (live, census, self._before_pass)
+        self._kind = (where.stage, where.phase, where.passes, where.backwards, where.in_pass)
+        census = self._kept.get(self._kind)
+        if census is None:
+            census = self._kept[self._kind] = self._take_census()
+        self._previous, self._latest = self._latest, (self.live, census, self._before_pass)
         if closed:
-            peak, slot = closed.peak, SLOTS[where.phase]
-            if slot < IN_STEP and peak > self._step_peaks[slot] and where.stage == "train":
-                self._step_peaks[slot] = peak
-            if peak > self._highest[where.stage]:
-                self._keep_peak(peak, where)
+            slot = SLOTS[where.phase]
+            if where.stage == "train" and closed.peak > self._step_peaks[slot]:
+                self._step_peaks[slot] = closed.peak
+            if closed.peak > self._highest[where.stage]:
+                self._keep_peak(closed.peak, where)
         if not where.in_pass:
             self._inputs, self.pinned = None, NOT_PINNED
 
@@ -118,13 +126,15 @@ class PhaseMemory:
             self._add(peak)
 
     def _verify(self) -> None:
+        """Take the latest boundary's census anew. If it has changed, so may all the others have."""
         live, kept, before_pass = self._latest
-        if (census := self._take_census()) != kept:
+        census = self._take_census()
+        if census != kept:
             self._kept = {self._kind: census}
             self._latest = (live, census, before_pass)
 
     def _explain(self, peak: int, *, has_returned: bool) -> Breakdown:
-        """The parts of the peak between the last two edges. An evaluation's pass `has_returned` by its last edge."""
+        """Split the peak between the last two edges into parts. An evaluation's pass `has_returned` by the last."""
         edge = live, census, before_pass = max(self._latest, self._previous, key=lambda edge: edge[0])
         activations, temporaries = _activations(edge), peak - live
         rest = live - sum(census) - activations
@@ -157,15 +167,16 @@ class PhaseMemory:
         return self._explain(closed.peak, has_returned=False) if closed else None
 
     def begin_pass(self, inputs: object, set_aside: object) -> None:
-        """From the latest edge on, what the census does not explain of any rise is activations."""
-        # A pipeline takes the tensors out of their batches.
-        self._inputs = list(tensors_in([inputs, set_aside])) if set_aside else inputs
+        """Begin to count as activations any rise from the latest boundary that the census does not explain."""
+        self._inputs = inputs
+        if set_aside:
+            self._inputs = list(tensors_in([inputs, set_aside]))  # a pipeline takes the tensors out of their batches
         self.pinned = find_pinned(self._inputs, self._recorder.device)
         live, census, _ = self._latest
         self._before_pass = live - sum(census)
 
     def continue_activations(self, left_over: int, *, from_earlier_passes: bool) -> None:
-        """Some of what was alive as this pass began is activations too."""
+        """Count some of what was alive as this pass began as activations too."""
         if self._before_pass is not None:
             self._before_pass -= left_over
             if from_earlier_passes and self._before_batch is not None:
@@ -173,7 +184,7 @@ class PhaseMemory:
             self._before_batch = self._before_pass
 
     def end_pass(self, trained: Layer | None = None) -> None:
-        """What outlives a pass is no activation."""
+        """Stop counting activations. `trained` is the model's wrapper, on one of several ranks."""
         if trained is not None and notice_buckets(trained, self._left_over, self._recorder.device):
             self._kept.clear()
         self._before_pass = None
@@ -185,28 +196,27 @@ class PhaseMemory:
         if self._at_rest is None:
             self._kept.clear()
 
-    def end_step(self) -> None:
-        """Memory that stays after a step may be new gradients or optimizer state, as it is after the first."""
+    def end_step(self) -> tuple[Phases | None, int | None, int]:
+        """Give a `Step` its `peaks`, `live` and `new_state`."""
         live = self._latest[0]
+        if self._at_rest is None or abs(live - self._at_rest) > max(live * _NOISE_SHARE, _NOISE_BYTES):
+            self._recount_at_rest()
+        return self.take_step_peaks(), self.live, self._new_state
+
+    def _recount_at_rest(self) -> None:
+        """Memory that stays after a step may be new gradients or optimizer state, as it is after the first."""
         if self._at_rest is None:
             self._kept.clear()
-            self._verify()
-        elif abs(live - self._at_rest) > max(live * _NOISE_SHARE, _NOISE_BYTES):
-            self._verify()
-        else:
-            return
-        self._at_rest = live
-
-    def new_state(self) -> int:
-        """Gradients and optimizer state beyond what the first step left."""
-        census = self._latest[1]
+        self._verify()
+        self._at_rest, census, _ = self._latest
         state = census.gradients + census.optimizer
-        self._first_state = state if self._first_state is None else self._first_state
-        return state - self._first_state
+        if self._first_state is None:
+            self._first_state = state
+        self._new_state = state - self._first_state
 
     def take_step_peaks(self) -> Phases | None:
-        peaks, self._step_peaks = self._step_peaks, [0] * IN_STEP
-        return Phases(*peaks) if self._level else None
+        peaks, self._step_peaks = self._step_peaks, [0] * SLOT_COUNT
+        return Phases(*peaks[:IN_STEP]) if self._level else None
 
     def end_stage(self, *, is_last: bool) -> None:
         self.end_pass()  # in case it raised
@@ -222,4 +232,6 @@ class PhaseMemory:
 
 def _activations(edge: Edge) -> int:
     live, census, before_pass = edge
-    return 0 if before_pass is None else max(live - sum(census) - before_pass, 0)
+    if before_pass is None:
+        return 0
+    return max(live - sum(census) - before_pass, 0)

@@ -7,16 +7,14 @@ is timed on the stream that computes. Nothing here waits for the device, or star
 import contextlib
 import functools
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 
 import paddle
 
-from paddle_trainer.capture.timers import IN_STEP, SLOTS, Stamp, events_work, time_by_slot, timing_event
-from paddle_trainer.compat.communication import calls_that_wait
-from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.patching import intercepted
+from paddle_trainer.capture.timers import IN_STEP, SLOT_COUNT, SLOTS, Stamp, events_work, time_by_slot, timing_event
+from paddle_trainer.compat.device import Device, has_passed
+from paddle_trainer.compat.waits import after_gradient_is_stored, around_waits
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call, Layer, Tensor
 from paddle_trainer.runtime.signals import native_callback
@@ -25,7 +23,7 @@ from paddle_trainer.units import MILLISECOND
 
 _FIRST_STEPS = range(4, 12)  # after the warm-up
 _THEN_EVERY = 13  # a prime, so as not to keep meeting what a callback does every tenth step
-_WAITING = max(SLOTS.values()) + 1
+_WAITING = SLOT_COUNT  # a slot of its own
 
 
 class _HostStamp:
@@ -66,7 +64,10 @@ def _stamps_for(device: Device) -> Callable[[], Stamp | None]:
 
 
 class BusyClock:
-    """Between sampled steps it has nothing in place but one idle hook on each of `DataParallel`'s parameters."""
+    """Times a rank's own work and its waiting.
+
+    Between sampled steps it has nothing in place but one idle hook on each of `DataParallel`'s parameters.
+    """
 
     def __init__(self, stamp: Callable[[], Stamp | None], pipeline_stage: int = 0) -> None:
         self._stamp = harmless(stamp)
@@ -78,10 +79,10 @@ class BusyClock:
         self._unread: deque[tuple[int, list[tuple[int, Stamp]]]] = deque()
         self._undo = contextlib.ExitStack()
 
-    def enter(self, phase: str) -> None:
-        self._slot, self._is_waiting = SLOTS[phase], False
-        if self._marks is not None:
-            self._mark(self._slot)
+    def mark(self, slot: int) -> None:
+        """Charge the rank's own work from now on to this slot."""
+        self._slot, self._is_waiting = slot, False
+        self._stamp_for(slot)
 
     @harmless
     def end_step(self, step: int, model: Layer) -> list[Busy]:
@@ -94,7 +95,7 @@ class BusyClock:
         if not self._has_given_up and (following in _FIRST_STEPS or following % _THEN_EVERY == 0):
             self._start(model)
         samples = []
-        while self._unread and self._unread[0][1][-1][1].query():
+        while self._unread and has_passed(self._unread[0][1][-1][1]):
             samples.append(self._sum_up(*self._unread.popleft()))
         return samples
 
@@ -103,12 +104,11 @@ class BusyClock:
         self._undo.close()
 
     def _start(self, model: Layer) -> None:
-        for owner, name in calls_that_wait():
-            self._undo.enter_context(intercepted(owner, name, self._timed, always=True))
+        self._undo.enter_context(around_waits(self._timed))
         if isinstance(model, paddle.DataParallel):
             self._follow_reducer([parameter for parameter in model.parameters() if not parameter.stop_gradient])
         self._marks = []
-        self._mark(self._slot)
+        self._stamp_for(self._slot)
 
     def _follow_reducer(self, parameters: list[Tensor]) -> None:
         """It all-reduces from C++ as each gradient is stored: after `register_hook`s, before later backward hooks."""
@@ -117,9 +117,8 @@ class BusyClock:
             self._undo.callback(parameter.register_hook(begin).remove)
         if not self._follows_reducer:
             self._follows_reducer = True
-            end_waiting = weakref.WeakMethod(self._end_waiting)  # Paddle cannot remove such a hook
             for parameter in parameters:
-                parameter._register_backward_hook(native_callback(lambda: (end := end_waiting()) and end()))
+                after_gradient_is_stored(parameter, self._end_waiting)
 
     def _timed(self, call: Call, *args: object, **kwargs: object) -> object:
         self._begin_waiting()
@@ -131,17 +130,18 @@ class BusyClock:
     def _begin_waiting(self) -> None:
         if self._marks is not None and self._slot < IN_STEP and not self._is_waiting:
             self._is_waiting = True
-            self._mark(_WAITING)
+            self._stamp_for(_WAITING)
 
     def _end_waiting(self) -> None:
         if self._is_waiting:
             self._is_waiting = False
-            self._mark(self._slot)
+            self._stamp_for(self._slot)
 
-    def _mark(self, slot: int) -> None:
+    def _stamp_for(self, slot: int) -> None:
         if self._marks is None:
             return
-        if stamp := self._stamp():
+        stamp = self._stamp()
+        if stamp:
             self._marks.append((slot, stamp))
         else:
             self._marks, self._has_given_up = None, True

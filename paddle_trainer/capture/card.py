@@ -1,7 +1,9 @@
 """The whole card, other processes included. For CUDA that takes the optional nvidia-ml-py."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,21 +23,28 @@ class CardUse:
 
 
 def read_card(device: Device) -> CardUse | None:
-    """None without nvidia-ml-py or a driver, and where it is not certain which card this is."""
-    if (used := device.used()) is not None and (total := device.capacity()):
+    """Read the whole card. None without nvidia-ml-py or a driver, or if it is not certain which card this is."""
+    used, total = device.used(), device.capacity()
+    if used is not None and total:
         return CardUse(total, used)
     nvml = _nvml() if device.is_cuda else None
     if nvml is None:
         return None
-    try:
+    with _unless_nvml_fails("read the GPU"):
         card = _find_card(nvml, device.index)
-        if card is None:
-            return None
-        memory = nvml.nvmlDeviceGetMemoryInfo(card)
-        return CardUse(memory.total, memory.used, *_held_by_processes(nvml, card))
-    except Exception as error:  # older packages that are also imported as pynvml answer in bytes, or lack calls
-        logger.debug("Cannot read the GPU: %s", error)
-        return None
+        if card is not None:
+            memory = nvml.nvmlDeviceGetMemoryInfo(card)
+            return CardUse(memory.total, memory.used, *_held_by_processes(nvml, card))
+    return None
+
+
+@contextlib.contextmanager
+def _unless_nvml_fails(action: str) -> Iterator[None]:
+    """Skip the rest of the block on any error: several packages are imported as pynvml, and each fails its own way."""
+    try:
+        yield
+    except Exception as error:
+        logger.debug("Cannot %s: %s", action, error)
 
 
 class Utilisation:
@@ -49,34 +58,33 @@ class Utilisation:
     def read(self) -> int | None:
         if self._nvml is None:
             return None
-        try:
-            self._card = _find_card(self._nvml, self._index) if self._card is None else self._card
+        with _unless_nvml_fails("read the GPU's utilisation"):  # as for a slice under MIG, or a card that was not found
+            if self._card is None:
+                self._card = _find_card(self._nvml, self._index)
             return int(self._nvml.nvmlDeviceGetUtilizationRates(self._card).gpu)
-        except Exception as error:  # as for a slice under MIG, or a card that was not found
-            logger.debug("Cannot read the GPU's utilisation: %s", error)
-            self._nvml = None
-            return None
+        self._nvml = None
+        return None
 
 
 @functools.cache
 def _nvml() -> Any:
-    try:
+    with _unless_nvml_fails("use nvidia-ml-py"):
         import pynvml
 
         pynvml.nvmlInit()
-    except Exception as error:
-        logger.debug("nvidia-ml-py is not usable: %s", error)
-        return None
-    return pynvml
+        return pynvml
+    return None
 
 
 def _find_card(nvml: Any, index: int) -> Any:
     """NVML numbers all cards in bus order. CUDA numbers the visible ones, by default with the fastest first."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    entries = [entry.strip() for entry in visible.split(",")] if visible is not None else None
-    if entries is not None and index >= len(entries):
-        return None
-    entry = str(index) if entries is None else entries[index]
+    entry = str(index)
+    if visible is not None:
+        entries = visible.split(",")
+        if index >= len(entries):
+            return None
+        entry = entries[index].strip()
     if entry.startswith("MIG-"):
         return nvml.nvmlDeviceGetHandleByUUID(entry)
     card = _whole_card(nvml, entry)
@@ -104,7 +112,8 @@ def _open_cards(nvml: Any) -> tuple[list[Any], int]:
         try:
             cards.append(nvml.nvmlDeviceGetHandleByIndex(number))
         except nvml.NVMLError as error:
-            doubts += [] if error.value == _NO_PERMISSION else [len(cards)]
+            if error.value != _NO_PERMISSION:
+                doubts.append(len(cards))
     return cards, min(doubts, default=len(cards))
 
 

@@ -10,7 +10,8 @@ from typing import Protocol
 
 import paddle
 
-from paddle_trainer.compat.device import Counter, Device, read_flag
+from paddle_trainer.compat.device import PADDLE_ERRORS, Counter, Device, read_flag
+from paddle_trainer.log import harmless
 from paddle_trainer.trace.records import Usage
 from paddle_trainer.units import KIB
 
@@ -134,7 +135,10 @@ class Meter:
 
 
 class TensorGauge:
-    """Without a reset, a peak is known only when it is the highest so far. Otherwise the edges bound it from below."""
+    """Reads one of Paddle's counters, and resets its peak.
+
+    Without a reset, a peak is known only when it is the highest so far. Otherwise the edges bound it from below.
+    """
 
     def __init__(self, counter: Counter, *, resets: bool, earlier_peak: int) -> None:
         self.resets = resets
@@ -145,17 +149,18 @@ class TensorGauge:
         self._highest = self.earlier_peak = earlier_peak
 
     def take(self) -> tuple[int, int]:
-        # Counters are kept per thread: a peak can read below the edges, and Paddle 2.6 can go below zero.
         current, peak = self.current(), self._peak()
-        if current < 0:
-            current = 0
         if self.resets:
             self._reset_peak()
         elif peak > self._highest:
             self._highest = peak
         else:
             peak = 0
-        peak = max(peak, current, self._last)
+        # Counters are kept per thread: a peak can read below the edges, and Paddle 2.6 can go below zero.
+        if current < 0:
+            current = 0
+        if peak < current or peak < self._last:
+            peak = max(current, self._last)
         self._last = current
         return current, peak
 
@@ -178,24 +183,28 @@ class ReservedGauge(TensorGauge):
 
 
 def open_gauges(device: Device) -> tuple[TensorGauge | None, ReservedGauge | None]:
-    """Allocated and reserved bytes. None for a counter that is missing or does not move."""
-    allocated = device.allocated()
+    """Open the gauges of allocated and reserved bytes. One is None if its counter is missing or does not move."""
+    allocated = harmless(device.allocated)()
+    if allocated is None:
+        return None, None
     try:
         earlier_peak = allocated.peak()
         if not any(_counts(allocated) for _ in range(_SELF_TEST_TRIES)):
             return None, None
-    except Exception:  # each build fails in its own way
+    except PADDLE_ERRORS:
         return None, None
     resets = any(_resets(allocated) for _ in range(_SELF_TEST_TRIES))
     tensors = TensorGauge(allocated, resets=resets, earlier_peak=earlier_peak)
-    return tensors, None if device.is_cpu else _open_reserved(device.reserved(), resets=resets)
+    if device.is_cpu:
+        return tensors, None
+    return tensors, _open_reserved(device.reserved(), resets=resets)
 
 
 def _open_reserved(counter: Counter, *, resets: bool) -> ReservedGauge | None:
     try:
         gauge = ReservedGauge(counter, resets=resets, earlier_peak=counter.peak())
         gauge.take()
-    except Exception:
+    except PADDLE_ERRORS:
         return None
     caches = read_flag("FLAGS_allocator_strategy") == "auto_growth" and not any(map(read_flag, _NON_CACHING_FLAGS))
     gauge.falls_are_retries = caches
@@ -220,5 +229,5 @@ def _resets(counter: Counter) -> bool:
         _known_tensor()
         counter.reset_peak()
         return counter.peak() - counter.current() < _SELF_TEST_BYTES // 2
-    except Exception:
+    except PADDLE_ERRORS:
         return False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from paddle_trainer.capture.card import read_card
-from paddle_trainer.capture.recorder import Recorder, Span, get_recorder
+from paddle_trainer.capture.recorder import CounterSpan, Recorder, get_recorder
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.log import logger
@@ -80,7 +80,7 @@ class GPUMemoryMonitor:
 
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
-        self._span: Span | None = None
+        self._span: CounterSpan | None = None
         self._final: MemoryStats | None = None
         self._earlier_errors = 0
         self._retries_reported = 0
@@ -137,12 +137,12 @@ class GPUMemoryMonitor:
         recorder.count_error(error)
         return is_out_of_memory(error)
 
-    def _running(self, call: str) -> tuple[Recorder, Span]:
+    def _running(self, call: str) -> tuple[Recorder, CounterSpan]:
         if self._recorder is None or self._span is None:
             raise RuntimeError(f"{call}() needs a running monitor: call start_monitoring() first")
         return self._recorder, self._span
 
-    def _stats(self, recorder: Recorder, span: Span, *, at_peak: bool) -> MemoryStats:
+    def _stats(self, recorder: Recorder, span: CounterSpan, *, at_peak: bool) -> MemoryStats:
         device = recorder.device
         if span.retries > self._retries_reported:
             warn_of_retries(device, span.retries)

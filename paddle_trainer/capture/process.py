@@ -24,8 +24,8 @@ class Sink(Protocol):
     def add(self, record: AnyRecord) -> None: ...
 
 
-class Backoff:
-    """Says yes at 1, 2, 3, 4, 6, 9, ...: often while things settle, then rarely."""
+class ThinningSchedule:
+    """Is due at the calls 1, 2, 3, 4, 6, 9, ...: often while things settle, then rarely."""
 
     def __init__(self, longest_gap: int = 1 << 62) -> None:
         self.count = 0
@@ -41,7 +41,7 @@ class Backoff:
 
 
 class _WorkerGauge:
-    """Two threads sample, and neither waits for the other: reading a worker's page tables can take long."""
+    """Samples the workers' memory from two threads. Neither waits for the other, since a sample can take long."""
 
     def __init__(self) -> None:
         self._peaks: dict[int, int] = {}  # by thread, so that no thread overwrites another's
@@ -98,7 +98,7 @@ class _PerStep:
 
 
 class ProcessWatch:
-    """Lives while a stage is open. Its thread keeps the pulse fresh, even in the middle of a long operator."""
+    """Measures the process while a stage is open. Its thread keeps the pulse fresh, even during a long operator."""
 
     def __init__(
         self,
@@ -118,12 +118,15 @@ class ProcessWatch:
         self._gauge = _WorkerGauge() if has_workers else None
         self._workers = Meter(self._gauge) if self._gauge else None
         self._workers_by_stage: dict[str, Level] = {}
-        self._worker_samples = Backoff()
-        self._limit_readings = Backoff(_LONGEST_GAP_BETWEEN_LIMITS)
+        self._worker_samples = ThinningSchedule()
+        self._limit_readings = ThinningSchedule(_LONGEST_GAP_BETWEEN_LIMITS)
         self._utilisation = Utilisation(recorder.device)
+
+    def start(self) -> int:
+        """Start the thread, and give its native id."""
         self._ticker = Ticker(PULSE_SECONDS, self._tick)
         self._beat()  # which opens the files that the thread will read
-        self.thread = self._ticker.native_id
+        return self._ticker.native_id
 
     @harmless
     def _beat(self) -> None:
@@ -153,41 +156,51 @@ class ProcessWatch:
         self._reserved.resume()
 
     @contextlib.contextmanager
-    def apart(self, saved_step: int | None) -> Iterator[None]:
-        """For evaluation and checkpoints, which are no part of a step."""
+    def between_steps(self) -> Iterator[None]:
+        """Leave evaluation or a checkpoint out of the step's peaks."""
         running = [meter for meter in (self._rss, self._reserved) if meter.suspend()]
-        span = None if saved_step is None else self._recorder.open(process=True)
         try:
             yield
         finally:
-            if span:
-                span.close()
             for meter in running:
                 meter.resume()
-        if span and saved_step is not None:
-            rss, tensors, _ = span.usages()
-            self._sink.add(Checkpoint(at=self._sink.now(), step=saved_step, wall=span.wall, rss=rss, tensors=tensors))
+
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[None]:
+        """Record the time and the memory that a checkpoint takes."""
+        with contextlib.closing(self._recorder.open(process=True)) as span:
+            yield
+        rss, tensors, _ = span.usages()
+        self._sink.add(Checkpoint(at=self._sink.now(), step=step, wall=span.wall, rss=rss, tensors=tensors))
 
     def end_step(self) -> tuple[Usage | None, Usage | None, int]:
-        """Resident bytes, reserved bytes, and the allocator's retries."""
-        rss, reserved = self._rss.end_step(), self._reserved.end_step()
+        """Give a `Step` its `rss`, `reserved` and `retries`."""
+        rss = self._rss.end_step()
+        if self._recorder.reserved is None:
+            return rss, None, 0
+        reserved = self._reserved.end_step()
         earlier, self._retries = self._retries, self._recorder.retries
         return rss, reserved, self._retries - earlier
 
-    @harmless
     def after_step(self, step: int) -> None:
+        """Read the workers and the limits, if they are due."""
         if self._gauge:
             self.report_workers(step, sample_now=self._worker_samples.is_due())
         if self._limit_readings.is_due():
-            self._sink.add(Limits(at=self._sink.now(), step=step, limits=self._recorder.limits()))
+            self._report_limits(step)
 
+    @harmless
+    def _report_limits(self, step: int) -> None:
+        self._sink.add(Limits(at=self._sink.now(), step=step, limits=self._recorder.limits()))
+
+    @harmless
     def report_workers(self, step: int, *, sample_now: bool) -> None:
         if self._gauge is None:
             return
         if sample_now:
             self._gauge.sample()
-        if measured := self._gauge.unreported:
-            self._gauge.unreported = None
+        measured, self._gauge.unreported = self._gauge.unreported, None
+        if measured:
             self._sink.add(Workers(at=self._sink.now(), step=step, bytes=measured[0], count=measured[1]))
 
     def stop(self) -> None:

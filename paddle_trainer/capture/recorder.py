@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import paddle
 
 from paddle_trainer.capture.card import read_card
-from paddle_trainer.capture.meter import Level, Meter, open_gauges
-from paddle_trainer.compat.device import Device, can_stop_caching, current_device, hear_of_empty_cache, not_caching
+from paddle_trainer.capture.meter import Level, Meter, TensorGauge, open_gauges
+from paddle_trainer.compat.device import Device, around_empty_cache, can_stop_caching, current_device, not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import KernelResident, SampledResident, open_resident_gauge
@@ -17,9 +17,11 @@ from paddle_trainer.log import harmless
 from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Limit, StageEnd, Usage
 
+_COUNTED = "_paddle_trainer_counted"  # a mark on an exception
+
 
 class ProcessMeter:
-    """Resident memory. Its gauge, which may be a thread, lives only while a level is open."""
+    """The meter of resident memory. Its gauge, which may be a thread, lives only while a level is open."""
 
     def __init__(self) -> None:
         self._gauge: KernelResident | SampledResident | None = None
@@ -55,7 +57,7 @@ class ProcessMeter:
             gauge.close()
 
 
-class Span:
+class CounterSpan:
     """A stretch of time on every counter. A counter that is unavailable, failed, or was not asked for, is None."""
 
     def __init__(self, recorder: "Recorder", process: Level | None) -> None:
@@ -73,12 +75,12 @@ class Span:
         """Without a reset it is, only if it is the highest yet. Otherwise it is a lower bound."""
         return self.recorder.tensor_quality == EXACT or bool(self.tensors and self.tensors.peak > self._earlier_peak)
 
-    def refresh(self) -> "Span":
+    def refresh(self) -> "CounterSpan":
         if self.process:
             self.recorder.process.meter.refresh(self.process)
         return self._update(Meter.refresh)
 
-    def close(self) -> "Span":
+    def close(self) -> "CounterSpan":
         if self.process:
             self.process = self.recorder.process.close(self.process)
         return self._update(Meter.close)
@@ -101,7 +103,7 @@ class Span:
             retries=self.retries,
         )
 
-    def _update(self, update: Callable[[Meter, Level], object]) -> "Span":
+    def _update(self, update: Callable[[Meter, Level], object]) -> "CounterSpan":
         self.tensors = _updated(update, self.recorder.tensors, self.tensors)
         self.reserved = _updated(update, self.recorder.reserved, self.reserved)
         self.wall = time.perf_counter_ns() - self._started
@@ -129,21 +131,16 @@ class Recorder:
         self.process = process
         self.out_of_memory_errors = 0
         self._tensor_gauge, self._reserved_gauge = open_gauges(device)
-        self.tensors, self.reserved = (
-            Meter(gauge, gauge.earlier_peak) if gauge else None for gauge in (self._tensor_gauge, self._reserved_gauge)
-        )
-        self.tensor_quality, self.reserved_quality = (
-            UNAVAILABLE if gauge is None else EXACT if gauge.resets else SAMPLED
-            for gauge in (self._tensor_gauge, self._reserved_gauge)
-        )
+        self.tensors, self.tensor_quality = _meter_of(self._tensor_gauge)
+        self.reserved, self.reserved_quality = _meter_of(self._reserved_gauge)
         for stat, meter in (("Allocated", self.tensors), ("Reserved", self.reserved)):
             if meter and self.tensor_quality == EXACT and not device.is_cpu:
                 device.answer_for_peak(stat, *_scripts_peak(meter))
         if self.reserved:
-            hear_of_empty_cache(self.releasing)
+            around_empty_cache(self.releasing)
 
-    def open(self, *, process: bool = False, may_reset_process_peak: bool = True) -> Span:
-        return Span(self, self.process.open(may_reset=may_reset_process_peak) if process else None)
+    def open(self, *, process: bool = False, may_reset_process_peak: bool = True) -> CounterSpan:
+        return CounterSpan(self, self.process.open(may_reset=may_reset_process_peak) if process else None)
 
     def live_bytes(self) -> int | None:
         """Tensor bytes now. Cheaper than a span, and leaves the peak alone."""
@@ -173,8 +170,8 @@ class Recorder:
 
     def count_error(self, error: BaseException) -> None:
         """Count running out of memory once, however many handlers the exception passes."""
-        if is_out_of_memory(error) and not getattr(error, "_paddle_trainer_counted", False):
-            error._paddle_trainer_counted = True  # type: ignore[attr-defined]
+        if is_out_of_memory(error) and _COUNTED not in vars(error):
+            vars(error)[_COUNTED] = True
             self.out_of_memory_errors += 1
 
     def limits(self) -> list[Limit]:
@@ -223,6 +220,13 @@ class Recorder:
             yield
         finally:
             self.device.allocated().reset_peak()
+
+
+def _meter_of(gauge: TensorGauge | None) -> tuple[Meter | None, str]:
+    """Make a gauge's meter, and say how good its peaks are."""
+    if gauge is None:
+        return None, UNAVAILABLE
+    return Meter(gauge, gauge.earlier_peak), EXACT if gauge.resets else SAMPLED
 
 
 def _scripts_peak(meter: Meter) -> tuple[Callable[[], int], Callable[[], None]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import paddle
 
-from paddle_trainer.compat.device import Device, DeviceError, has_passed
+from paddle_trainer.compat.device import PADDLE_ERRORS, Device, DeviceError, has_passed
 from paddle_trainer.trace.records import EXACT, SAMPLED, Phases, Timing
 from paddle_trainer.units import MILLISECOND
 
@@ -27,7 +27,7 @@ SLOTS = {
     "save": 6,
 }
 IN_STEP = len(Phases.__struct_fields__)
-_SLOT_COUNT = max(SLOTS.values()) + 1
+SLOT_COUNT = max(SLOTS.values()) + 1
 _FIRST_STEPS = 3
 _OCCASIONAL_EVERY = 10
 
@@ -47,7 +47,7 @@ class Event(Stamp, Protocol):
     def synchronize(self) -> None: ...
 
 
-def time_by_slot(marks: list[tuple[int, Stamp]], slots: int = _SLOT_COUNT) -> list[int]:
+def time_by_slot(marks: list[tuple[int, Stamp]], slots: int = SLOT_COUNT) -> list[int]:
     spent = [0] * slots
     for (slot, start), (_, end) in pairwise(marks):
         spent[slot] += round(start.elapsed_time(end) * MILLISECOND)
@@ -61,34 +61,35 @@ class StepTime(NamedTuple):
 
 
 class HostTimer:
-    """For a CPU, where an operator is done when it returns."""
+    """Times phases with the host's clock. That is right on a CPU, where an operator is done when it returns."""
 
     quality = EXACT
     reports_late = False
 
     def __init__(self, now: Callable[[], int] = time.perf_counter_ns) -> None:
         self._now = now
-        self._spent = [0] * _SLOT_COUNT
+        self._spent = [0] * SLOT_COUNT
         self._slot = SLOTS["other"]
         self._since = now()
         self.is_sampled = True  # whether this step gets the measurements that cost a device time
 
     def mark(self, slot: int) -> None:
+        """Charge the time from now on to this slot."""
         now = self._now()
         self._spent[self._slot] += now - self._since
         self._slot, self._since = slot, now
 
     def restart(self, slot: int) -> None:
         """Forget the step so far, except the time since the last mark, which turns out to belong to `slot`."""
-        self._spent = [0] * _SLOT_COUNT
+        self._spent = [0] * SLOT_COUNT
         self._slot = slot
 
     def wait(self) -> None:
         """Let the device finish, so that what follows is not charged for the step's work."""
 
     def end_step(self, step: int) -> StepTime:
-        """The step ends at the last mark."""
-        spent, self._spent = self._spent, [0] * _SLOT_COUNT
+        """End the step at the last mark."""
+        spent, self._spent = self._spent, [0] * SLOT_COUNT
         return StepTime(sum(spent[:IN_STEP]), spent[SLOTS["log"]], Phases(*spent[:IN_STEP]))
 
     def late_timings(self) -> list[Timing]:
@@ -181,7 +182,7 @@ def timing_event() -> Event:
 
 
 def events_work(make_event: Callable[[], Event]) -> bool:
-    """Paddle 2.6 has the calls, but answers 0."""
+    """Try timing with events. Paddle 2.6 has the calls, but answers 0."""
     try:
         start, end = make_event(), make_event()
         start.record()
@@ -190,7 +191,7 @@ def events_work(make_event: Callable[[], Event]) -> bool:
         end.record()
         end.synchronize()
         return bool(start.elapsed_time(end) > 1)
-    except Exception:  # each build fails in its own way
+    except PADDLE_ERRORS:
         return False
 
 
@@ -199,4 +200,6 @@ def open_timer(device: Device, *, in_pipeline: bool = False) -> HostTimer:
         return HostTimer()
     if device.is_cuda and events_work(timing_event):
         return EventTimer(timing_event, device.wait)
-    return SyncTimer(device.wait_for_compute if in_pipeline else device.wait)
+    if in_pipeline:
+        return SyncTimer(device.wait_for_compute)
+    return SyncTimer(device.wait)

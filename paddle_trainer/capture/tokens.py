@@ -1,8 +1,8 @@
 """What a batch shows of its size, whatever its form."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import paddle
@@ -19,74 +19,75 @@ Signs = dict[str, Any]  # the arrays of a text that can show its padding, each w
 Flags = NDArray[np.bool_]
 _FAR_LONGER = 2
 _MOST_PARTS = 32  # a longer list holds rows
+_MAPPINGS = (dict, Mapping)  # the first is the quicker to check
 
 
 def batch_shape(batch: object) -> Shape | None:
-    """That of `input_ids`, or else of the largest array with as many rows as the first: an image, not its id."""
+    """The shape of `input_ids`, or else of the largest array with as many rows as the first: an image, not its id."""
+    if isinstance(batch, _MAPPINGS):
+        batch = batch["input_ids"] if "input_ids" in batch else list(batch.values())
     if isinstance(batch, ARRAYS):
         return tuple(batch.shape) or None
-    if isinstance(batch, Mapping):
-        if "input_ids" in batch:
-            return batch_shape(batch["input_ids"])
-        batch = list(batch.values())
-    shapes = list(filter(None, map(batch_shape, batch[:_MOST_PARTS]))) if isinstance(batch, list | tuple) else []
+    if not isinstance(batch, list | tuple):
+        return None
+    shapes = list(filter(None, map(batch_shape, batch[:_MOST_PARTS])))
     return max((shape for shape in shapes if shape[0] == shapes[0][0]), key=math.prod, default=None)
 
 
-def count_positions(batch: object) -> int | None:
-    """With the padding. None for a batch that has no text."""
-    sizes = [math.prod(text["input_ids"].shape) for text in _texts(batch)]  # a tensor's `size` is slow
-    return sum(sizes) if sizes else None
+class TokenCount:
+    """Adds up the tokens and the padding in one step's batches, without waiting for the device.
 
+    Padding that lies on the device is counted from a copy, if that has reached the host by the step's end.
+    """
 
-class Padding(NamedTuple):
-    positions: int
-    overhang: int  # what would go if the batch were only as long as its longest row; 0 unless it is mostly padding
-
-
-class PaddingCount:
-    """Counts a batch's padding without waiting: at once if it is on the host, or else once a copy has arrived there."""
-
-    def __init__(self, batch: object, pad_id: int | None) -> None:
+    def __init__(self, pad_id: int | None) -> None:
         self._pad_id = pad_id
-        self._copy: HostCopy | None = None
-        self._padding: Padding | None = None
-        self._shapes: list[Shape] = []
-        signs = []
-        for text in _texts(batch):
-            self._shapes.append(tuple(text["input_ids"].shape))
-            signs.append(_signs(text, self._shapes[-1], pad_id))
-        if all(isinstance(array, np.ndarray) for each in signs for array in each.values()):
-            self._padding = self._count(signs)
-        else:
-            self._copy = HostCopy(signs)
+        self._tokens: int | None = None
+        self._texts: list[tuple[Signs | HostCopy, Shape]] = []
 
-    def result(self) -> Padding | None:
-        """None if the batch does not show it, or the device has not yet got to the copy."""
-        arrived = self._copy.result() if self._copy else None
-        if arrived is not None:
-            self._copy = None
-            self._padding = self._count(arrived)
-        return self._padding
+    def add(self, batch: object, *, counts_padding: bool = True) -> bool:
+        """Add a batch, and say whether it has any text."""
+        texts = _texts(batch)
+        for text in texts:
+            shape = tuple(text["input_ids"].shape)
+            self._tokens = (self._tokens or 0) + math.prod(shape)  # a tensor's `size` is slow
+            if counts_padding:
+                self._texts.append((_on_the_way_to_host(_signs(text, shape, self._pad_id)), shape))
+        return bool(texts)
 
-    def _count(self, texts: list[Signs]) -> Padding | None:
-        by_rows = []
-        for signs, shape in zip(texts, self._shapes, strict=True):
-            flags = _padding(signs, shape, self._pad_id)
+    def take(self) -> tuple[int | None, int | None, int]:
+        """Give the tokens, the padding among them and its overhang, as a `Step` has them, and start afresh."""
+        tokens, texts = self._tokens, self._texts
+        self._tokens, self._texts = None, []
+        if not texts:
+            return tokens, None, 0
+        padding = overhang = 0
+        for signs, shape in texts:
+            arrived = signs.result() if isinstance(signs, HostCopy) else signs
+            flags = _padding(arrived or {}, shape, self._pad_id)
             if flags is None:
-                return None
-            by_rows.append(flags.reshape(-1, shape[-1]))
-        padding = sum(int(np.count_nonzero(rows)) for rows in by_rows)
-        if 2 * padding <= sum(rows.size for rows in by_rows):
-            return Padding(padding, 0)
-        return Padding(padding, sum(len(rows) * int(np.count_nonzero(rows.all(axis=0))) for rows in by_rows))
+                return tokens, None, 0
+            positions = int(np.count_nonzero(flags))
+            padding += positions
+            if 2 * positions > flags.size:
+                rows = flags.reshape(-1, shape[-1])
+                overhang += len(rows) * int(np.count_nonzero(rows.all(axis=0)))
+        return tokens, padding, overhang
+
+
+def _on_the_way_to_host(signs: Signs) -> Signs | HostCopy:
+    for array in signs.values():
+        if not isinstance(array, np.ndarray):
+            return HostCopy(signs)
+    return signs
 
 
 def find_long_row(batch: object, pad_id: int | None) -> LongRow | None:
-    """One to whose length all the others are padded. It waits for the device, so it is only for a post-mortem."""
-    text = next(_texts(batch), None)
-    if text is None:
+    """Find a row to whose length all the others are padded. It waits for the device, so is only for a post-mortem."""
+    texts = _texts(batch)
+    if not texts:
         return None
+    text = texts[0]
     shape = tuple(text["input_ids"].shape)
     signs = {name: on_host(array) for name, array in _signs(text, shape, pad_id).items()}
     flags = _padding(signs, shape, pad_id)
@@ -100,39 +101,48 @@ def find_long_row(batch: object, pad_id: int | None) -> LongRow | None:
     return LongRow(index=index, length=int(lengths[index]), others=int(np.median(others)))
 
 
-def _texts(batch: object) -> Iterator[Text]:
+def _texts(batch: object) -> list[Text]:
     """The batch itself or, as for embedding models, its queries and its passages."""
-    if isinstance(batch, Mapping):
-        if isinstance(batch.get("input_ids"), ARRAYS):
-            yield batch
-        else:
-            for part in batch.values():
-                yield from _texts(part)
+    if not isinstance(batch, _MAPPINGS):
+        return []
+    if isinstance(batch.get("input_ids"), ARRAYS):
+        return [batch]
+    return [text for part in batch.values() for text in _texts(part)]
 
 
 def _signs(text: Text, shape: Shape, pad_id: int | None) -> Signs:
-    """Chosen by their shapes alone. Those that lie on the host are arrays."""
-    if not shape or not math.prod(shape):
+    """Choose the arrays that can show a text's padding, by their shapes alone. Those on the host are copied."""
+    positions = math.prod(shape)
+    if not shape or not positions:
         return {}
-    if any(isinstance(array, paddle.Tensor) and array.is_dist() for array in text.values()):
-        return {}  # reading a tensor that is spread over ranks would start a collective
-    mask = text.get("attention_mask")
-    if isinstance(mask, ARRAYS) and _is_square(mask, shape):
-        return {"attention_mask": _diagonal(view_if_on_host(mask), shape)}
     signs = {}
     for name in _SIGNS_OF_PADDING:
         array = text.get(name)
-        if isinstance(array, ARRAYS) and math.prod(array.shape) == math.prod(shape):
-            signs[name] = _read_if_on_host(array)
+        if not isinstance(array, ARRAYS):
+            continue
+        if _is_spread(array):
+            return {}
+        if len(array.shape) > 2 and name == "attention_mask" and _is_square(array, shape):
+            return {name: _copied_if_on_host(_diagonal(view_if_on_host(array), shape))}
+        if math.prod(array.shape) == positions:
+            signs[name] = _copied_if_on_host(array)
             if name != "position_ids":  # only these may turn out to tell nothing
                 return signs
-    if pad_id is not None:
-        signs["input_ids"] = _read_if_on_host(text["input_ids"])
+    if pad_id is not None and not _is_spread(text["input_ids"]):
+        signs["input_ids"] = _copied_if_on_host(text["input_ids"])
     return signs
 
 
-def _read_if_on_host(array: Any) -> Any:
-    return array.numpy() if isinstance(array, paddle.Tensor) and is_on_host(array) else array
+def _is_spread(array: Array) -> bool:
+    """Whether it is spread over ranks, so that reading it would start a collective."""
+    return isinstance(array, paddle.Tensor) and array.is_dist()
+
+
+def _copied_if_on_host(array: Any) -> Any:
+    """The program may write to it before the step ends."""
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return array.numpy() if is_on_host(array) else array
 
 
 def _is_square(mask: Array, shape: Shape) -> bool:
@@ -160,8 +170,9 @@ def _padding(signs: Signs, shape: Shape, pad_id: int | None) -> Flags | None:
 def _masked(mask: NDArray[Any]) -> Flags | None:
     if mask.dtype == np.uint16:  # bfloat16, which is the upper half of a float32
         mask = (mask.astype(np.uint32) << 16).view(np.float32)
-    additive = mask.dtype.kind == "f" and mask.max() <= 0  # 0 to keep, a large negative to drop
-    return np.asarray(mask != 0 if additive else mask == 0)
+    if mask.dtype.kind == "f" and mask.max() <= 0:  # 0 to keep, a large negative to drop
+        return np.asarray(mask != 0)
+    return np.logical_not(mask)
 
 
 def _hidden_from_itself(first_masked_rows: NDArray[Any]) -> Flags | None:
@@ -182,13 +193,3 @@ _SIGNS_OF_PADDING = {
     "attn_mask_start_row_indices": _hidden_from_itself,
     "position_ids": _starts_nothing,
 }
-
-
-def unambiguous_pad_id(*tokenizers: object) -> int | None:
-    """None where the padding token also ends a text, because the two could not be told apart."""
-    for tokenizer in tokenizers:
-        pad_id = getattr(tokenizer, "pad_token_id", None) if getattr(tokenizer, "_pad_token", True) else None
-        if isinstance(pad_id, int):
-            has_eos = getattr(tokenizer, "_eos_token", True)  # asking for one that is not set logs an error
-            return None if has_eos and pad_id == getattr(tokenizer, "eos_token_id", None) else pad_id
-    return None

@@ -1,21 +1,30 @@
 """The device that this process trains on, and the calls that read its allocator."""
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 import paddle
-from paddle.base import core, libpaddle
 
+from paddle_trainer.compat.private import PrivateName, PrivateSymbol
+from paddle_trainer.log import FeatureOffError, harmless
 from paddle_trainer.protocols import Call, Tensor
 from paddle_trainer.units import MIB
 
 # What Paddle raises for a driver's error. After one in a kernel, every call on the device raises it, and giving memory
 # back to the device aborts the process.
 DeviceError = OSError
+# Each build has its own way to say that it cannot do something.
+PADDLE_ERRORS = (AssertionError, AttributeError, MemoryError, OSError, RuntimeError, SystemError, TypeError, ValueError)
+
+_COUNTING = "counting the memory of tensors"
+_EXTENSION = PrivateName("paddle.base:libpaddle", _COUNTING)  # `core` has its names too, and Paddle calls them there
+_CORE = PrivateName("paddle.base:core", "keeping Paddle's own peaks and the count of retries right")
+_DEVICE_PROPERTIES = PrivateName("paddle.base.core:get_device_properties", "reading a plug-in device's capacity")
+# Python can set this flag only through the environment, at the start. The allocator reads it at each free.
+_FREE_IDLE_CHUNK = PrivateSymbol("_ZN12paddle_flags21FLAGS_free_idle_chunkE", "turning the allocator's cache off")
 
 _earlier_flags: list[bool] = []
 
@@ -29,7 +38,7 @@ class Counter:
     reset_peak: Callable[[], None]
 
 
-def _missing(*_: object) -> NoReturn:
+def _cannot_reset(*_: object) -> NoReturn:
     raise NotImplementedError
 
 
@@ -56,13 +65,21 @@ class Device:
         return self._counter("Reserved")
 
     def _counter(self, stat: str) -> Counter:
-        """Straight from the extension module: on `core`, `answer_for_peak` may have taken its place."""
-        memory = "host" if self.is_cpu else "device"
-        names = (f"{memory}_memory_stat_{call}_value" for call in ("current", "peak", "reset_peak"))
-        return Counter(*(partial(getattr(libpaddle, name, _missing), stat, self.index) for name in names))
+        """Take the calls from the extension module itself, where `answer_for_peak` has not replaced them."""
+        prefix = "host_memory_stat" if self.is_cpu else "device_memory_stat"
+        extension = _EXTENSION.value
+        try:
+            current = getattr(extension, f"{prefix}_current_value")
+            peak = getattr(extension, f"{prefix}_peak_value")
+        except AttributeError as error:
+            raise FeatureOffError(_COUNTING, f"{prefix}_current_value") from error
+        reset = getattr(extension, f"{prefix}_reset_peak_value", _cannot_reset)  # Paddle 2 has none
+        return Counter(*(partial(call, stat, self.index) for call in (current, peak, reset)))
 
+    @harmless
     def answer_for_peak(self, stat: str, read: Callable[[], int], reset: Callable[[], None]) -> None:
-        """For good. Every spelling (`paddle.device`, `.cuda`, `.xpu`, `paddle.cuda`) ends in these calls on `core`."""
+        """From now on, answer the program's calls of `max_memory_allocated` and its kin, in any spelling or thread."""
+        core = _CORE.value
 
         def answer(ours: Callable[[], object], theirs: Call, *asked: object) -> object:
             return ours() if asked == (stat, self.index) else theirs(*asked)
@@ -112,16 +129,16 @@ class Device:
 
     def _xpu_memory(self, what: str) -> int | None:
         if self.kind == "xpu":
-            with contextlib.suppress(Exception):  # Paddle 2 lacks the calls, and the driver may refuse
+            with contextlib.suppress(*PADDLE_ERRORS):  # Paddle 2 lacks the calls, and the driver may refuse
                 return int(getattr(paddle.device.xpu, f"memory_{what}")(self.index))
         return None
 
     def _properties(self) -> object:
-        with contextlib.suppress(Exception):  # each build fails in its own way
+        with contextlib.suppress(*PADDLE_ERRORS):
             if self.is_cuda:
                 return paddle.device.cuda.get_device_properties(self.index)
             if not self.is_cpu:
-                return core.get_device_properties(self.kind, self.index)  # the public call refuses plug-ins
+                return _DEVICE_PROPERTIES(self.kind, self.index)  # the public call refuses plug-ins
         return None
 
 
@@ -143,8 +160,10 @@ def has_passed(event: Any) -> bool:
         return False
 
 
-def hear_of_empty_cache(around: Callable[[], contextlib.ContextDecorator]) -> None:
-    """For good."""
+@harmless
+def around_empty_cache(around: Callable[[], contextlib.ContextDecorator]) -> None:
+    """From now on, put a context around each of the program's calls of `empty_cache`, in any spelling or thread."""
+    core = _CORE.value
     for name in ("cuda_empty_cache", "xpu_empty_cache", "device_empty_cache"):
         if hasattr(core, name):
             setattr(core, name, around()(getattr(core, name)))
@@ -158,28 +177,19 @@ def read_flag(name: str) -> Any:
         return None
 
 
-def _free_idle_chunk() -> ctypes.c_bool | None:
-    """Python can set this flag only through the environment, at the start. The allocator reads it at each free."""
-    try:
-        return ctypes.c_bool.in_dll(ctypes.CDLL(libpaddle.__file__), "_ZN12paddle_flags21FLAGS_free_idle_chunkE")
-    except (OSError, ValueError):
-        return None
-
-
 def is_caching() -> bool:
     """False inside `not_caching`."""
     return not _earlier_flags
 
 
 def can_stop_caching() -> bool:
-    return _free_idle_chunk() is not None
+    return _FREE_IDLE_CHUNK.exists
 
 
 @contextlib.contextmanager
 def not_caching() -> Iterator[None]:
     """Inside, the allocator gives a chunk back to the device as soon as it is empty."""
-    flag = _free_idle_chunk()
-    assert flag is not None
+    flag = _FREE_IDLE_CHUNK.value
     _earlier_flags.append(flag.value)
     flag.value = True
     try:

@@ -38,14 +38,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, OSError | RuntimeError | SystemError) and _WRAPPED.search(str(error)) is not None
 
 
-def telling(error: BaseException) -> BaseException:
-    """The lack of memory that it was raised from, or while handling, if there was one."""
-    chain = [error]
+def root_cause(error: BaseException) -> BaseException:
+    """The OOM that an error was raised from, or while handling, if there was one. Otherwise the error itself."""
+    if not isinstance(error, Exception):
+        return error
+    chain: list[BaseException] = [error]
     for each in chain:
-        behind = each.__cause__ or (None if each.__suppress_context__ else each.__context__)
+        behind = each.__cause__
+        if behind is None and not each.__suppress_context__:
+            behind = each.__context__
         if behind is not None and all(behind is not known for known in chain):
             chain.append(behind)
-    return next(filter(is_out_of_memory, reversed(chain)), error) if isinstance(error, Exception) else error
+    return next(filter(is_out_of_memory, reversed(chain)), error)
 
 
 def ran_out_on_device(error: BaseException) -> bool:
@@ -58,7 +62,7 @@ def requested_bytes(error: BaseException) -> int | None:
 
 
 def cause_of(error: BaseException) -> tuple[str, str | None]:
-    """As a `Failure` names it, with the signal that ended a worker."""
+    """Name an error's cause as a `Failure` does, with the signal that ended a worker."""
     worker_died, worker_signal = _dead_worker(error) or (False, None)
     if worker_died:
         return "worker_died", worker_signal
@@ -66,7 +70,9 @@ def cause_of(error: BaseException) -> tuple[str, str | None]:
         return "out_of_memory", None
     if not isinstance(error, Exception):
         return "interrupted", None
-    return "peer_lost" if _PEER_IS_GONE.search(_message(error)) else "error", None
+    if _PEER_IS_GONE.search(_message(error)):
+        return "peer_lost", None
+    return "error", None
 
 
 @harmless
@@ -91,8 +97,11 @@ def _dead_worker(error: BaseException) -> tuple[bool, str | None]:
     for owner in _owners(error):
         if type(owner).__name__ == "_DataLoaderIterMultiProcess":
             for worker in vars(owner).get("_workers", ()):
-                if status := worker.exitcode:
-                    return True, signal.Signals(-status).name if status < 0 else None
+                status = worker.exitcode
+                if status and status < 0:
+                    return True, signal.Signals(-status).name
+                if status:
+                    return True, None
     said = _WORKER_DIED.search(_message(error))
     if said is None:
         return False, None

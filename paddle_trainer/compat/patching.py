@@ -146,7 +146,7 @@ class _Wrapper:
     def _make_patch(self) -> object:
         is_static = isinstance(self._replaced, staticmethod)
         if isinstance(self.owner, type) and not is_static:
-            return _Method(self)
+            return _CallMethod(self) if self.name == "__call__" else _Method(self)
 
         @functools.wraps(self.original)
         def function(*args: object, **kwargs: object) -> object:
@@ -224,17 +224,11 @@ class _Method:
     def __init__(self, wrapper: _Wrapper) -> None:
         functools.update_wrapper(self, wrapper.original)
         self._wrapper = wrapper
-        self._may_recurse = wrapper.name == "__call__"
 
     def __get__(self, instance: object, kind: type | None = None) -> Call:
         if instance is None:
             return self
-        if not self._may_recurse:
-            return MethodType(self, instance)
-        for subscription in self._wrapper.subscriptions:
-            if subscription.subscriber.is_listening():
-                return MethodType(self, instance)
-        return MethodType(self._wrapper.original, instance)  # so a layer inside a layer takes no more of the stack
+        return MethodType(self, instance)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._wrapper.call(*args, **kwargs)
@@ -244,3 +238,15 @@ class _Method:
 
     def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self._wrapper.owner, self._wrapper.name)
+
+
+class _CallMethod(_Method):
+    """Steps aside while nobody listens, so that a layer inside a layer takes no more time or stack than without us."""
+
+    def __get__(self, instance: object, kind: type | None = None) -> Call:
+        if instance is None:
+            return self
+        for subscriber, _ in self._wrapper.subscriptions:
+            if not subscriber.is_in_a_call and subscriber.is_listening():  # the first test is the quicker
+                return MethodType(self, instance)
+        return MethodType(self._wrapper.original, instance)

@@ -4,6 +4,7 @@ Each is looked up when it is first needed. If it is missing, the error names the
 then goes on without that feature, and a lever or a forecast refuses to run.
 """
 
+import ctypes
 import pkgutil
 from functools import cached_property
 from typing import Any
@@ -27,9 +28,12 @@ class PrivateName:
     @cached_property
     def value(self) -> Any:
         try:
-            return pkgutil.resolve_name(self.path)
-        except (ImportError, AttributeError) as error:
+            return self._find()
+        except (ImportError, AttributeError, OSError, ValueError) as error:
             raise FeatureOffError(self.feature, self.path.replace(":", ".")) from error
+
+    def _find(self) -> object:
+        return pkgutil.resolve_name(self.path)
 
     @cached_property
     def exists(self) -> bool:
@@ -42,6 +46,14 @@ class PrivateName:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.value(*args, **kwargs)
+
+
+class PrivateSymbol(PrivateName):
+    """A C++ flag that Python cannot set, by its mangled name. Its `value` is a `ctypes.c_bool`."""
+
+    def _find(self) -> object:
+        extension = pkgutil.resolve_name("paddle.base:libpaddle")
+        return ctypes.c_bool.in_dll(ctypes.CDLL(extension.__file__), self.path)
 
 
 class PrivateAttribute:

@@ -132,11 +132,11 @@ class SideFile:
         if self._file is None:  # as in a forked child, whose parent still needs it
             return
         with contextlib.suppress(OSError):
-            self._let_go()
+            self.let_go()
             if CRASH not in self._path.read_text(errors="replace"):
                 self._path.unlink()
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         _open.discard(self)
         signals.on_change.discard(self.listen)
         file, self._file = self._file, None
@@ -150,7 +150,7 @@ class SideFile:
             file.close()
 
 
-class _Event(ctypes.Structure):
+class _SignalEvent(ctypes.Structure):
     """Linux's `struct sigevent`."""
 
     class Target(ctypes.Union):
@@ -174,11 +174,11 @@ class Alarm:
         with contextlib.suppress(OSError, AttributeError):
             libc = ctypes.CDLL(None)
             self._library = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
-            warn = _Event.Target(function=ctypes.cast(libc.warnx, ctypes.c_void_p))
-            self._add(_Event(signal=OWN_SIGNAL, how=_SIGNAL_A_THREAD, target=_Event.Target(thread=thread)))
-            self._add(_Event(value=ctypes.addressof(_WARNING), how=_CALL_IN_A_THREAD, target=warn))
+            warn = _SignalEvent.Target(function=ctypes.cast(libc.warnx, ctypes.c_void_p))
+            self._add(_SignalEvent(signal=OWN_SIGNAL, how=_SIGNAL_A_THREAD, target=_SignalEvent.Target(thread=thread)))
+            self._add(_SignalEvent(value=ctypes.addressof(_WARNING), how=_CALL_IN_A_THREAD, target=warn))
 
-    def _add(self, event: _Event) -> None:
+    def _add(self, event: _SignalEvent) -> None:
         timer = ctypes.c_void_p()
         if self._library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)) == 0:
             self._timers.append(timer)
@@ -195,8 +195,9 @@ class Alarm:
 
 
 def worker_stacks() -> list[Stack]:
-    """Of the workers that were forked while a side file was open. One that does not answer has no frames."""
-    asked = {pid: (file, len(_read(file))) for pid in worker_ids() if (file := _file_of_worker(pid))}
+    """Get the stacks of the workers that were forked while a side file was open. A silent one has no frames."""
+    files = {pid: _file_of_worker(pid) for pid in worker_ids()}
+    asked = {pid: (file, len(_read(file))) for pid, file in files.items() if file}
     for pid in asked:
         with contextlib.suppress(OSError):
             os.kill(pid, OWN_SIGNAL)
@@ -246,6 +247,6 @@ def _after_fork() -> None:
     if _open:
         with contextlib.suppress(OSError, AttributeError):
             for side_file in list(_open):
-                side_file._let_go()
+                side_file.let_go()
             if OWN_SIGNAL and not signals.native_handler(OWN_SIGNAL):
                 faulthandler.register(OWN_SIGNAL, moved_up(os.memfd_create(_WORKERS_FILE)))

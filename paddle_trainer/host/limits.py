@@ -48,7 +48,8 @@ def host_limits() -> list[Limit]:
     own = own_memory()
     found = [("physical", *_physical_memory())]
     for cgroup in _limited_cgroups():
-        if limit := cgroup.limit():
+        limit = cgroup.limit()
+        if limit:
             found.append(("cgroup", limit, cgroup.used() or 0))
     if sys.platform == "linux":  # elsewhere these are absent or not enforced
         import resource
@@ -57,7 +58,8 @@ def host_limits() -> list[Limit]:
             ("rlimit_as", resource.RLIMIT_AS, own.mapped),
             ("rlimit_data", resource.RLIMIT_DATA, own.data),
         ):
-            if (limit := resource.getrlimit(name)[0]) != resource.RLIM_INFINITY:
+            limit, _ = resource.getrlimit(name)
+            if limit != resource.RLIM_INFINITY:
                 found.append((kind, limit, used))
     # `taken` is negative where resident pages do not count against a limit, as shared libraries do not.
     limits = [Limit(kind=kind, bytes=size, taken=used - own.resident) for kind, size, used in found]

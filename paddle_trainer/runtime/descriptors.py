@@ -54,7 +54,10 @@ class OwnFile:
 
     @property
     def is_open(self) -> bool:
-        return _identity_of(self.number) == self._identity and _owners[self.number] is self
+        try:
+            return _identity_of(self.number) == self._identity and _owners[self.number] is self
+        except OSError:
+            return False
 
     def close(self) -> None:
         if self.is_open:
@@ -94,14 +97,11 @@ class Descriptor:
         self._file.close()
 
 
-def _identity_of(number: int) -> int | None:
+def _identity_of(number: int) -> int:
     """On Linux it is a mark of ours on the open file: the signal for O_ASYNC, which is off. `fstat` would flush NFS."""
-    try:
-        if sys.platform == "linux":
-            return fcntl.fcntl(number, fcntl.F_GETSIG)
-        return os.fstat(number).st_ino
-    except OSError:
-        return None
+    if sys.platform == "linux":
+        return fcntl.fcntl(number, fcntl.F_GETSIG)
+    return os.fstat(number).st_ino
 
 
 class _KernelFiles:

@@ -1,4 +1,4 @@
-"""Hears how the process ends. Python's exit handlers are not told, and `os._exit` does not even run them."""
+"""Learns how the process ends. Python's exit handlers are not told, and `os._exit` does not even run them."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import sysconfig
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -27,26 +28,39 @@ def _as_the_parent_sees(status: int) -> int:
 
 
 def replace_everywhere(original: Any, replacement: Callable[..., object]) -> None:
-    """For good, in a built-in function's own module and in each that has imported it by name."""
+    """Replace a built-in function for good, in its own module and in each that has imported it by name."""
     functools.update_wrapper(replacement, original)
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     for module in list(sys.modules.values()):
-        names = vars(module) if type(module) is ModuleType else {}
-        for name, value in list(names.items()):
-            if value is original:
-                names[name] = replacement
+        if type(module) is not ModuleType:
+            continue
+        members = vars(module)
+        names = [original.__name__]
+        if not str(members.get("__file__")).startswith(installed):  # to search all of Paddle would take too long
+            names = list(members)
+        for name in names:
+            if members.get(name) is original:
+                members[name] = replacement
+
+
+_exit_listeners: list[Callable[[int], object]] = []
 
 
 def before_os_exit(listener: Callable[[int], object]) -> None:
-    """Call it with the status whenever the program calls `os._exit`."""
+    """Call a listener with the status whenever the program calls `os._exit`. The latest listener comes first."""
     original = os._exit
 
     def exit_at_once(status: int) -> NoReturn:
         try:
-            listener(_as_the_parent_sees(status))
+            for each in reversed(_exit_listeners):
+                each(_as_the_parent_sees(status))
         finally:
             original(status)
 
-    replace_everywhere(original, exit_at_once)
+    if not _exit_listeners:
+        replace_everywhere(original, exit_at_once)
+    if listener not in _exit_listeners:
+        _exit_listeners.append(listener)
 
 
 def before_system_exit(listener: Callable[[SystemExit], object]) -> None:

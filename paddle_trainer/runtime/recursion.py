@@ -2,37 +2,34 @@
 
 import sys
 
-_WRAPPERS_FRAMES = 100  # those around an outermost call, and what our code calls at the program's deepest point
+WRAPPERS_FRAMES = 100  # those around an outermost call, and what our code calls at the program's deepest point
 _HIGHEST_LIMIT = 2**30
 
-
-class _Limit:
-    """Python's recursion limit, as the program's own plus the frames that we have added."""
-
-    def __init__(self) -> None:
-        self._programs = self._ours = sys.getrecursionlimit()
-        self._added = 0
-
-    def add(self, frames: int) -> None:
-        current = sys.getrecursionlimit()
-        if current != self._ours:  # the program has set it
-            self._programs = current
-        self._added += frames
-        self._ours = max(min(self._programs + self._added, _HIGHEST_LIMIT), self._programs)
-        sys.setrecursionlimit(self._ours)
+_programs_limit = _our_limit = sys.getrecursionlimit()
+_added = 0
 
 
-_limit = _Limit()
+def add_frames(frames: int) -> None:
+    """Raise Python's recursion limit, or lower it again. The program's own limit stays underneath."""
+    global _programs_limit, _our_limit, _added
+    current = sys.getrecursionlimit()
+    if current != _our_limit:  # the program has set it
+        _programs_limit = current
+    _added += frames
+    _our_limit = _programs_limit + _added
+    if _our_limit > _HIGHEST_LIMIT:
+        _our_limit = max(_HIGHEST_LIMIT, _programs_limit)
+    sys.setrecursionlimit(_our_limit)
 
 
 class MoreRecursion:
     """Inside, the recursion limit is higher by so many frames. Such blocks may end in any order."""
 
-    def __init__(self, frames: int = _WRAPPERS_FRAMES) -> None:
+    def __init__(self, frames: int = WRAPPERS_FRAMES) -> None:
         self._frames = frames
 
     def __enter__(self) -> None:
-        _limit.add(self._frames)
+        add_frames(self._frames)
 
     def __exit__(self, *_: object) -> None:
-        _limit.add(-self._frames)
+        add_frames(-self._frames)

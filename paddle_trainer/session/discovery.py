@@ -13,9 +13,10 @@ from paddle_trainer.arguments import TracingArguments
 from paddle_trainer.capture.census import Census, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import pipeline_of, unwrapped
+from paddle_trainer.compat.pipelines import stage_of
 from paddle_trainer.compat.tensors import tree
-from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Layer, Optimizer
 from paddle_trainer.trace.records import Model
 from paddle_trainer.trace.settings import for_trace
@@ -27,29 +28,39 @@ class Living(Generic[T]):
     """Objects in the order of their adding, by identity, for as long as the program keeps them."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._items: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary({id(i): i for i in items})
+        self._references = {id(item): weakref.ref(item) for item in items}
 
     def add(self, item: T) -> None:
-        self._items[id(item)] = item
+        if item not in self:
+            self._references = {id(each): weakref.ref(each) for each in (*self.all(), item)}
 
     def __contains__(self, item: object) -> bool:
-        return id(item) in self._items
+        reference = self._references.get(id(item))
+        return reference is not None and reference() is item
 
     def all(self) -> list[T]:
-        return list(self._items.values())
+        items = []
+        for reference in self._references.values():
+            item = reference()
+            if item is not None:
+                items.append(item)
+        return items
 
 
 class _Models(paddle.nn.Layer):  # type: ignore[misc]
-    """Several as one. It is made for each use, since it would keep them alive."""
+    """Holds several models as one. It is made for each use, since it would keep them alive."""
 
     def __init__(self, models: list[Layer]) -> None:
         super().__init__()
         names = [type(model).__name__ for model in models]
         for index, (name, model) in enumerate(zip(names, models, strict=True)):
-            self.add_sublayer(f"{name}_{names[:index].count(name)}" if names.count(name) > 1 else name, model)
+            suffix = f"_{names[:index].count(name)}" if names.count(name) > 1 else ""
+            self.add_sublayer(name + suffix, model)
 
 
 class FoundProgram:
+    """The `Program` of a `Tracer`. It learns of models and optimizers as they are used."""
+
     has_trainer = False
     layer_step = TracingArguments.trace_layer_step
     pad_id = None
@@ -72,10 +83,10 @@ class FoundProgram:
         self._called: Living[Layer] = Living()
 
     def search(self) -> None:
-        """It asks objects only for their type, so none of the program's code runs."""
+        """Find the models, optimizers and loaders that exist. Objects are asked only for their type."""
         kinds = (paddle.nn.Layer, PaddleOptimizer, paddle.io.DataLoader)
         found: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-        self._add_models([each for each in found if "_sub_layers" in vars(each)])
+        self._add_models([each for each in found if isinstance(each, paddle.nn.Layer) and "training" in vars(each)])
         for each in found:
             if isinstance(each, PaddleOptimizer) and parameters_of(each):
                 self.optimizers.add(each)
@@ -84,12 +95,15 @@ class FoundProgram:
 
     def _add_models(self, layers: list[Layer]) -> None:
         layers = [layer for layer in (*self._roots.all(), *layers) if type(layer) is not _Models]
-        inner = {id(child) for layer in layers for child in layer._sub_layers.values()}
+        inner = {id(child) for layer in layers for child in paddle.nn.Layer.children(layer)}
         self._roots = Living(layer for layer in layers if id(layer) not in inner and _has_parameters(layer))
         self._parts = Living(part for root in self._roots.all() for part in tree(root) if _has_parameters(part))
 
     def notice(self, layer: Layer) -> bool:
-        """Whether it is a model or a part of one. A criterion or a transform is neither."""
+        """Note that a layer is called, and say whether it is a model or a part of one.
+
+        A criterion or a transform is neither.
+        """
         if layer not in self._called:
             if not _has_parameters(layer):
                 return False
@@ -99,11 +113,12 @@ class FoundProgram:
         return True
 
     def trained_models(self) -> list[Layer]:
-        """Of several that share their weights, such as a model and its copy for export, the one that is called."""
+        """List those that an optimizer updates. Of several that share weights, it takes the one that is called."""
         unclaimed = {id(each) for optimizer in self.optimizers.all() for each in parameters_of(optimizer)}
         trained = []
         for root in sorted(self._roots.all(), key=lambda root: not self._is_called(root)):
-            if own := unclaimed.intersection(map(id, root.parameters())):
+            own = unclaimed.intersection(map(id, root.parameters()))
+            if own:
                 unclaimed -= own
                 trained.append(root)
         return trained
@@ -127,12 +142,12 @@ class FoundProgram:
 
     @property
     def wrapper(self) -> Layer:
-        """It is asked for at every pass, so the answer is cheap."""
+        """The `DataParallel` that has been called, or else the first model that has."""
         return max(self._called.all(), key=lambda layer: isinstance(layer, paddle.DataParallel), default=_NO_MODEL)
 
     @property
     def pipeline_stage(self) -> int | None:
-        return next((each._stage_id for each in map(pipeline_of, self._roots.all()) if each is not None), None)
+        return next((stage_of(each) for each in map(pipeline_of, self._roots.all()) if each is not None), None)
 
     @property
     def has_unlike_passes(self) -> bool:
@@ -144,7 +159,7 @@ class FoundProgram:
         return take_census(_NO_MODEL, optimizers, device, self._roots.all(), loose)
 
     def describe_model(self) -> Model:
-        """A teacher takes memory, but is not what the run is known by."""
+        """Describe the trained models. A teacher takes memory, but is not what the run is known by."""
         models = list(map(unwrapped, self._given.all() or self.trained_models() or self._at_work()))
         together = _Models(models)
         return Model(
@@ -166,10 +181,5 @@ class FoundProgram:
 _NO_MODEL = _Models([])
 
 
-def parameters_of(optimizer: Optimizer) -> list[Any]:
-    """With or without groups."""
-    return list(tensors_in(getattr(optimizer, "_parameter_list", None)))
-
-
 def _has_parameters(layer: Layer) -> bool:
-    return any(part._parameters for part in tree(layer))
+    return any(paddle.nn.Layer.parameters(part, include_sublayers=False) for part in tree(layer))

@@ -20,33 +20,30 @@ def error_behind(error: BaseException | None) -> BaseException | None:
     return error.__context__ or error
 
 
-class _Ending:
-    """It only writes, so it is safe in any thread, and in a process that exits to get out of a hang."""
+class _ExitRecorder:
+    """Records the exit. It only writes, so it is safe in any thread, and in a process that exits to end a hang."""
 
     def __init__(self) -> None:
         self.is_the_job = False  # as under `run`. Then its end counts even after a Trainer's stages have ended.
         self.exit: Exit | None = None
         self._traces: list[TraceWriter] = []
         self._setting_up: TraceWriter | None = None
-        self._hears_os_exit = False
 
     def follow(self, writer: TraceWriter, *, is_setting_up: bool) -> None:
         self._traces.append(writer)
         if is_setting_up:
             self._setting_up = writer
-        if not self._hears_os_exit:
-            self._hears_os_exit = True
-            before_os_exit(self._exit_at_once)
+        before_os_exit(self._exit_at_once)
 
     def forget(self) -> None:
         self.exit, self._traces, self._setting_up = None, [], None
 
     @harmless
     def record(self, status: int, error: BaseException | None) -> None:
-        """In the traces that are open."""
+        """Write the exit to the traces that are open."""
         self.exit = Exit(status=status)
         if status and error is not None and not isinstance(error, SystemExit):
-            cause = errors.telling(error)
+            cause = errors.root_cause(error)
             self.exit = Exit(status=status, error=type(cause).__name__, is_out_of_memory=errors.is_out_of_memory(cause))
         for writer in list(open_writers):
             writer.append(self.exit)
@@ -80,5 +77,5 @@ class _Ending:
             writer.remove(keeps_folder=False)
 
 
-ending = _Ending()
+ending = _ExitRecorder()
 when_forked(ending.forget)

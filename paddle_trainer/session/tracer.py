@@ -17,7 +17,6 @@ from rich.console import Console
 from paddle_trainer import ledger
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import merge
-from paddle_trainer.compat.calls import Calls
 from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Layer, Optimizer
@@ -29,7 +28,8 @@ from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.session.advisor import print_run
 from paddle_trainer.session.discovery import FoundProgram
 from paddle_trainer.session.ending import ending, error_behind
-from paddle_trainer.session.paddle_adapter import Loop, PaddleAdapter
+from paddle_trainer.session.loop import Loop
+from paddle_trainer.session.paddle_adapter import PaddleAdapter
 from paddle_trainer.units import positive_number
 
 _open: list["Tracer"] = []  # the innermost last
@@ -65,9 +65,9 @@ class Tracer:
         if self in _open:
             raise RuntimeError("This Tracer is already open")
         if _open:
-            self._outer.enter_context(_open[-1]._aside(for_training=True))
+            self._outer.enter_context(_open[-1]._standing_aside(for_training=True))
         self._has_met_trainer, self._digest = False, None
-        self._listen(threading.current_thread())
+        self._subscribe(threading.current_thread())
         return self
 
     def __exit__(
@@ -77,22 +77,24 @@ class Tracer:
             self._stop(error)
             self._show()
 
-    def _listen(self, thread: threading.Thread) -> None:
+    def _subscribe(self, thread: threading.Thread) -> None:
         relay_handlers()
-        self._adapter = PaddleAdapter(FoundProgram(self.trace_dir, *self._given))
-        self._calls = Calls(self._adapter, thread)
+        self._adapter = PaddleAdapter(self._new_loop(), thread)
         _open.append(self)
+
+    def _new_loop(self) -> Loop:
+        return Loop(FoundProgram(self.trace_dir, *self._given))
 
     def _stop(self, error: BaseException | None) -> None:
         if self in _open:  # not in a forked child
             _open.remove(self)
-            self._calls.close()
+            self._adapter.close()
             self._end_run(error)
 
     @harmless
     def _end_run(self, error: BaseException | None = None) -> None:
         loop = self._adapter.loop
-        self._adapter.loop = Loop(FoundProgram(self.trace_dir, *self._given))
+        self._adapter.loop = self._new_loop()
         cause = error_behind(error)
         if cause is not None:
             loop.fail(cause)
@@ -102,17 +104,26 @@ class Tracer:
         self._digest = loop.session.digest or self._digest
 
     @contextlib.contextmanager
-    def _aside(self, *, for_training: bool) -> Iterator[None]:
-        """Another adapter takes over. Only evaluation is a pause in a loop that we have been following."""
+    def _standing_aside(self, *, for_training: bool) -> Iterator[None]:
+        """Let another adapter take over. Only evaluation is a pause in a loop that we have been following."""
         self._has_met_trainer = True
         if for_training or not self._adapter.loop.program.finished_steps:
             self._end_run()
-        with self._adapter.loop.apart("eval"), self._calls.as_one_call():
+        with self._adapter.loop.apart("eval"), self._adapter.as_one_call():
             yield
+
+    def _must_stand_aside(self, trainer_is_traced: bool) -> bool:
+        return trainer_is_traced and not self._adapter.is_in_a_call
+
+    def _after_fork(self) -> None:
+        """Leave the trace to the parent."""
+        _inherited.append(self._adapter.loop)
+        self._adapter.close()
+        _open.remove(self)
 
     @harmless
     def _show(self) -> None:
-        """A Trainer has shown its own."""
+        """Show the summary, unless a Trainer has shown its own."""
         if not (self._digest or self._has_met_trainer):
             logger.warning("Nothing was traced: %s.", ledger.NO_MODEL)
         elif self._digest and self._digest.header.rank == 0:
@@ -127,13 +138,27 @@ class Tracer:
 
 
 class _WholeProcess(Tracer):
+    """The tracer of `paddle-trainer run`."""
+
     def start(self) -> None:
         ending.is_the_job = True
-        self._listen(threading.main_thread())
-        before_system_exit(self._hear_of_exit)
+        self._subscribe(threading.main_thread())
+        before_system_exit(self._record_exit)
         atexit.register(self._stop_at_exit)
         self._stop_with_child_process()
         multiprocessing.util.register_after_fork(self, _WholeProcess._stop_with_child_process)
+
+    def _must_stand_aside(self, trainer_is_traced: bool) -> bool:
+        return not self._adapter.is_in_a_call
+
+    def _after_fork(self) -> None:
+        """Trace the child, unless it is a loader's worker or any other helper of a process that runs a model."""
+        adapter = self._adapter
+        if adapter.is_in_a_call or is_muted(Role.TRACING) or adapter.loop.has_begun or self._has_met_trainer:
+            super()._after_fork()
+        else:
+            _inherited.append(adapter.loop)
+            adapter.loop = self._new_loop()
 
     def _stop_with_child_process(self) -> None:
         """A child of `multiprocessing` catches its own exception, and may end without the exit handlers."""
@@ -147,8 +172,8 @@ class _WholeProcess(Tracer):
         self._stop_at_exit()
 
     @harmless
-    def _hear_of_exit(self, error: BaseException) -> None:
-        """It is recorded now, since to keep it would keep the program's variables alive."""
+    def _record_exit(self, error: BaseException) -> None:
+        """Record the exception that ends the process now, since it keeps the program's variables alive."""
         cause = error_behind(error)
         if cause is not None and self in _open:
             self._adapter.loop.fail(cause)
@@ -159,7 +184,7 @@ class _WholeProcess(Tracer):
             ledger.note_reason("it uses a static graph, and only dynamic mode and to_static can be traced")
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if error is not None and ending.exit is None:
-            self._hear_of_exit(error)
+            self._record_exit(error)
         self._stop(None)
         ending.record_failure_in_latest_trace()
 
@@ -171,30 +196,22 @@ def trace_this_process() -> None:
 
 
 def folder_for_trainers() -> Path | None:
-    """The one that was named from outside, if any."""
-    return _open[-1].trace_dir if _open and type(_open[-1]) is not _WholeProcess else ledger.chosen_folder()
+    """The folder for traces that was named from outside the trainer, if any was."""
+    if _open and type(_open[-1]) is not _WholeProcess:
+        return _open[-1].trace_dir
+    return ledger.chosen_folder()
 
 
-def is_listening(*, to_untraced_trainers: bool) -> bool:
+def must_stand_aside(*, trainer_is_traced: bool) -> bool:
     """Whether a Tracer must stand aside for a Trainer. Under `run`, one that is not traced was meant not to be."""
-    if not _open or _open[-1]._calls.is_in_a_call:
-        return False
-    return not to_untraced_trainers or type(_open[-1]) is _WholeProcess
+    return bool(_open) and _open[-1]._must_stand_aside(trainer_is_traced)
 
 
-def handed_over(*, for_training: bool) -> contextlib.AbstractContextManager[None]:
-    return _open[-1]._aside(for_training=for_training)
+def standing_aside(*, for_training: bool) -> contextlib.AbstractContextManager[None]:
+    return _open[-1]._standing_aside(for_training=for_training)
 
 
 @when_forked
 def _after_fork() -> None:
-    """A loader's worker is forked inside a call, and stays deaf. So does any helper of a process that runs a model."""
     for tracer in list(_open):
-        loop = tracer._adapter.loop
-        _inherited.append(loop)
-        is_helper = tracer._calls.is_in_a_call or is_muted(Role.TRACING) or loop.has_begun or tracer._has_met_trainer
-        if type(tracer) is _WholeProcess and not is_helper:
-            tracer._adapter.loop = Loop(FoundProgram(tracer.trace_dir))
-        else:
-            tracer._calls.close()
-            _open.remove(tracer)
+        tracer._after_fork()

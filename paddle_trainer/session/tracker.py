@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from paddle_trainer.capture.meter import Level
-from paddle_trainer.capture.recorder import Span
+from paddle_trainer.capture.recorder import CounterSpan
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.session.session import Session
@@ -87,7 +87,7 @@ class TrainerMemoryTracker:
         return next((level.peak for level in levels if level), 0)
 
     @property
-    def _open(self) -> dict[str, Span]:
+    def _open(self) -> dict[str, CounterSpan]:
         return self._session.stages
 
     @harmless
@@ -144,7 +144,7 @@ def _deltas(prefix: str, level: Level) -> dict[str, int]:
     return {f"{prefix}_alloc_delta": level.end - level.start, f"{prefix}_peaked_delta": level.peak - level.end}
 
 
-def _process_metrics(stage: str, span: Span) -> dict[str, int]:
+def _process_metrics(stage: str, span: CounterSpan) -> dict[str, int]:
     recorder = span.recorder
     if span.process is None:
         return {}
@@ -159,7 +159,7 @@ def _process_metrics(stage: str, span: Span) -> dict[str, int]:
     return figures
 
 
-def _tensor_metrics(stage: str, span: Span) -> dict[str, int]:
+def _tensor_metrics(stage: str, span: CounterSpan) -> dict[str, int]:
     recorder = span.recorder
     if span.tensors is None:
         return {}

@@ -27,21 +27,32 @@ def _padded(line: bytes, width: int) -> bytes:
     return line.ljust(width - 1) + b"\n"
 
 
+class _ClosedFile:
+    def number(self) -> int:
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+
+    def close(self) -> None:
+        pass
+
+
 class TraceWriter:
-    """After a failure to write it warns once, and does nothing more."""
+    """Appends records to a trace, and keeps its position and pulse fresh.
+
+    After a failure to write it warns once, and does nothing more.
+    """
 
     def __init__(self, folder: Path, header: Header) -> None:
         self.path = folder.absolute() / f"{header.run}.rank{header.rank}.jsonl"
         self.stopped = False
         self._seeking = threading.RLock()
-        self._file: Descriptor | None = None
+        self._file: Descriptor | _ClosedFile = _ClosedFile()
         line = _encode(header)
         self._position_offset = (len(line) // _SLOT + 1) * _SLOT
         self._pulse_offset = self._position_offset + _SLOT
         self._has_slots = False
         self._write_at = getattr(os, "pwrite", self._seek_and_write)
         self._can_rewrite = True
-        self._position: Position | None = None  # where it cannot, the latest
+        self._position: Position | None = None  # the latest, to append where the file cannot be rewritten
         self._next_delivery = time.monotonic() + _SECONDS_BETWEEN_SYNCS
         self._new_folders = [each for each in self.path.parents if not os.path.lexists(each)]
         try:
@@ -76,19 +87,17 @@ class TraceWriter:
         open_writers.add(self)
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file, self._file = self._file, _ClosedFile()
         open_writers.discard(self)
         try:
-            if file:
-                file.close()
+            file.close()
         except OSError as error:  # NFS reports a failed write only now
             self._stop(error)
 
-    def _descriptor(self) -> int:
-        file = self._file
-        if file is None:
-            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
-        return file.number()
+    def leave_to_parent(self) -> None:
+        """Stop, in a forked child. A thread that did not come along may have held the lock."""
+        self.stopped = True
+        self._seeking = threading.RLock()
 
     def remove(self, *, keeps_folder: bool) -> None:
         with contextlib.suppress(OSError):  # another rank's trace may be in the folder
@@ -111,15 +120,12 @@ class TraceWriter:
         self._append(_encode(record) + b"\n")
 
     def set_position(self, position: Position) -> None:
-        if self._can_rewrite:
-            self._fill_slot(position, self._position_offset)
-        else:
-            self._position = position
+        self._position = position
+        self._fill_slot(position, self._position_offset)
 
     def set_pulse(self, pulse: Pulse) -> None:
         """Now and then it also makes sure that other hosts get to see the run."""
-        if self._can_rewrite:
-            self._fill_slot(pulse, self._pulse_offset)
+        self._fill_slot(pulse, self._pulse_offset)
         if self.stopped or time.monotonic() < self._next_delivery:
             return
         if self._can_rewrite:
@@ -134,7 +140,7 @@ class TraceWriter:
         """In a thread of its own, since it may take long. A failure to write shows in the next write, or at close."""
         began = time.monotonic()
         with contextlib.suppress(OSError):
-            os.fsync(self._descriptor())
+            os.fsync(self._file.number())
         rest = _REST_PER_SECOND_OF_SYNC * (time.monotonic() - began)
         self._next_delivery = time.monotonic() + max(_SECONDS_BETWEEN_SYNCS, rest)
 
@@ -143,15 +149,15 @@ class TraceWriter:
         try:
             with self._seeking:
                 while data and not self.stopped:
-                    data = data[os.write(self._descriptor(), data) :]
+                    data = data[os.write(self._file.number(), data) :]
         except OSError as error:
             self._stop(error)
 
     def _fill_slot(self, record: Record, offset: int) -> None:
         line = _encode(record)
-        if len(line) < _SLOT and not self.stopped:
+        if self._can_rewrite and len(line) < _SLOT and not self.stopped:
             try:
-                self._write_at(self._descriptor(), line.ljust(_SLOT - 1), offset)
+                self._write_at(self._file.number(), line.ljust(_SLOT - 1), offset)
             except OSError as error:
                 self._stop(error)
 
@@ -175,7 +181,7 @@ class TraceWriter:
             # A slot needs no new disk space. Without this note the trace would read as that of a killed run.
             note = Note(topic="trace", message=f"Writing stopped while the run went on: {error.strerror}"[:128])
             with contextlib.suppress(OSError):
-                self._write_at(self._descriptor(), _padded(_encode(note), _SLOT), self._pulse_offset)
+                self._write_at(self._file.number(), _padded(_encode(note), _SLOT), self._pulse_offset)
 
 
 open_writers: set[TraceWriter] = set()
@@ -184,5 +190,4 @@ open_writers: set[TraceWriter] = set()
 @when_forked
 def _leave_traces_to_the_parent() -> None:
     while open_writers:
-        writer = open_writers.pop()
-        writer.stopped, writer._seeking = True, threading.RLock()
+        open_writers.pop().leave_to_parent()

@@ -10,7 +10,8 @@ from paddle_trainer.arguments import tracing_options
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.parallel import runs_in_stages
-from paddle_trainer.compat.patching import Role, intercepted, is_muted
+from paddle_trainer.compat.pipelines import around_pipeline_steps
+from paddle_trainer.compat.trainers import around_callback_events, batches_set_aside
 from paddle_trainer.fitting.fitter import Fitter
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import harmless, logger
@@ -18,11 +19,11 @@ from paddle_trainer.planning.budget import MemoryBudget
 from paddle_trainer.protocols import Batch, Call, CallbackHandler, Layer, Trainer
 from paddle_trainer.runtime.recursion import MoreRecursion
 from paddle_trainer.session.session import Session
-from paddle_trainer.session.tracer import handed_over, is_listening
+from paddle_trainer.session.tracer import must_stand_aside, standing_aside
 from paddle_trainer.session.tracker import SessionTracker
 from paddle_trainer.training.callback_clock import CallbackClock
 from paddle_trainer.training.callbacks import LossEvents, StepClock
-from paddle_trainer.training.evaluation import Predicting
+from paddle_trainer.training.evaluation import PredictionWatch
 from paddle_trainer.training.hooks import Hooked
 from paddle_trainer.training.log_line import printed_short
 from paddle_trainer.training.program import TrainerProgram
@@ -36,24 +37,23 @@ HOOKS = {
     "predict": ("takeover", "loop"),
     "training_step": ("fitter", "passes"),
     "compute_loss": ("fitter", "loss_events", "passes"),
-    "evaluation_loop": ("predicting", "fitter"),
-    "prediction_step": ("predicting", "fitter", "loss_events", "passes"),
-    "preprocess_logits_for_metrics": ("predicting",),
+    "evaluation_loop": ("predictions", "fitter"),
+    "prediction_step": ("predictions", "fitter", "loss_events", "passes"),
+    "preprocess_logits_for_metrics": ("predictions",),
     "_maybe_log_save_evaluate": ("loop",),
     "_save_checkpoint": ("loop",),
-    "log": ("predicting", "loop"),
+    "log": ("predictions", "loop"),
 }
 _REASONS_TO_PAUSE = ("should_log", "should_evaluate", "should_save", "should_save_hf")
-_NOTHING = contextlib.nullcontext()
 
 
-class Part(Protocol):
+class AdapterPart(Protocol):
     @property
     def is_on(self) -> bool: ...
 
 
 class TrainerAdapter:
-    """One trainer's. It is left out of a copy of the trainer, which makes its own."""
+    """Holds the hooks on one trainer. It is left out of a copy of the trainer, which makes its own."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -61,16 +61,16 @@ class TrainerAdapter:
         self._tracker = SessionTracker(self.session)
         self.takeover = _Takeover(trainer)
         self.announcement = _Announcement(trainer)
-        self.loop = _Loop(self)
-        self.passes = _Passes(self.loop, trainer, self.session)
-        self.predicting = Predicting(trainer, self.session, self._tracker)
+        self.loop = _TrainerLoop(self)
+        self.passes = _TrainerPasses(self.loop, trainer, self.session)
+        self.predictions = PredictionWatch(trainer, self.session, self._tracker)
         self.loss_events = LossEvents(trainer, self.passes.outside_phases)
         self.budget = MemoryBudget(trainer)
         self.fitter = Fitter(trainer, self.session, self.budget)
-        self._hooks: dict[str, list[tuple[Part, Call]]] = {
-            name: [(part := getattr(self, each), getattr(part, name)) for each in parts]
-            for name, parts in HOOKS.items()
-        }
+        self._hooks: dict[str, list[tuple[AdapterPart, Call]]] = {}
+        for name, attributes in HOOKS.items():
+            parts = [getattr(self, attribute) for attribute in attributes]
+            self._hooks[name] = [(part, getattr(part, name)) for part in parts]
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()
@@ -90,14 +90,14 @@ class TrainerAdapter:
 
 
 class _Takeover:
-    """A `Tracer` follows Paddle's own calls, and would count these a second time."""
+    """Makes an open `Tracer` stand aside. It follows Paddle's own calls, and would count these a second time."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
     @property
     def is_on(self) -> bool:
-        return is_listening(to_untraced_trainers=self._trainer.args.skip_memory_metrics)
+        return must_stand_aside(trainer_is_traced=not self._trainer.args.skip_memory_metrics)
 
     def train(self, call: Call, *args: object, **kwargs: object) -> object:
         with self._handed_over(for_training=True):
@@ -112,10 +112,12 @@ class _Takeover:
     def _handed_over(self, *, for_training: bool) -> contextlib.AbstractContextManager[None]:
         if self._trainer.args.skip_memory_metrics:
             ledger.note_reason("the script set skip_memory_metrics=True")
-        return handed_over(for_training=for_training)
+        return standing_aside(for_training=for_training)
 
 
 class _Announcement:
+    """Logs the model's size as training begins."""
+
     is_on = True
 
     def __init__(self, trainer: Trainer) -> None:
@@ -130,18 +132,17 @@ class _Announcement:
     def _log_parameter_counts(self) -> None:
         model, layout = self._trainer.model, Layout.of_trainer(self._trainer)
         where = " on this rank" if layout.tensor_degree * layout.pipeline_degree > 1 else ""
-        total, trainable = (
-            f"{get_num_params(model, trained):,} {noun} ({format_bytes(parameter_bytes(model, trained))})"
-            for trained, noun in ((False, "parameters"), (True, "trainable"))
-        )
+        total = f"{get_num_params(model):,} parameters ({format_bytes(parameter_bytes(model))})"
+        trainable = f"{get_num_params(model, True):,} trainable ({format_bytes(parameter_bytes(model, True))})"
         logger.info("%s%s: %s, %s", model_name(model), where, total, trainable)
 
 
-class _Loop:
-    """Stages, steps, and what comes between steps."""
+class _TrainerLoop:
+    """Tells the session of stages, of steps, and of what comes between steps."""
 
     def __init__(self, adapter: TrainerAdapter) -> None:
-        self.is_training = self._is_at_epochs_end = False
+        self.is_training = False
+        self._is_at_epochs_end = False
         self._callbacks = CallbackClock(adapter.session)
         self._adapter, self._trainer, self._session = adapter, adapter.trainer, adapter.session
 
@@ -180,11 +181,10 @@ class _Loop:
             return result
 
     def _follow_steps(self, call: Call, /, *args: object, **kwargs: object) -> object:
-        """The list of callbacks is the user's, so events are heard at the handler, after every callback."""
+        """Train, and follow the events at the handler, after every callback: the list of callbacks is the user's."""
         for clock in self._clocks():
-            clock.is_heard = True
-        handler = type(self._trainer.callback_handler)
-        with self._session.training(), intercepted(handler, "call_event", self._event, always=True):
+            clock.is_followed = True
+        with self._session.training(), around_callback_events(self._trainer, self._event):
             self.is_training = True
             if any(args[:1]) or kwargs.get("resume_from_checkpoint") or self._trainer.args.resume_from_checkpoint:
                 self._session.begin_loading()
@@ -194,19 +194,17 @@ class _Loop:
                 self.is_training = False
 
     def _event(self, call: Call, handler: CallbackHandler, event: str, *args: object, **kwargs: object) -> object:
-        if handler is not self._trainer.callback_handler or is_muted(Role.TRACING):
+        if handler is not self._trainer.callback_handler:
             return call(handler, event, *args, **kwargs)
         if self._session.phase == "load":
             self._session.enter("other")
-        control = self._callbacks.call_event(call, handler, event, *args, **kwargs)
+        control = self._callbacks.call_event(call, handler, event, args, kwargs)
         if event != "on_step_begin":
             self._translate(event, kwargs.get("inputs"))
         return control
 
     def _translate(self, event: str, batch: object) -> None:
         session, state = self._session, self._trainer.state
-        if event in ("on_epoch_begin", "on_epoch_end"):
-            self._is_at_epochs_end = event == "on_epoch_end"
         match event:
             case "on_load_data_end":
                 session.batch_loaded(batch, state.global_step + 1)
@@ -214,9 +212,13 @@ class _Loop:
                 session.enter("optimizer")
             case "on_optimizer_end":  # the step must be on disk before a callback's `on_step_end` can end the process
                 session.end_step()
-            case "on_step_end" | "on_substep_end" | "on_epoch_begin":
+            case "on_step_end" | "on_substep_end":
+                session.enter("data", state.global_step + 1)
+            case "on_epoch_begin":
+                self._is_at_epochs_end = False
                 session.enter("data", state.global_step + 1)
             case "on_epoch_end":
+                self._is_at_epochs_end = True
                 session.wait_for_device()  # the last steps' events may still be unread
                 session.end_epoch(state.global_step, is_exhausted=False)
                 session.enter("other", state.global_step)
@@ -225,7 +227,10 @@ class _Loop:
 
     def _maybe_log_save_evaluate(self, call: Call, *args: object, **kwargs: object) -> object:
         control = vars(self._trainer.control)
-        with self._session.apart("log") if any(map(control.get, _REASONS_TO_PAUSE)) else _NOTHING:
+        if any(map(control.get, _REASONS_TO_PAUSE)):
+            with self._session.apart("log"):
+                result = call(*args, **kwargs)
+        else:
             result = call(*args, **kwargs)
         # Upstream loads the best checkpoint in the middle of `train`, right after this.
         if self._is_at_epochs_end and control["should_training_stop"] and self._trainer.args.load_best_model_at_end:
@@ -244,13 +249,17 @@ class _Loop:
             return call(logs, *args, **kwargs)
 
 
-class _Passes:
-    """Forward ends when `compute_loss` returns. A step that never calls it is followed through its own schedule."""
+class _TrainerPasses:
+    """Tells the session of forward and backward.
 
-    def __init__(self, loop: _Loop, trainer: Trainer, session: Session) -> None:
+    Forward ends when `compute_loss` returns. A step that never calls it is followed through its own schedule.
+    """
+
+    def __init__(self, loop: _TrainerLoop, trainer: Trainer, session: Session) -> None:
         self._loop, self._trainer, self._session = loop, trainer, session
         self._is_split = False  # whether this pass has told forward from backward
-        self._uses_compute_loss = self._ever_merged = False
+        self._uses_compute_loss = False
+        self._ever_merged = False
 
     @property
     def is_on(self) -> bool:
@@ -259,15 +268,21 @@ class _Passes:
     def training_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
         if not self._loop.is_training:
             return call(model, inputs, *args, **kwargs)
-        session, held = self._session, vars(self._trainer)
+        session = self._session
         in_stages = self._is_split = runs_in_stages(model)
-        # A pipeline, and `EmbeddingTrainer`, collect a step's batches and run them all in its last pass.
-        set_aside = held.get("_pp_data_buffer") or held.get("accum_data")
-        phase = "other" if in_stages else "forward_backward" if self._ever_merged else "forward"
-        session.begin_pass(phase, inputs, set_aside=set_aside, in_stages=in_stages)
+        phase = "forward"
+        if in_stages:
+            phase = "other"  # between its forward and backward steps, a pipeline waits for other stages
+        elif self._ever_merged:
+            phase = "forward_backward"
+        session.begin_pass(phase, inputs, set_aside=batches_set_aside(self._trainer), in_stages=in_stages)
         try:
-            with self._own_schedule(model) if in_stages or not self._uses_compute_loss else _NOTHING:
+            if self._uses_compute_loss and not in_stages:
                 loss = call(model, inputs, *args, **kwargs)
+            else:
+                with contextlib.ExitStack() as subscriptions:
+                    self._follow_own_schedule(model, subscriptions)
+                    loss = call(model, inputs, *args, **kwargs)
         except BaseException:
             session.abandon_pass()
             raise
@@ -302,23 +317,22 @@ class _Passes:
 
     @contextlib.contextmanager
     def outside_phases(self) -> Iterator[None]:
-        """For work in the middle of a pass that is neither forward nor backward."""
-        phase = self._session.phase if self._in_training_pass() else None
-        if phase:
-            self._session.enter("other")
-        yield
-        if phase:
-            self._session.enter(phase)
-
-    @contextlib.contextmanager
-    def _own_schedule(self, model: Layer) -> Iterator[None]:
-        with contextlib.ExitStack() as patches:
-            if runs_in_stages(model):  # between its forward and backward steps, a pipeline waits for other stages
-                patches.enter_context(intercepted(type(model), "_forward_step", self._stage_forward))
-                patches.enter_context(intercepted(type(model), "_backward_step", self._stage_backward))
-            elif self._session.layers:
-                patches.enter_context(BACKWARD.subscribed(self._own_backward, outermost=True))
+        """Charge work in the middle of a pass to neither forward nor backward."""
+        if not self._in_training_pass():
             yield
+            return
+        phase = self._session.phase
+        self._session.enter("other")
+        yield
+        self._session.enter(phase)
+
+    @harmless
+    def _follow_own_schedule(self, model: Layer, subscriptions: contextlib.ExitStack) -> None:
+        if runs_in_stages(model):
+            steps = around_pipeline_steps(model, forward=self._stage_forward, backward=self._stage_backward)
+            subscriptions.enter_context(steps)
+        elif self._session.run:
+            subscriptions.enter_context(BACKWARD.subscribed(self._own_backward, outermost=True))
 
     def _stage_forward(self, call: Call, pipeline: Layer, *args: object, **kwargs: object) -> object:
         given = dict(zip(("input_tensor", "micro_dataset", "chunk_id"), args, strict=False)) | kwargs
@@ -330,5 +344,7 @@ class _Passes:
             return call(*args, **kwargs)
 
     def _own_backward(self, call: Call, *args: object, **kwargs: object) -> object:
-        with _NOTHING if self._uses_compute_loss else self._session.backward_in_place():
+        if self._uses_compute_loss:
+            return call(*args, **kwargs)
+        with self._session.backward_in_place():
             return call(*args, **kwargs)

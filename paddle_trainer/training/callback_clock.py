@@ -14,7 +14,9 @@ _AROUND_STEPS = ("on_train_begin", "on_train_end")
 _NOT_THE_USERS = (*TRAINERS, "paddle_trainer")
 
 
-class _StandIn:
+class _HandlerProxy:
+    """Has a copy of a handler's attributes, and finds its methods on the handler itself."""
+
     _handler: CallbackHandler
 
     def __getattr__(self, name: str) -> object:
@@ -26,33 +28,36 @@ class CallbackClock:
         self._session = session
         self._running: object = None
 
-    def call_event(self, call: Call, handler: CallbackHandler, event: str, *args: object, **kwargs: object) -> object:
-        """Upstream's own loop runs, on a stand-in for the handler whose callbacks come from a generator."""
+    def call_event(
+        self, call: Call, handler: CallbackHandler, event: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Run upstream's own loop over the callbacks, on a proxy whose list is a generator that times each."""
         if not _is_watched(event, type(handler), *map(type, handler.callbacks)):
             return call(handler, event, *args, **kwargs)
         if self._session.phase in ("data", "optimizer") or event == "on_optimizer_begin":  # after the all-reduce
             self._session.enter("other")
-        stand_in = _StandIn()
-        vars(stand_in).update(vars(handler), _handler=handler, callbacks=self._timed(handler, stand_in, event))
+        proxy = _HandlerProxy()
+        vars(proxy).update(vars(handler), _handler=handler, callbacks=self._timed(handler, proxy, event))
         try:
-            return call(stand_in, event, *args, **kwargs)
+            return call(proxy, event, *args, **kwargs)
         except BaseException:
             self._session.fail_in_callback(_name(self._running, event))
             raise
 
-    def _timed(self, handler: CallbackHandler, stand_in: _StandIn, event: str) -> Iterator[object]:
+    def _timed(self, handler: CallbackHandler, proxy: _HandlerProxy, event: str) -> Iterator[object]:
         for callback in handler.callbacks:
-            vars(stand_in).update(vars(handler))  # the one before may have replaced the optimizer, say
+            vars(proxy).update(vars(handler))  # the one before may have replaced the optimizer, say
             outer, self._running, started = self._running, callback, time.perf_counter_ns()
             yield callback
             self._running = outer
-            if (wall := time.perf_counter_ns() - started) > _WORTH_A_RECORD and _is_users(type(callback), event):
+            wall = time.perf_counter_ns() - started
+            if wall > _WORTH_A_RECORD and _is_users(type(callback), event):
                 self._session.charge_callback(_name(callback, event), wall, among_steps=event not in _AROUND_STEPS)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_watched(event: str, handler: type, *callbacks: type) -> bool:
-    """A handler of the user's own might not take a stand-in."""
+    """Whether a callback of the user's has this event. A handler of the user's own might not take a proxy."""
     return handler.__module__.partition(".")[0] in TRAINERS and any(_is_users(kind, event) for kind in callbacks)
 
 

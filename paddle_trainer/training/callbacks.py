@@ -25,19 +25,16 @@ class StepClock:
     Tracing does that too. For timing alone, pass `callbacks=[StepClock()]` to this library's Trainer.
     """
 
-    is_heard = False
-    # For a subclass's calls of `super()`.
-    on_epoch_begin = on_epoch_end = on_load_data_end = on_substep_end = on_step_end = _ignore
-    on_optimizer_begin = on_optimizer_end = _ignore
+    is_followed = False
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        """Upstream calls every event on every callback, and each stack has events of its own."""
+        """Accept any event: upstream calls each on every callback, and each stack has events of its own."""
         if not name.startswith("on_"):
             raise AttributeError(name)
         return _ignore
 
     def on_train_begin(self, args: object, state: object, control: object, **kwargs: object) -> None:
-        if not self.is_heard:
+        if not self.is_followed:
             logger.warning("StepClock times nothing here: it needs paddle_trainer's Trainer, or TracingMixin.")
 
 
@@ -53,7 +50,7 @@ class ComputeLossEvent:
 
 
 class LossEvents:
-    """Fires the event itself, because upstream's handler fails on a callback that lacks the method."""
+    """Fires `on_compute_loss` itself, because upstream's handler fails on a callback that lacks the method."""
 
     def __init__(self, trainer: Trainer, outside_phases: Callable[[], AbstractContextManager[None]]) -> None:
         self._trainer = trainer
@@ -101,5 +98,9 @@ class LossEvents:
 
 
 def _snapshot(inputs: Batch) -> Batch:
-    """`compute_loss` pops the labels."""
-    return dict(inputs) if isinstance(inputs, Mapping) else copy.copy(inputs) if isinstance(inputs, list) else inputs
+    """Copy a batch's container, since `compute_loss` pops the labels."""
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    if isinstance(inputs, list):
+        return copy.copy(inputs)
+    return inputs

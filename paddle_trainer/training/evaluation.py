@@ -1,12 +1,11 @@
-"""Follows evaluation and prediction batch by batch, and reports what they pile up for `compute_metrics`."""
+"""Follows evaluation and prediction batch by batch, and reports what they keep for `compute_metrics`."""
 
 import contextlib
 import math
 from collections.abc import Sized
 
-from paddle_trainer.capture.process import Backoff
+from paddle_trainer.capture.process import ThinningSchedule
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.capture.tokens import batch_shape
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import tensors_in
@@ -16,10 +15,12 @@ from paddle_trainer.session.tracker import SessionTracker
 from paddle_trainer.trace.records import Predictions
 
 
-class Predicting:
+class PredictionWatch:
+    """The hooks on a trainer's evaluation loop."""
+
     def __init__(self, trainer: Trainer, session: Session, tracker: SessionTracker) -> None:
         self._trainer, self._session, self._tracker = trainer, session, tracker
-        self._pile: _Pile | None = None
+        self._growth: _PredictionGrowth | None = None
         self._evaluated: object = None  # the stage's span, once its loop has ended
         self._rows = 0
 
@@ -28,17 +29,18 @@ class Predicting:
         return self._session.stage not in ("", "train")
 
     def evaluation_loop(self, call: Call, dataloader: object, *args: object, **kwargs: object) -> object:
-        self._pile = harmless(_Pile)(self._trainer.args, dataloader, kwargs.get("max_eval_iters"))
+        self._growth = harmless(_PredictionGrowth)(self._trainer.args, dataloader, kwargs.get("max_eval_iters"))
         try:
             result = call(dataloader, *args, **kwargs)
         finally:
-            self._pile = None
+            self._growth = None
         self._evaluated = self._session.stages.get(self._session.stage)
         return result
 
     def prediction_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
-        self._session.hold_batch(inputs)
-        self._rows = (harmless(batch_shape)(inputs) or (0,))[0]
+        self._session.take_batch(inputs)
+        shape = self._session.shape
+        self._rows = shape[0] if shape else 0
         result = call(model, inputs, *args, **kwargs)
         if isinstance(result, tuple | list) and len(result) == 3:
             _, logits, labels = result
@@ -52,23 +54,23 @@ class Predicting:
         return kept
 
     def _keep(self, logits: object, labels: object) -> None:
-        if self._pile:
-            self._pile.add(self._session, self._rows, logits, labels)
+        if self._growth:
+            self._growth.add(self._session, self._rows, logits, labels)
 
     def log(self, call: Call, logs: dict[str, object], *args: object, **kwargs: object) -> object:
-        """Upstream logs evaluation's metrics before it stops the tracker. Stopping first gets ours into the log."""
+        """Stop the tracker before evaluation's metrics are logged, to get ours in. Upstream stops it afterwards."""
         if self._evaluated and self._evaluated is self._session.stages.get("eval"):
             self._tracker.stop_and_update_metrics(logs, "eval")
         return call(logs, *args, **kwargs)
 
 
-class _Pile:
-    """The predictions and labels that upstream keeps until the loop ends."""
+class _PredictionGrowth:
+    """Records the size of the predictions and labels that upstream keeps until the loop ends."""
 
     def __init__(self, args: Arguments, dataloader: object, max_batches: object) -> None:
         self._args = args
         self._total_rows = _total_rows(args, getattr(dataloader, "dataset", None), max_batches)
-        self._due = Backoff()
+        self._due = ThinningSchedule()
         self._rows = self._widest_logits = self._widest_labels = self._reported_width = 0
 
     @harmless
@@ -103,8 +105,9 @@ def _row_bytes(outputs: object) -> int:
 
 def _total_rows(args: Arguments, dataset: object, max_batches: object) -> int | None:
     totals = []
-    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # iterable data has no length
-        totals += [len(dataset)] if isinstance(dataset, Sized) else []
+    if isinstance(dataset, Sized):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # iterable data has no length
+            totals.append(len(dataset))
     if isinstance(max_batches, int) and max_batches > 0:
         totals.append(max_batches * args.per_device_eval_batch_size * args.dataset_world_size)
     return min(totals, default=None)

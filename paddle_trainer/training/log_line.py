@@ -35,7 +35,7 @@ def printed_short(logs: Mapping[str, object]) -> Iterator[None]:
 
 @harmless
 def short_line(line: str, logs: Mapping[str, object]) -> str:
-    """It keeps the form `name: value, name: value`, which scripts parse."""
+    """Replace our figures with a few short ones. It keeps the form `name: value, name: value`, which scripts parse."""
     ours = {key: value for key, value in logs.items() if isinstance(value, int | float) and _OURS.fullmatch(str(key))}
     hidden = {f"{key}: {value}" for key, value in ours.items()}
     items = line.split(", ")
@@ -44,10 +44,11 @@ def short_line(line: str, logs: Mapping[str, object]) -> str:
 
 
 def _in_brief(figures: Mapping[str, float]) -> Iterator[str]:
-    if step := figures.get("batch_time"):
+    step, rate = figures.get("batch_time"), figures.get("tokens_per_second")
+    if step:
         data = f" (data {figures['data_time'] / step:.0%})" if "data_time" in figures else ""
         yield f"step: {format_duration(step * SECOND)}{data}"
-    if rate := figures.get("tokens_per_second"):
+    if rate:
         yield f"tokens/s: {rate:.0f}"
     peaks = [size * MIB for key, size in figures.items() if key.endswith("_peak_mib") and size >= 1]  # in tenths
     peaks += [size for key, size in figures.items() if key.endswith("_mem_tensor_peak") and not key.startswith("init")]

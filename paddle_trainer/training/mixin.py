@@ -43,9 +43,11 @@ class TracingMixin:
     if not TYPE_CHECKING:  # which would take every attribute to exist
 
         def __getattribute__(self, name):
-            """Hooks go around whatever the name means just now: an override, or a patch of the class or instance."""
+            """Put the hooks around whatever the name means just now: an override, or a patch."""
+            if name not in HOOKS:
+                return _look_up(self, name)
             found = _look_up(self, name)
-            if name in HOOKS and found is not None and "callback_handler" in _look_up(self, "__dict__"):
+            if found is not None and "callback_handler" in _look_up(self, "__dict__"):
                 return adapter_of(self).hooked(name, found)
             return found
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from paddle_trainer.arguments import TracingArguments, scripts_names, tracing_options
 from paddle_trainer.capture.census import Census, held_models, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, model_part, parameter_bytes
-from paddle_trainer.capture.tokens import unambiguous_pad_id
 from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.trainers import unambiguous_pad_id
 from paddle_trainer.installation import TRAINERS, installed_version
 from paddle_trainer.layout import Layout, layout_arguments
 from paddle_trainer.levers.chunked_loss.head import can_chunk, find_head

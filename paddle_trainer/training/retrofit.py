@@ -115,7 +115,8 @@ def _initializer(cls: Any, added: set[str]) -> Callable[..., None]:
         else:
             cls.__init__(self, *args, **kwargs)
             self.skip_memory_metrics = False
-        if derived := [name for name in added.intersection(vars(self)) if vars(self)[name] is not given.get(name)]:
+        derived = [name for name in added.intersection(vars(self)) if vars(self)[name] is not given.get(name)]
+        if derived:
             self._scripts_names += tuple(derived)
 
     return initialize

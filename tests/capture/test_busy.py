@@ -37,11 +37,11 @@ def sample(timed_events, steps):
     for step in range(1, steps + 1):
         stream.done = stream.queued
         for phase, work, collectives in (("forward", 10, 1), ("backward", 20, 2), ("eval", 99, 1), ("other", 0, 0)):
-            clock.enter(phase)
+            clock.mark(busy.SLOTS[phase])
             stream.launch(work)
             for _ in range(collectives):
                 paddle.base.core.task.wait(None)
-        clock.enter("other")
+        clock.mark(busy.SLOTS["other"])
         found += clock.end_step(step, paddle.nn.Layer())
     return found
 

@@ -10,7 +10,7 @@ import pytest
 import paddle_trainer
 from paddle_trainer import GPUMemoryMonitor, Tracer, TrainerMemoryTracker
 from paddle_trainer.analysis.summary import summarize
-from paddle_trainer.capture.tokens import PaddingCount
+from paddle_trainer.capture.tokens import TokenCount
 from paddle_trainer.trace.records import Failure
 from tests.support import device, like_cuda, models, stack
 from tests.support.programs import run_python
@@ -152,9 +152,11 @@ def trap_while_a_mask_is_copied():
     device.make_asynchronous()
     batch = {"input_ids": paddle.ones([4, 16]), "attention_mask": paddle.ones([4, 16])}
     device.keep_busy(1)
-    under_way = PaddingCount(batch, None)
+    under_way, too_late = TokenCount(None), TokenCount(None)
+    under_way.add(batch)
     device.trap()
-    return under_way.result(), PaddingCount(batch, None).result()
+    too_late.add(batch)
+    return under_way.take()[1], too_late.take()[1]
 
 
 def test_padding_is_unknown_once_the_device_has_failed(on_device):

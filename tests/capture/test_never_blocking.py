@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_trainer import Tracer
-from paddle_trainer.capture.tokens import Padding, PaddingCount
+from paddle_trainer.capture.tokens import TokenCount
 from paddle_trainer.trace.records import Step, Timing
 from paddle_trainer.units import SECOND
 from tests.support import device, like_cuda, models
@@ -75,16 +75,17 @@ def count_behind_long_work():
     batch = paddle.utils.map_structure(paddle.to_tensor, like_cuda.stack_rows(like_cuda.padded_rows(4)))
     before = device.waits()
     device.keep_busy(1)
-    count = PaddingCount(batch, None)
-    PaddingCount(batch, None)  # dropped while its copy is under way
-    early = count.result()
+    count, hasty = TokenCount(None), TokenCount(None)
+    count.add(batch)
+    hasty.add(batch)
+    early = hasty.take()  # it is dropped while its copy is under way
     assert device.waits() == before
     paddle.device.synchronize()
-    return early, count.result()
+    return early[1:], count.take()[1:]
 
 
 def test_padding_is_known_once_the_device_has_got_to_its_copy(on_device):
-    assert on_device(count_behind_long_work) == (None, Padding(positions=8, overhang=0))
+    assert on_device(count_behind_long_work) == ((None, 0), (8, 0))
 
 
 def queue_long_updates(folder):

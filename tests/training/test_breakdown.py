@@ -309,13 +309,13 @@ def test_stage_3_shards_are_parameters_and_gradients(isolated):
 
 def look_at_auto_parallel_tensors():
     from paddle_trainer.capture.census import Tally
-    from paddle_trainer.capture.tokens import PaddingCount, count_positions
     from paddle_trainer.compat.device import Device
+    from tests.training.test_tokens import count_tokens
 
     mesh = paddle.distributed.ProcessMesh([0], dim_names=["x"])
     spread = paddle.Tensor(paddle.ones([64, 64]), process_mesh=mesh, placements=[paddle.distributed.Replicate()])
     batches = {"input_ids": spread}, {"input_ids": spread, "attention_mask": spread}
-    counts = [(count_positions(batch), PaddingCount(batch, 0).result()) for batch in batches]
+    counts = [count_tokens(batch, 0) for batch in batches]
     return Tally(Device("cpu")).add([spread, spread]), counts
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.capture.tokens import PaddingCount, count_positions
+from paddle_trainer.capture.tokens import TokenCount
 from paddle_trainer.trace.records import Step
 from tests.support import models, stack
 from tests.support.training import keep_logs, make_trainer, records, step_logs
@@ -108,8 +108,10 @@ def formers_batches(folder):
 
 
 def count_tokens(batch, pad_id):
-    padding = PaddingCount(batch, pad_id).result()
-    return count_positions(batch), padding and padding.positions
+    count = TokenCount(pad_id)
+    count.add(batch)
+    tokens, padding, _ = count.take()
+    return tokens, padding
 
 
 def real_tokens(folder):

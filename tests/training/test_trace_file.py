@@ -140,7 +140,7 @@ def test_workers_count_what_they_add_and_not_what_they_share(isolated, tmp_path)
     hoarding = isolated(train_with_workers, tmp_path, Hoarding)
 
     assert 0 < plain < 150 * MIB
-    assert hoarding - plain == pytest.approx(200 * MIB, rel=0.15)
+    assert hoarding - plain == pytest.approx(200 * MIB, rel=0.05)
     series = records(tmp_path, Workers)
     assert len(series) >= 6
     assert {sample.count for sample in series} == {2}

@@ -100,7 +100,7 @@ def test_the_stage_comes_from_the_caller_and_init_is_reported_once(isolated):
     train, evaluate, after_failure = isolated(use_as_upstream_does)
 
     assert (train["init_mem_tensor_peak"], train["train_mem_tensor_peak"]) == (8 * MIB, 40 * MIB)
-    assert train["init_mem_cpu_alloc_delta"] == pytest.approx(8 * MIB, rel=0.2)
+    assert train["init_mem_cpu_alloc_delta"] == pytest.approx(8 * MIB, rel=0.05)
     assert train["before_init_mem_cpu"] > 100 * MIB
     assert evaluate["eval_mem_tensor_peak"] == 10 * MIB
     assert not any("init" in key or "gpu" in key or "reserved" in key for key in evaluate)

@@ -1,0 +1,27 @@
+"""Follows the forward and backward steps that a pipeline takes in turn."""
+
+import contextlib
+from collections.abc import Iterator
+
+from paddle_trainer.compat.patching import intercepted
+from paddle_trainer.compat.private import PrivateAttribute
+from paddle_trainer.protocols import Call, Layer
+
+_FEATURE = "following a pipeline"
+_STAGE = PrivateAttribute("_stage_id", _FEATURE)
+_FORWARD_STEP = PrivateAttribute("_forward_step", _FEATURE)
+_BACKWARD_STEP = PrivateAttribute("_backward_step", _FEATURE)
+
+
+def stage_of(pipeline: Layer) -> int:
+    return int(_STAGE.of(pipeline))
+
+
+@contextlib.contextmanager
+def around_pipeline_steps(wrapper: Layer, *, forward: Call, backward: Call) -> Iterator[None]:
+    """Inside, each micro-batch's forward step goes through one hook, and its backward step through the other."""
+    with contextlib.ExitStack() as stack:
+        for step, hook in ((_FORWARD_STEP, forward), (_BACKWARD_STEP, backward)):
+            step.of(wrapper)  # it raises if the method is missing
+            stack.enter_context(intercepted(type(wrapper), step.path, hook))
+        yield
