@@ -34,7 +34,7 @@ class Watched:
                 steps -= isinstance(record, Step)
                 file.write(msgspec.json.encode(record) + b"\n")
         began = time.process_time()
-        summary = self._run.look()
+        summary = self._run.refresh()
         assert summary
         screen_lines(self._run, summary, self._screen)
         return time.process_time() - began

@@ -17,7 +17,7 @@ from paddle_trainer.capture.layers import Measured
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.capture.timers import open_timer
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.parallel import first_ranks_number
+from paddle_trainer.compat.store import first_ranks_number
 from paddle_trainer.host.processes import this_process
 from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import FORMAT, SAMPLED, UNAVAILABLE, VERSION, Header, Model

@@ -5,6 +5,7 @@ from pathlib import Path
 from paddle_trainer.arguments import TracingArguments, scripts_names, tracing_options
 from paddle_trainer.capture.census import Census, held_models, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, model_part, parameter_bytes
+from paddle_trainer.compat.checkpointing import has_recompute
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.trainers import unambiguous_pad_id
 from paddle_trainer.installation import TRAINERS, installed_version
@@ -13,7 +14,6 @@ from paddle_trainer.levers.chunked_loss.head import can_chunk, find_head
 from paddle_trainer.levers.known_code.provenance import has_parts, unknown_code
 from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.log import harmless
-from paddle_trainer.planning.rehearsal import has_recompute
 from paddle_trainer.protocols import Layer, Trainer
 from paddle_trainer.session.tracer import folder_for_trainers
 from paddle_trainer.trace.records import Model

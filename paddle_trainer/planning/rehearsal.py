@@ -1,1 +1,0 @@
-from paddle_trainer.compat.checkpointing import has_recompute as has_recompute
