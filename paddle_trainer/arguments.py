@@ -10,7 +10,7 @@ from paddle_trainer.units import parse_budget, positive_number, whole_number
 # PdArgumentParser takes `Optional[X]`, but not `X | None`.
 @dataclass
 class TracingArguments:
-    """Mix into any upstream arguments: `@dataclass class Mine(TracingArguments, SFTConfig)`."""
+    """Adds our arguments to any of upstream's: `@dataclass class Mine(TracingArguments, SFTConfig)`."""
 
     skip_memory_metrics: bool = field(
         default=True, metadata={"help": "False turns on all tracing: memory metrics, phase times and the trace file."}
@@ -55,25 +55,33 @@ class TracingArguments:
     )
 
     def __post_init__(self) -> None:
-        if (seconds := option(self, "trace_stall_seconds")) is not None:
-            positive_number("trace_stall_seconds", seconds)
-        if (budget := option(self, "memory_budget")) is not None:
-            parse_budget(budget, "memory_budget")
-        for name, least in (("micro_batch_size", 1), ("loss_chunk_size", 0), ("recompute_layers", 0)):
-            if (size := option(self, name)) is not None:
-                whole_number(name, size, least=least)
-        if (offloads := option(self, "offload_activations")) not in (None, True, False):
-            raise ValueError(f"offload_activations must be True, False or None, not {offloads!r}")
-        whole_number("trace_layer_step", option(self, "trace_layer_step"), least=0)
-        if upstream := getattr(super(), "__post_init__", None):
-            upstream()
+        _check(self)
+        upstreams_post_init = getattr(super(), "__post_init__", None)
+        if upstreams_post_init:
+            upstreams_post_init()
         if _holds_only_traces(getattr(self, "output_dir", None)):
             # Scripts refuse a folder that is not empty. Without us it would be, and no trace is ever overwritten.
             self.overwrite_output_dir = True
 
 
+def _check(args: TracingArguments) -> None:
+    seconds = option(args, "trace_stall_seconds")
+    if seconds is not None:
+        positive_number("trace_stall_seconds", seconds)
+    budget = option(args, "memory_budget")
+    if budget is not None:
+        parse_budget(budget, "memory_budget")
+    for name, least in (("micro_batch_size", 1), ("loss_chunk_size", 0), ("recompute_layers", 0)):
+        if option(args, name) is not None:
+            whole_number(name, option(args, name), least=least)
+    offloads = option(args, "offload_activations")
+    if offloads not in (None, True, False):
+        raise ValueError(f"offload_activations must be True, False or None, not {offloads!r}")
+    whole_number("trace_layer_step", option(args, "trace_layer_step"), least=0)
+
+
 def _holds_only_traces(output_dir: str | None) -> bool:
-    """Apart from `runs`, where upstream's loggers write, and which its scripts allow."""
+    """Tell whether a folder has nothing else but `runs`, where upstream's loggers write and which its scripts allow."""
     if not output_dir:
         return False
     names = {path.name for path in Path(output_dir).glob("*")} - {"runs"}
@@ -84,12 +92,12 @@ _DEFAULTS = {argument.name: argument.default for argument in fields(TracingArgum
 
 
 def scripts_names(args: object) -> frozenset[str]:
-    """Those of our names that mean something else to a script under `paddle-trainer run`."""
+    """Return those of our names that mean something else to a script under `paddle-trainer run`."""
     return frozenset(getattr(args, "_scripts_names", ()))
 
 
 def option(args: object, name: str) -> Any:
-    """One of ours, from any arguments. It is at its default where they lack it."""
+    """Read one of our arguments from any class of arguments. It is at its default where they lack it."""
     default = _DEFAULTS.get(name)
     if name in scripts_names(args):
         return default
@@ -106,5 +114,5 @@ def adapting_setting(args: object) -> str | None:
 
 
 def tracing_options(args: object) -> TracingArguments:
-    """All of ours, checked."""
+    """Read all of our arguments, and check them."""
     return TracingArguments(**{name: option(args, name) for name in _DEFAULTS})

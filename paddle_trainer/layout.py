@@ -40,13 +40,15 @@ _ARGUMENTS = (
 
 
 def layout_arguments(trainer: Any) -> dict[str, object]:
-    """All that a layout is read from. A trace's header keeps these, even at their defaults."""
+    """Collect all that a layout is read from. A trace's header keeps these, even at their defaults."""
     found = {name: getattr(trainer.args, name, None) for name in _ARGUMENTS}
     return found | {_FLEET_MODEL: getattr(trainer, _FLEET_MODEL, None)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """How a job is spread over its ranks, and in which precision it trains."""
+
     world_size: int
     sharding_stage: int  # 0 for none. 1 shards the optimizer's state, 2 the gradients too, 3 the parameters too.
     sharding_degree: int  # 1 when a mode is off, as are all degrees
@@ -74,14 +76,18 @@ class Layout:
 
     @classmethod
     def read(cls, arguments: Mapping[str, object], world_size: int) -> "Layout":
-        """An argument that is absent, as on another stack or in an older trace, is off."""
+        """Read it from training arguments. One that is absent, as on another stack or in an older trace, is off."""
         options = _sharding_options(arguments.get("sharding"))
         stage = next((stage for stage in (3, 2, 1) if f"stage{stage}" in options), 0)
         degrees = {mode: _degree(arguments, names) for mode, names in SPLIT_MODEL_MODES.items()}
         copies = max(world_size // math.prod(degrees.values()), 1)
-        shards = _degree(arguments, _SHARDING, default=copies) if stage else 1
-        precision = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
-        config, past = str(arguments.get("sharding_parallel_config")), arguments.get("past_index")
+        shards = 1
+        if stage:
+            shards = _degree(arguments, _SHARDING, default=copies)
+        precision = _precision(arguments)
+        sharding_config = str(arguments.get("sharding_parallel_config"))
+        overlaps = [name for name in _OVERLAPS if stage and (name in sharding_config or arguments.get(name))]
+        past_index = arguments.get("past_index")
         return cls(
             world_size=world_size,
             sharding_stage=stage,
@@ -99,15 +105,15 @@ class Layout:
             casts_parameters=precision != "float32" and arguments.get("fp16_opt_level") == "O2",
             master_gradients=precision != "float32" and bool(arguments.get("amp_master_grad")),
             offloads_optimizer="offload" in options or any(map(arguments.get, _OFFLOADS)),
-            overlap=next((name for name in _OVERLAPS if stage and (name in config or arguments.get(name))), None),
+            overlap=next(iter(overlaps), None),
             distributed_loader=bool(arguments.get("distributed_dataloader")),
             fleet_model=bool(arguments.get(_FLEET_MODEL)),
-            carries_past=isinstance(past, int) and past >= 0,
+            carries_past=isinstance(past_index, int) and past_index >= 0,
         )
 
     @property
     def communicates_in_passes(self) -> bool:
-        """If so, all ranks must run the same passes, and none can go back on one that failed."""
+        """Whether passes communicate. If so, all ranks must run the same ones, and none can go back on a failure."""
         return self.sharding_stage >= 2 or bool(self.split_model_modes)
 
     @property
@@ -123,8 +129,7 @@ class Layout:
     @property
     def chunked_loss_refusal(self) -> str | None:
         """What rules `loss_chunk_size` out, in words that follow "with"."""
-        modes = (mode for mode in self.split_model_modes if mode != TENSOR)
-        return next(modes, "a PaddleFleet model" if self.fleet_model else None)
+        return next(self._against_chunked_loss(), None)
 
     @property
     def planning_refusal(self) -> str | None:
@@ -149,6 +154,11 @@ class Layout:
         if self.carries_past:
             yield "past_index, which carries state from each sample to the same sample of the next batch"
 
+    def _against_chunked_loss(self) -> Iterator[str]:
+        yield from (mode for mode in self.split_model_modes if mode != TENSOR)
+        if self.fleet_model:
+            yield "a PaddleFleet model"
+
     def _against_planning(self) -> Iterator[str]:
         yield from (mode for mode in self.split_model_modes if mode not in (TENSOR, PIPELINE))
         if self.distributed_loader:  # reading a batch is a collective
@@ -160,8 +170,20 @@ class Layout:
 
 
 def _sharding_options(value: object) -> set[str]:
-    options = value.split() if isinstance(value, str) else value if isinstance(value, list | tuple) else ()
-    return {str(getattr(option, "value", option)) for option in options}
+    """Upstream parses the user's text into a list of an enum's members."""
+    if isinstance(value, str):
+        return set(value.split())
+    if isinstance(value, list | tuple):
+        return {str(getattr(option, "value", option)) for option in value}
+    return set()
+
+
+def _precision(arguments: Mapping[str, object]) -> str:
+    if arguments.get("bf16"):
+        return "bfloat16"
+    if arguments.get("fp16"):
+        return "float16"
+    return "float32"
 
 
 def _degree(arguments: Mapping[str, object], names: tuple[str, ...], default: int = 1) -> int:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -38,11 +38,22 @@ class GlobalBatch:
 
 
 def _on_device(leaf: object) -> object:
-    return paddle.to_tensor(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" else leaf
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":  # not text or objects
+        return paddle.to_tensor(leaf)
+    return leaf
+
+
+class _Share(NamedTuple):
+    """This rank's samples of one global batch."""
+
+    samples: Samples
+    global_size: int
 
 
 class MicroBatchLoader:
-    """Each iteration goes from where the last one stopped to the end of the epoch.
+    """Reads a data set in global batches, each of which is handed out in micro-batches.
+
+    Each iteration goes from where the last one stopped to the end of the epoch.
 
     To resume, pass the `consumed_samples` of the earlier loader. It counts over all ranks and epochs, so the batch
     sizes and the number of ranks may change.
@@ -64,10 +75,12 @@ class MicroBatchLoader:
         num_workers: int = 0,
     ) -> None:
         self.dataset = dataset
-        self._world_size = whole_number(
-            "world_size", paddle.distributed.get_world_size() if world_size is None else world_size, 1
-        )
-        self._rank = whole_number("rank", paddle.distributed.get_rank() if rank is None else rank, 0)
+        if world_size is None:
+            world_size = paddle.distributed.get_world_size()
+        if rank is None:
+            rank = paddle.distributed.get_rank()
+        self._world_size = whole_number("world_size", world_size, 1)
+        self._rank = whole_number("rank", rank, 0)
         self._batch_size = whole_number("global_batch_size", global_batch_size, self._world_size)
         self._micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
@@ -88,25 +101,26 @@ class MicroBatchLoader:
 
     @property
     def consumed_samples(self) -> int:
-        """Up to the end of the last global batch that was handed out, with those that `drop_last` left out."""
+        """How many samples all ranks have been handed, with those that `drop_last` left out."""
         return self._consumed
 
     @property
     def epoch(self) -> int:
-        """That of the next batch, from 0. An iterable data set's is known only once iteration has started."""
+        """The epoch of the next batch, from 0. An iterable data set's is known only once iteration has started."""
         return self._epoch
 
     def __len__(self) -> int:
-        """The global batches in a full epoch."""
+        """Count the global batches in a full epoch."""
         if self._is_stream:
             raise TypeError("A loader of an iterable data set has no length")
         full, left = divmod(len(self.dataset), self._batch_size)
         return full + bool(left and not self._drop_last)
 
     def __iter__(self) -> Iterator[GlobalBatch]:
-        for samples, size in self._read_stream() if self._is_stream else self._read_indexed():
-            parts = _chunks(samples, self._micro_batch_size)
-            yield GlobalBatch(list(parts), size, self._world_size, self._collate)
+        shares = self._read_stream() if self._is_stream else self._read_indexed()
+        for share in shares:
+            parts = list(_chunks(share.samples, self._micro_batch_size))
+            yield GlobalBatch(parts, share.global_size, self._world_size, self._collate)
 
     def _own(self, batch: Iterable[object]) -> Samples:
         return list(batch)[self._rank :: self._world_size]
@@ -118,20 +132,27 @@ class MicroBatchLoader:
         self._epoch, offset = divmod(self._consumed, max(len(self.dataset), 1))
         self._epoch_start = self._consumed - offset
 
-    def _read_indexed(self) -> Iterator[tuple[Samples, int]]:
+    def _read_indexed(self) -> Iterator[_Share]:
         count = len(self.dataset)
-        order = np.random.default_rng([self._seed, self._epoch]).permutation(count) if self._shuffle else range(count)
+        order: Any = range(count)
+        if self._shuffle:
+            order = np.random.default_rng([self._seed, self._epoch]).permutation(count)
         end = self._epoch_start + count
         starts = range(self._consumed - self._epoch_start, count, self._batch_size)
-        batches = [batch for start in starts if self._keeps(len(batch := order[start : start + self._batch_size]))]
+        batches = [order[start : start + self._batch_size] for start in starts]
+        batches = [batch for batch in batches if self._keeps(len(batch))]
         if not batches and self._consumed < end:  # all that is left is dropped
-            was_under_way, self._consumed = self._consumed > self._epoch_start, end
+            was_under_way = self._consumed > self._epoch_start
+            self._consumed = end
             self._find_epoch()
-            yield from self._read_indexed() if was_under_way else ()
+            if was_under_way:
+                yield from self._read_indexed()
         for index, samples in enumerate(self._fetch(batches)):
-            self._consumed = end if index == len(batches) - 1 else self._consumed + len(batches[index])
+            self._consumed += len(batches[index])
+            if index == len(batches) - 1:
+                self._consumed = end  # with what is dropped
             self._find_epoch()
-            yield samples, len(batches[index])
+            yield _Share(samples, len(batches[index]))
 
     def _fetch(self, batches: Iterable[Iterable[object]]) -> Iterator[Samples]:
         if not (self._workers and batches):
@@ -146,19 +167,21 @@ class MicroBatchLoader:
         )
         return (parcel.samples for _, parcel in loader)
 
-    def _read_stream(self) -> Iterator[tuple[Samples, int]]:
+    def _read_stream(self) -> Iterator[_Share]:
         stream = self._stream = self._stream or self._open_stream()
         for batch in _chunks(stream, self._batch_size):
             self._consumed += len(batch)
             if self._keeps(len(batch)):
-                yield self._own(batch), len(batch)
-        self._stream, self._epoch, self._epoch_start = None, self._epoch + 1, self._consumed
+                yield _Share(self._own(batch), len(batch))
+        self._stream = None
+        self._epoch += 1
+        self._epoch_start = self._consumed
 
     def _open_stream(self) -> Iterator[object]:
-        """Its length is unknown, so the consumed samples are read again, epoch by epoch."""
+        """Open it past the consumed samples. Its length is unknown, so those are read again, epoch by epoch."""
         while True:
-            if set_epoch := getattr(self.dataset, "set_epoch", None):
-                set_epoch(self._epoch)
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(self._epoch)
             stream = iter(self.dataset)
             skipped = sum(1 for _ in itertools.islice(stream, self._consumed - self._epoch_start))
             following = list(itertools.islice(stream, 1))
@@ -166,7 +189,8 @@ class MicroBatchLoader:
                 return itertools.chain(following, stream)
             if not skipped:
                 raise ValueError(f"The data set ends before its {self._consumed} consumed samples do")
-            self._epoch, self._epoch_start = self._epoch + 1, self._epoch_start + skipped
+            self._epoch += 1
+            self._epoch_start += skipped
 
 
 @dataclass
@@ -177,7 +201,7 @@ class _Parcel:
 
 
 class _Fetcher(paddle.io.Dataset):  # type: ignore[misc]
-    """An item is this rank's samples of one global batch."""
+    """Reads in a worker. An item is this rank's samples of one global batch."""
 
     def __init__(self, dataset: Sequence[object], batches: list[list[int]]) -> None:
         self._dataset = dataset
@@ -196,5 +220,8 @@ def _read(dataset: Sequence[object], indices: list[int]) -> Samples:
 
 def _chunks(items: Iterable[object], size: int) -> Iterator[Samples]:
     iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
+    while True:
+        chunk = list(itertools.islice(iterator, size))
+        if not chunk:
+            return
         yield chunk

@@ -146,9 +146,9 @@ class MicroBatches:
         elif is_split and self.way is Way.BACKBONE:
             self._report_whole(f"batches run whole, because {why}")
         elif is_split:
-            why = (
-                "micro_batch_weight declares the weights" if self.way is Way.DECLARED else "the loss is upstream's own"
-            )
+            why = "the loss is upstream's own"
+            if self.way is Way.DECLARED:
+                why = "micro_batch_weight declares the weights"
             self._report("weights", f"each part has a weighted loss of its own, because {why}")
 
     def _report_whole(self, text: str) -> None:

@@ -144,7 +144,7 @@ class CommunicationWatch:
     def watching(self, listener: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[None]:
         """Return a context for one batch. `listener` is called before each communication that goes ahead."""
 
-        def before_communication() -> None:
+        def check_communication() -> None:
             if self._is_forbidden:
                 raise CommunicationError("it communicates with other ranks")
             self.communicates = True
@@ -152,7 +152,7 @@ class CommunicationWatch:
 
         if self._is_expected:
             return contextlib.nullcontext()
-        return hearing_of_communication(before_communication)
+        return hearing_of_communication(check_communication)
 
     @contextlib.contextmanager
     def forbidding(self) -> Iterator[None]:

@@ -12,6 +12,6 @@ class ProbeTooLargeError(PlanningError):
 
 
 def in_brief(error: BaseException) -> str:
-    """Paddle's messages run to pages, with the cause after the C++ traceback."""
+    """Describe an error in one line. Paddle's messages run to pages, with the cause after the C++ traceback."""
     cause = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
     return textwrap.shorten(f"{type(error).__name__}: {cause}", 300, placeholder=" ...")

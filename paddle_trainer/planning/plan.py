@@ -7,12 +7,12 @@ from msgspec.structs import asdict
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Fit
-from paddle_trainer.planning.forecast import PLAIN, TOLERANCE, Forecast, Shape, doubt
+from paddle_trainer.planning.forecast import TOLERANCE, Forecast, Shape, doubt
 from paddle_trainer.trace.records import Breakdown
 from paddle_trainer.units import format_bytes, whole_number
 
 _SCALES = (0.5, 1, 2, 4)
-_CELL = 15
+_HEADING, _CELL = 20, 15  # widths in a table
 
 
 class MemoryPlan:
@@ -24,7 +24,7 @@ class MemoryPlan:
     def __init__(
         self,
         forecasts: Mapping[bool, Forecast],
-        choice: Choice = PLAIN,
+        choice: Choice,
         *,
         recompute: bool,
         seq_len: int | None,
@@ -34,12 +34,15 @@ class MemoryPlan:
         notes: Sequence[str] = (),
     ) -> None:
         """There is a forecast for each setting of upstream's recompute that makes a difference."""
-        self._forecasts, self._own, self._choice = forecasts, forecasts[recompute], choice
+        self._forecasts = forecasts
+        self._own = forecasts[recompute]
+        self._choice = choice
         self.batch_size = self._own.shape.rows
         self.seq_len = seq_len  # of the longest input; None for data that is no sequence
         self.recompute = recompute
         self.micro_batch_size = choice.micro_batch_size if self._own.splits(choice) else None
-        self.loss_chunk_size, self.recompute_layers = choice.loss_chunk_size, choice.recompute_layers
+        self.loss_chunk_size = choice.loss_chunk_size
+        self.recompute_layers = choice.recompute_layers
         self.evaluation_peak = evaluation_peak
         self.notes = list(notes)
         if self.micro_batch_size:
@@ -54,34 +57,34 @@ class MemoryPlan:
 
     @property
     def is_reliable(self) -> bool:
-        """If not, asking for a figure raises `PlanningError`."""
+        """Whether the forecast is trusted. If not, asking for a figure raises `PlanningError`."""
         return self.error <= TOLERANCE
 
     def peak(self, batch_size: int | None = None, seq_len: int | None = None, *, recompute: bool | None = None) -> int:
-        """Tensor bytes at the peak of a steady training step."""
+        """Return the bytes of tensors at the peak of a steady training step."""
         return self._forecast(recompute).peak(*self._question(batch_size, seq_len))
 
     def breakdown(
         self, batch_size: int | None = None, seq_len: int | None = None, *, recompute: bool | None = None
     ) -> Breakdown:
-        """The parts of `peak`, as a trace would give them."""
+        """Return the parts of `peak`, as a trace would give them."""
         return self._forecast(recompute).breakdown(*self._question(batch_size, seq_len))
 
     def margin(
         self, batch_size: int | None = None, seq_len: int | None = None, *, recompute: bool | None = None
     ) -> int:
-        """What the process or the card needs on top of `peak`."""
+        """Return what the process or the GPU needs on top of `peak`."""
         return self._forecast(recompute).margin(*self._question(batch_size, seq_len))
 
     def largest_batch(
         self, budget: int | str, seq_len: int | None = None, *, recompute: bool | None = None, margin: bool = True
     ) -> int:
-        """The most rows that fit the budget in one whole pass, or 0. `margin=False` counts tensors alone."""
+        """Return the most samples that fit the budget in one whole pass, or 0. `margin=False` counts tensors alone."""
         limit = self._own.room.resolve(budget)
         return self._forecast(recompute).largest_batch(limit, self._whole, self._length(seq_len), margin=margin)
 
     def fit(self, budget: int | str) -> Fit:
-        """The fastest mix of micro-batch, loss chunk and recomputed blocks that fits: what `memory_budget` would pick.
+        """Return the fastest choice of levers that fits without offloading: what `memory_budget` would pick.
 
         It may run more probes. If nothing fits, `PlanningError` gives the least that would.
         """
@@ -90,9 +93,11 @@ class MemoryPlan:
     def _forecast(self, recompute: bool | None) -> Forecast:
         if not self.is_reliable:
             raise PlanningError(doubt(self.error))
-        if recompute is not None and recompute not in self._forecasts:
+        if recompute is None:
+            return self._own
+        if recompute not in self._forecasts:
             raise PlanningError(" ".join([f"There is no forecast for recompute={recompute}.", *self.notes]))
-        return self._own if recompute is None else self._forecasts[recompute]
+        return self._forecasts[recompute]
 
     def _question(self, batch_size: int | None, seq_len: int | None) -> tuple[Choice, Shape]:
         if batch_size is None:
@@ -101,28 +106,27 @@ class MemoryPlan:
 
     def _length(self, seq_len: int | None) -> int:
         if seq_len not in (None, self.seq_len) and not self._own.can_resize:
-            fixed = (
-                f"is probed at only its data's length of {self.seq_len}" if self.seq_len else "is not given sequences"
-            )
-            refusal = f"This model {fixed}, so there is no forecast for seq_len={seq_len}."
+            reason = "is not given sequences"
+            if self.seq_len:
+                reason = f"is probed at only its data's length of {self.seq_len}"
+            refusal = f"This model {reason}, so there is no forecast for seq_len={seq_len}."
             raise PlanningError(" ".join([refusal, *self.notes]))
-        length = self._own.shape.length if seq_len is None else whole_number("seq_len", seq_len)
+        length = self._own.shape.length
+        if seq_len is not None:
+            length = whole_number("seq_len", seq_len)
         if length % self._own.length_step:
             raise PlanningError(" ".join([f"There is no forecast for seq_len={seq_len}.", *self.notes]))
         return length
 
     def __repr__(self) -> str:
         try:
-            room, margin = self._own.room, self.margin()
+            margin = self.margin()
         except PlanningError as refusal:
             return str(refusal)
-        shape = f"batch size {self.batch_size}"
-        shape += f" in micro-batches of {self.micro_batch_size}" if self.micro_batch_size else ""
-        shape += f", length {self.seq_len}" if self.seq_len else ""
-        shape += "" if self._whole == PLAIN else f", with {self._whole}"
-        parts = (f"{name} {format_bytes(size)}" for name, size in asdict(self.breakdown()).items() if size)
+        room = self._own.room
+        parts = [f"{name} {format_bytes(size)}" for name, size in asdict(self.breakdown()).items() if size]
         lines = [
-            f"Peak on {room.device} at {shape}: {format_bytes(self.peak())} of tensors",
+            f"Peak on {room.device} at {self._describe_batch()}: {format_bytes(self.peak())} of tensors",
             f"  {', '.join(parts)}",
             f"Margin on top: {format_bytes(margin)}",
             f"  {room.describe(margin)}",
@@ -130,28 +134,48 @@ class MemoryPlan:
         if self.evaluation_peak is not None:
             lines.append(f"Evaluation during training: {format_bytes(self.evaluation_peak)} of tensors")
         for recompute in sorted(self._forecasts):
-            title = ("With recompute" if recompute else "Without recompute") if len(self._forecasts) > 1 else "Peaks"
-            lines += ["", *self._grid(title, recompute)]
+            lines += ["", *self._table(recompute)]
         lines.append("")
         if room.available is not None:
             lines.append(f"+ fits, with its margin, in the {format_bytes(room.available)} available; - does not.")
         lines.append(f"The forecast missed its probes by at most {self.error:.2%}.")
         return "\n".join([*lines, *self.notes])
 
-    def _grid(self, title: str, recompute: bool) -> list[str]:
-        lengths = _scaled(self.seq_len) if self.seq_len and self._own.can_resize else [self.seq_len]
-        lengths = [length for length in lengths if (length or 0) % self._own.length_step == 0]
-        rows = [[title, *(f"length {length}  " if length else "" for length in lengths)]]
+    def _describe_batch(self) -> str:
+        text = f"batch size {self.batch_size}"
+        if self.micro_batch_size:
+            text += f" in micro-batches of {self.micro_batch_size}"
+        if self.seq_len:
+            text += f", length {self.seq_len}"
+        if self._whole:
+            text += f", with {self._whole}"
+        return text
+
+    def _table(self, recompute: bool) -> list[str]:
+        """Lay out the peaks of several batch sizes against several lengths."""
+        title = "Peaks"
+        if len(self._forecasts) > 1:
+            title = "With recompute" if recompute else "Without recompute"
+        lengths = [self.seq_len]
+        if self.seq_len and self._own.can_resize:
+            lengths = [length for length in _scaled(self.seq_len) if length % self._own.length_step == 0]
+        lines = [_table_line(title, [f"length {length}  " for length in lengths if length])]
         for size in _scaled(self.batch_size):
-            rows.append([f"  batch size {size}", *(self._cell(size, length, recompute) for length in lengths)])
-        return [(f"{head:<20}" + "".join(cell.rjust(_CELL) for cell in cells)).rstrip() for head, *cells in rows]
+            lines.append(_table_line(f"  batch size {size}", [self._cell(size, each, recompute) for each in lengths]))
+        return lines
 
     def _cell(self, size: int, length: int | None, recompute: bool) -> str:
-        peak, available = self.peak(size, length, recompute=recompute), self._own.room.available
+        peak = self.peak(size, length, recompute=recompute)
+        available = self._own.room.available
         if available is None:
             return f"{format_bytes(peak)}  "
-        fits = peak + self.margin(size, length, recompute=recompute) <= available
-        return f"{format_bytes(peak)} {'+' if fits else '-'}"
+        if peak + self.margin(size, length, recompute=recompute) <= available:
+            return f"{format_bytes(peak)} +"
+        return f"{format_bytes(peak)} -"
+
+
+def _table_line(heading: str, cells: list[str]) -> str:
+    return (heading.ljust(_HEADING) + "".join(cell.rjust(_CELL) for cell in cells)).rstrip()
 
 
 def _scaled(size: int) -> list[int]:

@@ -297,7 +297,7 @@ def attempts_at_an_operator(output_dir, is_distributed):
     if is_distributed:
         mesh = paddle.distributed.ProcessMesh([0], dim_names=["x"])
         argument = paddle.distributed.shard_tensor(argument, mesh, [paddle.distributed.Replicate()])
-    cap = Cap(cases.build(output_dir, {}), Ceiling(float("inf"), 0, is_budget=False))
+    cap = Cap(models.Mlp(), Ceiling(float("inf"), 0, is_budget=False), folder=output_dir)
     with cap.holding(offloads=True, trains=True):
         _graph = values.tanh().sum()  # something to offload
         with pytest.raises(MemoryError):
