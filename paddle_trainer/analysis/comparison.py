@@ -80,6 +80,8 @@ def _join(stretches: list[StepBlock]) -> list[StepBlock]:
 
 
 class ComparedRun(NamedTuple):
+    """One of the two runs, with what its summary lacks for a comparison."""
+
     summary: Summary
     steps: StepSample | None  # of its slowest rank
     is_one_file: bool  # as opposed to a folder, which should hold every rank
@@ -102,6 +104,8 @@ def read_run(traces: list[Trace], *, is_one_file: bool = False) -> ComparedRun:
 
 
 class Side(Struct, kw_only=True, frozen=True):
+    """Says which run A or B is."""
+
     run: str
     status: Status
     steps: int
@@ -110,17 +114,23 @@ class Side(Struct, kw_only=True, frozen=True):
 
 
 class SettingChange(Struct, kw_only=True, frozen=True):
+    """A setting's value in each run."""
+
     a: object
     b: object
 
 
 class FigureChange(Struct, kw_only=True, frozen=True):
+    """A figure in each run."""
+
     a: float | None
     b: float | None
     percent: float | None  # None unless both are known and `a` is above 0
 
 
 class Comparison(Struct, kw_only=True, frozen=True):
+    """All that differs between run A and run B."""
+
     a: Side
     b: Side
     settings: dict[str, SettingChange]  # only those that differ

@@ -22,9 +22,9 @@ _BATCH = 256
 _BUSY_SAMPLES = _SEARCHES = 16
 
 
-def expected_bytes(pile: records.Predictions) -> int:
+def expected_bytes(collected: records.Predictions) -> int:
     """Return the size of the predictions once evaluation has collected all of them."""
-    return pile.row_bytes * max(pile.total_rows or 0, pile.rows)
+    return collected.row_bytes * max(collected.total_rows or 0, collected.rows)
 
 
 def chosen_values(choice: records.MicroBatch) -> dict[str, int]:
@@ -271,11 +271,11 @@ class Digest:
         if self.open_stages and self.open_stages[-1].stage == "train":  # evaluation has workers of its own
             self.worker_floors.extend([workers.step], [workers.bytes])
 
-    def _add_predictions(self, pile: records.Predictions) -> None:
-        largest = self.predictions.get(pile.stage)
-        if largest is None or expected_bytes(pile) >= expected_bytes(largest):
-            self.predictions[pile.stage] = pile
-        self._observe(pile.rss, None)
+    def _add_predictions(self, collected: records.Predictions) -> None:
+        largest = self.predictions.get(collected.stage)
+        if largest is None or expected_bytes(collected) >= expected_bytes(largest):
+            self.predictions[collected.stage] = collected
+        self._observe(collected.rss, None)
 
     def _add_failure(self, failure: records.Failure) -> None:
         self.settle()

@@ -18,6 +18,8 @@ from paddle_trainer.units import SECOND
 
 
 class Ending(NamedTuple):
+    """How a rank ended, or that it still runs."""
+
     status: Status
     doubt: str | None = None
     error: str | None = None

@@ -18,6 +18,8 @@ _LITTLE_ROOM = 0.1
 
 
 class Place(Struct, kw_only=True, frozen=True):
+    """Where in a run a rank was last."""
+
     stage: str
     step: int
     phase: str
@@ -26,7 +28,7 @@ class Place(Struct, kw_only=True, frozen=True):
 
 
 class HighestPeak(Struct, kw_only=True, frozen=True):
-    """The place and the batch are those of the tensor peak. The other counters may have peaked elsewhere."""
+    """Each counter's peak. The place and the batch are those of the tensors': the others may lie elsewhere."""
 
     tensor_bytes: int | None = None
     rss_bytes: int | None = None
@@ -41,7 +43,7 @@ class HighestPeak(Struct, kw_only=True, frozen=True):
 
 
 class Parts(Struct, kw_only=True, frozen=True):
-    """They add up to the tensor peak. `other` is negative where the parts that were counted overlap."""
+    """The parts of the tensor peak, which add up to it. `other` is negative where those that were counted overlap."""
 
     parameters: int
     gradients: int
@@ -53,6 +55,8 @@ class Parts(Struct, kw_only=True, frozen=True):
 
 
 class PhaseSeconds(Struct, kw_only=True, frozen=True):
+    """The time in each phase of a step."""
+
     data: float
     forward: float
     backward: float
@@ -135,6 +139,8 @@ class LayerFigures(Struct, kw_only=True, frozen=True):
 
 
 class LineFigures(Struct, kw_only=True, frozen=True):
+    """One source line, and the tensors that it made."""
+
     file: str
     line: int
     function: str
@@ -144,7 +150,7 @@ class LineFigures(Struct, kw_only=True, frozen=True):
 
 
 class CallbackFigures(Struct, kw_only=True, frozen=True):
-    """Its calls of over a millisecond."""
+    """One callback's calls of over a millisecond."""
 
     name: str  # its class and its event
     calls: int
@@ -152,6 +158,8 @@ class CallbackFigures(Struct, kw_only=True, frozen=True):
 
 
 class HolderFigures(Struct, kw_only=True, frozen=True):
+    """An object that holds memory, by the path to it."""
+
     path: str
     bytes: int
     count: int
@@ -170,6 +178,8 @@ class Remedy(Struct, kw_only=True, frozen=True):
 
 
 class Finding(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """What is wrong and what to change, in words and in figures."""
+
     id: str
     severity: Severity
     message: str
@@ -199,12 +209,16 @@ class Outcome(Struct, kw_only=True, frozen=True):
 
 
 class RankSummary(Outcome, kw_only=True, frozen=True):
+    """The figures of one rank."""
+
     rank: int
     host: str
     device: str
 
 
 class RunSettings(Struct, kw_only=True, frozen=True):
+    """What ran, and on what."""
+
     started_ns: int  # since the epoch
     device: str
     device_name: str | None

@@ -31,7 +31,7 @@ class FailureOrder(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RankState:
-    """Times are in nanoseconds."""
+    """One rank's figures, and what tells whether it waits for another. Times are in nanoseconds."""
 
     summary: RankSummary
     world_size: int

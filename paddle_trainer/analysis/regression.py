@@ -19,6 +19,8 @@ _NAMES = {"tensor_bytes": "The tensor peak", "rss_bytes": "The process peak", "s
 
 
 class RegressionCheck(Struct, kw_only=True, frozen=True):
+    """The verdict on one figure."""
+
     figure: str  # a key of a comparison's `peak` or `time`
     limit_percent: float
     verdict: Verdict

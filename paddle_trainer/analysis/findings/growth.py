@@ -28,6 +28,8 @@ _ADVICE_WITHOUT_A_HOLDER = {
 
 
 class _Leak(NamedTuple):
+    """Growth that nothing excuses, and the holders that explain it."""
+
     trend: Trend
     culprits: list[Culprit]
 

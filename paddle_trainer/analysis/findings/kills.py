@@ -20,6 +20,8 @@ _ADVICE_FOR_WORKERS = {"SIGSEGV": Advice("numpy_batches"), "SIGBUS": Advice("sha
 
 
 class _Death(NamedTuple):
+    """What is known of how a process died."""
+
     sentences: list[Message]
     advice: list[Advice]  # unless memory is to blame
     signal: str | None

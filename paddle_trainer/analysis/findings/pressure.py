@@ -120,41 +120,43 @@ def fragmentation(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
 
 def eval_accumulation(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     """Find predictions that pile up in evaluation."""
-    for pile in digest.predictions.values():
-        on_device = not pile.on_host and digest.header.device != "cpu"
-        peak = _COPIES_OF_PREDICTIONS * expected_bytes(pile)
-        too_little = _room_without(pile, digest, on_device=on_device)
+    for collected in digest.predictions.values():
+        on_device = not collected.on_host and digest.header.device != "cpu"
+        peak = _COPIES_OF_PREDICTIONS * expected_bytes(collected)
+        too_little = _room_without(collected, digest, on_device=on_device)
         if too_little and peak <= too_little.free_bytes:
             too_little = None
         if peak >= max(_LEAST_PREDICTIONS, digest.header.model.parameter_bytes / 2) or (too_little and peak >= MIB):
-            yield _piling_up(pile, too_little, on_device=on_device)
+            yield _accumulation_diagnosis(collected, too_little, on_device=on_device)
 
 
-def _room_without(pile: Predictions, digest: Digest, *, on_device: bool) -> Headroom | None:
-    own = pile.tensors if on_device else pile.rss
+def _room_without(collected: Predictions, digest: Digest, *, on_device: bool) -> Headroom | None:
+    own = collected.tensors if on_device else collected.rss
     if not own:
         return None
-    return headroom_under(tightest(digest.room.limits, on_device=on_device), max(own - pile.rows * pile.row_bytes, 0))
+    return headroom_under(
+        tightest(digest.room.limits, on_device=on_device), max(own - collected.rows * collected.row_bytes, 0)
+    )
 
 
-def _piling_up(pile: Predictions, too_little: Headroom | None, *, on_device: bool) -> Diagnosis:
-    size = expected_bytes(pile)
+def _accumulation_diagnosis(collected: Predictions, too_little: Headroom | None, *, on_device: bool) -> Diagnosis:
+    size = expected_bytes(collected)
     peak = _COPIES_OF_PREDICTIONS * size
     memory, advice = "host", [Advice("reduce_logits")]
     if on_device:
         memory = "device"
         advice.append(Advice("predictions_to_host", {"eval_accumulation_steps": 1}))
-    samples = Message("predictions.samples_so_far", count=pile.rows)
-    if pile.total_rows:
-        samples = Message("predictions.samples", count=max(pile.total_rows, pile.rows))
-    sentences = [Message("predictions", memory=memory, stage=pile.stage, size=size, samples=samples, peak=peak)]
+    samples = Message("predictions.samples_so_far", count=collected.rows)
+    if collected.total_rows:
+        samples = Message("predictions.samples", count=max(collected.total_rows, collected.rows))
+    sentences = [Message("predictions", memory=memory, stage=collected.stage, size=size, samples=samples, peak=peak)]
     severity: Severity = "warning"
     if too_little:
         severity = "error"
         sentences.append(Message("predictions.do_not_fit", room=room_phrase(too_little)))
-    if pile.on_host:
+    if collected.on_host:
         sentences.append(Message("predictions.moved"))
-    evidence: EvidenceByName = {"memory": memory, "stage": pile.stage, "bytes": size, "peak_bytes": peak}
+    evidence: EvidenceByName = {"memory": memory, "stage": collected.stage, "bytes": size, "peak_bytes": peak}
     return Diagnosis("eval_accumulation", severity, sentences, advice, evidence)
 
 

@@ -94,12 +94,12 @@ def no_grad_in_callback(name: str | None) -> Advice:
 
 def predictions_dominate(digest: Digest, stage: str, parts: Parts | Breakdown | None, *, on_device: bool) -> bool:
     """Tell whether a peak is due to collected predictions. Each batch copies them, which counts as temporaries."""
-    pile = digest.predictions.get(stage)
-    if pile is None:
+    collected = digest.predictions.get(stage)
+    if collected is None:
         return False
-    size = pile.rows * pile.row_bytes
-    if on_device and pile.on_host and digest.header.device != "cpu":  # all but the latest batches have been moved
-        size = min(size, size * digest.argument("eval_accumulation_steps") // max(pile.batches, 1))
+    size = collected.rows * collected.row_bytes
+    if on_device and collected.on_host and digest.header.device != "cpu":  # all but the latest batches have been moved
+        size = min(size, size * digest.argument("eval_accumulation_steps") // max(collected.batches, 1))
     return parts is None or 4 * size > parts.activations + parts.temporaries
 
 

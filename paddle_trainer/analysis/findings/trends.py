@@ -15,6 +15,8 @@ _MOSTLY = 0.75
 
 
 class Trend(NamedTuple):
+    """Growth over a stretch of steps."""
+
     rate: float  # bytes a step
     first_step: int
     last_step: int

@@ -12,6 +12,8 @@ from paddle_trainer.trace.records import Header
 
 
 class SettingName(NamedTuple):
+    """What a program calls one setting."""
+
     name: str
     form: str = "setting"  # the key of the template that shows it with a value
     requires: str | None = None  # the key of advice to follow before the program accepts it
@@ -19,6 +21,8 @@ class SettingName(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramKind:
+    """The table of one kind of program."""
+
     settings: Mapping[str, SettingName]  # advice that names any other setting is left out
     advice: Mapping[str, str | None] = field(default_factory=dict)  # the key to use instead, or None to leave it out
 
