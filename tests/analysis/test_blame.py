@@ -20,14 +20,21 @@ from paddle_trainer.cli import main
 from paddle_trainer.units import MIB
 from tests.analysis.helpers import finding, logged
 from tests.support import device, models, planted, stack
+from tests.support.once import once
 from tests.support.training import callback, make_trainer
 
 pytestmark = stack.needs_peak_reset
 
 
+@pytest.fixture
+def run_planted(isolated, capsys):
+    """Gives a case's expected name, its summary and its log, from one run for all tests."""
+    return lambda case: once(case, lambda: (*isolated(planted.run, case), capsys.readouterr().err))
+
+
 @pytest.mark.parametrize("case", planted.LEAKS | planted.PEAKS)
-def test_the_planted_holder_or_line_is_named_first(isolated, case):
-    expected, summary = isolated(planted.run, case)
+def test_the_planted_holder_or_line_is_named_first(run_planted, case):
+    expected, summary, _ = run_planted(case)
     assert planted.named_first(case, summary).startswith(expected), (summary.findings, summary.lines)
 
 
@@ -37,18 +44,18 @@ def test_a_healthy_run_raises_no_alarm(isolated, case):
     assert "memory_growth" not in [each.id for each in summary.findings], summary.findings
 
 
-def test_copies_are_counted_and_the_advice_is_not_to_detach(isolated, capsys):
-    _, summary = isolated(planted.run, "copies_of_a_weight")
+def test_copies_are_counted_and_the_advice_is_not_to_detach(run_planted):
+    _, summary, log = run_planted("copies_of_a_weight")
     found, width, steps = finding(summary, "memory_growth"), planted.Job(0).width, summary.steps.count
     [holder] = found.evidence["holders"]
     assert (holder.count, holder.bytes) == (steps, steps * 16 * width * 4)
     assert f"a list of {steps} tensors of 16 x {width}" in found.message and "one more each step" in found.message
     assert "detach" not in found.advice and "maxlen" in found.advice  # which `a_bounded_window` follows
-    assert ["History.values" in line for line in logged(capsys.readouterr().err, "memory_growth")] == [True]
+    assert ["History.values" in line for line in logged(log, "memory_growth")] == [True]
 
 
-def test_a_kept_loss_is_charged_with_its_graph(isolated):
-    _, summary = isolated(planted.run, "losses_with_graphs")
+def test_a_kept_loss_is_charged_with_its_graph(run_planted):
+    _, summary, _ = run_planted("losses_with_graphs")
     found = finding(summary, "memory_growth")
     saved_by_relu_and_tanh = 2 * 64 * planted.Job(0).width * 4
     assert found.evidence["holders"][0].bytes == pytest.approx(summary.steps.count * saved_by_relu_and_tanh, rel=0.05)
@@ -56,8 +63,8 @@ def test_a_kept_loss_is_charged_with_its_graph(isolated):
 
 
 @pytest.mark.parametrize(("case", "pause"), [("at_each_evaluation", "evaluation"), ("at_each_save", "save")])
-def test_a_leak_is_tied_to_its_pause(isolated, case, pause):
-    assert finding(isolated(planted.run, case)[1], "memory_growth").evidence["pause"] == pause
+def test_a_leak_is_tied_to_its_pause(run_planted, case, pause):
+    assert finding(run_planted(case)[1], "memory_growth").evidence["pause"] == pause
 
 
 def survey_booby_traps():

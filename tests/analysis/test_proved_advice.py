@@ -22,6 +22,7 @@ from tests.support import models, stack, tuning
 from tests.support.device import set_device_capacity
 from tests.support.isolation import REPOSITORY
 from tests.support.modes import Mode
+from tests.support.once import once
 from tests.support.training import callback, make_trainer, plant
 from tests.training import test_stalls as stalls
 
@@ -269,7 +270,7 @@ def test_logits_that_do_not_fit_are_named_and_the_advised_setting_finishes_the_r
             "eight times too many rows",
             DEVICE,
             train,
-            {"per_device_train_batch_size": 32, "capacity": 14},
+            {"per_device_train_batch_size": 8, "length": 256, "capacity": 14},
             "auto_micro_batch",
         ),
         case("one deep row", DEVICE, train, DEEP | {"capacity": 20}, "auto_micro_batch", marks=slow),
@@ -511,7 +512,8 @@ def test_every_finding_in_the_manual_has_its_advice_followed():
 )
 def test_a_switch_is_called_idle_only_if_the_peak_is_the_same_without_it(run, switch, on, is_idle):
     with_it = run(CPU, train, **on)
-    without = run(CPU, train, **{name: value for name, value in on.items() if name in ("family", "lora")})
+    off = {name: value for name, value in on.items() if name in ("family", "lora")}
+    without = once(off, lambda: run(CPU, train, **off))
     assert [each.evidence["switch"] for each in with_it.findings if each.id == "idle_switch"] == [switch] * is_idle
     assert (with_it.peak.tensor_bytes > 0.99 * without.peak.tensor_bytes) == is_idle
 

@@ -5,6 +5,7 @@ import time
 import paddle
 import pytest
 
+from paddle_trainer.analysis.step_totals import WARM_UP_STEPS
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.trace.records import Busy
 from paddle_trainer.units import MIB
@@ -23,7 +24,8 @@ STEPS = 8
 def slow_down(trainer, layer, slow_phase, slow_rank, slow=SLOW):
     def delay(phase, calls):
         seconds = USUAL + (slow if (phase, paddle.distributed.get_rank()) == (slow_phase, slow_rank) else 0)
-        return lambda *_: time.sleep(seconds / calls)
+        # The rule leaves the warm-up out, so it need not be slow.
+        return lambda *_: time.sleep(seconds / calls * (trainer.state.global_step >= WARM_UP_STEPS))
 
     args = trainer.args
     batches = args.gradient_accumulation_steps
@@ -64,7 +66,7 @@ def train(output_dir, mode, slow_phase, slow_rank, **arguments):
 
 def verdict(folder):
     found = [(each.rank, each.evidence["phase"]) for each in summarize(folder).findings if each.id == "straggler"]
-    assert len(records(next(folder.glob("trace/*rank0.jsonl")), Busy)) == STEPS - 3
+    assert len(records(next(folder.glob("trace/*rank0.jsonl")), Busy)) == STEPS - WARM_UP_STEPS
     return found
 
 
