@@ -130,11 +130,6 @@ def not_compiled() -> Iterator[None]:
         translator.enable_to_static = before
 
 
-def own_parameters(layer: Layer) -> list[Tensor]:
-    """List a layer's parameters without those of its sublayers, and without running an override of the user's."""
-    return [parameter for _, parameter in paddle.nn.Layer.named_parameters(layer, include_sublayers=False)]
-
-
 def parameter_alias(parameter: Any) -> Tensor:
     """Make a parameter that shares this one's memory and settings, but neither its gradient nor its hooks."""
     alias: Tensor = type(parameter)(

@@ -54,7 +54,7 @@ class HostCopy:
     """Copies nested tensors and arrays to the host, behind the work that the device has queued."""
 
     def __init__(self, value: object) -> None:
-        while _unfinished and _unfinished[0]._is_done():
+        while _unfinished and _unfinished[0].is_done():
             _unfinished.popleft()
         self._event: paddle.device.Event | None = None
         self._copies: list[Tensor] = []
@@ -86,14 +86,14 @@ class HostCopy:
         self._copies.append(COPY_TO(source, place, False))
         return self._copies[-1]
 
-    def _is_done(self) -> bool:
+    def is_done(self) -> bool:
         if self._event is not None and has_passed(self._event):
             self._event = None
         return self._event is None
 
     def result(self) -> Any:
         """Return the value with arrays for its tensors. None until they have arrived, or if they cannot be copied."""
-        if not self._is_done():
+        if not self.is_done():
             return None
         return map_leaves(view_if_on_host, self._value)
 

@@ -2,19 +2,16 @@
 
 import inspect
 import math
-import os
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
 
+from paddle_trainer.authorship import Author, author_of_frame
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateName
-
-_PADDLE_AND_US = (f"{Path(paddle.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def _operators(*names: str) -> list[str]:
@@ -126,6 +123,6 @@ def call_site(frames: Iterable[tuple[FrameType, int]] | None = None) -> CallSite
     if frames is None:
         frames = traceback.walk_stack(inspect.currentframe())
     for frame, line in frames:
-        if not frame.f_code.co_filename.startswith(_PADDLE_AND_US):
+        if author_of_frame(frame) not in (Author.PADDLE, Author.OURS):
             return CallSite(frame.f_code.co_filename, line)
     return CallSite("Paddle", 0)

@@ -271,7 +271,7 @@ class LazyLogits(NotComputed):
     def log_softmax(self, axis: int = -1, dtype: Any = None) -> "LazyLogits":
         if not self._is_words_axis(axis):
             refuse("a softmax along another axis than their last")
-        return self.astype(dtype or self.dtype)._with(is_log=True)
+        return self._with(dtype=self.astype(dtype or self.dtype).dtype, is_log=True)
 
     def take_along_axis(self, indices: paddle.Tensor, axis: int, broadcast: bool = True) -> paddle.Tensor:
         if not self._is_log:

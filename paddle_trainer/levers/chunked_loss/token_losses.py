@@ -198,7 +198,7 @@ class _ChunkedCrossEntropy:
         self._with_trained_weight = [product for product in differentiated if not product.weight.stop_gradient]
         self.variables = [product.hidden for product in self._with_trained_hidden]
         self.variables += [product.weight for product in self._with_trained_weight]
-        self._guess: list[paddle.Tensor] = []  # of each trained weight's gradient
+        self.guess: list[paddle.Tensor] = []  # of each trained weight's gradient
         self._slopes: list[paddle.Tensor] = []  # each trained hidden state's gradient, if all tokens weigh 1
         self._losses: list[paddle.Tensor] = []
         self._columns: _TokenColumns
@@ -207,9 +207,9 @@ class _ChunkedCrossEntropy:
         if self._group:  # each chunk has a collective, so the ranks must have the same ones
             self._chunks.size = int(min(self._from_each_rank(paddle.full([1], self._chunks.size, "float32"))))
         # A guess is as large as the head, so a criterion that takes a loss for each row gets only one.
-        may_guess = self._chunks.guesses and not any(other._guess for other in self._chunks.guessing)
+        may_guess = self._chunks.guesses and not any(other.guess for other in self._chunks.guessing)
         if may_guess and all(product.weight.dtype == self._dtype for product in self._with_trained_weight):
-            self._guess = self._zeros()
+            self.guess = self._zeros()
             self._chunks.guessing.add(self)
         # What stays is made first, so that it does not end up between the chunks' large blocks.
         self._slopes = [paddle.zeros(product.hidden.shape, self._dtype) for product in self._with_trained_hidden]
@@ -247,7 +247,7 @@ class _ChunkedCrossEntropy:
             at_top = at_top * share
         label_errors = paddle.gather_nd(errors, entries) - ones
         errors.index_put_((entries[:, 0], entries[:, 1]), label_errors)
-        for product, total in zip(self._with_trained_weight, self._guess, strict=False):
+        for product, total in zip(self._with_trained_weight, self.guess, strict=False):
             if product.is_transposed:
                 _add_transposed_product(total, errors, _rows(product.hidden, tokens))
             else:
@@ -256,11 +256,10 @@ class _ChunkedCrossEntropy:
 
     def _logits(self, tokens: Indices | range, words: range) -> paddle.Tensor:
         def factors(product: Product) -> tuple[paddle.Tensor, paddle.Tensor]:
+            hidden = _rows(product.hidden, tokens)
             if len(words) == self._words:
-                return _rows(product.hidden, tokens), product.weight
-            return _rows(product.hidden, tokens), paddle.slice(
-                product.weight, [product.words_axis], [words.start], [words.stop]
-            )
+                return hidden, product.weight
+            return hidden, paddle.slice(product.weight, [product.words_axis], [words.start], [words.stop])
 
         head, *others = self._products
         logits = in_dtype(paddle.matmul(*factors(head), transpose_y=head.is_transposed), self._dtype)
@@ -307,11 +306,11 @@ class _ChunkedCrossEntropy:
         usual = float(np.sort(values)[len(values) // 2])
         if values.any():
             self._chunks.guesses = bool(2 * np.count_nonzero(values != usual) < np.count_nonzero(values))
-        if self._guess and self._chunks.guesses:
-            totals = [guess.scale_(usual) for guess in self._guess]
-            self._guess = []
+        if self.guess and self._chunks.guesses:
+            totals = [guess.scale_(usual) for guess in self.guess]
+            self.guess = []
         else:
-            self._guess = []  # before the zeros are made
+            self.guess = []  # before the zeros are made
             totals = self._zeros()
             usual = 0.0
         tokens = np.flatnonzero(values != usual)

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
-from paddle_trainer.compat.autograd import differentiable_zeros, not_compiled, own_parameters, parameters_aliased
+from paddle_trainer.compat.autograd import differentiable_zeros, not_compiled, parameters_aliased
 from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.compat.modes import set_on_all, without_dropout
 from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.random_state import preserved_paddle_random_state

@@ -16,7 +16,6 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import paddle
 
@@ -35,7 +34,7 @@ from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.levers.replay.snapshots import tensors_of
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Call, Tensor
+from paddle_trainer.protocols import Call, Layer, Tensor
 from paddle_trainer.units import format_bytes
 
 # benchmarks/cap.py checks these.
@@ -74,11 +73,7 @@ class Cap:
     layers and tensors among them are never offloaded.
     """
 
-    def __init__(
-        self, model: Any, ceiling: Ceiling, *, folder: Path = Path(), program_state: Collection[object] = ()
-    ) -> None:
-        if not isinstance(model, paddle.nn.Layer):  # a trainer
-            model, folder, program_state = model.model, Path(model.args.output_dir), vars(model).values()
+    def __init__(self, model: Layer, ceiling: Ceiling, *, folder: Path, program_state: Collection[object] = ()) -> None:
         self.offloader: Offloader | None = None  # of the last pass
         self._model = model
         self._ceiling = ceiling

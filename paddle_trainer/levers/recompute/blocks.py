@@ -9,15 +9,15 @@ import paddle
 from paddle import nn
 
 from paddle_trainer.compat import saved_tensors
-from paddle_trainer.compat.autograd import own_parameters
 from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.entry_points import LAYER_CALL
+from paddle_trainer.compat.layer_state import has_sublayers, own_parameters
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.origins import is_library
-from paddle_trainer.levers.recompute.checkpoint import Checkpoint, RecomputeError
+from paddle_trainer.levers.recompute.checkpoint import BlockCheckpoint, RecomputeError
 from paddle_trainer.levers.replay.replay import GuardedReplay, LayerCall, Replay, objects_in
 from paddle_trainer.protocols import Call, Layer
 
@@ -53,7 +53,7 @@ def _is_listed(parent: Layer, name: str) -> bool:
 
 def _is_block(layer: Layer) -> bool:
     """Tell whether it is worth recomputing. A single layer of Paddle's has no activations inside it."""
-    is_single = not _children(layer) and (is_library(layer) or not own_parameters(layer))
+    is_single = not has_sublayers(layer) and (is_library(layer) or not own_parameters(layer))
     can_be_called = type(layer).forward is not nn.Layer.forward
     return can_be_called and not is_single
 
@@ -101,7 +101,7 @@ class Recomputation:
     def __init__(self, blocks: list[Layer]) -> None:
         self._blocks = set(blocks)
         self._errors = ErrorRelay()
-        self._checkpoints: weakref.WeakSet[Checkpoint] = weakref.WeakSet()
+        self._checkpoints: weakref.WeakSet[BlockCheckpoint] = weakref.WeakSet()
         self._has_graph = False
         self._has_checkpointed = False
 
@@ -129,7 +129,7 @@ class Recomputation:
 
     def _checkpoint(self, call: LayerCall) -> object:
         self._has_checkpointed = True
-        checkpoint = Checkpoint(type(call.layer).__name__, self._errors)
+        checkpoint = BlockCheckpoint(type(call.layer).__name__, self._errors)
         self._checkpoints.add(checkpoint)
         if objects_in(call.arguments) or provenance.obstacle_among(tree(call.layer), training=True):
             return checkpoint.run(call, GuardedReplay(call))

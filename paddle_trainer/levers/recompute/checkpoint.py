@@ -42,7 +42,7 @@ class _SavedForm(NamedTuple):
         return cls(tensor.dtype, layout_of(tensor), tensor.stop_gradient)
 
 
-class Checkpoint:
+class BlockCheckpoint:
     """One call of a block. Its graph holds this object, through the hook that unpacks."""
 
     def __init__(self, block_name: str, errors: ErrorRelay) -> None:

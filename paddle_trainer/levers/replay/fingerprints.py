@@ -45,29 +45,29 @@ class Fingerprints:
     """A few numbers for each of a series of tensors, whatever their sizes."""
 
     def __init__(self) -> None:
-        self._shapes: list[object] = []
-        self._has_half = False
-        self._joined: paddle.Tensor | None = None  # in one tensor, since a device rounds each allocation up
+        self.shapes: list[object] = []
+        self.has_half = False
+        self.joined: paddle.Tensor | None = None  # in one tensor, since a device rounds each allocation up
 
     def add(self, tensor: Tensor) -> None:
-        self._shapes.append(tensor.shape)
-        self._has_half |= tensor.dtype in HALF
+        self.shapes.append(tensor.shape)
+        self.has_half |= tensor.dtype in HALF
         with muted(Role.FITTING), paddle.amp.auto_cast(enable=False):
-            if self._joined is None:
-                self._joined = _fingerprint(tensor)
+            if self.joined is None:
+                self.joined = _fingerprint(tensor)
             else:
-                self._joined = paddle.concat([self._joined, _fingerprint(tensor)])
+                self.joined = paddle.concat([self.joined, _fingerprint(tensor)])
 
     def match(self, expected: "Fingerprints", *, half: bool) -> bool:
         """Tell whether each tensor is its counterpart over again. It waits for the device once."""
-        if self._shapes != expected._shapes:
+        if self.shapes != expected.shapes:
             return False
-        if not self._shapes:
+        if not self.shapes:
             return True
         with paddle.amp.auto_cast(enable=False):
-            both = paddle.concat([self._joined, expected._joined]).numpy()
+            both = paddle.concat([self.joined, expected.joined]).numpy()
         found, wanted = both.astype(np.float64).reshape(2, -1, _LENGTH)
-        limit = _REPLAY_SHARE * tolerance(half=half or expected._has_half)
+        limit = _REPLAY_SHARE * tolerance(half=half or expected.has_half)
         distances = np.linalg.norm(found - wanted, axis=1)
         return not (distances > limit * _TYPICAL_WEIGHT * wanted[:, -1]).any()
 
