@@ -93,12 +93,12 @@ class Comparer:
 def one_card(compare):
     precisions = ("fp32", "fp16-O1", "bf16-O2", "bf16-O2-master-grad")
     rows = {model: [(model, name, {}, 1) for name in precisions] for model in estimates.SMALL}
-    compare.table("One card (target: 2%)", precisions, rows)
+    compare.table("One GPU (target: 2%)", precisions, rows)
 
 
 def levers(compare):
     rows = {label: [(*column, more, 1) for column in COLUMNS] for label, more in LEVERS.items()}
-    compare.table("One card (target: 2%)", [", ".join(column) for column in COLUMNS], rows)
+    compare.table("One GPU (target: 2%)", [", ".join(column) for column in COLUMNS], rows)
 
 
 def layouts(compare):

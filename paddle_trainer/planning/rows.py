@@ -145,7 +145,7 @@ def _peek(trainer: Trainer) -> list[object]:
         first_copy, second_copy = copy_of_data(dataset), copy_of_data(dataset)
     elif has_workers:
         raise PlanningError(
-            "This iterable data can be read only once, so planning cannot look at it before the loader's workers "
+            "This iterable data can be read only once, so planning cannot read it before the loader's workers "
             "do. Open its source inside __iter__, or set dataloader_num_workers=0."
         )
     else:

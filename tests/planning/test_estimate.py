@@ -226,6 +226,36 @@ def test_the_text_and_the_released_keys(isolated, tmp_path, capsys):
     assert found["breakdown"]["optimizer"] == 4 * parameters
 
 
+def peaks_with_a_trial_lever():
+    import paddle
+
+    from paddle_trainer.compat.entry_points import LAYER_CALL
+    from paddle_trainer.levers import LEVERS
+    from paddle_trainer.levers.base import Lever
+
+    class Ballast(Lever):
+        """Holds so many MiB from the start of a pass."""
+
+        setting, advice = "ballast_size", ""
+        values = saving = None
+
+        def applied(self, value, target):
+            def call(run, *args, **kwargs):
+                self.held = paddle.empty([value * 2**20], "uint8")
+                return run(*args, **kwargs)
+
+            return LAYER_CALL.subscribed(call, outermost=True)
+
+    LEVERS.append(Ballast())
+    return answer(LLAMA, *SHAPE), answer(LLAMA, *SHAPE, "--ballast-size", 3)
+
+
+def test_a_lever_in_the_list_gets_a_flag_and_a_forecast(isolated):
+    plain, heavier = isolated(peaks_with_a_trial_lever)
+    assert heavier["peak_bytes"] - plain["peak_bytes"] == 3 * 2**20
+    assert heavier["arguments"] == plain["arguments"] | {"ballast_size": 3}
+
+
 def test_no_flat_verdict_rests_on_a_bound(isolated):
     config = LLAMA | {"use_fused_linear_cross_entropy": True}
     found = isolated(answer, config, "--batch-size", 64, "--seq-len", 256, "--budget", "1GiB")

@@ -92,7 +92,7 @@ def test_a_plan_is_of_the_way_that_training_takes(on_device, case):
 
 
 def plan_under_a_budget():
-    trainer = llama_trainer(models.causal_rows(64, 128))
+    trainer = llama_trainer(models.causal_rows(64, 128), recompute_layers=0)  # whose probes are slow
     trainer.args.memory_budget = "11MiB"
     plan, passes = trainer.plan_memory(), rows_of_each_pass(trainer)
     trainer.train()

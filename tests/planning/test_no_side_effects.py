@@ -13,6 +13,7 @@ from paddle_trainer.planning import PlanningError
 from tests.planning.common import Stream, llama_trainer
 from tests.support import models, stack, tuning
 from tests.support.modes import Mode
+from tests.support.once import once
 from tests.support.training import callback, keep_logs
 
 
@@ -249,7 +250,7 @@ def train_hoarding(way):
 
 @pytest.mark.parametrize("way", ["plan", "budget"])
 def test_state_of_any_kind_is_as_without_planning(isolated, way):
-    np.testing.assert_equal(isolated(train_hoarding, way), isolated(train_hoarding, None))
+    np.testing.assert_equal(isolated(train_hoarding, way), once(None, lambda: isolated(train_hoarding, None)))
 
 
 def plan_beside_a_global_model():
