@@ -11,7 +11,6 @@ from paddle_trainer.compat.private import PrivateAttribute
 from paddle_trainer.protocols import Optimizer, Tensor
 
 _FEATURE = "forecasting the optimizer's state"
-_PARAMETERS = PrivateAttribute("_parameter_list", _FEATURE)
 _GRADIENT_CLIP = PrivateAttribute("_grad_clip", _FEATURE)
 _MASTER_WEIGHTS = PrivateAttribute("_master_weights", _FEATURE)
 _ADD_STATE = PrivateAttribute("_add_accumulator", _FEATURE)
@@ -53,11 +52,6 @@ def gradient_clip_of(optimizer: Optimizer) -> object:
     if not isinstance(inner, paddle.optimizer.Optimizer):
         return None
     return _GRADIENT_CLIP.of(inner)
-
-
-def parameters_of(optimizer: Optimizer) -> list[object]:
-    """List what this rank's optimizer updates."""
-    return list(_PARAMETERS.of(innermost(optimizer)))
 
 
 def state_sizes(optimizer: Optimizer, parameters: Sequence[Tensor | ParameterShape], *, is_cuda: bool) -> list[int]:

@@ -190,7 +190,11 @@ def _identity(_: Call, tensor: Any, *__: object) -> object:
 
 
 def _concat(_: Call, part: Tensor, rank: int, ranks: int, *__: object) -> object:
-    return _SimulatedKernel.apply(part, shape=[*part.shape[:-1], part.shape[-1] * ranks])
+    shape = [*part.shape[:-1], part.shape[-1] * ranks]
+    gathered = _filled(shape, part.dtype)  # the kernel gathers along the first axis, and then joins along the last
+    joined = _SimulatedKernel.apply(part, shape=shape)
+    del gathered
+    return joined
 
 
 def _legacy_concat(call: Call, part: Tensor, *settings: Any) -> object:

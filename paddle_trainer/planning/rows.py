@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
-from paddle.io.dataloader.collate import default_collate_fn
 
 from paddle_trainer.compat.device import current_device
-from paddle_trainer.compat.loaders import keeps_batches_on_host
+from paddle_trainer.compat.loaders import DEFAULT_COLLATE, keeps_batches_on_host
 from paddle_trainer.compat.random_state import preserved_random_state
 from paddle_trainer.levers.micro_batch.splitting import Splitter
 from paddle_trainer.log import logger
@@ -87,7 +86,7 @@ def _samples_from(dataset: Sequence[object], collate: Collate, batch_size: int, 
 
 
 def _collator(loader: object, trainer: Trainer) -> Collate:
-    collate = copy_of_data(getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn)
+    collate = copy_of_data(getattr(loader, "collate_fn", trainer.data_collator) or DEFAULT_COLLATE.value)
     return lambda rows: collate([_copy_for_collator(row) for row in rows])
 
 

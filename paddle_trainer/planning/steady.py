@@ -10,14 +10,8 @@ from paddle_trainer.capture.census import Tally, held_models, take_census
 from paddle_trainer.capture.parameters import get_num_params, parameter_bytes
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import gradient_of
-from paddle_trainer.compat.optimizer_state import (
-    ParameterShape,
-    gradient_clip_of,
-    has_stepped,
-    innermost,
-    parameters_of,
-    state_sizes,
-)
+from paddle_trainer.compat.optimizer_state import ParameterShape, gradient_clip_of, has_stepped, innermost, state_sizes
+from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import shard_of
 from paddle_trainer.layout import Layout
 from paddle_trainer.planning import PlanningError
@@ -161,7 +155,7 @@ def _updated_by_this_rank(trainer: Trainer) -> Sequence[Tensor | ParameterShape]
     trained = [parameter for parameter in model.parameters() if gradient_of(parameter) is not None]
     if layout.sharding_stage != 1:
         return trained
-    listed = set(map(id, parameters_of(trainer.optimizer)))
+    listed = set(map(id, parameters_of(innermost(trainer.optimizer))))
     if listed & set(map(id, model.parameters())):
         return [parameter for parameter in trained if id(parameter) in listed]
     # With split_param or fused tensors, it has slices of a buffer in place of parameters.

@@ -16,6 +16,7 @@ import paddle
 from paddle_trainer.compat import lazy_weights
 from paddle_trainer.compat.checkpointing import recompute_set
 from paddle_trainer.compat.half_on_cpu import CpuOnlyCopy, cast_weights
+from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.compat.profiler import is_kernel
 from paddle_trainer.compat.storage import bytes_of, storage_of
 from paddle_trainer.levers.chunked_loss.head import chunked_loss, find_head
@@ -91,7 +92,7 @@ def _buffers(model: Layer, stacks: BlockStacks) -> dict[WeightName, int]:
     sizes = {}
     addresses = set()
     for path, layer in model.named_sublayers(include_self=True):
-        registered = dict(layer.named_buffers(include_sublayers=False))  # type: ignore[attr-defined]
+        registered = dict(paddle.nn.Layer.named_buffers(layer, include_sublayers=False))
         for name, value in (vars(layer) | registered).items():
             is_buffer = isinstance(value, paddle.Tensor) and not hasattr(value, "trainable") and storage_of(value)
             if is_buffer and value.data_ptr() not in addresses:
@@ -147,7 +148,7 @@ class _MarkedPass:
             block.register_forward_pre_hook(partial(self._mark_block, number))
         names = {id(parameter): name for name, parameter in parameters.items()}
         for layer in model.sublayers(include_self=True):
-            own = tuple(names[id(parameter)] for parameter in layer.parameters(include_sublayers=False))
+            own = tuple(names[id(parameter)] for parameter in own_parameters(layer))
             if own:
                 layer.register_forward_pre_hook(partial(_mark_before_layer, own))
                 layer.register_forward_post_hook(partial(_mark_after_layer, own))
