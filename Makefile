@@ -9,20 +9,32 @@ OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirement
 
 # uv installs no bytecode. If Python may not write it either, each import of the stack takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
+# One import after installing writes it, which the test workers would otherwise all do at once.
+WRITE_BYTECODE = $(@D)/bin/python -W ignore -c
 
-.PHONY: test test-slow test-older test-formers test-toolkit example lint format hooks clean
+.PHONY: test test-quick test-slow test-older test-formers test-toolkit check-package example lint format hooks clean
 
 test: .envs/main/ready
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
+test-quick: .envs/main/ready
+	$(BIN)/python $(PYTEST) -m quick $(ARGS)
+
 test-slow: .envs/main/ready
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
-test-older test-formers: test-%: .envs/%/ready
-	.envs/$*/bin/python $(PYTEST) -m "not slow" $(or $(ARGS),$(TRAINER_TESTS))
+test-older: .envs/older/ready
+	.envs/older/bin/python $(PYTEST) -m "not slow" $(or $(ARGS),$(TRAINER_TESTS))
+
+# Its Paddle is that of `make test`, so a test without a trainer would only be repeated.
+test-formers: .envs/formers/ready
+	.envs/formers/bin/python $(PYTEST) -m "not slow and not without_trainer" $(or $(ARGS),$(TRAINER_TESTS))
 
 test-toolkit: .envs/toolkit/ready
 	.envs/toolkit/bin/python -m pytest tests/examples/test_segmentation.py
+
+check-package:
+	scripts/check-package
 
 example: .envs/main/ready
 	$(BIN)/python examples/finetune_classifier.py --output_dir output/classifier \
@@ -46,10 +58,12 @@ clean:
 
 .envs/main/ready: $(DEPENDENCIES)
 	@scripts/install $(@D) -r requirements.txt -r requirements-dev.txt
+	@$(WRITE_BYTECODE) 'import paddlenlp.trainer'
 	@touch $@
 
 .envs/formers/ready: $(DEPENDENCIES)
 	@scripts/install $(@D) -e '.[formers]' -r requirements-dev.txt
+	@$(WRITE_BYTECODE) 'from paddleformers.trainer import Trainer'
 	@touch $@
 
 # Paddle with a toolkit that has a loop of its own, and no PaddleNLP. PaddleSeg's OpenCV is built for NumPy 1,
@@ -64,4 +78,5 @@ clean:
 	@scripts/install $(@D) -e .
 	@$(@D)/bin/python -c '$(OLDER_STACK)' > $(@D)/stack.txt
 	@scripts/install $(@D) -r $(@D)/stack.txt -r requirements-dev.txt
+	@$(WRITE_BYTECODE) 'import zlib, paddlenlp.trainer'
 	@touch $@

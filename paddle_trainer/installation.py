@@ -1,13 +1,10 @@
 """Explains a missing or broken Paddle stack from package metadata, without importing any of it."""
 
-import functools
 import os
 import shlex
 import shutil
-import site
 import subprocess
 import sys
-import sysconfig
 import warnings
 import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded before it.
 from collections.abc import Iterator
@@ -24,7 +21,6 @@ PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
 TRAINER_MODULES = {"paddlenlp": "paddle_trainer.nlp", "paddleformers": "paddle_trainer.formers"}
 TRAINERS = tuple(TRAINER_MODULES)
 TITLES = {"paddle": "Paddle", "paddlenlp": "PaddleNLP", "paddleformers": "PaddleFormers"}
-INSTALLED_UNDER = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), site.getusersitepackages())
 
 
 @dataclass(frozen=True)
@@ -194,12 +190,3 @@ def _shell(*words: str) -> str:
     if os.name == "nt":
         return subprocess.list2cmdline(words)
     return shlex.join(words)
-
-
-@functools.cache
-def is_users_module(module: object) -> bool:
-    """A script, a notebook or a checkout, as opposed to what is installed."""
-    package = str(module).partition(".")[0]
-    if package in (*TITLES, "paddle_trainer") or package in sys.stdlib_module_names:
-        return False
-    return not (getattr(sys.modules.get(package), "__file__", None) or "").startswith(INSTALLED_UNDER)

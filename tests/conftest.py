@@ -26,6 +26,8 @@ A child has the test's environment variables (so `monkeypatch.setenv` reaches it
 import) and works in `tmp_path`. What it prints becomes the test's output, so `capsys` sees it.
 """
 
+import contextlib
+import functools
 import gc
 import os
 import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.
@@ -33,7 +35,7 @@ import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.
 import pytest
 
 from paddle_trainer.log import RAISE_FAULTS
-from tests.support import device, stack
+from tests.support import device, selection, stack
 from tests.support.isolation import ForkServer
 
 # One thread makes results repeatable, and leaves the other cores to the other test workers.
@@ -54,11 +56,9 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_itemcollected(item):
-    """Marks the tests that take a device fixture, directly or by its name in a parameter."""
-    parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
-    if {"on_device", "start_on_device"} & {*item.fixturenames, *filter(lambda name: isinstance(name, str), parameters)}:
-        item.add_marker("device")
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    selection.mark(items)
 
 
 @pytest.fixture(scope="session")
@@ -73,35 +73,36 @@ def device_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cpu_server(tmp_path_factory):
-    with ForkServer(tmp_path_factory.mktemp("cpu_server"), "cpu") as server:
-        yield server
+def fork_server(tmp_path_factory):
+    """Gives the server for a device and a choice of imports. Each starts when it is first asked for."""
+    with contextlib.ExitStack() as running:
 
+        @functools.cache
+        def server(name, imports, **environment):
+            return running.enter_context(ForkServer(tmp_path_factory.mktemp("server"), name, environment, imports))
 
-@pytest.fixture(scope="session")
-def server_without_package(tmp_path_factory):
-    with ForkServer(tmp_path_factory.mktemp("server"), "cpu", options=["--without-package"]) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def device_server(tmp_path_factory, device_environment):
-    folder = tmp_path_factory.mktemp("device_server")
-    with ForkServer(folder, device.CARD or device.NAME, device_environment) as server:
         yield server
 
 
 @pytest.fixture
-def start_child(cpu_server, tmp_path):
-    with cpu_server.children(tmp_path) as start:
+def child_imports(request):
+    if request.node.get_closest_marker("without_trainer"):
+        return "tracer"
+    return "trainer"
+
+
+@pytest.fixture
+def start_child(fork_server, child_imports, tmp_path):
+    with fork_server("cpu", child_imports).children(tmp_path) as start:
         yield start
 
 
 @pytest.fixture
-def start_on_device(request, tmp_path):
+def start_on_device(request, fork_server, child_imports, tmp_path):
     if stack.OLD_PADDLE and not device.CARD:
         pytest.skip("Paddle 2 does not count a plug-in device's memory")
-    with request.getfixturevalue("device_server").children(tmp_path) as start:
+    environment = request.getfixturevalue("device_environment")
+    with fork_server(device.CARD or device.NAME, child_imports, **environment).children(tmp_path) as start:
         yield start
 
 
@@ -117,8 +118,8 @@ def isolated(start_child):
 
 
 @pytest.fixture
-def isolated_before_import(server_without_package, tmp_path):
-    with server_without_package.children(tmp_path) as start:
+def isolated_before_import(fork_server, tmp_path):
+    with fork_server("cpu", "upstream").children(tmp_path) as start:
         yield lambda function, /, *args, **kwargs: start(function, *args, **kwargs).result()
 
 

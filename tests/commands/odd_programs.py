@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from tests.support.programs import quickly
+
 PRELUDE = """\
 import zlib
 import gc, os, signal, sys, threading, time
 {before_paddle}
-import paddle
+{import_paddle}
 paddle.seed(0)
 net = paddle.nn.Sequential(paddle.nn.Linear(16, 32), paddle.nn.Tanh(), paddle.nn.Linear(32, 1))
 adam = paddle.optimizer.Adam(0.01, parameters=net.parameters())
@@ -35,7 +37,7 @@ class Program:
 
     @property
     def source(self):
-        return PRELUDE.format(before_paddle=self.before_paddle) + self.body
+        return PRELUDE.format(before_paddle=self.before_paddle, import_paddle=quickly("import paddle")) + self.body
 
 
 THREADS = {

@@ -10,7 +10,7 @@ import pytest
 
 from paddle_trainer.analysis.summary import summarize
 from tests.support import stack
-from tests.support.programs import run_python
+from tests.support.programs import quickly, run_python
 from tests.support.ranks import free_ports
 
 RUN = ("-m", "paddle_trainer", "run")
@@ -110,8 +110,8 @@ def test_paddle_is_imported_whatever_is_wrong_with_the_jobs_python(tmp_path):
     assert "does not load in the job's Python (TypeError: too old)" in finished.stderr
 
 
-LOOP = """
-import zlib, os, sys, paddle
+LOOP = f"""
+{quickly("import zlib, os, sys, paddle")}
 from tests.session import loops
 """
 
@@ -219,7 +219,7 @@ def test_a_signal_to_the_command_reaches_the_program_once(tmp_path):
 SCRIPT = f"""
 import json, pathlib
 from dataclasses import dataclass
-from {stack.UPSTREAM}.trainer import PdArgumentParser, Trainer, TrainingArguments
+{quickly(f"from {stack.UPSTREAM}.trainer import PdArgumentParser, Trainer, TrainingArguments")}
 from tests.support import models
 
 @dataclass
@@ -376,13 +376,13 @@ def test_an_argument_that_the_script_already_has_stays_the_scripts(isolated, tmp
 WITHOUT_OUR_NEEDS = """
 import sys
 sys.modules["msgspec"] = None
-from {}.trainer import Trainer
+{}
 print(type(Trainer.__new__(Trainer)) is Trainer)
 """
 
 
 def test_a_trainer_is_left_alone_where_we_cannot_load(tmp_path):
-    (tmp_path / "job.py").write_text(WITHOUT_OUR_NEEDS.format(stack.UPSTREAM))
+    (tmp_path / "job.py").write_text(WITHOUT_OUR_NEEDS.format(quickly(f"from {stack.UPSTREAM}.trainer import Trainer")))
     finished = run_python(*RUN, "job.py", cwd=tmp_path)
     assert finished.stdout.endswith("True\n") and "cannot import msgspec" in finished.stderr
 

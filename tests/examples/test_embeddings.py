@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from tests.examples.test_scripts import EXAMPLES, run_example
+from tests.examples.test_scripts import run_example
 from tests.support import stack
-from tests.support.programs import run_python
 
 pytestmark = stack.needs_paddlenlp
 
@@ -36,13 +35,15 @@ def test_micro_batches_leave_the_losses_as_they_are(isolated, tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_minilm_trains_on_a_batch_that_does_not_fit_whole(tmp_path):
+def test_minilm_trains_on_a_batch_that_does_not_fit_whole(start_child, tmp_path):
     def run(*flags):
-        options = ["--output_dir", tmp_path, "--max_steps", 2, "--dropout", 0]
-        return run_python(EXAMPLES / "train_embeddings.py", *options, *flags, timeout=400)
+        options = ["--output_dir", tmp_path, "--max_steps", 2, "--per_device_train_batch_size", 32, "--dropout", 0]
+        child = start_child(run_example, "train_embeddings", *options, *flags)
+        child.wait(timeout=400)
+        return child
 
-    unlimited, whole, split = run(), run("--limit_mib", 1000), run("--limit_mib", 1000, "--micro_batch_size", 8)
-    assert whole.returncode != 0 and "ResourceExhausted" in whole.stderr
-    assert split.returncode == 0, split.stderr
-    expected = losses(unlimited.stdout + unlimited.stderr)
-    assert len(expected) == 2 and losses(split.stdout + split.stderr) == pytest.approx(expected, rel=1e-4)
+    unlimited, whole, split = run(), run("--limit_mib", 600), run("--limit_mib", 600, "--micro_batch_size", 8)
+    assert whole.poll() != 0 and "ResourceExhausted" in whole.stderr
+    assert split.poll() == 0, split.stderr
+    expected = losses(unlimited.output)
+    assert len(expected) == 2 and losses(split.output) == pytest.approx(expected, rel=1e-5)

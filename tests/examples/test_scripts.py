@@ -149,10 +149,9 @@ def test_sft_names_the_file_that_it_cannot_use(isolated, tmp_path, name, content
 @stack.needs_paddlenlp_3
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_smollm2_learns_to_answer_from_the_shipped_arguments(tmp_path):
+def test_smollm2_learns_to_answer_from_the_shipped_arguments(start_child, tmp_path):
     options = ["--output_dir", tmp_path, "--max_steps", 3, "--per_device_train_batch_size", 1, "--held_out", 0.008]
-    finished = run_python(EXAMPLES / "finetune_sft.py", SFT_ARGUMENTS, *options, timeout=580)
-    assert finished.returncode == 0, finished.stderr
+    start_child(run_example, "finetune_sft", SFT_ARGUMENTS, *options).result(timeout=580)
     metrics, summary = results(tmp_path), summarize(tmp_path)
     assert metrics["eval_loss"] < metrics["train_loss"] < 9  # Random weights give ln(49152), or 10.8.
     assert summary.settings.model.parameters == 134_515_008 and summary.settings.arguments["zero_padding"]
@@ -160,16 +159,16 @@ def test_smollm2_learns_to_answer_from_the_shipped_arguments(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_minilm_learns_the_docstrings(tmp_path):
-    script = EXAMPLES / "finetune_classifier.py"
-    finished = run_python(script, "--output_dir", tmp_path, "--do_train", "--do_eval", *TRACED, timeout=880)
-    assert finished.returncode == 0, finished.stderr
+def test_minilm_learns_the_docstrings(start_child, tmp_path):
+    options = ["--output_dir", tmp_path, "--do_train", "--do_eval", *TRACED]
+    start_child(run_example, "finetune_classifier", *options).result(timeout=880)
     assert results(tmp_path)["eval_accuracy"] > 0.85
 
 
 @pytest.mark.slow
 def test_distilgpt2_starts_from_its_pretrained_weights(tmp_path):
-    options = ["--do_train", "--lora", "--max_steps", 2, *TRACED]
+    """In a Python of its own, as a user starts it."""
+    options = ["--do_train", "--lora", "--max_steps", 1, "--per_device_train_batch_size", 1, *TRACED]
     finished = run_python(EXAMPLES / "finetune_causal_lm.py", "--output_dir", tmp_path, *options)
     assert finished.returncode == 0, finished.stderr
     assert results(tmp_path)["train_loss"] < 6  # Random weights give ln(50257), or 10.8.

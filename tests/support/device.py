@@ -49,26 +49,30 @@ def build(compiler, mailbox):
     Ranks leave their messages to each other in the folder `mailbox`.
     """
     paddle = Path(importlib.util.find_spec("paddle").origin).resolve().parent
-    command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w"]
-    sources, libraries = [SOURCES / "device.cc", SOURCES / "streams.cc"], []
-    if not stack.OLD_PADDLE:
-        command.append("-DPADDLE_3")
-        sources = sorted(SOURCES.glob("*.cc"))
-        libraries = [f"-L{paddle / 'libs'}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{paddle / 'libs'}"]
-    version = paddle / "version" / "__init__.py"
-    header = SOURCES / "streams.h"
-    objects = []
-    for source in sources:
-        # The key leaves out the paths, so that all checkouts, and all environments with this Paddle, share the work.
-        key = [command, *(path.read_bytes() for path in (source, header, version))]
-        objects.append(_cached("part.o", [*command, f"-I{paddle / 'include'}", "-c", source], key))
-    link = [compiler, "-shared", "-pthread", *objects, *libraries]
-    library = _cached(LIBRARY, link, link)
-    return {
-        "CUSTOM_DEVICE_ROOT": str(library.parent),
+    environment = {
         "TESTDEV_MAILBOX": str(mailbox),
         "FLAGS_use_stride_kernel": "0",  # Strided views need kernels that the fallback to the CPU does not provide.
     }
+    if stack.OLD_PADDLE:
+        plugin = _library(compiler, paddle, ["device", "streams"])
+    else:
+        linked = [f"-L{paddle / 'libs'}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{paddle / 'libs'}"]
+        plugin = _library(compiler, paddle, ["collectives", "device", "kernels", "streams"], linked)
+        preloaded = _library(compiler, paddle, ["threadless_copies"], ["-Wl,--as-needed"])
+        environment["LD_PRELOAD"] = f"{preloaded} {os.environ.get('LD_PRELOAD', '')}".strip()
+    return environment | {"CUSTOM_DEVICE_ROOT": str(plugin.parent)}
+
+
+def _library(compiler, paddle, names, link_flags=()):
+    command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w", *([] if stack.OLD_PADDLE else ["-DPADDLE_3"])]
+    shared_inputs = (SOURCES / "streams.h", paddle / "version" / "__init__.py")
+    objects = []
+    for source in (SOURCES / f"{name}.cc" for name in names):
+        # The key leaves out the paths, so that all checkouts, and all environments with this Paddle, share the work.
+        key = [command, *(path.read_bytes() for path in (source, *shared_inputs))]
+        objects.append(_cached("part.o", [*command, f"-I{paddle / 'include'}", "-c", source], key))
+    link = [compiler, "-shared", "-pthread", *objects, *link_flags]
+    return _cached(LIBRARY, link, link)
 
 
 def _cached(name, command, key):

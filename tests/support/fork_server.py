@@ -4,7 +4,6 @@ It must compute nothing, so that each child starts with untouched counters, allo
 `paddle_trainer` it imports only what a script does that traces and then reads the summary.
 """
 
-import argparse
 import atexit
 import contextlib
 import gc
@@ -23,24 +22,41 @@ from tests.support import stack
 from tests.support.device import CARD, select
 
 
-def preload(imports_package):
-    gc.disable()  # Imports leave little garbage, and searching for it takes a sixth of their time.
+def import_paddle():
+    for module in ("tests.support.models", "msgspec.json", "psutil", "rich.console", "rich.table"):
+        importlib.import_module(module)
+
+
+def import_upstream():
     for name in ("Trainer", "TrainingArguments", "PdArgumentParser"):
         getattr(stack.upstream("trainer"), name)
     stack.upstream("transformers").LlamaForCausalLM  # noqa: B018  PaddleFormers imports on first use.
-    for module in ("msgspec.json", "psutil", "rich.console", "rich.table", "tests.support.models"):
-        importlib.import_module(module)
-    if imports_package:
-        stack.ours()
-        for module in ("paddle_trainer.session.tracer", "paddle_trainer.analysis.summary", "tests.support.training"):
-            importlib.import_module(module)
     stack.upstream("utils.log").logger.logger.setLevel("INFO")  # At DEBUG every trainer prints 200 settings.
+
+
+def import_tracer():
+    for module in ("paddle_trainer.session.tracer", "paddle_trainer.analysis.summary", "tests.support.training"):
+        importlib.import_module(module)
+
+
+# Upstream has three times as many modules as Paddle, and each search for a leak or a name goes through them all.
+IMPORTS = {
+    "tracer": (import_paddle, import_tracer),
+    "upstream": (import_paddle, import_upstream),
+    "trainer": (import_paddle, import_upstream, import_tracer, stack.ours),
+}
+
+
+def preload(imports):
+    gc.disable()  # Imports leave little garbage, and searching for it takes a sixth of their time.
+    for step in IMPORTS[imports]:
+        step()
     # A collection in a child would otherwise visit, and so copy, every page of these modules.
     gc.freeze()
     gc.enable()
 
 
-def serve(connection, device):
+def serve(connection, device, imports):
     folders = {}  # of the running children, by their process id
     signal.signal(signal.SIGCHLD, lambda *_: reap(folders))
     with contextlib.suppress(EOFError, ConnectionError):
@@ -50,7 +66,7 @@ def serve(connection, device):
             if pid == 0:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 connection.close()
-                run_child(folder, working_dir, environment, device)
+                run_child(folder, working_dir, environment, device, imports)
             os.setpgid(pid, pid)
             folders[pid] = folder
             reap(folders)  # in case it has ended already
@@ -73,12 +89,12 @@ def reap(folders):
                 (folder / "draft").rename(folder / "status")
 
 
-def run_child(folder, working_dir, environment, device):
+def run_child(folder, working_dir, environment, device, imports):
     """Call the function, save its outcome, and exit without ever returning into the server's loop."""
     status = 1
     try:
         become_own_process(folder, working_dir, environment)
-        kind, value, trace = call(folder / "call", device)
+        kind, value, trace = call(folder / "call", device, imports)
         print(trace, end="", file=sys.stderr)
         (folder / "outcome").write_bytes(pickle.dumps((kind, value, trace)))
         status = int(kind == "raised")
@@ -105,7 +121,7 @@ def become_own_process(folder, working_dir, environment):
         stream.reconfigure(line_buffering=True)
 
 
-def call(request, device):
+def call(request, device, imports):
     try:
         function, args, kwargs = pickle.loads(request.read_bytes())
         select(device)
@@ -114,6 +130,8 @@ def call(request, device):
         result = function(*args, **kwargs)
         if lost:
             raise lost[0].exc_value
+        if imports == "tracer" and stack.UPSTREAM in sys.modules:
+            raise RuntimeError("this test uses upstream, by a name that tests/support/selection.py must list")
         return "returned", result, ""
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg, ""
@@ -139,13 +157,9 @@ def describe(error):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("connection", type=int)
-    parser.add_argument("device")
-    parser.add_argument("--without-package", action="store_true")
-    options = parser.parse_args()
-    if options.device != CARD:  # Importing Paddle starts a real card's driver, which does not survive a fork.
-        preload(imports_package=not options.without_package)
+    descriptor, device_name, chosen_imports = sys.argv[1:]
+    if device_name != CARD:  # Importing Paddle starts a real GPU's driver, which does not survive a fork.
+        preload(chosen_imports)
     sys.stdout.flush()
-    serve(Connection(options.connection), options.device)
+    serve(Connection(int(descriptor)), device_name, chosen_imports)
     os._exit(0)  # Unloading Paddle takes a second and serves nothing.

@@ -112,15 +112,18 @@ class Child:
 
 
 class ForkServer:
-    """A process that has imported the stack and computed nothing. It forks a `Child` for each function."""
+    """A process that has imported the stack and computed nothing. It forks a `Child` for each function.
 
-    def __init__(self, folder, device, environment=None, options=()):
+    `imports` is a key of `fork_server.IMPORTS`.
+    """
+
+    def __init__(self, folder, device, environment=None, imports="trainer"):
         self._folder = folder
         self._environment = environment or {}
         self._connection, theirs = Pipe()
         with theirs, (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno()), device, *options],
+                [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno()), device, imports],
                 cwd=REPOSITORY,
                 env=os.environ | self._environment,
                 pass_fds=[theirs.fileno()],

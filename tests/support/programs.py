@@ -21,6 +21,11 @@ def run_python(*arguments, cwd=None, first_on_path=(), timeout=TIMEOUT_SECONDS, 
     )
 
 
+def quickly(imports):
+    """Wrap source code so that the garbage collector, which takes a third of the time of imports, leaves them be."""
+    return f"import gc\ngc.disable()\n{imports}\ngc.freeze()\ngc.enable()"
+
+
 def write_distribution(folder, name, version, **sources):
     """Install a package by hand: its metadata, and each keyword as a package with that source."""
     record = folder / f"{name.replace('-', '_')}-{version}.dist-info"

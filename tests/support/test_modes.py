@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import stack
 from tests.support.modes import Mode
+from tests.support.once import once
 
 pytestmark = stack.needs_paddlenlp_3  # The tolerances are those of its Llama's initial weights.
 
@@ -37,8 +38,8 @@ def train(output_dir, mode):
     ],
     ids=str,
 )
-def test_a_mode_gives_the_losses_of_its_plain_twin(start_on_device, tmp_path, mode, reference, tolerance):
+def test_a_mode_gives_the_losses_of_a_plainer_one(start_on_device, tmp_path, mode, reference, tolerance):
     losses, on_host = mode.run(start_on_device, train, tmp_path)[0]
-    expected, _ = reference.run(start_on_device, train, tmp_path)[0]
+    expected, _ = once(reference, lambda: reference.run(start_on_device, train, tmp_path)[0])
     assert losses == pytest.approx(expected, abs=tolerance) and len(losses) == 4
     assert not on_host

@@ -1,6 +1,6 @@
 """Tracing in each precision, parallel layout and trainer, on real ranks, against the same job run untraced.
 
-The untraced twin gives the weights, Paddle's own peak, and each part by other means than the tracer's: the long-lived
+The untraced run gives the weights, Paddle's own peak, and each part by other means than the tracer's: the long-lived
 ones by arithmetic on shapes, and the activations from what autograd saves.
 """
 

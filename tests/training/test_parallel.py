@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.fitting.exchange import refuse_unsupported_modes
 from paddle_trainer.layout import PIPELINE, SPLIT_MODEL_MODES, TENSOR, Layout
+from paddle_trainer.levers.micro_batch.lever import MicroBatchLever
 from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.session.program import describe_run
@@ -26,7 +26,7 @@ def turn_on_each_mode(output_dir):
                 with pytest.raises(PlanningError, match=mode):
                     trainer.plan_memory()
             with nullcontext() if mode == TENSOR else pytest.raises(UnsplittableError, match=mode):
-                refuse_unsupported_modes(trainer)
+                MicroBatchLever().check(2, trainer)
             layout = Layout.of_trainer(trainer)
             assert layout.split_model_modes == (mode,)
             assert Layout.of_header(describe_run(TrainerProgram(trainer), get_recorder())) == layout
