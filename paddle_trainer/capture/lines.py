@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from inspect import CO_OPTIMIZED
+from inspect import CO_OPTIMIZED, currentframe
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -74,11 +74,11 @@ class LineProfile:
         self._level = self._meter.open()
         self._live = self._count_live()
         self._line = None
-        for frame in _followed_frames(sys._getframe(1)):
+        for frame in _followed_frames(currentframe()):
             self._layer_of_frame.setdefault(id(frame), self._running_layer())
             self._watch_variables(frame)
             frame.f_trace = self._trace
-        self._move_to(sys._getframe(1))
+        self._move_to(currentframe())
         sys.settrace(self._trace)
 
     def stop(self) -> None:
@@ -91,7 +91,7 @@ class LineProfile:
         self._charge()
         level, self._level = self._level, None
         self._meter.close(level)
-        for frame in _followed_frames(sys._getframe(1)):
+        for frame in _followed_frames(currentframe()):
             if frame.f_trace == self._trace:
                 frame.f_trace = None
                 drop_copied_locals(frame)

@@ -13,7 +13,7 @@ _LONGEST_LINE = 160
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
-class _Cut(NamedTuple):
+class _HiddenColumns(NamedTuple):
     """The columns of one line that a literal or a comment covers."""
 
     start: int
@@ -42,7 +42,7 @@ class Sources:
 
 def _without_text(lines: list[str]) -> list[str]:
     """Remove the literals and comments from a file's lines. The result ends where the file stops being Python."""
-    cuts: defaultdict[int, list[_Cut]] = defaultdict(list)  # by line number
+    cuts: defaultdict[int, list[_HiddenColumns]] = defaultdict(list)  # by line number
     open_strings: list[tuple[int, int]] = []  # from Python 3.12 an f-string comes in pieces, and may hold others
     lines_of_python = 0
     in_ascii = (_NOT_ASCII.sub("x", line) for line in lines)  # or else early releases of 3.12 miscount the columns
@@ -68,18 +68,22 @@ def _without_text(lines: list[str]) -> list[str]:
 
 
 def _add_cuts(
-    cuts: dict[int, list[_Cut]], lines: list[str], start: tuple[int, int], end: tuple[int, int], replacement: str
+    cuts: dict[int, list[_HiddenColumns]],
+    lines: list[str],
+    start: tuple[int, int],
+    end: tuple[int, int],
+    replacement: str,
 ) -> None:
     """Cover a token, which may span several lines. Its start and its end are each a line and a column."""
     first_line, column = start
     last_line, last_column = end
     for number in range(first_line, last_line):
-        cuts[number].append(_Cut(column, len(lines[number - 1]), replacement))
+        cuts[number].append(_HiddenColumns(column, len(lines[number - 1]), replacement))
         column = 0
-    cuts[last_line].append(_Cut(column, last_column, replacement))
+    cuts[last_line].append(_HiddenColumns(column, last_column, replacement))
 
 
-def _apply_cuts(line: str, cuts: list[_Cut]) -> str:
+def _apply_cuts(line: str, cuts: list[_HiddenColumns]) -> str:
     for cut in reversed(cuts):
         line = line[: cut.start] + cut.replacement + line[cut.end :]
     return line.strip()

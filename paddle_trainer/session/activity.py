@@ -2,7 +2,6 @@
 
 import inspect
 import linecache
-import sys
 import traceback
 from types import CodeType, FrameType
 
@@ -22,7 +21,7 @@ class Activity:
 
     def note_loop(self) -> None:
         """Remember where the program's loop is. Call it from the training thread, between two steps."""
-        self._loop = {frame.f_code: line or 0 for frame, line in traceback.walk_stack(sys._getframe())}
+        self._loop = {frame.f_code: line or 0 for frame, line in traceback.walk_stack(inspect.currentframe())}
 
     def of(self, innermost: FrameType | None) -> str:
         header = self._header

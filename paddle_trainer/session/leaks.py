@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import mmap
 import os
 import signal
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -85,7 +85,7 @@ class LeakSearch:
                 self._add(answer)
 
     def _search_this_process(self, step: int, *, is_last: bool) -> None:
-        survey = Survey(current_device(), _stack(sys._getframe()), with_libraries=True)
+        survey = Survey(current_device(), _stack(inspect.currentframe()), with_libraries=True)
         found = self._baseline.compare(step, survey)
         if is_last:
             self._grown = _most_notable(self._completed_by_earlier_search(found, survey))
@@ -127,7 +127,7 @@ def largest_holders(error: BaseException, *, on_device: bool) -> list[Holder]:
     """Find what held most memory at an OOM. The frames that the exception has left still have their variables."""
     try:
         left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        survey = Survey(current_device(), [*reversed(left), *_stack(sys._getframe())], with_libraries=False)
+        survey = Survey(current_device(), [*reversed(left), *_stack(inspect.currentframe())], with_libraries=False)
         found = survey.largest(in_tensors=True)
         if not on_device:
             found += survey.largest(in_tensors=False)
@@ -198,7 +198,7 @@ class _WorkerSurveys:
 
 def _is_forked_by_a_loader() -> bool:
     """Tell who called `multiprocessing`, from the parent's stack, which a forked child still has."""
-    for frame in _stack(sys._getframe()):
+    for frame in _stack(inspect.currentframe()):
         module = str(frame.f_globals.get("__name__"))
         if author_of_module(module) is not Author.OURS and module.partition(".")[0] != "multiprocessing":
             return module.startswith("paddle.io.")

@@ -4,6 +4,7 @@ It reads the compiled code of this process, and runs none of it. A string litera
 """
 
 import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -49,7 +50,7 @@ class CodeNames:
 
 
 def _names_on_the_stack() -> list[str]:
-    return _names_in([frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())])
+    return _names_in([frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())])
 
 
 def _names_in_layers_and_arguments() -> Iterator[str]:

@@ -15,7 +15,8 @@ import pytest
 from paddle_trainer.levers.known_code.families import INDEPENDENT, mixing_among
 from tests.support import stack
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5  # as docs/fitting.md claims
+CLEARLY_DIFFERENT = 1e-3
 # No other axis has five entries, so the axis of samples can be told from an output's shape.
 ROWS, LENGTH, VOCABULARY = 5, 12, 64
 PARTS = (slice(0, 1), slice(1, ROWS))
@@ -69,6 +70,10 @@ class Verdict(NamedTuple):
     @property
     def agrees(self):
         return self.outputs < TOLERANCE and self.gradient < TOLERANCE
+
+    @property
+    def differs(self):
+        return max(self.outputs, self.gradient) >= 10 * TOLERANCE
 
 
 def tensors_in(output):
@@ -284,7 +289,7 @@ def judge_experts():
 
 def test_a_balancing_loss_changes_only_the_gradient_and_experts_are_refused(isolated):
     verdict = isolated(judge_experts)
-    assert verdict.outputs < TOLERANCE and verdict.gradient > 10 * TOLERANCE
+    assert verdict.outputs < TOLERANCE and verdict.gradient > CLEARLY_DIFFERENT
     assert verdict.refusal
 
 
@@ -296,7 +301,7 @@ def judge_fnet():
 def test_a_family_that_mixes_with_no_layer_to_show_it_differs_and_is_refused(isolated):
     """Upstream's FNet takes its Fourier transform over the samples too."""
     verdict = isolated(judge_fnet)
-    assert verdict.outputs > 10 * TOLERANCE and verdict.refusal
+    assert verdict.outputs > CLEARLY_DIFFERENT and verdict.refusal
 
 
 def judge_rope(rope_type, **settings):
@@ -311,8 +316,8 @@ def test_rotary_frequencies_that_follow_the_highest_position_are_refused(isolate
     linear, dynamic = isolated(judge_rope, "linear"), isolated(judge_rope, "dynamic")
     long = isolated(judge_rope, "longrope", short_factor=[1.0] * 4, long_factor=[8.0] * 4)
     assert linear.agrees and linear.refusal is None
-    assert not dynamic.agrees and dynamic.refusal
-    assert not long.agrees and long.refusal
+    assert dynamic.differs and dynamic.refusal
+    assert long.differs and long.refusal
 
 
 def refusals_in_listed_families():
@@ -357,7 +362,7 @@ def judge_layer(name, arguments, settings, training):
 )
 def test_a_layer_of_paddles_is_refused_if_it_differs_in_parts(isolated, name, arguments, settings, training, mixes):
     verdict = isolated(judge_layer, name, arguments, settings, training)
-    assert (not verdict.agrees, bool(verdict.refusal)) == (mixes, mixes)
+    assert (verdict.differs, verdict.agrees, bool(verdict.refusal)) == (mixes, not mixes, mixes)
 
 
 def refusal_of_layer(name, *arguments, **settings):
