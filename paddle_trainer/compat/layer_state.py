@@ -18,8 +18,7 @@ _POST_HOOKS = PrivateAttribute("_forward_post_hooks", _FEATURE)
 _USES_GLOBAL_STATISTICS = PrivateAttribute("_use_global_stats", _FEATURE)
 _BATCH_NORMS = (paddle.nn.BatchNorm, paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
 
-_STAGE = PrivateAttribute("_stage_id", "counting a pipeline's parameters")
-_STAGE_COUNT = PrivateAttribute("_num_stages", "counting a pipeline's parameters")
+_STAGE_COUNT = PrivateAttribute("_num_stages", "following a pipeline")
 
 
 def own_parameters(layer: Layer) -> list[Tensor]:
@@ -58,11 +57,6 @@ def uses_batch_statistics(layer: Layer, *, training: bool) -> bool:
         return not uses_global
     # An explicit False holds in evaluation too, except in the old `BatchNorm`, which has a second setting for that.
     return uses_global is False and bool(setting_of(layer, "trainable_statistics", default=True))
-
-
-def stage_of(pipeline: Layer) -> int:
-    """Return the index of the stage that this rank holds of a `PipelineLayer`."""
-    return int(_STAGE.of(pipeline))
 
 
 def stage_count_of(pipeline: Layer) -> int:
