@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
+from paddle_trainer.compat.layer_state import stage_count_of
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
-from paddle_trainer.compat.store import first_ranks_number as first_ranks_number
 from paddle_trainer.layout import Layout
 from paddle_trainer.protocols import Layer, Tensor, Trainer
 
@@ -23,7 +23,6 @@ _STAGE_3_FLOW = PrivateAttribute("_task_flow", "following sharding stage 3")
 _STAGE_3_BUFFERS = PrivateAttribute("_grad_storages", "redoing a step under sharding stage 3")
 _PIPELINE_LAYER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineLayer", "following a pipeline")
 _PIPELINE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineParallel", "following a pipeline")
-_STAGE_COUNT = PrivateAttribute("_num_stages", "following a pipeline")
 _WRAPPED_MODEL_NAMES = ("_layers", "_layer")
 
 
@@ -128,7 +127,7 @@ def pipeline_of(model: Layer) -> Any:
     if paddle.distributed.get_world_size() == 1:
         return None
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, _PIPELINE_LAYER.value) and _STAGE_COUNT.of(layer) > 1:
+        if isinstance(layer, _PIPELINE_LAYER.value) and stage_count_of(layer) > 1:
             return layer
     return None
 

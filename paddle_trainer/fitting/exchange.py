@@ -1,4 +1,3 @@
-from paddle_trainer.compat.parallel import without_synchronising as without_synchronising
 from paddle_trainer.levers.micro_batch.lever import MicroBatchLever
 from paddle_trainer.protocols import Trainer
 

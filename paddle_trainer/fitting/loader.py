@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.io.dataloader.collate import default_collate_fn
 
+from paddle_trainer.compat.loaders import DEFAULT_COLLATE
 from paddle_trainer.nesting import map_leaves
 from paddle_trainer.units import whole_number
 
@@ -85,7 +85,7 @@ class MicroBatchLoader:
         self._micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
         self._workers = whole_number("num_workers", num_workers, 0)
-        self._collate = collate_fn or default_collate_fn
+        self._collate = collate_fn or DEFAULT_COLLATE.value
         self._shuffle = shuffle
         self._drop_last = drop_last
         self._is_stream = isinstance(dataset, paddle.io.IterableDataset) or not hasattr(dataset, "__getitem__")

@@ -1,7 +1,6 @@
 """A value for each lever, and the values among which a budget may choose."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from paddle_trainer.arguments import option
@@ -10,18 +9,14 @@ from paddle_trainer.levers.base import Lever, Value
 from paddle_trainer.levers.pricing import Workload
 
 
-@dataclass(init=False, eq=False, repr=False)
 class Choice(Mapping[str, int]):
     """The levers that are on, as a mapping from each one's setting to its value. It never changes.
 
     Each setting is also an attribute, such as `choice.loss_chunk_size`, which is None or 0 while that lever is off.
     """
 
-    _on: dict[str, int]
-
-    def __init__(self, *in_order: Value, _on: Any = (), **values: Value) -> None:
-        values = dict(_on) | {lever.setting: value for lever, value in zip(LEVERS, in_order, strict=False)} | values
-        self._on = {}
+    def __init__(self, **values: Value) -> None:
+        self._on: dict[str, int] = {}
         for lever in LEVERS:
             value = values.pop(lever.setting, None)
             if value:

@@ -3,9 +3,11 @@
 import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.device import PADDLE_ERRORS
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.levers.device_errors import Uncached
 from paddle_trainer.planning.allocator import CacheLayout
+from paddle_trainer.units import FLOAT32_BYTES
 
 _SPARE = 0.02  # of the limit, for what is allocated beside the chunks
 
@@ -31,19 +33,19 @@ class Arena:
         self._recorder.release_cache()
 
     def _stop_caching(self) -> None:
-        """Without a cache each tensor gets a chunk of its own, so those that stay pin nothing. That is slow."""
+        """Give each tensor a chunk of its own, so that those that stay pin nothing. That is slow."""
         self._uncached.start()
         self._recorder.release_cache()
 
     def after_pass(self, *, will_grow: bool) -> None:
-        """`will_grow` if the optimizer has yet to make its state."""
+        """Note that a pass has run. Memory `will_grow` if the optimizer has yet to make its state."""
         self._has_run_a_pass = True
         if will_grow:
             self._stop_caching()
             self._laid_out = None
 
     def lay_out(self, chunks: CacheLayout | None) -> None:
-        """Again whenever something has outgrown the chunks, or has released them. None if there is no forecast."""
+        """Reserve the chunks, unless they are still as they were left. They are None if there is no forecast."""
         recorder = self._recorder
         if not self._has_run_a_pass or self._laid_out == (chunks, recorder.reserved_bytes()):
             return
@@ -58,13 +60,14 @@ class Arena:
     def _reserve(self, chunks: CacheLayout) -> None:
         try:
             with self._recorder.unrecorded():
-                held = [paddle.empty([size // 4], "float32") for size in chunks.small]
+                held = [paddle.empty([size // FLOAT32_BYTES], "float32") for size in chunks.small]
                 left = self._limit - (self._recorder.reserved_bytes() or 0)
                 self.is_whole = left >= chunks.arena * (1 - _SPARE)
                 room = max(left - round(_SPARE * self._limit), min(left, chunks.arena))
-                if (size := chunks.arena_within(room)) > 0 and self.is_whole:
-                    held.append(paddle.empty([size // 4], "float32"))
+                size = chunks.arena_within(room)
+                if size > 0 and self.is_whole:
+                    held.append(paddle.empty([size // FLOAT32_BYTES], "float32"))
                 held.clear()
-        except Exception as error:  # another process has taken the room. The pass may yet find enough.
+        except PADDLE_ERRORS as error:  # another process has taken the room. The pass may yet find enough.
             if not is_out_of_memory(error):
                 raise

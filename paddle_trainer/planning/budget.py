@@ -26,10 +26,11 @@ from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
-from paddle_trainer.planning import PlanningError, in_brief
+from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.planning.arena import Arena
 from paddle_trainer.planning.chooser import PACKED, Fit, ways_to_hold_less
+from paddle_trainer.planning.failures import failures_as
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
 from paddle_trainer.planning.margin import Room, measure_room
 from paddle_trainer.planning.plan import MemoryPlan
@@ -155,7 +156,7 @@ class _BudgetedRun:
             self._make_pick(controller, batch)
         promised = self._follow_pick(controller, batch, is_new=is_first_batch)
         if self._arena:
-            self._arena.lay_out(self.pick.chunks if self.pick and promised else None)
+            self._arena.lay_out(self.pick.cache_layout if self.pick and promised else None)
             accumulate_in_place(self._parameters)  # or the gradients would move into a large chunk, and split it
             if not self._arena.is_whole:
                 promised = 0
@@ -189,16 +190,11 @@ class _BudgetedRun:
             controller.record("budget", batch)
 
     def _probe(self, controller: LeverController, batch: Batch) -> None:
-        try:
-            with controller.cap.holding(offloads=False, trains=True):
+        try:  # If a failure is the job's own, its first pass will raise it again.
+            with failures_as(PlanningError, "No forecast ({})."), controller.cap.holding(offloads=False, trains=True):
                 self.pick = Pick(self._trainer, batch, self._limit)
         except PlanningError as error:
             self._why_no_pick = str(error)
-        except Exception as error:  # a model can fail in any way. If that is the job's own fault, it will again.
-            if is_device_error(error):
-                raise
-            logger.debug("No pick", exc_info=error)
-            self._why_no_pick = f"No forecast ({in_brief(error)})."
         controller.close()  # the probes have loaded libraries, which take room
 
     def _against_probes(self, controller: LeverController) -> str | None:
@@ -300,7 +296,7 @@ class Pick:
         """Return the bytes of tensors that this batch will stay under, or 0 if the job is not the one probed."""
         length = sequence_length(batch) or 1
         size = sum(math.prod(leaf.shape) * item_bytes(leaf) for leaf in leaves(batch) if isinstance(leaf, ARRAYS))
-        is_larger = size > self._planner.bytes_of(self._shape) or length > self._shape.length
+        is_larger = size > self._planner.samples.bytes_of(self._shape) or length > self._shape.length
         if is_larger or not self._is_forecast(length) or self._frozen_now() != self._frozen:
             return 0
         recorder = get_recorder()
@@ -319,7 +315,7 @@ class Pick:
             text += f" on rank {args.process_index}"
         size, asked = fit.micro_batch_size, option(args, "micro_batch_size")
         text += f": micro-batches of {count_of(size, 'sample')}" if size else ": whole batches"
-        if self._planner.length:
+        if self._planner.samples.length:
             text += f" of length {self._shape.length}"
         if asked and size and size < min(asked, self._shape.rows):
             text += f" (nothing fits with micro_batch_size={asked})"
@@ -333,9 +329,9 @@ class Pick:
         forecast = self._planner.forecast
         self.fit = fit
         self.choice = Choice.of(self._trainer.args).with_values(**fit.choice)  # with what no forecast shows
-        self.chunks: CacheLayout | None = None
+        self.cache_layout: CacheLayout | None = None
         if forecast.room.can_be_laid_out:
-            self.chunks = self._planner.chunks(fit, shape)
+            self.cache_layout = self._planner.cache_layout(fit, shape)
         self._shape = shape
         self._rise = max(forecast.timeline(fit.choice, shape).peak, forecast.steady.optimizer_scratch)
 

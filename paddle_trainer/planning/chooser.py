@@ -58,11 +58,9 @@ class Chooser:
         forecast: Forecast,
         pace: Pace,
         work: Workload,
-        asked: Mapping[str, Value] = Choice(),
+        asked: Mapping[str, Value],
         on_all_ranks: Callable[[int], int] = int,
     ) -> None:
-        if callable(work):
-            work, asked = work(pace._work)
         work = work.of_batch(forecast.batch_rows(forecast.shape.rows), forecast.shape.length)
         self._is_packed = forecast.data_rows(1) is None
         if self._is_packed:
@@ -263,15 +261,3 @@ def _rounded_up(size: int) -> str:
     """Format a size so that, given as a budget, the text is not less than it."""
     raised = (format_bytes(size + size * step // 1000) for step in itertools.count())
     return next(text for text in raised if parse_budget(text).of(0) >= size)
-
-
-CHUNKS = tuple(2**power for power in range(3, 11))
-
-
-def Menu(rows: int, chunks: Sequence[Value], counts: range, keeps_rows: bool) -> Any:  # noqa: N802
-    asked = {
-        "micro_batch_size": rows if keeps_rows else None,
-        "loss_chunk_size": (chunks[0] or 0) if len(chunks) == 1 else None,
-        "recompute_layers": counts[0] if len(counts) == 1 else None,
-    }
-    return lambda work: (work, asked)

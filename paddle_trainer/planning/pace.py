@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import paddle
 
-from paddle_trainer.compat.device import Device, current_device
+from paddle_trainer.compat.device import PADDLE_ERRORS, Device, current_device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.pricing import Effort
@@ -114,7 +114,7 @@ def _time_when_busy(device: Device, dtype: str, work: Callable[[Tensor], object]
             break
         try:
             found = timed(side)
-        except (MemoryError, OSError, RuntimeError) as error:
+        except PADDLE_ERRORS as error:
             if not is_out_of_memory(error):
                 raise
             break

@@ -281,11 +281,11 @@ def assert_same_updates(found, expected, *, exactly):
     """For every step that `found` finished."""
     assert found.refusal or len(found.updates) == len(expected.updates)
     for update, truth in zip(found.updates, expected.updates, strict=False):
-        assert np.array_equal(update, truth) if exactly else cases.distance(update, truth) < 1e-4
+        assert np.array_equal(update, truth) if exactly else cases.distance(update, truth) < 1e-5
 
 
 def assert_as_stock(found, expected, *, exactly=False):
     assert found.refusal is None
     assert_same_updates(found, expected, exactly=exactly)
     assert found.calls == expected.calls
-    np.testing.assert_allclose(found.average, expected.average, rtol=1e-4)
+    np.testing.assert_allclose(found.average, expected.average, rtol=1e-5)

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.fitting import jobs
+from tests.support import stack
 
 PARTS = st.tuples(st.sampled_from(list(jobs.PLACES)), st.sampled_from(list(jobs.TWISTS)), st.integers(0, 2))
 JOBS = st.builds(
@@ -22,6 +23,9 @@ UNASKED = {
 
 
 def seeded(examples):
+    """The jobs hardly depend on the stack, so the other two draw only the first of them."""
+    if stack.FORMERS or stack.OLD_PADDLE:
+        examples //= 3
     fixture = [HealthCheck.function_scoped_fixture]
     return settings(
         derandomize=True, deadline=None, max_examples=examples, suppress_health_check=fixture, phases=[Phase.generate]

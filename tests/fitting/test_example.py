@@ -16,5 +16,5 @@ def test_it_learns_the_same_in_micro_batches_as_whole(isolated, capsys):
         options = f"--global_batch_size 16 --micro_batch_size {size} --max_steps 4 --dropout 0"
         isolated(run_example, "pretrain_bert", *options.split())
         losses.append([float(loss) for loss in re.findall(r"masked words ([\d.]+)", capsys.readouterr().out)])
-    assert losses[0] == pytest.approx(losses[1], abs=2e-3)
+    assert losses[0] == pytest.approx(losses[1], abs=1.5e-4)  # they are printed with four decimals
     assert losses[0][-1] < losses[0][0] - 0.3

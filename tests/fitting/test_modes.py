@@ -38,7 +38,7 @@ def outcome(trainer, evaluates=False):
     return after - before, figures, [line for line in said if "Micro-batches" in line]
 
 
-def assert_alike(found, expected, way, tolerance=1e-4):
+def assert_alike(found, expected, way, tolerance=1e-5):
     for (update, figures, said), (true_update, true_figures, _) in zip(found, expected, strict=True):
         assert cases.distance(update, true_update) < tolerance
         assert figures == pytest.approx(true_figures, rel=tolerance, abs=tolerance)
@@ -116,8 +116,8 @@ def test_in_half_precision_it_differs_by_rounding(start_on_device, tmp_path, mod
 def train_within(output_dir, mode, budget, **arguments):
     if budget and paddle.distributed.get_rank() == 1:
         device.set_device_capacity(budget)
-    rows = models.causal_rows(96, 96)
-    trainer = mode.trainer(output_dir, rows=rows, per_device_train_batch_size=16, **LIKE_SGD | arguments)
+    rows, arguments = models.causal_rows(64, 96), LIKE_SGD | {"max_steps": 2} | arguments
+    trainer = mode.trainer(output_dir, rows=rows, per_device_train_batch_size=16, **arguments)
     return outcome(trainer)
 
 

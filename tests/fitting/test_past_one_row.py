@@ -165,7 +165,7 @@ def test_a_rank_recovers_by_itself(start_on_device, tmp_path, layout):
     found = run(True)
     assert [has_recomputed for _, has_recomputed in found] == [False, True]
     for (update, _), (true_update, _) in zip(found, run(False), strict=True):
-        assert cases.distance(update, true_update) < 1e-4
+        assert cases.distance(update, true_update) < 1e-5
 
 
 def train_under_unequal_choices(output_dir, mode, applies):
@@ -176,7 +176,7 @@ def train_under_unequal_choices(output_dir, mode, applies):
         ]
         trainer.args.auto_micro_batch = True
         budget = adapter_of(trainer).budget
-        budget.steering = lambda levers, batch: contextlib.nullcontext(levers.start_from(choice))
+        budget.steering = lambda controller, batch: contextlib.nullcontext(controller.start_from(choice))
     return test_modes.outcome(trainer)[0]
 
 
@@ -185,5 +185,5 @@ def train_under_unequal_choices(output_dir, mode, applies):
 def test_ranks_in_lockstep_take_the_lightest_of_each_lever(start_on_device, tmp_path, layout):
     run = partial(Mode(layout).run, start_on_device, train_under_unequal_choices)
     for update, true_update in zip(run(tmp_path / "applied", True), run(tmp_path, False), strict=True):
-        assert cases.distance(update, true_update) < 1e-4
+        assert cases.distance(update, true_update) < 1e-5
     assert choices(tmp_path / "applied")[-1] == (2, 8, 1)

@@ -6,14 +6,17 @@ import pytest
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.units import MIB
+from tests.fitting import cases
 from tests.fitting import test_backbone as jobs
 from tests.planning.changing import ChangingJob
 from tests.planning.common import CLAIMED, Stream, branching_trainer, counted_peak, llama_trainer, rows_of_each_pass
 from tests.support import device, models, stack
+from tests.support.once import once
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.training import records
 
 ONLY_ROWS = {"loss_chunk_size": 0, "recompute_layers": 0}
+AT_REST = {"learning_rate": 0.0}  # so that each step's gradient can be held against another run's
 
 
 def train_on_small_device(capacity, rows=None, **arguments):
@@ -82,11 +85,10 @@ def test_a_job_that_has_no_forecast_is_not_refused(isolated, capsys):
 def train_changing(job, *, is_limited, device_is_larger=False):
     model = job.model()
     budget = job.budget(model)
-    trainer = job.trainer(model, **{"memory_budget": f"{budget}B"} if is_limited else {})
+    trainer = job.trainer(model, **AT_REST, **{"memory_budget": f"{budget}B"} if is_limited else {})
     if is_limited and not device_is_larger:
         device.set_device_capacity(budget)
-    trainer.train()
-    return models.weights(model), device.most_taken() / budget
+    return cases.train(trainer), device.most_taken() / budget
 
 
 @pytest.mark.parametrize(
@@ -107,8 +109,7 @@ def test_a_job_that_changes_midway_stays_under_its_budget(on_device, job, device
     expected, unlimited = on_device(train_changing, job, is_limited=False)
     found, share = on_device(train_changing, job, is_limited=True, device_is_larger=device_is_larger)
     assert share <= 1 < unlimited
-    for name, weights in expected.items():
-        np.testing.assert_allclose(found[name], weights, atol=1e-3)
+    cases.assert_same_training(found, expected)
 
 
 def peak_of_train_stage(**arguments):
@@ -216,15 +217,15 @@ def train_with_large_logits(capacity, **arguments):
             return super().compute_loss(model, inputs, return_outputs)
 
     model = models.llama(num_hidden_layers=1, vocab_size=2000)
-    return train_on_small_device(capacity, models.causal_rows(32, 64), model=model, trainer_class=Own, **arguments)[1]
+    device.set_device_capacity(capacity)
+    return cases.train(llama_trainer(models.causal_rows(32, 64), model, trainer_class=Own, **AT_REST, **arguments))
 
 
 @pytest.mark.parametrize("arguments", [{"memory_budget": "100%"}, {"micro_batch_size": 4}, {"auto_micro_batch": True}])
 def test_a_users_loss_whose_logits_do_not_fit_gets_them_in_chunks(on_device, capsys, arguments):
     found = on_device(train_with_large_logits, 14 * MIB, **arguments)
     assert capsys.readouterr().err.count("The logits would not fit") == 1
-    for name, expected in on_device(train_with_large_logits, 128 * MIB).items():
-        np.testing.assert_allclose(found[name], expected, atol=1e-4)
+    cases.assert_same_training(found, once("roomy", lambda: on_device(train_with_large_logits, 128 * MIB)))
 
 
 def train_with_a_budget_then_without():
@@ -243,7 +244,7 @@ def test_a_budgets_pick_does_not_outlive_its_arguments(isolated):
 
 
 def step_an_optimizer_without_moments():
-    from paddle_trainer.planning.steady import has_stepped
+    from paddle_trainer.compat.optimizer_state import has_stepped
 
     model = paddle.nn.Linear(4, 4).to(dtype="bfloat16")
     optimizer = paddle.optimizer.SGD(parameters=model.parameters(), multi_precision=True)

@@ -96,9 +96,8 @@ def long_row(**arguments):
 def train(capacity, **arguments):
     said = cases.messages(logging.INFO)
     device.set_device_capacity(capacity)
-    trainer = long_row(**arguments)
-    trainer.train()
-    return models.weights(trainer.model), [line for line in said if "memory_budget" in line], counted_peak()
+    trained = cases.train(long_row(learning_rate=0.0, **arguments))
+    return trained, [line for line in said if "memory_budget" in line], counted_peak()
 
 
 def fit(budget, **arguments):
@@ -111,7 +110,7 @@ def fit(budget, **arguments):
 
 
 @stack.needs_paddlenlp_3
-def test_a_row_that_needs_both_other_levers_gets_them_and_the_same_weights(on_device):
+def test_a_row_that_needs_both_other_levers_gets_them_and_the_same_gradients(on_device):
     found = on_device(fit, 5 * MIB)
     chunk, count = found.loss_chunk_size, found.recompute_layers
     assert chunk
@@ -119,11 +118,10 @@ def test_a_row_that_needs_both_other_levers_gets_them_and_the_same_weights(on_de
     assert found.peak + found.margin <= 5 * MIB
     assert found.slowdown > 1
     *_, real = on_device(train, 64 * MIB, loss_chunk_size=chunk, recompute_layers=count)
-    assert found.peak == pytest.approx(real, rel=2 * CLAIMED)
-    weights, [line], _ = on_device(train, 5 * MIB, memory_budget="100%")
+    assert found.peak == pytest.approx(real, rel=CLAIMED)
+    trained, [line], _ = on_device(train, 5 * MIB, memory_budget="100%")
     assert re.search(r"with loss_chunk_size=\d+, recompute_layers=\d. Forecast: .* times the time", line)
-    for name, expected in on_device(train, 64 * MIB)[0].items():
-        np.testing.assert_allclose(weights[name], expected, atol=1e-4)
+    cases.assert_same_training(trained, on_device(train, 64 * MIB)[0])
 
 
 @stack.needs_paddlenlp_3

@@ -1,1 +1,0 @@
-from paddle_trainer.levers.choice import Choice as Choice

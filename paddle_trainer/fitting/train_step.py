@@ -1,1 +1,0 @@
-from paddle_trainer.compat.parallel import clear_gradients as clear_gradients

@@ -1,1 +1,0 @@
-from paddle_trainer.planning.budget import Pick as Pick
