@@ -82,8 +82,9 @@ const CPUContext& host() {
 
 bool is_half(Type type) { return type == Type::FLOAT16 || type == Type::BFLOAT16; }
 
+// The rest of this file is compiled for a quick build, but half precision spends its time here.
 template <class From, class To>
-void convert(const void* from, void* to, int64_t count) {
+__attribute__((optimize("O3"), flatten)) void convert(const void* from, void* to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) static_cast<To*>(to)[i] = To(float(static_cast<const From*>(from)[i]));
 }
 
