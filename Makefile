@@ -2,8 +2,9 @@
 
 BIN := .envs/main/bin
 DEPENDENCIES := setup.py paddle_trainer/stacks.py requirements.txt requirements-dev.txt
-PYTEST := -m pytest --numprocesses 2 --dist worksteal
-TRAINER_TESTS := $(wildcard tests/training tests/capture tests/session tests/fitting tests/support) \
+WORKERS ?= 2
+PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
+TRAINER_TESTS := $(wildcard $(addprefix tests/,capture compat fitting levers session support training)) \
 	tests/commands/test_run.py tests/commands/test_doctor.py tests/planning/test_estimate.py
 OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirements(), sep="\n")
 
