@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from paddle_trainer.capture.census import Census, Tally, notice_buckets
@@ -21,6 +20,7 @@ from paddle_trainer.units import KIB
 _NOISE_SHARE = 0.0025
 _NOISE_BYTES = 64 * KIB
 _WORTH_A_RECORD = 1.005  # so that slow growth costs neither a census nor a line at every step
+_NO_CENSUS = Census(0, 0, 0)
 
 # At one boundary: the live bytes, the census, and the bytes outside the census when the open pass began.
 Edge = tuple[int, Census, int | None]
@@ -58,7 +58,8 @@ class PhaseMemory:
         self.pinned = NOT_PINNED  # of the open pass
         self.live: int | None = None  # at the last boundary
         self._recorder = recorder
-        self._take_census = partial(take_census, recorder.device)
+        self._count_parts = harmless(take_census)
+        self._can_explain = True  # until a census fails. Then phases still get their peaks, but no parts.
         self._add = add
         self._has_trainer = has_trainer
         self._level: Level | None = None
@@ -70,7 +71,7 @@ class PhaseMemory:
         self._first_state: int | None = None  # the gradients and optimizer state that the first step left
         self._new_state = 0
         self._at_rest: int | None = None
-        self._previous: Edge = (0, Census(0, 0, 0), None)
+        self._previous: Edge = (0, _NO_CENSUS, None)
         self._latest: Edge = self._previous
         self._step_peaks = [0] * SLOT_COUNT
         self._highest: defaultdict[str, int] = defaultdict(int)  # by stage, as are the next two
@@ -101,12 +102,21 @@ class PhaseMemory:
         if not where.in_pass:
             self._inputs, self.pinned = None, NOT_PINNED
 
+    def _take_census(self) -> Census:
+        census = self._count_parts(self._recorder.device) if self._can_explain else None
+        if census is None:
+            self._can_explain = False
+            return _NO_CENSUS
+        return census
+
     def _keep_peak(self, size: int, where: Where) -> None:
         stage = where.stage
         is_notable = size > self._written[stage] * _WORTH_A_RECORD
         if is_notable:
             self._verify()
         self._highest[stage] = size
+        if not self._can_explain:
+            return
         self._unwritten[stage] = Peak(
             stage=stage,
             step=where.step,
@@ -164,7 +174,7 @@ class PhaseMemory:
         self.close_phase(where)
         self._write_peaks()
         self._inputs, self.pinned = inputs, pinned
-        return self._explain(closed.peak, has_returned=False) if closed else None
+        return self._explain(closed.peak, has_returned=False) if closed and self._can_explain else None
 
     def begin_pass(self, inputs: object, set_aside: object) -> None:
         """Begin to count as activations any rise from the latest boundary that the census does not explain."""

@@ -172,7 +172,7 @@ def _masked(mask: NDArray[Any]) -> Flags | None:
         mask = (mask.astype(np.uint32) << 16).view(np.float32)
     if mask.dtype.kind == "f" and mask.max() <= 0:  # 0 to keep, a large negative to drop
         return np.asarray(mask != 0)
-    return np.logical_not(mask)
+    return np.asarray(mask == 0)
 
 
 def _hidden_from_itself(first_masked_rows: NDArray[Any]) -> Flags | None:

@@ -153,10 +153,10 @@ class SideFile:
 class _SignalEvent(ctypes.Structure):
     """Linux's `struct sigevent`."""
 
-    class Target(ctypes.Union):
+    class Recipient(ctypes.Union):
         _fields_ = (("thread", ctypes.c_int), ("function", ctypes.c_void_p), ("padding", ctypes.c_int * 16))
 
-    _fields_ = (("value", ctypes.c_void_p), ("signal", ctypes.c_int), ("how", ctypes.c_int), ("target", Target))
+    _fields_ = (("value", ctypes.c_void_p), ("signal", ctypes.c_int), ("how", ctypes.c_int), ("target", Recipient))
 
 
 class Alarm:
@@ -174,8 +174,10 @@ class Alarm:
         with contextlib.suppress(OSError, AttributeError):
             libc = ctypes.CDLL(None)
             self._library = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
-            warn = _SignalEvent.Target(function=ctypes.cast(libc.warnx, ctypes.c_void_p))
-            self._add(_SignalEvent(signal=OWN_SIGNAL, how=_SIGNAL_A_THREAD, target=_SignalEvent.Target(thread=thread)))
+            warn = _SignalEvent.Recipient(function=ctypes.cast(libc.warnx, ctypes.c_void_p))
+            self._add(
+                _SignalEvent(signal=OWN_SIGNAL, how=_SIGNAL_A_THREAD, target=_SignalEvent.Recipient(thread=thread))
+            )
             self._add(_SignalEvent(value=ctypes.addressof(_WARNING), how=_CALL_IN_A_THREAD, target=warn))
 
     def _add(self, event: _SignalEvent) -> None:

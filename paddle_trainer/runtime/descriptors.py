@@ -1,5 +1,6 @@
 """Open files of ours, in a program that may close every descriptor and reuse its number."""
 
+import functools
 import os
 import sys
 import threading
@@ -49,13 +50,17 @@ class OwnFile:
         self.number = moved_up(number)
         _owners[self.number] = self
         if sys.platform == "linux":
+            # The mark is the signal for O_ASYNC, which is off. To compare inodes would flush a file on NFS.
             fcntl.fcntl(self.number, fcntl.F_SETSIG, OWN_SIGNAL)
-        self._identity = _identity_of(self.number)
+            self._read_mark = functools.partial(fcntl.fcntl, self.number, fcntl.F_GETSIG)
+        else:
+            self._read_mark = lambda: os.fstat(self.number).st_ino
+        self._mark = self._read_mark()
 
     @property
     def is_open(self) -> bool:
         try:
-            return _identity_of(self.number) == self._identity and _owners[self.number] is self
+            return self._read_mark() == self._mark and _owners[self.number] is self
         except OSError:
             return False
 
@@ -95,13 +100,6 @@ class Descriptor:
 
     def close(self) -> None:
         self._file.close()
-
-
-def _identity_of(number: int) -> int:
-    """On Linux it is a mark of ours on the open file: the signal for O_ASYNC, which is off. `fstat` would flush NFS."""
-    if sys.platform == "linux":
-        return fcntl.fcntl(number, fcntl.F_GETSIG)
-    return os.fstat(number).st_ino
 
 
 class _KernelFiles:

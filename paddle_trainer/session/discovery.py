@@ -16,7 +16,7 @@ from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import pipeline_of, unwrapped
 from paddle_trainer.compat.pipelines import stage_of
-from paddle_trainer.compat.tensors import tree
+from paddle_trainer.compat.tensors import has_parameters, sublayers_of, tree
 from paddle_trainer.protocols import Layer, Optimizer
 from paddle_trainer.trace.records import Model
 from paddle_trainer.trace.settings import for_trace
@@ -95,9 +95,9 @@ class FoundProgram:
 
     def _add_models(self, layers: list[Layer]) -> None:
         layers = [layer for layer in (*self._roots.all(), *layers) if type(layer) is not _Models]
-        inner = {id(child) for layer in layers for child in paddle.nn.Layer.children(layer)}
-        self._roots = Living(layer for layer in layers if id(layer) not in inner and _has_parameters(layer))
-        self._parts = Living(part for root in self._roots.all() for part in tree(root) if _has_parameters(part))
+        inner = {id(child) for layer in layers for child in sublayers_of(layer)}
+        self._roots = Living(layer for layer in layers if id(layer) not in inner and has_parameters(layer))
+        self._parts = Living(part for root in self._roots.all() for part in tree(root) if has_parameters(part))
 
     def notice(self, layer: Layer) -> bool:
         """Note that a layer is called, and say whether it is a model or a part of one.
@@ -105,7 +105,7 @@ class FoundProgram:
         A criterion or a transform is neither.
         """
         if layer not in self._called:
-            if not _has_parameters(layer):
+            if not has_parameters(layer):
                 return False
             if layer not in self._parts:
                 self._add_models(tree(layer))
@@ -179,7 +179,3 @@ class FoundProgram:
 
 
 _NO_MODEL = _Models([])
-
-
-def _has_parameters(layer: Layer) -> bool:
-    return any(paddle.nn.Layer.parameters(part, include_sublayers=False) for part in tree(layer))

@@ -4,14 +4,13 @@ import functools
 import time
 from collections.abc import Iterator
 
-from paddle_trainer.installation import TRAINERS
+from paddle_trainer.authorship import KNOWN_AUTHORS, Author, author_of
 from paddle_trainer.protocols import Call, CallbackHandler
 from paddle_trainer.session.session import Session
 from paddle_trainer.units import MILLISECOND
 
 _WORTH_A_RECORD = MILLISECOND
 _AROUND_STEPS = ("on_train_begin", "on_train_end")
-_NOT_THE_USERS = (*TRAINERS, "paddle_trainer")
 
 
 class _HandlerProxy:
@@ -58,12 +57,12 @@ class CallbackClock:
 @functools.lru_cache(maxsize=256)
 def _is_watched(event: str, handler: type, *callbacks: type) -> bool:
     """Whether a callback of the user's has this event. A handler of the user's own might not take a proxy."""
-    return handler.__module__.partition(".")[0] in TRAINERS and any(_is_users(kind, event) for kind in callbacks)
+    return author_of(handler) is Author.UPSTREAM and any(_is_users(kind, event) for kind in callbacks)
 
 
 def _is_users(callback: type, event: str) -> bool:
-    home = getattr(getattr(callback, event, None), "__module__", None)
-    return bool(home) and str(home).partition(".")[0] not in _NOT_THE_USERS
+    method = getattr(callback, event, None)
+    return method is not None and author_of(method) not in KNOWN_AUTHORS
 
 
 def _name(callback: object, event: str) -> str:

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -339,6 +340,13 @@ def test_parameters_on_several_meshes_are_a_pipeline(isolated):
 
 
 def with_a_pipeline(model):
+    from paddle_trainer.compat import parallel
+
+    def on_two_ranks(model, find=parallel.pipeline_of):
+        with mock.patch("paddle.distributed.get_world_size", return_value=2):
+            return find(model)
+
+    parallel.pipeline_of = on_two_ranks
     pipeline = paddle.distributed.fleet.meta_parallel.PipelineLayer
     model.stages = type(
         "Unbuilt", (pipeline,), {"__init__": paddle.nn.Layer.__init__, "_num_stages": 2, "_stage_id": 0}
@@ -346,7 +354,9 @@ def with_a_pipeline(model):
 
 
 def with_a_fault(model):
-    model.head._parameters = type("Faulty", (dict,), {"values": None})(model.head._parameters)
+    from paddle_trainer.capture import layers
+
+    layers.open_accounts = None
 
 
 def with_a_templates_parameters(model):
