@@ -5,7 +5,6 @@ import math
 from paddle_trainer.compat.layer_state import stage_count_of
 from paddle_trainer.compat.parallel import pipeline_of, shared_with_earlier_stages
 from paddle_trainer.compat.pipelines import stage_of
-from paddle_trainer.compat.tensors import local_part
 from paddle_trainer.protocols import Layer, Tensor
 from paddle_trainer.trace.records import ModelPart
 
@@ -14,7 +13,7 @@ def _distinct_parameters(model: Layer, only_trainable: bool = False) -> list[Ten
     """List the parameters, tied ones once. Weights are tied by sharing a parameter or, more rarely, its memory."""
     by_memory: dict[object, Tensor] = {}
     for parameter in model.parameters():
-        if local_part(parameter) is parameter and parameter.data_ptr():
+        if parameter.is_dense() and parameter.data_ptr():  # a freed or lazy one has no address
             by_memory[parameter.data_ptr(), math.prod(parameter.shape)] = parameter
         else:
             by_memory[id(parameter)] = parameter
