@@ -5,7 +5,7 @@ index that is out of range, and no `except` recovers from that. Checked here, it
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, SupportsInt
 
@@ -107,50 +107,42 @@ def _axes_taken(subscript: object) -> int:
     return 1
 
 
-class _IndexingOperator(NamedTuple):
-    name: str
-    entry_point: EntryPoint
-    lookups: Callable[..., Iterator[_Lookup]]
-
-
-def _operator(name: str, lookups: Call) -> _IndexingOperator:
-    """Describe an operator, with its in-place form if it has one."""
-    entry_point = EntryPoint(f"paddle._C_ops:{name}", f"paddle._C_ops:{name}_", feature=_FEATURE, optional=True)
-    return _IndexingOperator(name, entry_point, lookups)
-
-
+_LOOKUPS: dict[str, Call] = {
+    "gather": _along_axis,
+    "index_select": _along_axis,
+    "take_along_axis": _along_axis,
+    "index_sample": _sampled_columns,
+    "scatter": _written_rows,
+    "index_add": _written_along_axis,
+    "put_along_axis": _written_along_axis,
+    "gather_nd": _coordinates,
+    "scatter_nd_add": _coordinates,
+    "index_put": _put_subscripts,
+    "embedding": _embedded,
+    "one_hot": _one_hot,
+    "cross_entropy_with_softmax": _cross_entropy_labels,
+    "nll_loss": _nll_labels,
+}
+_OPERATORS = {  # each with its in-place form, if it has one
+    name: EntryPoint(f"paddle._C_ops:{name}", f"paddle._C_ops:{name}_", feature=_FEATURE, optional=True)
+    for name in _LOOKUPS
+}
 _SUBSCRIPTS = EntryPoint("paddle:Tensor.__getitem__", "paddle:Tensor.__setitem__", feature=_FEATURE)
-_OPERATORS = [
-    _operator("gather", _along_axis),
-    _operator("index_select", _along_axis),
-    _operator("take_along_axis", _along_axis),
-    _operator("index_sample", _sampled_columns),
-    _operator("scatter", _written_rows),
-    _operator("index_add", _written_along_axis),
-    _operator("put_along_axis", _written_along_axis),
-    _operator("gather_nd", _coordinates),
-    _operator("scatter_nd_add", _coordinates),
-    _operator("index_put", _put_subscripts),
-    _operator("embedding", _embedded),
-    _operator("one_hot", _one_hot),
-    _operator("cross_entropy_with_softmax", _cross_entropy_labels),
-    _operator("nll_loss", _nll_labels),
-    _IndexingOperator("a subscript", _SUBSCRIPTS, _subscripts),
-]
 
 
 @contextlib.contextmanager
 def indices_checked() -> Iterator[None]:
     """Raise `OutOfRangeError` inside, where one of Paddle's gathers, embeddings or losses gets a bad index."""
     with contextlib.ExitStack() as stack:
-        for operator in _OPERATORS:
-            stack.enter_context(operator.entry_point.subscribed(partial(_check_and_call, operator)))
+        for name, operator in _OPERATORS.items():
+            stack.enter_context(operator.subscribed(partial(_check_and_call, name, _LOOKUPS[name])))
+        stack.enter_context(_SUBSCRIPTS.subscribed(partial(_check_and_call, "a subscript", _subscripts)))
         yield
 
 
-def _check_and_call(operator: _IndexingOperator, call: Call, /, *args: object, **kwargs: object) -> object:
+def _check_and_call(name: str, lookups: Call, call: Call, /, *args: object, **kwargs: object) -> object:
     # In a call of its own, so that its copies are freed before the kernel starts.
-    _check(operator.name, operator.lookups(*args, *kwargs.values()))
+    _check(name, lookups(*args, *kwargs.values()))
     return call(*args, **kwargs)
 
 

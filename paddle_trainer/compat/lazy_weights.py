@@ -1,7 +1,7 @@
 """Reaches into a model that `estimate` builds from a config: what its class reads, and its weights' memory."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -14,8 +14,8 @@ from paddle_trainer.protocols import Call, Tensor
 FORMERS_FLASH_ATTENTION = {"_attn_implementation": "sdpa"}  # what turns it on in a config of PaddleFormers'
 
 _SHARE_MEMORY = PrivateName("paddle:Tensor._share_buffer_to", ESTIMATE)
-_FREE_MEMORY = PrivateName("paddle:Tensor._clear_data", ESTIMATE)
-_AFTER_GRADIENT = PrivateName("paddle:Tensor._register_backward_hook", ESTIMATE)
+FREE_MEMORY = PrivateName("paddle:Tensor._clear_data", ESTIMATE)
+AFTER_GRADIENT = PrivateName("paddle:Tensor._register_backward_hook", ESTIMATE)  # once backward has stored it
 
 
 @contextlib.contextmanager
@@ -37,13 +37,3 @@ def fill_at_random(parameter: Tensor) -> None:
     """Give memory to a parameter that was made under `LazyGuard`. Its initializer may lack a kernel for its type."""
     values = paddle.randn(parameter.shape, "float32") / 10
     _SHARE_MEMORY(values.astype(parameter.dtype), parameter)
-
-
-def free(parameter: Tensor) -> None:
-    """Free a parameter that its hooks would keep alive."""
-    _FREE_MEMORY(parameter)
-
-
-def after_each_gradient(parameter: Tensor, action: Callable[[], object]) -> None:
-    """Call `action` whenever backward has stored this parameter's gradient."""
-    _AFTER_GRADIENT(parameter, action)

@@ -37,11 +37,6 @@ class Profile(NamedTuple):
     backward_times: list[int]  # at which a backward pass began
 
 
-class _NumberedCall(NamedTuple):
-    node: Any
-    number: int
-
-
 class AllocationProfiler:
     """Profiles once. Paddle allows one profiler at a time, so check `is_available` before `start`."""
 
@@ -91,16 +86,16 @@ def is_kernel(operator: str) -> bool:
     return operator.endswith(" compute")
 
 
-def _numbered_calls(result: Any) -> list[_NumberedCall]:
-    """List the calls of the profiling thread. A loader's thread has a tree of its own.
+def _numbered_calls(result: Any) -> list[tuple[Any, int]]:
+    """List the calls of the profiling thread, each with its number. A loader's thread has a tree of its own.
 
     A call is known by its caller and by the few calls before it, and is counted only among its like. So a loop over the
     samples, as in DPO's criterion, does not change the numbers of the calls that come after it.
     """
     roots = [root for root in result.get_data().values() if any(map(_is_step, _CALLEES.of(root)))]
-    calls = [_NumberedCall(root, 0) for root in roots]
-    for caller in calls:  # the list grows
-        callees = sorted(_CALLEES.of(caller.node), key=lambda node: node.start_ns)
+    calls = [(root, 0) for root in roots]
+    for caller, number in calls:  # the list grows
+        callees = sorted(_CALLEES.of(caller), key=lambda node: node.start_ns)
         names: list[str] = []
         seen: Counter[tuple[str, ...]] = Counter()
         for node in callees:
@@ -108,7 +103,7 @@ def _numbered_calls(result: Any) -> list[_NumberedCall]:
                 names.append(node.name)
             context = tuple(names[-_CALLS_OF_CONTEXT - 1 :])
             seen[context] += 1
-            calls.append(_NumberedCall(node, hash((caller.number, context, seen[context]))))
+            calls.append((node, hash((number, context, seen[context]))))
     return calls
 
 

@@ -7,7 +7,6 @@ it were growth.
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,6 @@ from paddle_trainer.planning.allocator import aligned
 from paddle_trainer.planning.forecast import TILE, PassForecast, Shape, SizedChange
 from paddle_trainer.planning.formula import Formula, Monomial
 
-_COARSE_ALIGNMENT = 256  # bytes. A device's allocator rounds to so many or more.
 _ROUNDINGS = 4  # how far the allocator's rounding of a fitted size can grow on the way to the largest probe
 
 _Product = tuple[str, ...]
@@ -39,16 +37,6 @@ _PAIRS = [(_ROWS, _TOKENS), (_ONE, _LENGTH), (_ONE, _ROWS), (_ONE, _TOKENS), (_T
 _TRIPLES = [(_ROWS, _TOKENS, _SCORES), (_ONE, _LENGTH, _LENGTH + _LENGTH), (_ONE, _TOKENS, _TOKENS + _TOKENS)]
 
 
-class _Candidate(NamedTuple):
-    products: Sequence[_Product]
-    coefficients: NDArray[np.float64]
-    misfit: float  # in bytes, at the worst of the shapes
-
-    @property
-    def formula(self) -> Formula:
-        return Formula.sum_of(map(Monomial, self.coefficients.tolist(), self.products))
-
-
 def fit_recordings(probes: Mapping[Shape, Recording]) -> PassForecast:
     """Forecast a pass from its probes. The last is held out to check the fit, and the one before it gives the order."""
     shapes = list(probes)
@@ -66,9 +54,8 @@ def fit_recordings(probes: Mapping[Shape, Recording]) -> PassForecast:
     error = 0.0
     for shape, probe in probes.items():
         error = max(error, _peak_error(unchecked, shape, probe), _size_error(formulas, alignment, shape, probe))
-    if alignment >= _COARSE_ALIGNMENT:  # rounding makes formulas look alike, which the largest probe tells apart best
-        formulas = _fit_allocations(reference, probes, alignment)
-    return replay_with(formulas, error)
+    # Rounding makes formulas look alike, and the largest probe tells them apart best. So it has a part in the result.
+    return replay_with(_fit_allocations(reference, probes, alignment), error)
 
 
 def fit_formula(sizes: Mapping[Shape, int], alignment: int = 1) -> Formula:
@@ -76,15 +63,29 @@ def fit_formula(sizes: Mapping[Shape, int], alignment: int = 1) -> Formula:
 
     Where none does, it returns the closest single term, which at least extrapolates tamely.
     """
-    shapes, seen = tuple(sizes), np.array(list(sizes.values()), float)
+    seen = np.array(list(sizes.values()), float)
+
+    def best_among(sums: Sequence[tuple[_Product, ...]], *, by_least_ratio: bool = False) -> tuple[Formula, float]:
+        """Return the formula that fits best, and the bytes by which it misses the worst of the sizes."""
+        misfits: dict[Formula, float] = {}
+        for products in sums:
+            values = _values_of(products, tuple(sizes))
+            if by_least_ratio:  # an allocator only ever rounds up, so that one is the closest to the truth
+                coefficients = (seen[:, None] / values).min(axis=0)
+            else:
+                coefficients = np.linalg.lstsq(values, seen, rcond=None)[0]
+            formula = Formula.sum_of(map(Monomial, coefficients.tolist(), products))
+            misfits[formula] = np.abs(values @ coefficients - seen).max().round(3)  # so floating point breaks no tie
+        return min(misfits.items(), key=lambda pair: pair[1])
+
     singles = [(product,) for product in _PRODUCTS]
-    for sums, solve in ((singles, _least_ratio), (_PAIRS, _least_squares), (_TRIPLES, _least_squares)):
-        if len(sums[0]) >= len(shapes):  # with as many terms as shapes, anything fits
-            break
-        best = min((solve(products, shapes, seen) for products in sums), key=_misfit_of)
-        if best.misfit < alignment:
-            return best.formula
-    return min((_least_squares(products, shapes, seen) for products in singles), key=_misfit_of).formula
+    for sums in (singles, _PAIRS, _TRIPLES):
+        if len(sums[0]) < len(sizes):  # with as many terms as shapes, anything fits
+            formula, misfit = best_among(sums, by_least_ratio=sums is singles)
+            if misfit < alignment:
+                return formula
+    closest, _ = best_among(singles)
+    return closest
 
 
 def _fit_allocations(
@@ -113,32 +114,11 @@ def _in_tiles(formula: Formula) -> Formula:
     return formula - by_rows + by_rows * Formula.of(1, *_TILES)
 
 
-def _least_ratio(products: tuple[_Product, ...], shapes: tuple[Shape, ...], seen: NDArray[np.float64]) -> _Candidate:
-    """Fit one term. An allocator only ever rounds up, so the least ratio is the closest to the truth."""
-    values = _values_of(products, shapes)
-    coefficients = (seen[:, None] / values).min(axis=0)
-    return _Candidate(products, coefficients, _largest_gap(values @ coefficients, seen))
-
-
-def _least_squares(products: tuple[_Product, ...], shapes: tuple[Shape, ...], seen: NDArray[np.float64]) -> _Candidate:
-    values = _values_of(products, shapes)
-    coefficients = np.linalg.lstsq(values, seen, rcond=None)[0]
-    return _Candidate(products, coefficients, _largest_gap(values @ coefficients, seen))
-
-
 @functools.lru_cache
 def _values_of(products: tuple[_Product, ...], shapes: tuple[Shape, ...]) -> NDArray[np.float64]:
     """Return a matrix with a row for each shape, and a column for each product."""
     rows = [[Formula.of(1, *product).at(shape.dimensions) for product in products] for shape in shapes]
     return np.array(rows, float)
-
-
-def _largest_gap(expected: NDArray[np.float64], seen: NDArray[np.float64]) -> float:
-    return round(float(np.abs(expected - seen).max()), 3)  # so that floating point breaks no tie
-
-
-def _misfit_of(candidate: _Candidate) -> float:
-    return candidate.misfit
 
 
 def _peak_error(forecast: PassForecast, shape: Shape, probe: Recording) -> float:

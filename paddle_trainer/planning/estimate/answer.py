@@ -60,7 +60,7 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
         _check_length(job, whole_model.sizes)
         layouts = {}
         if limit is not None and job.cards > 1 and not (job.sharding or job.layout.split_model_modes):
-            possible = estimator.possible_layouts(job)
+            possible = list(filter(estimator.can_be_split, job.layouts()))
             fitting = estimator.first_that_fit(possible, limit)
             job = fitting[0] if fitting else min(possible, key=estimator.least)
             layouts["layouts"] = [_offer(estimator, each) for each in fitting]

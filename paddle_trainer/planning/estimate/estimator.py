@@ -24,7 +24,7 @@ from paddle_trainer.planning.estimate.ranks import (
     weights_marked,
 )
 from paddle_trainer.planning.estimate.segments import ModelFormulas, probe_small_models, probed_checkpoints
-from paddle_trainer.planning.estimate.small_model import WeightMark, WeightUse
+from paddle_trainer.planning.estimate.small_model import WeightUse
 from paddle_trainer.planning.failures import failures_as
 from paddle_trainer.planning.forecast import Forecast, PassForecast, Shape
 from paddle_trainer.planning.margin import Room
@@ -130,8 +130,14 @@ class Estimator:
             fit = chooser.fastest(fit.peak + fit.margin - excess)
         return None
 
-    def possible_layouts(self, job: Job) -> list[Job]:
-        return list(filter(self._can_be_split, job.layouts()))
+    def can_be_split(self, job: Job) -> bool:
+        if self._split_refusal(job):
+            return False
+        try:
+            self.lazy_model(job)
+        except ConfigError:  # some other width does not split
+            return False
+        return True
 
     def first_that_fit(self, layouts: list[Job], limit: int) -> list[Job]:
         """Return the first few layouts that fit. One that needs upstream's recompute is given it."""
@@ -160,15 +166,6 @@ class Estimator:
             if note not in self.notes:
                 self.notes.append(note)
             return None
-
-    def _can_be_split(self, job: Job) -> bool:
-        if self._split_refusal(job):
-            return False
-        try:
-            self.lazy_model(job)
-        except ConfigError:  # some other width does not split
-            return False
-        return True
 
     def _split_refusal(self, job: Job) -> str | None:
         name, whole = job.config.architecture, self.whole_model(job)
@@ -232,13 +229,8 @@ class Estimator:
         formulas = self._probes[key]
         if isinstance(formulas, UnknownPassError):
             raise formulas
-        if job.recompute and not _runs_layers_in_backward(formulas):  # it may still recompute a function
+        if job.recompute:
             plain = self._probed(replace(job, recompute=False), routes_evenly)
             if len(plain.segments[-1].backward) == len(formulas.segments[-1].backward):
                 raise ConfigError(f"recompute changes nothing in {job.config.architecture} as it is configured")
         return formulas
-
-
-def _runs_layers_in_backward(formulas: ModelFormulas) -> bool:
-    marks = [entry for entry in formulas.segments[-1].backward if isinstance(entry, WeightMark)]
-    return any(mark.use is WeightUse.FORWARD_BEGINS for mark in marks)

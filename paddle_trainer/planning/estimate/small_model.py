@@ -80,8 +80,8 @@ def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[
                 raise ConfigError(f"{job.config.architecture} has no logit for each word, so its loss has no chunks")
             stack.enter_context(chunked_loss(model, TwoChunks(dimensions[CHUNK])))
         recording = record(partial(one_pass.run, batch))
-    for parameter in parameters.values():
-        lazy_weights.free(parameter)
+    for parameter in parameters.values():  # their hooks keep them alive
+        lazy_weights.FREE_MEMORY(parameter)
     entries = [entry for entry in recording.entries if _counts_on(job.device, entry)]
     weights = {name: math.prod(parameter.shape) for name, parameter in parameters.items()}
     return SmallModelPass(list(_without_copies(entries)), weights, buffers, one_pass.has_own_loss)
@@ -154,7 +154,7 @@ class _MarkedPass:
                 layer.register_forward_post_hook(partial(_mark_after_layer, own))
         for name, parameter in parameters.items():
             if not parameter.stop_gradient:
-                lazy_weights.after_each_gradient(parameter, partial(_mark_and_free_gradient, name, parameter))
+                lazy_weights.AFTER_GRADIENT(parameter, partial(_mark_and_free_gradient, name, parameter))
 
     def run(self, batch: dict[str, Tensor]) -> None:
         with contextlib.ExitStack() as stack:
