@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from paddle_trainer.authorship import Author, author_of
 from paddle_trainer.compat.layer_state import stage_count_of
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.layout import Layout
@@ -33,7 +34,7 @@ def is_static(model: Layer) -> bool:
 
 def unwrapped(model: Layer) -> Layer:
     """Return the model inside any wrappers for several ranks."""
-    if type(model).__module__.startswith("paddle."):
+    if author_of(type(model)) is Author.PADDLE:
         children = dict(model.named_children())
         for name in _WRAPPED_MODEL_NAMES:
             if name in children:

@@ -1,1 +1,1 @@
-"""Makes a step fit in memory, with the same gradient. `Fitter` is where a trainer comes in."""
+"""Takes a trainer's batches through the levers. Start reading at fitter.py."""

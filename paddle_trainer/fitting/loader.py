@@ -43,7 +43,7 @@ def _on_device(leaf: object) -> object:
     return leaf
 
 
-class _Share(NamedTuple):
+class _RankSamples(NamedTuple):
     """This rank's samples of one global batch."""
 
     samples: Samples
@@ -132,7 +132,7 @@ class MicroBatchLoader:
         self._epoch, offset = divmod(self._consumed, max(len(self.dataset), 1))
         self._epoch_start = self._consumed - offset
 
-    def _read_indexed(self) -> Iterator[_Share]:
+    def _read_indexed(self) -> Iterator[_RankSamples]:
         count = len(self.dataset)
         order: Any = range(count)
         if self._shuffle:
@@ -152,7 +152,7 @@ class MicroBatchLoader:
             if index == len(batches) - 1:
                 self._consumed = end  # with what is dropped
             self._find_epoch()
-            yield _Share(samples, len(batches[index]))
+            yield _RankSamples(samples, len(batches[index]))
 
     def _fetch(self, batches: Iterable[Iterable[object]]) -> Iterator[Samples]:
         if not (self._workers and batches):
@@ -167,12 +167,12 @@ class MicroBatchLoader:
         )
         return (parcel.samples for _, parcel in loader)
 
-    def _read_stream(self) -> Iterator[_Share]:
+    def _read_stream(self) -> Iterator[_RankSamples]:
         stream = self._stream = self._stream or self._open_stream()
         for batch in _chunks(stream, self._batch_size):
             self._consumed += len(batch)
             if self._keeps(len(batch)):
-                yield _Share(self._own(batch), len(batch))
+                yield _RankSamples(self._own(batch), len(batch))
         self._stream = None
         self._epoch += 1
         self._epoch_start = self._consumed
