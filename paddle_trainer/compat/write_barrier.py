@@ -38,17 +38,17 @@ class _WriteBarrier:
 
     def __init__(self) -> None:
         self._listeners: list[WriteListener] = []
-        self._subscriptions: contextlib.ExitStack | None = None
-        self._stays = 0
+        self._subscriptions = contextlib.ExitStack()
 
     def open(self, listener: WriteListener) -> None:
-        if self._subscriptions is None:
+        if not self._listeners:
             self._subscribe()
         self._listeners.append(listener)
 
     def close(self, listener: WriteListener) -> None:
         self._listeners.remove(listener)
-        self._unsubscribe_if_unused()
+        if not self._listeners:
+            self._subscriptions.close()
 
     @contextlib.contextmanager
     def listening(self, listener: WriteListener) -> Iterator[None]:
@@ -57,21 +57,6 @@ class _WriteBarrier:
             yield
         finally:
             self.close(listener)
-
-    @contextlib.contextmanager
-    def staying_subscribed(self) -> Iterator[None]:
-        """Subscribe at most once inside, however often listeners come and go."""
-        self._stays += 1
-        try:
-            yield
-        finally:
-            self._stays -= 1
-            self._unsubscribe_if_unused()
-
-    def _unsubscribe_if_unused(self) -> None:
-        if self._subscriptions is not None and not (self._listeners or self._stays):
-            self._subscriptions.close()
-            self._subscriptions = None
 
     def _subscribe(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 from paddle_trainer.compat.storage import bytes_of, copy_on_host, raw_bytes
 from paddle_trainer.host.limits import host_limits
@@ -20,12 +19,6 @@ from paddle_trainer.units import format_bytes
 Fetch = Callable[[Tensor], object]  # fills a flat tensor with what was stored. Dropping it frees the space.
 
 _HOST_SPARE = 0.05  # of the host's limit, left for the loader and for Python
-
-
-class Store(Protocol):
-    """Keeps copies of flat tensors off the device."""
-
-    def put(self, flat: Tensor) -> Fetch: ...
 
 
 class HostStore:
@@ -94,3 +87,6 @@ class FileStore:
             if not count:
                 raise OSError("The file of offloaded activations has been cut short.")
             left = left[count:]
+
+
+Store = HostStore | FileStore

@@ -104,20 +104,22 @@ class Recomputation:
         self._checkpoints: weakref.WeakSet[BlockCheckpoint] = weakref.WeakSet()
         self._has_graph = False
         self._has_checkpointed = False
+        self._until_pass_ends = contextlib.ExitStack()
 
     @property
     def did_nothing(self) -> bool:
         return self._has_graph and not self._has_checkpointed
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._close)
-            stack.enter_context(self._errors.unwrapping())
-            stack.enter_context(saved_tensors.nestable())
-            stack.enter_context(LAYER_CALL.subscribed(self._on_layer_call))
-            stack.enter_context(barrier.staying_subscribed())  # each guarded replay listens twice
-            yield
+    def applied(self) -> Iterator["Recomputation"]:
+        self._until_pass_ends.callback(self._close)
+        with (
+            self._until_pass_ends,
+            self._errors.unwrapping(),
+            saved_tensors.nestable(),
+            LAYER_CALL.subscribed(self._on_layer_call),
+        ):
+            yield self
 
     def _on_layer_call(self, call_layer: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
         # Upstream's recompute takes over the saved tensors of the blocks that it has.
@@ -132,6 +134,8 @@ class Recomputation:
         checkpoint = BlockCheckpoint(type(call.layer).__name__, self._errors)
         self._checkpoints.add(checkpoint)
         if objects_in(call.arguments) or provenance.obstacle_among(tree(call.layer), training=True):
+            # Each guarded replay listens twice. With this listener, the barrier subscribes only once in a pass.
+            self._until_pass_ends.enter_context(barrier.listening(lambda _: None))
             return checkpoint.run(call, GuardedReplay(call))
         return checkpoint.run(call, Replay(call))
 
@@ -140,9 +144,6 @@ class Recomputation:
             checkpoint.close()
 
 
-@contextlib.contextmanager
-def recomputing(model: Layer, count: int) -> Iterator[Recomputation]:
+def recomputing(model: Layer, count: int) -> contextlib.AbstractContextManager[Recomputation]:
     """Recompute the first `count` of the model's repeated blocks. Put it around forward and backward."""
-    recomputation = Recomputation(list(repeated_blocks(model).values())[:count])
-    with recomputation.applied():
-        yield recomputation
+    return Recomputation(list(repeated_blocks(model).values())[:count]).applied()

@@ -99,4 +99,4 @@ def _directions(width: int) -> NDArray[np.float32]:
 
 
 def _norm(values: paddle.Tensor) -> paddle.Tensor:
-    return values.square().sum().sqrt().reshape([1])
+    return paddle.linalg.norm(values.reshape([-1]), 2, axis=0, keepdim=True)

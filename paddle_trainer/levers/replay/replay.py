@@ -8,7 +8,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 
@@ -159,5 +159,5 @@ class GuardedReplay(Replay):
         with writes_undone(self._tensors):
             return super().repeat(run_all)
 
-    def _note_communication(self, *_: Any) -> None:
+    def _note_communication(self) -> None:
         self._communicates = True
