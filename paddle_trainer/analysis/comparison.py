@@ -5,7 +5,6 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -13,8 +12,7 @@ from msgspec.structs import asdict
 
 from paddle_trainer.analysis.figures import Finding, Status, Summary
 from paddle_trainer.analysis.layers import block_pattern
-from paddle_trainer.analysis.series import Buckets, StepBlock
-from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS
+from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS, StepBlock
 from paddle_trainer.analysis.summary import summarize_traces
 from paddle_trainer.trace.fingerprints import key_of
 from paddle_trainer.trace.privacy import FIRST_PRIVATE_VERSION
@@ -26,7 +24,6 @@ from paddle_trainer.units import SECOND
 FEWEST_STEADY_STEPS = 3
 # Neighbouring steps share their noise, so a run counts as this many observations however long it is.
 _BLOCKS = 10
-_STRETCHES = 1000
 _WARM_UP_SHARE = 10  # a long run's whole first tenth is left out
 _SURE = 2.576  # standard deviations, which chance exceeds once in 200 times
 
@@ -54,16 +51,17 @@ class StepSample:
 
 def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> StepSample | None:
     """Sample the steps after the warm-up, but for the one that measured the layers. Returns None for too few."""
-    steady_from = first_step + max(WARM_UP_STEPS, count // _WARM_UP_SHARE)
-    stretches = Buckets(_STRETCHES, StepBlock.absorb)
+    warm_up = max(WARM_UP_STEPS, count // _WARM_UP_SHARE)
+    steady_from, steady_steps = first_step + warm_up, max(count - warm_up, 1)
+    by_number: dict[int, StepBlock] = {}
     layer_step = None
     for record in records:
-        if isinstance(record, Step | Timing):
-            if record.step >= steady_from and record.step != layer_step:
-                stretches.add(record.step, StepBlock.of(record))
-        elif isinstance(record, Layer):
+        if isinstance(record, Layer):
             layer_step = record.step
-    blocks = _join([stretch for stretch in stretches.values() if stretch.steps and stretch.wall > 0])
+        elif isinstance(record, Step | Timing) and record.step >= steady_from and record.step != layer_step:
+            number, block = (record.step - steady_from) * _BLOCKS // steady_steps, StepBlock.of(record)
+            by_number[number] = by_number[number].absorb(block) if number in by_number else block
+    blocks = [block for block in by_number.values() if block.wall > 0]
     if len(blocks) < FEWEST_STEADY_STEPS:
         return None
     timed = [block for block in blocks if block.timed]
@@ -72,11 +70,6 @@ def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> S
         for index, phase in enumerate(PHASES):
             phases[phase] = statistics.median(block.phases[index] / block.timed for block in timed)
     return StepSample(sum(block.steps for block in blocks), [block.wall / block.steps for block in blocks], phases)
-
-
-def _join(stretches: list[StepBlock]) -> list[StepBlock]:
-    size, count = len(stretches), min(len(stretches), _BLOCKS)
-    return [reduce(StepBlock.absorb, stretches[size * n // count : size * (n + 1) // count]) for n in range(count)]
 
 
 class ComparedRun(NamedTuple):

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from paddle_trainer.analysis.figures import CallbackFigures, StageFigures, highest
 from paddle_trainer.analysis.headroom import LeastRoom
@@ -15,7 +15,7 @@ from paddle_trainer.analysis.pauses import Pauses
 from paddle_trainer.analysis.step_totals import Floors, StepTotals, peak_of
 from paddle_trainer.layout import Layout
 from paddle_trainer.trace import records
-from paddle_trainer.trace.records import AnyRecord, Header, Step, Timing
+from paddle_trainer.trace.records import STALL_SECONDS, AnyRecord, Header, Step, Timing
 from paddle_trainer.units import SECOND
 
 _BATCH = 256
@@ -88,7 +88,7 @@ class Digest:
         self.rest_before_layers: int | None = None  # tensors left by the step before they were measured
         self.saved_step: int | None = None  # of the last checkpoint
         self.notes: dict[str, str] = {}
-        self.apart: Counter[str] = Counter()  # nanoseconds
+        self.apart: Counter[str] = Counter()  # nanoseconds, by the fields of `SecondsApart`
         self.worker_floors = Floors()
         self.busy: deque[records.Busy] = deque(maxlen=_BUSY_SAMPLES)  # the latest
         self.rss_peak: int | None = None
@@ -111,6 +111,11 @@ class Digest:
         return self.argument("num_workers")
 
     @property
+    def stall_seconds(self) -> float:
+        given = self.header.arguments.get("trace_stall_seconds")
+        return given if isinstance(given, int | float) else STALL_SECONDS
+
+    @property
     def last_move(self) -> int:
         return max((move.at for move in (self.position, self.steps.last, *self.open_stages) if move), default=0)
 
@@ -126,6 +131,19 @@ class Digest:
         if self.pulse:
             return max(self.last_move, self.pulse.at)
         return self.last_move
+
+    def highest_peak(self) -> records.Peak | None:
+        """Return the highest tensor peak of any stage."""
+        peak = max(self.peaks.values(), key=lambda peak: peak.bytes, default=None)
+        training, step = self.peaks.get("train"), self.steps.highest
+        size = max(self.steps.phase_peaks)
+        if not (peak and training and step and step.peaks) or size <= peak.bytes:
+            return peak
+        # A small rise gets its record only at the stage's end. Until then only a step shows it.
+        by_phase = asdict(step.peaks)
+        phase = self.steps.phase_name(max(by_phase, key=by_phase.__getitem__))
+        parts = replace(training.parts, other=training.parts.other + size - training.bytes)
+        return replace(training, step=step.step, phase=phase, bytes=size, parts=parts, shape=step.shape)
 
     def lever_value(self, setting: str, stage: str = "train") -> int:
         """Return the last value that was chosen for a lever, or else the one that was asked for. 0 means off."""
@@ -158,7 +176,8 @@ class Digest:
         steps = self._steps
         if steps:
             self.steps.add_steps(steps)
-            self.pauses.add_steps(steps[0], steps[-1])
+            self.apart["logging"] += sum([step.log for step in steps])
+            self.pauses.add_step(steps[0])
             self._observe(
                 max([step.rss.peak for step in steps if step.rss is not None], default=None),
                 max([step.reserved.peak for step in steps if step.reserved is not None], default=None),
@@ -201,7 +220,7 @@ class Digest:
                 self._end_stage(record)
             case records.Checkpoint():
                 self.settle()
-                self.pauses.add("save", record.step, record.tensors, record.rss)
+                self.pauses.add("save", record, self.steps.last)
                 self.saved_step = record.step
                 self.apart["saving"] += record.wall
                 self._observe(peak_of(record.rss), None)
@@ -303,7 +322,7 @@ class Digest:
             return
         self.last_stage = end
         if end.stage != "train":
-            self.pauses.add("evaluation", end.step, end.tensors, end.rss)
+            self.pauses.add("evaluation", end, self.steps.last)
         if end.stage == "train" and end.tensors and not self.failure:
             self.tensors_kept = end.tensors.end
         self.workers_peak = highest(self.workers_peak, end.workers_peak)

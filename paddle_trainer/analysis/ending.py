@@ -2,29 +2,17 @@
 
 import time
 from itertools import takewhile
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import Place, Status
-from paddle_trainer.analysis.halts import stall_seconds
+from paddle_trainer.analysis.figures import Ending, Place, Status
 from paddle_trainer.analysis.stuck import stuck_frames
 from paddle_trainer.analysis.wording import Message, say
 from paddle_trainer.host.processes import is_running
 from paddle_trainer.trace.frames import is_plumbing
 from paddle_trainer.trace.records import Frame, Stacks, Stall
 from paddle_trainer.units import SECOND
-
-
-class Ending(NamedTuple):
-    """How a rank ended, or that it still runs."""
-
-    status: Status
-    doubt: str | None = None
-    error: str | None = None
-    exit_status: int | None = None
-    signal: str | None = None
 
 
 def find_ending(digest: Digest) -> Ending:
@@ -36,29 +24,33 @@ def find_ending(digest: Digest) -> Ending:
     if exited and exited.status:
         return _failed(exited.error or "SystemExit", exit_status, is_out_of_memory=exited.is_out_of_memory)
     if "trace" in digest.notes:
-        return Ending("running", say(Message("doubt.trace_stopped", reason=digest.notes["trace"])))
+        return _in_doubt(Message("doubt.trace_stopped", reason=digest.notes["trace"]))
     if exited or (digest.last_stage and not digest.open_stages):
-        return Ending("finished")
+        return Ending(status="finished")
     return _ending_without_a_record(digest)
 
 
 def _failed(error: str, exit_status: int | None, *, is_out_of_memory: bool) -> Ending:
-    return Ending("out_of_memory" if is_out_of_memory else "failed", error=error, exit_status=exit_status)
+    return Ending(status="out_of_memory" if is_out_of_memory else "failed", error=error, exit_status=exit_status)
+
+
+def _in_doubt(reason: Message) -> Ending:
+    return Ending(status="running", status_doubt=say(reason))
 
 
 def _ending_without_a_record(digest: Digest) -> Ending:
     stacks, running = digest.stacks, is_running(digest.header.process)
     if stacks and (stacks.crash or (stacks.signal and not running)):
         if _was_an_idle_worker(stacks):
-            return Ending("finished")
-        return Ending("killed", signal=stacks.signal)
+            return Ending(status="finished")
+        return Ending(status="killed", signal=stacks.signal)
     if running is None:
         # However long the silence, a mount that has not been synced, or an old copy, would look the same.
         silence = max(_now(digest) - digest.last_sign_of_life, 0)
-        return Ending("running", say(Message("doubt.other_host", host=digest.header.process.host, silence=silence)))
+        return _in_doubt(Message("doubt.other_host", host=digest.header.process.host, silence=silence))
     if running:
-        return Ending("running")
-    return Ending("killed")
+        return Ending(status="running")
+    return Ending(status="killed")
 
 
 def _now(digest: Digest) -> int:
@@ -73,14 +65,14 @@ def _was_an_idle_worker(stacks: Stacks) -> bool:
     return stacks.signal == "SIGTERM" and is_a_child and all(is_plumbing(frame.file) for frame in inside)
 
 
-def open_stall(digest: Digest, status: Status, doubt: str | None) -> Stall | None:
+def open_stall(digest: Digest, ending: Ending) -> Stall | None:
     """Return the stall that has not ended. It lasts until now or, if that is uncertain, as long as the trace shows."""
     stall = digest.stalls.open or _stall_in_side_file(digest)
-    if stall is None or status == "finished" or (digest.steps.last and digest.steps.last.at > stall.at):
+    if stall is None or ending.status == "finished" or (digest.steps.last and digest.steps.last.at > stall.at):
         return None
     if digest.failure:
         return stall
-    if status == "running" and not doubt:
+    if ending.status == "running" and not ending.status_doubt:
         return replace(stall, at=max(stall.at, _now(digest)))
     return replace(stall, at=max(stall.at, digest.last_sign_of_life))
 
@@ -92,7 +84,7 @@ def _stall_in_side_file(digest: Digest) -> Stall | None:
         return None
     place, since = _last_position(digest), digest.last_move
     return Stall(
-        at=since + round(stall_seconds(digest.header) * SECOND),
+        at=since + round(digest.stall_seconds * SECOND),
         since=since,
         stage=place.stage,
         step=place.step,

@@ -27,7 +27,7 @@ class Place(Struct, kw_only=True, frozen=True):
     stack: list[Frame] = []  # of a stall or a crash, innermost first
 
 
-class HighestPeak(Struct, kw_only=True, frozen=True):
+class HighestPeak(Struct, kw_only=True):
     """Each counter's peak. The place and the batch are those of the tensors': the others may lie elsewhere."""
 
     tensor_bytes: int | None = None
@@ -67,11 +67,11 @@ class PhaseSeconds(Struct, kw_only=True, frozen=True):
 class SecondsApart(Struct, kw_only=True, frozen=True):
     """Time inside `train` that is no part of any step, and callbacks' time."""
 
-    evaluation: float
-    saving: float
-    logging: float
-    loading: float = 0  # checkpoints
-    callbacks: float = 0  # those in steps, so it is part of their `other`
+    evaluation: float = 0.0
+    saving: float = 0.0
+    logging: float = 0.0
+    loading: float = 0.0  # checkpoints
+    callbacks: float = 0.0  # those in steps, so it is part of their `other`
 
 
 class Offloaded(Struct, kw_only=True, frozen=True):
@@ -82,7 +82,7 @@ class Offloaded(Struct, kw_only=True, frozen=True):
     seconds: float = 0
 
 
-class StepFigures(Struct, kw_only=True, frozen=True):
+class StepFigures(Struct, kw_only=True):
     """The steps of this run alone: after a resume, `first` is above 1."""
 
     count: int = 0
@@ -189,14 +189,19 @@ class Finding(Struct, kw_only=True, frozen=True, omit_defaults=True):
     evidence: dict[str, Evidence] = {}  # the message's figures, for programs
 
 
-class Outcome(Struct, kw_only=True, frozen=True):
-    """The figures that both a rank and a whole run have."""
+class Ending(Struct, kw_only=True, frozen=True):
+    """How a rank ended, or that it still runs."""
 
     status: Status
-    status_doubt: str | None  # why the status is only a guess, if it is
-    error: str | None  # the class of the exception that ended it
+    status_doubt: str | None = None  # why the status is only a guess, if it is
+    error: str | None = None  # the class of the exception that ended it
     exit_status: int | None = None  # if the process gave one other than 0
     signal: str | None = None  # that killed it, such as "SIGTERM"
+
+
+class Outcome(Ending, kw_only=True, frozen=True):
+    """The figures that both a rank and a whole run have."""
+
     last: Place
     peak: HighestPeak
     breakdown: Parts | None
@@ -282,7 +287,7 @@ class Summary(Outcome, kw_only=True, frozen=True):
         return [device, *host]
 
 
-def largest_part(parts: Parts | Breakdown) -> str:
+def largest_part(parts: Breakdown) -> str:
     sizes: dict[str, int] = asdict(parts)
     return max(sizes, key=sizes.__getitem__)
 

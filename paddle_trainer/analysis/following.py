@@ -46,9 +46,8 @@ class FollowedRank:
     def memory_now(self) -> int | None:
         if self.digest.pulse and not self.is_on_device:
             return self.digest.pulse.rss
-        if not self._recent:
-            return None
-        usage = self._usage(self._recent[-1])
+        step = self.digest.steps.last
+        usage = step and self._usage(step)
         return usage.end if usage else None
 
     def memory_over_time(self) -> list[int]:

@@ -5,11 +5,13 @@ Either way it has started a collective that the stuck rank has not, so the stuck
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.ranks import RankState
 from paddle_trainer.analysis.stuck import activity_of, collective_of, is_in_pipeline, is_making_a_batch, stuck_line
-from paddle_trainer.trace.records import DEVICE_READ, STALL_SECONDS, WORK, Header, Stall
+from paddle_trainer.trace.records import DEVICE_READ, WORK, Header, Stall
 from paddle_trainer.units import SECOND
 
 _TIMES_FOR_LONG_WORK, _ENOUGH_FOR_LONG_WORK = 60, 1800  # seconds
@@ -17,12 +19,6 @@ _LONGEST_WAIT = 10**6  # seconds
 # With micro-batches, or several losses, forward and backward take turns. So neither comes before the other.
 _IN_A_PASS = ("forward", "backward", "forward_backward")
 _DURING_PASS, _AFTER_PASS, _IN_OPTIMIZER = range(3)
-
-
-def stall_seconds(header: Header) -> float:
-    """Return the run's `trace_stall_seconds`, or else the default."""
-    given = header.arguments.get("trace_stall_seconds")
-    return given if isinstance(given, int | float) else STALL_SECONDS
 
 
 def short_wait(seconds: float) -> int:
@@ -40,17 +36,15 @@ class _Progress(NamedTuple):
     passes_begun: int  # since the last of those
 
 
-class Halt(NamedTuple):
-    """One rank's stall, in terms that compare with the other ranks'."""
+@dataclass(frozen=True, kw_only=True)
+class StalledRank(RankState):
+    """A rank that stands still, or once did, in terms that compare with the other ranks'."""
 
-    rank: int
     stall: Stall
     activity: str
     collective: str | None
-    is_on_device: bool
     is_stuck_by_itself: bool
     progress: _Progress
-    place_in_pass: int
     is_in_pipeline: bool
 
     @property
@@ -69,22 +63,14 @@ def is_stuck_by_itself(stall: Stall, header: Header) -> bool:
     return activity_of(stall, header) == WORK and collective_of(stall) is None and bool(stall.threads)
 
 
-def halt_of(stall: Stall | None, digest: Digest) -> Halt | None:
-    if stall is None:
-        return None
-    header = digest.header
-    progress, collective = _progress(stall, digest), None
-    if header.world_size > 1:
-        collective = collective_of(stall)
-    return Halt(
-        rank=header.rank,
+def stalled_rank(rank: RankState, stall: Stall, digest: Digest) -> StalledRank:
+    return StalledRank(
+        **vars(rank),
         stall=stall,
-        activity=activity_of(stall, header),
-        collective=collective,
-        is_on_device=header.device != "cpu",
-        is_stuck_by_itself=is_stuck_by_itself(stall, header),
-        progress=progress,
-        place_in_pass=_place_in_pass(stall.phase, progress),
+        activity=activity_of(stall, digest.header),
+        collective=collective_of(stall) if rank.world_size > 1 else None,
+        is_stuck_by_itself=is_stuck_by_itself(stall, digest.header),
+        progress=_progress(stall, digest),
         is_in_pipeline=digest.layout.pipeline_degree > 1 or is_in_pipeline(stall),
     )
 
@@ -102,31 +88,23 @@ def _progress(stall: Stall, digest: Digest) -> _Progress:
     return _Progress(finished, 0)
 
 
-def _place_in_pass(phase: str, progress: _Progress) -> int:
-    if phase in _IN_A_PASS or not progress.passes_begun:
+def _place_in_pass(rank: StalledRank) -> int:
+    if rank.stall.phase in _IN_A_PASS or not rank.progress.passes_begun:
         return _DURING_PASS
-    if phase == "optimizer":
+    if rank.stall.phase == "optimizer":
         return _IN_OPTIMIZER
     return _AFTER_PASS
 
 
-def stuck_by_themselves(halts: list[Halt]) -> list[Halt]:
-    """Return the hindmost group of ranks that wait for no other."""
-    stuck = [halt for halt in halts if halt.is_stuck_by_itself]
-    if not stuck:
-        return []
-    return suspects(stuck)[0]
-
-
-def suspects(halts: list[Halt]) -> list[list[Halt]]:
+def suspects(ranks: list[StalledRank]) -> list[list[StalledRank]]:
     """Group the hindmost ranks by their line, the smallest group first. More than one group leaves the blame open."""
-    places: list[tuple[int, ...]] = [(*halt.progress, halt.stall.step, halt.place_in_pass) for halt in halts]
-    if any(halt.is_in_pipeline for halt in halts):  # within a step, a later stage waits before it has begun
-        places = [(halt.progress.finished_steps,) for halt in halts]
+    places: list[tuple[int, ...]] = [(*rank.progress, rank.stall.step, _place_in_pass(rank)) for rank in ranks]
+    if any(rank.is_in_pipeline for rank in ranks):  # within a step, a later stage waits before it has begun
+        places = [(rank.progress.finished_steps,) for rank in ranks]
     least = min(places)
-    hindmost = [halt for halt, place in zip(halts, places, strict=True) if place == least]
-    not_waiting = [halt for halt in hindmost if not halt.is_seen_waiting]
-    groups: defaultdict[object, list[Halt]] = defaultdict(list)
-    for halt in not_waiting or hindmost:
-        groups[halt.collective, stuck_line(halt.stall)].append(halt)
+    hindmost = [rank for rank, place in zip(ranks, places, strict=True) if place == least]
+    not_waiting = [rank for rank in hindmost if not rank.is_seen_waiting]
+    groups: defaultdict[object, list[StalledRank]] = defaultdict(list)
+    for rank in not_waiting or hindmost:
+        groups[rank.collective, stuck_line(rank.stall)].append(rank)
     return sorted(groups.values(), key=len)

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from paddle_trainer.trace.records import Step, Usage
+from paddle_trainer.trace.records import Checkpoint, StageEnd, Step
 
 Levels = dict[str, int]  # "tensors" and "process"
 _MOST_PAUSES = 8
@@ -36,21 +36,20 @@ class Pauses:
         self.by_kind: dict[str, deque[Pause]] = {kind: deque(maxlen=_MOST_PAUSES) for kind in ("evaluation", "save")}
         self.epoch_steps: int | None = None  # of the last whole epoch
         self._epoch_ended: int | None = None
-        self._last: Step | None = None
 
     def end_epoch(self, step: int) -> None:
         if self._epoch_ended is not None and step > self._epoch_ended:
             self.epoch_steps = step - self._epoch_ended
         self._epoch_ended = step
 
-    def add_steps(self, first: Step, last: Step) -> None:
-        self._last = last
+    def add_step(self, step: Step) -> None:
         for pauses in self.by_kind.values():
             if pauses and pauses[-1].after is None:
-                pauses[-1].after = _levels_after(first)
+                pauses[-1].after = _levels_after(step)
 
-    def add(self, kind: str, step: int, tensors: Usage | None, rss: Usage | None) -> None:
-        pauses, last = self.by_kind[kind], self._last
+    def add(self, kind: str, record: StageEnd | Checkpoint, last: Step | None) -> None:
+        """Add a pause that came after the `last` step."""
+        pauses, tensors, rss = self.by_kind[kind], record.tensors, record.rss
         at_end = {name: usage.end for name, usage in (("tensors", tensors), ("process", rss)) if usage}
         if tensors and last:
             at_end["tensors"] -= last.new_state
@@ -60,4 +59,4 @@ class Pauses:
             before = _levels_after(last)
         else:
             before = at_end
-        pauses.append(Pause(step, before, at_end))
+        pauses.append(Pause(record.step, before, at_end))

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.ending import open_stall
+from paddle_trainer.analysis.digest import Digest, StallTotals
 from paddle_trainer.analysis.figures import RankSummary
-from paddle_trainer.analysis.halts import Halt, halt_of, long_wait, short_wait, stall_seconds
 from paddle_trainer.analysis.step_totals import Times
 from paddle_trainer.analysis.stuck import collective_in
 from paddle_trainer.trace.records import PULSE_SECONDS, Busy
@@ -38,15 +36,11 @@ class RankState:
     steady: Times  # of the steps after the warm-up
     busy: list[Busy]
     failure_order: FailureOrder
-    halt: Halt | None  # that has not ended, as of now or of the rank's death
-    longest_past_halt: Halt | None
-    past_halts: int
-    time_in_past_halts: int
+    stalls: StallTotals
+    stall_seconds: float
     idle: int  # from its last move to its last sign of life
     last_batch: int | None  # the step that had a loader's last batch, or will have
     is_at_rest: bool  # it has evaluated, saved or ended an epoch since its last step
-    long_wait: int  # which such work is given
-    patience: int  # after which it recorded its stall, or would at the soonest
 
     @property
     def number(self) -> int:
@@ -75,26 +69,17 @@ class RankState:
 
 
 def rank_state(digest: Digest, rank: RankSummary) -> RankState:
-    stalls, seconds = digest.stalls, stall_seconds(digest.header)
-    stall = open_stall(digest, rank.status, rank.status_doubt)
-    patience = short_wait(seconds)
-    if stalls.open and not digest.failure:
-        patience = stalls.open.at - stalls.open.since
     return RankState(
         summary=rank,
         world_size=digest.header.world_size,
         steady=digest.steps.steady,
         busy=list(digest.busy),
         failure_order=_failure_order(digest, rank),
-        halt=halt_of(stall, digest),
-        longest_past_halt=halt_of(stalls.longest, digest),
-        past_halts=stalls.count,
-        time_in_past_halts=stalls.time,
+        stalls=digest.stalls,
+        stall_seconds=digest.stall_seconds,
         idle=digest.last_sign_of_life - digest.last_move,
         last_batch=digest.exhausted_after or rank.steps.planned_last,
         is_at_rest=_is_at_rest(digest, rank),
-        long_wait=long_wait(seconds),
-        patience=patience,
     )
 
 

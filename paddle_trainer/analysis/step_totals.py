@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from dataclasses import dataclass
 
 from msgspec.structs import astuple
 
@@ -11,7 +11,6 @@ from paddle_trainer.trace.records import Phases, Step, Timing, Usage
 
 _MOST_POINTS = 128
 PHASES = Phases.__struct_fields__
-_FORWARD = PHASES.index("forward")
 _FEW_LENGTHS = 2
 WARM_UP_STEPS = 3  # they fill caches, make the optimizer's state and measure the layers
 
@@ -105,6 +104,39 @@ class Times:
         return {phase: spent / max(self.timed_steps, 1) for phase, spent in zip(PHASES, self.by_phase, strict=True)}
 
 
+@dataclass(slots=True)
+class StepBlock:
+    """The times of neighbouring steps. On an accelerator, fewer steps may have phase times than have a wall time."""
+
+    first: int
+    last: int
+    phases: list[int]
+    timed: int = 0  # steps that `phases` sums
+    steps: int = 0  # that `wall` sums
+    wall: int = 0
+    slowest: int = 0
+
+    @classmethod
+    def of(cls, record: Step | Timing) -> "StepBlock":
+        if record.times:
+            block = cls(record.step, record.step, list(astuple(record.times)), timed=1)
+        else:
+            block = cls(record.step, record.step, [0] * len(PHASES))
+        wall = step_wall(record) if isinstance(record, Step) else None
+        if wall is not None:
+            block.steps, block.wall, block.slowest = 1, wall, wall
+        return block
+
+    def absorb(self, other: "StepBlock") -> "StepBlock":
+        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
+        self.steps += other.steps
+        self.wall += other.wall
+        self.slowest = max(self.slowest, other.slowest)
+        self.timed += other.timed
+        self.phases = [ours + theirs for ours, theirs in zip(self.phases, other.phases, strict=True)]
+        return self
+
+
 class StepTotals:
     """Sums, peaks and floors over all of a rank's steps."""
 
@@ -114,16 +146,14 @@ class StepTotals:
         self.highest: Step | None = None  # the first to reach the highest tensor peak
         self.warm_up, self.steady = Times(), Times()
         self.phase_peaks = [0] * len(PHASES)
-        self.tensor_floors, self.rss_floors = Floors(), Floors()
+        self.tensor_floors, self.rss_floors, self.peak_floors = Floors(), Floors(), Floors()
         self.time_floors = {phase: Floors() for phase in PHASES}
         self.work_floors = Floors()
         self.input_floors = Floors()  # the elements of a step's largest batch
-        self.need_floors = Floors()  # tensors at a step's peak, above what the step before left
-        self.log = self.retries = self.samples = 0
+        self.retries = self.samples = 0
         self.tokens = self.inspected_tokens = self.padding = self.overhang = self.inspected_steps = 0
         self.merged = False
         self._lengths: set[int] = set()  # of batches, until it is plain that they vary
-        self._lowest_forward_peak = 0
 
     @property
     def count(self) -> int:
@@ -154,11 +184,6 @@ class StepTotals:
     def has_many_lengths(self) -> bool:
         return len(self._lengths) > _FEW_LENGTHS
 
-    @property
-    def peak_spread(self) -> int:
-        """How much more the largest steady step needed than the smallest."""
-        return self.phase_peak("forward") - self._lowest_forward_peak
-
     def phase_peak(self, phase: str) -> int:
         return self.phase_peaks[PHASES.index(phase)]
 
@@ -170,15 +195,12 @@ class StepTotals:
 
     def add_steps(self, steps: Sequence[Step]) -> None:
         early = WARM_UP_STEPS - self.warm_up.steps
-        self._add_needs([self.last, *steps][early:])
         self.first, self.last = self.first or steps[0], steps[-1]
         self.warm_up.add_steps(steps[:early])
         self.steady.add_steps(steps[early:])
         self._add_floors(steps[early:])
-        self._add_peaks(steps[:early], steady=False)
-        self._add_peaks(steps[early:], steady=True)
+        self._add_peaks(steps)
         self._add_tokens(steps)
-        self.log += sum([step.log for step in steps])
         self.samples += sum([step.samples for step in steps])
         self.retries += sum([step.retries for step in steps])
         self.merged |= steps[-1].merged
@@ -203,6 +225,7 @@ class StepTotals:
     def _add_floors(self, steps: Sequence[Step]) -> None:
         numbers = [step.step for step in steps]
         self.tensor_floors.extend(numbers, [step.live - step.new_state for step in steps if step.live is not None])
+        self.peak_floors.extend(numbers, [max(astuple(step.peaks)) for step in steps if step.peaks is not None])
         self.rss_floors.extend(numbers, [step.rss.end for step in steps if step.rss is not None])
         self._add_time_floors([(step.step, step.times) for step in steps if step.times is not None])
         # Attention takes time in proportion to the tokens times the length of a row.
@@ -210,43 +233,26 @@ class StepTotals:
         self.work_floors.extend(numbers, work)
         self.input_floors.extend(numbers, [math.prod(step.shape) for step in steps if step.shape])
 
-    def _add_needs(self, steps: Sequence[Step | None]) -> None:
-        """Add what each step needed above what the one before left. The first is there only for that."""
-        numbers, needs = [], []
-        for before, step in pairwise(steps):
-            if before and step and step.peaks and before.live is not None:
-                numbers.append(step.step)
-                needs.append(max(astuple(step.peaks)) - before.live)
-        self.need_floors.extend(numbers, needs)
-
     def _add_time_floors(self, timed: list[tuple[int, Phases]]) -> None:
         if timed:
             numbers, times = zip(*timed, strict=True)
             for floors, column in zip(self.time_floors.values(), _columns(times), strict=True):
                 floors.extend(numbers, column)
 
-    def _add_peaks(self, steps: Sequence[Step], *, steady: bool) -> None:
-        columns = _columns([step.peaks for step in steps if step.peaks is not None])
-        if not columns:
+    def _add_peaks(self, steps: Sequence[Step]) -> None:
+        peaks = list(map(max, _columns([step.peaks for step in steps if step.peaks is not None])))
+        if not peaks:
             return
-        peaks = list(map(max, columns))
-        if steady:
-            lowest = min(columns[_FORWARD])
-            self._lowest_forward_peak = min(self._lowest_forward_peak or lowest, lowest)
-        highest = max(peaks)
-        if highest > max(self.phase_peaks):
-            self.highest = next(step for step in steps if step.peaks is not None and highest in astuple(step.peaks))
+        if max(peaks) > max(self.phase_peaks):
+            self.highest = max(steps, key=lambda step: step_peak(step) or 0)
         self.phase_peaks = list(map(max, self.phase_peaks, peaks))
 
     def _add_tokens(self, steps: Sequence[Step]) -> None:
-        tokens = sum([step.tokens or 0 for step in steps])
-        padding = [step.padding for step in steps if step.padding is not None]
-        self.tokens += tokens
-        if tokens and len(self._lengths) <= _FEW_LENGTHS:
-            self._lengths |= {step.shape[-1] for step in steps if step.shape}
-        if len(padding) < len(steps):
-            tokens = sum([step.tokens or 0 for step in steps if step.padding is not None])
-        self.inspected_tokens += tokens
-        self.inspected_steps += len(padding)
-        self.padding += sum(padding)
-        self.overhang += sum([step.overhang for step in steps])
+        inspected = [step for step in steps if step.padding is not None]
+        self.tokens += sum([step.tokens or 0 for step in steps])
+        self.inspected_steps += len(inspected)
+        self.inspected_tokens += sum([step.tokens or 0 for step in inspected])
+        self.padding += sum([step.padding or 0 for step in inspected])
+        self.overhang += sum([step.overhang for step in inspected])
+        if not self.has_many_lengths:
+            self._lengths |= {step.shape[-1] for step in steps if step.tokens and step.shape}

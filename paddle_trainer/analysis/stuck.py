@@ -142,11 +142,3 @@ def stuck_frames(stall: Stall) -> list[Frame]:
 
 def stuck_line(stall: Stall) -> Frame | None:
     return scripts_line(stuck_frames(stall))
-
-
-def other_line_with_gil(stall: Stall) -> Frame | None:
-    """Return another thread's line that may have held the GIL, in place of the stuck one."""
-    if waits_for_loader(stall):
-        return None
-    lines = (scripts_line(stack.frames) for stack in (*stall.threads[:1], *_fetching(stall.threads[1:])))
-    return next((line for line in lines if line and line != stuck_line(stall)), None)

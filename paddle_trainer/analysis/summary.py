@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.ending import find_ending, last_place, open_stall
 from paddle_trainer.analysis.figures import (
+    Ending,
     HighestPeak,
     Offloaded,
     Outcome,
@@ -23,6 +24,7 @@ from paddle_trainer.analysis.figures import (
 from paddle_trainer.analysis.findings import diagnose_rank, diagnose_run, gravity
 from paddle_trainer.analysis.findings.diagnosis import Diagnosis, word_finding
 from paddle_trainer.analysis.findings.stalls import diagnose_stall
+from paddle_trainer.analysis.halts import StalledRank, stalled_rank
 from paddle_trainer.analysis.layers import group_lines, layer_figures
 from paddle_trainer.analysis.ranks import RankState, rank_state
 from paddle_trainer.analysis.step_totals import PHASES
@@ -34,7 +36,7 @@ from paddle_trainer.trace.records import EXACT, OWN_CODE, Model, ModelPart, Peak
 from paddle_trainer.units import SECOND
 
 _MOST_RANKS = 1_000_000
-_OF_THE_ENDING = ("status", "status_doubt", "error", "exit_status", "signal", "last")
+_OF_THE_ENDING = (*Ending.__struct_fields__, "last")
 
 
 def summarize(path: str | os.PathLike[str]) -> Summary:
@@ -63,12 +65,18 @@ def _read_digest(trace: Trace) -> Digest:
 def merge(digests: Iterable[Digest]) -> Summary:
     """Merge the ranks of a run. Only two digests are alive at a time: the one being read, and the fullest so far."""
     ranks: list[RankState] = []
+    past_stalls: list[StalledRank] = []
     diagnoses: dict[int, list[Diagnosis]] = {}
     stages: dict[int, ModelPart] = {}
     fullest = fullest_digest = None
     for digest in digests:
         rank = summarize_rank(digest)
-        ranks.append(rank_state(digest, rank))
+        state, stall = rank_state(digest, rank), open_stall(digest, rank)
+        if digest.stalls.longest:
+            past_stalls.append(stalled_rank(state, digest.stalls.longest, digest))
+        if stall:
+            state = stalled_rank(state, stall, digest)
+        ranks.append(state)
         diagnoses[rank.rank] = diagnose_rank(digest, rank)
         if digest.header.model.part:
             stages[digest.header.model.part.stage] = digest.header.model.part
@@ -77,7 +85,7 @@ def merge(digests: Iterable[Digest]) -> Summary:
     if fullest is None or fullest_digest is None:
         raise TraceError("There is no trace to summarize")
     model = _whole_model(fullest_digest.header.model, list(stages.values()))
-    return _assemble(ranks, diagnoses, fullest, fullest_digest, model)
+    return _assemble(ranks, past_stalls, diagnoses, fullest, fullest_digest, model)
 
 
 def _height(rank: RankSummary) -> tuple[int, int]:
@@ -96,12 +104,17 @@ def _whole_model(model: Model, stages: list[ModelPart]) -> Model:
 
 
 def _assemble(
-    ranks: list[RankState], by_rank: dict[int, list[Diagnosis]], fullest: RankSummary, digest: Digest, model: Model
+    ranks: list[RankState],
+    past_stalls: list[StalledRank],
+    by_rank: dict[int, list[Diagnosis]],
+    fullest: RankSummary,
+    digest: Digest,
+    model: Model,
 ) -> Summary:
     header, summaries = digest.header, [rank.summary for rank in ranks]
     in_order_of_failure = sorted(ranks, key=lambda rank: rank.failure_order)
     failed = next((rank.summary for rank in in_order_of_failure if rank.has_failed), None)
-    stall = diagnose_stall(in_order_of_failure)
+    stall = diagnose_stall(in_order_of_failure, past_stalls)
     ending = failed or _still_running(summaries, stall) or fullest
     diagnoses = diagnose_run(ranks, by_rank, digest, ending.rank)
     if stall:
@@ -158,62 +171,25 @@ def summarize_rank(digest: Digest) -> RankSummary:
     digest.settle()
     if digest.open_stages and digest.pulse and digest.pulse.limit:
         digest.room.observe_under(digest.pulse.limit, digest.pulse.rss)
-    header, ending, peak = digest.header, find_ending(digest), _highest_peak(digest)
-    stall = open_stall(digest, ending.status, ending.doubt)
+    header, ending, peak = digest.header, find_ending(digest), digest.highest_peak()
+    stall = open_stall(digest, ending)
     stalled = _stalled_time(digest, stall)
     return RankSummary(
+        **asdict(ending),
         rank=header.rank,
         host=header.process.host,
         device=header.device,
-        status=ending.status,
-        status_doubt=ending.doubt,
-        error=ending.error,
-        exit_status=ending.exit_status,
-        signal=ending.signal,
         last=last_place(digest, ending.status, stall),
         peak=_peak_figures(digest, peak),
         breakdown=Parts(**asdict(peak.parts)) if peak else None,
         time=_phase_seconds(digest, stalled),
-        time_apart=SecondsApart(
-            evaluation=digest.apart["evaluation"] / SECOND,
-            saving=digest.apart["saving"] / SECOND,
-            logging=digest.steps.log / SECOND,
-            loading=digest.apart["loading"] / SECOND,
-            callbacks=digest.apart["callbacks"] / SECOND,
-        ),
+        time_apart=SecondsApart(**{name: time / SECOND for name, time in digest.apart.items()}),
         offload=Offloaded(
             activation_bytes=digest.most_offloaded.activations, seconds=digest.most_offloaded.wall / SECOND
         ),
         steps=_step_figures(digest, sum(stalled.values())),
         stages=dict(digest.stages),
         headroom=digest.room.headroom(),
-    )
-
-
-def _highest_peak(digest: Digest) -> Peak | None:
-    peaks = dict(digest.peaks)
-    if "train" in peaks:
-        peaks["train"] = _training_peak(digest, peaks["train"])
-    return max(peaks.values(), key=lambda peak: peak.bytes, default=None)
-
-
-def _training_peak(digest: Digest, recorded: Peak) -> Peak:
-    """Catch up with a small rise, which gets its record only at the stage's end. Until then only a step shows it."""
-    step = digest.steps.highest
-    if step is None or step.peaks is None:
-        return recorded
-    by_phase = asdict(step.peaks)
-    phase = max(by_phase, key=by_phase.__getitem__)
-    rise = by_phase[phase] - recorded.bytes
-    if rise <= 0:
-        return recorded
-    return replace(
-        recorded,
-        step=step.step,
-        phase=digest.steps.phase_name(phase),
-        bytes=by_phase[phase],
-        parts=replace(recorded.parts, other=recorded.parts.other + rise),
-        shape=step.shape,
     )
 
 
@@ -226,11 +202,10 @@ def _peak_figures(digest: Digest, peak: Peak | None) -> HighestPeak:
         tensors_exact=sources.get("tensors") == EXACT,
         rss_exact=sources.get("process") == EXACT,
     )
-    if peak is None:
-        return figures
-    return replace(
-        figures, tensor_bytes=peak.bytes, stage=peak.stage, step=peak.step, phase=peak.phase, batch_shape=peak.shape
-    )
+    if peak:
+        figures.tensor_bytes, figures.batch_shape = peak.bytes, peak.shape
+        figures.stage, figures.step, figures.phase = peak.stage, peak.step, peak.phase
+    return figures
 
 
 def _rss_peak(digest: Digest) -> int | None:
@@ -275,17 +250,17 @@ def _step_figures(digest: Digest, stalled: int) -> StepFigures:
         allocator_retries=max(digest.retries, totals.retries),
     )
     if digest.schedule:
-        figures = replace(figures, planned_last=digest.schedule.last_step)
+        figures.planned_last = digest.schedule.last_step
     if "train" in digest.choices:
-        figures = replace(figures, micro_batch_size=digest.choices["train"].size)
+        figures.micro_batch_size = digest.choices["train"].size
     if totals.first and totals.last:
-        seconds = totals.wall / totals.count / SECOND
-        figures = replace(figures, first=totals.first.step, last=totals.last.step, seconds_per_step=seconds)
+        figures.first, figures.last = totals.first.step, totals.last.step
+        figures.seconds_per_step = totals.wall / totals.count / SECOND
     if steady.steps:
-        figures = replace(figures, steady_seconds_per_step=steady.wall / steady.steps / SECOND)
+        figures.steady_seconds_per_step = steady.wall / steady.steps / SECOND
     if totals.wall and totals.tokens:
         tokens = totals.tokens * (1 - (totals.padding_share or 0))
-        figures = replace(figures, tokens_per_second=tokens * SECOND / (totals.wall + stalled))
+        figures.tokens_per_second = tokens * SECOND / (totals.wall + stalled)
     if totals.wall and totals.samples:
-        figures = replace(figures, samples_per_second=totals.samples * SECOND / (totals.wall + stalled))
+        figures.samples_per_second = totals.samples * SECOND / (totals.wall + stalled)
     return figures

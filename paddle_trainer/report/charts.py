@@ -1,18 +1,14 @@
 """Gives the figures of the page's charts, as plain data. page.js draws them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from paddle_trainer.analysis.digest import chosen_values
 from paddle_trainer.analysis.figures import LayerFigures, RankSummary, Summary
 from paddle_trainer.analysis.layers import block_pattern, group_layers
-from paddle_trainer.analysis.series import ChartEvent, Curve, Point, Series, StepBlock
-from paddle_trainer.analysis.step_totals import PHASES
-from paddle_trainer.analysis.wording import count_of
+from paddle_trainer.analysis.step_totals import PHASES, StepBlock
 from paddle_trainer.analysis.wording.phrases import describe_place
-from paddle_trainer.report.sentences import listed
+from paddle_trainer.report.series import ChartMark, Curve, Point, Series
 from paddle_trainer.trace.reader import Trace
-from paddle_trainer.trace.records import Checkpoint, MicroBatch, Stall
 from paddle_trainer.units import GIB, KIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
 
 Data = dict[str, object]
@@ -23,24 +19,11 @@ _BYTE_UNITS = {"KiB": KIB, "MiB": MIB, "GiB": GIB}
 _CLOCK_UNITS = {"s": SECOND, "min": 60 * SECOND, "h": 3600 * SECOND}
 _STEP_UNITS = {"ms": MILLISECOND, "s": SECOND}
 _LONGEST_LABEL = 120
-_REASONS = {
-    "out_of_memory": "after an OOM",
-    "grown": "to try a larger size",
-    "budget": "for the budget",
-    "refused": "after a setting was refused",
-}
 
 
 class _Unit(NamedTuple):
     name: str
     size: int
-
-
-class _Mark(NamedTuple):
-    kind: str
-    start: int
-    end: int
-    text: str
 
 
 def chart_data(summary: Summary, traces: list[Trace]) -> Data:
@@ -71,15 +54,19 @@ def _unit(units: dict[str, int], largest: float) -> _Unit:
 
 
 def memory_chart(series: Series, rank: RankSummary, clock: int, has_stalled: bool) -> Data:
-    tensors = {"peak": series.peaks, "live": series.live, "reserved": series.reserved}
-    host = {"resident": series.rss, "workers": series.workers}
+    curves, marks = series.curves, series.marks()
+    tensors = {"peak": curves["tensors_peak"], "live": curves["tensors_live"], "reserved": curves["reserved"]}
+    host = {"resident": curves["process"], "workers": curves["workers"]}
     panels = {
-        "tensors": _panel(tensors, series.device_ceiling, series.highest, clock),
-        "process": _panel(host, series.host_ceiling, None, clock),
+        "tensors": _panel(tensors, curves["device_limit"], series.highest, clock),
+        "process": _panel(host, curves["process_limit"], None, clock),
     }
+    if rank.status == "killed":
+        place = describe_place(rank.last.stage, rank.last.step, rank.last.phase)
+        marks.append(ChartMark("failure", series.end, series.end, f"Killed {place}"))
     return {
         "end": series.end / clock,
-        "thinned": series.peaks.is_thinned or series.rss.is_thinned,
+        "thinned": tensors["peak"].is_thinned or host["resident"].is_thinned,
         "panels": {name: panel for name, panel in panels.items() if panel},
         "spans": [
             {
@@ -91,46 +78,10 @@ def memory_chart(series: Series, rank: RankSummary, clock: int, has_stalled: boo
         ],
         "marks": [
             {"kind": kind, "start": round(start / clock, 7), "end": round(end / clock, 7), "text": text}
-            for kind, start, end, text in _marks(series, rank)
+            for kind, start, end, text in marks
             if has_stalled or kind != "stall"
         ],
     }
-
-
-def _marks(series: Series, rank: RankSummary) -> Iterator[_Mark]:
-    events = series.events()
-    yield from map(_mark, events)
-    last = rank.last
-    place = describe_place(last.stage, last.step, last.phase)
-    is_marked = any(isinstance(event.record, Stall) and not event.record.has_ended for event in events)
-    if series.held_the_gil and last.stack and not is_marked:
-        yield _Mark("stall", series.end, series.end, f"Stalled {place}")
-    if rank.status == "killed":
-        yield _Mark("failure", series.end, series.end, f"Killed {place}")
-
-
-def _mark(event: ChartEvent) -> _Mark:
-    at, record = event.at, event.record
-    if isinstance(record, Checkpoint):
-        return _Mark("save", at, at, f"Saved after step {record.step:,}, in {format_duration(record.wall)}")
-    if isinstance(record, MicroBatch):
-        return _Mark("sizes", at, at, _describe_sizes(record))
-    place = describe_place(record.stage, record.step, record.phase)
-    if isinstance(record, Stall):
-        return _Mark("stall", record.since, at, f"Stalled for {format_duration(at - record.since)} {place}")
-    if record.cause == "out_of_memory":
-        return _Mark("failure", at, at, f"Out of memory {place}")
-    return _Mark("failure", at, at, f"{record.error} {place}")
-
-
-def _describe_sizes(choice: MicroBatch) -> str:
-    values = chosen_values(choice)
-    size = values.pop("micro_batch_size")
-    return listed(
-        f"Micro-batches of {count_of(size, 'sample')} from step {choice.step:,}",
-        *(f"{setting}={value}" for setting, value in values.items() if value),
-        _REASONS.get(choice.reason),
-    )
 
 
 def _panel(curves: dict[str, Curve], ceiling: Curve, highest: Point | None, clock: int) -> Data | None:

@@ -5,25 +5,20 @@ from typing import NamedTuple
 
 import msgspec
 
-from paddle_trainer.analysis.headroom import ceiling
-from paddle_trainer.analysis.series import StageSpan, StageSpans, extreme_steps
 from paddle_trainer.analysis.step_totals import peak_of, step_peak, step_wall
+from paddle_trainer.report.series import StageSpan, StageSpans, counters_in
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.trace.records import (
     AnyRecord,
     Checkpoint,
     Failure,
     Header,
-    Limits,
     Phases,
     Position,
-    Predictions,
-    Pulse,
     StageEnd,
     StageStart,
     Step,
     Timing,
-    Workers,
 )
 from paddle_trainer.units import MIB
 
@@ -56,6 +51,34 @@ def _stride(size: int) -> int:
     if size <= _BYTES_SHOWN_WHOLE:
         return 1
     return _MOST_KEPT_OF_A_STRIDE * size // _BYTES_SHOWN_WHOLE
+
+
+def extreme_steps(records: Iterable[AnyRecord], stride: int) -> Iterator[AnyRecord]:
+    """Keep, of every `stride` steps, only the slowest and those with a memory peak. Other records all pass."""
+    steps: list[Step] = []
+    timings: list[Timing] = []  # which must follow their steps
+    for record in records:
+        if isinstance(record, Step):
+            steps.append(record)
+        elif isinstance(record, Timing):
+            timings.append(record)
+        else:
+            yield record
+        if len(steps) == stride:
+            yield from _extremes_among(steps)
+            yield from timings
+            steps, timings = [], []
+    yield from _extremes_among(steps)
+    yield from timings
+
+
+def _extremes_among(steps: list[Step]) -> list[Step]:
+    figures = [
+        (step_wall(step) or 0, step_peak(step) or 0, peak_of(step.rss) or 0, peak_of(step.reserved) or 0)
+        for step in steps
+    ]
+    kept = {column.index(max(column)) for column in zip(*figures, strict=True)}
+    return [steps[index] for index in sorted(kept)]
 
 
 class _Opening(NamedTuple):
@@ -117,7 +140,7 @@ class _RankEvents:
             yield from self._events_of(record)
         unfinished = self._spans.unfinished(self._end)
         for span in unfinished:
-            yield from self._stage(span)
+            yield from self._stage(span, {})
         last = self._position
         if unfinished and last:
             yield self._instant("last seen", last.at, stage=last.stage, step=last.step, phase=last.phase)
@@ -131,34 +154,24 @@ class _RankEvents:
         elif isinstance(record, StageStart | StageEnd | Checkpoint):
             span = self._spans.follow(record)
             if span:
-                yield from self._stage(span)
+                yield from self._stage(span, counters_in(record))
         elif isinstance(record, Failure):
             details = {name: getattr(record, name) for name in ("error", "step", "phase", "layer", "requested")}
             yield self._instant(record.cause, record.at, **details)
         elif isinstance(record, Position):
             self._position = record
         else:
-            yield from self._readings(record)
-
-    def _readings(self, record: AnyRecord) -> Iterator[Event]:
-        if isinstance(record, Header | Limits):
-            device, host = (ceiling(record.limits, on_device=on_device) for on_device in (True, False))
-            yield from self._counters(getattr(record, "at", 0), device_limit=device, process_limit=host)
-        elif isinstance(record, Workers):
-            yield from self._counters(record.at, workers=record.bytes)
-        elif isinstance(record, Predictions):
-            yield from self._counters(record.at, tensors_live=record.tensors, process=record.rss)
-        elif isinstance(record, Pulse):
-            yield from self._counters(record.at, process=record.rss)
+            yield from self._counters(getattr(record, "at", 0), counters_in(record))
 
     def _step(self, step: Step) -> Iterator[Event]:
         wall = step_wall(step) or 0
         start = self._claim(_STEPS, step.at - wall, wall)
         yield self._slice(_STEPS, "step", start, start + wall, step=step.step, shape=step.shape, tokens=step.tokens)
         # A counter holds its value until the next, so a step's peaks stand at its start.
-        rss, reserved = peak_of(step.rss), peak_of(step.reserved)
-        yield from self._counters(start, tensors_peak=step_peak(step), process=rss, reserved=reserved)
-        yield from self._counters(step.at, tensors_live=step.live)
+        peaks = counters_in(step)
+        live = {"tensors_live": peaks.pop("tensors_live")}
+        yield from self._counters(start, peaks)
+        yield from self._counters(step.at, live)
         if step.times:
             yield from self._phases(step.times, start, step.merged)
             return
@@ -174,12 +187,12 @@ class _RankEvents:
                 name = "forward and backward" if merged and phase == "forward" else phase
                 yield self._slice(_PHASES, name, start, start + length)
 
-    def _stage(self, span: StageSpan) -> Iterator[Event]:
-        tensors, rss = peak_of(span.tensors), peak_of(span.rss)
+    def _stage(self, span: StageSpan, peaks: dict[str, int | None]) -> Iterator[Event]:
+        tensors, rss = peaks.get("tensors_peak"), peaks.get("process")
         details = {"step": span.step, "tensor_peak_bytes": tensors, "rss_peak_bytes": rss, "finished": span.finished}
         yield self._slice(_STAGES, span.name, span.start, span.end, **details)
         if span.name != "train":
-            yield from self._counters(span.start, tensors_peak=tensors, process=rss)
+            yield from self._counters(span.start, peaks)
 
     def _claim(self, track: int, start: int, length: int) -> int:
         """Return when a slice may start. Viewers drop slices that overlap on a track, so it may be later than asked."""
@@ -208,7 +221,7 @@ class _RankEvents:
     def _metadata(self, label: str, track: int, **details: object) -> Event:
         return self._event("M", track, label, -self._offset, details)
 
-    def _counters(self, at: int, **sizes: int | None) -> Iterator[Event]:
+    def _counters(self, at: int, sizes: dict[str, int | None]) -> Iterator[Event]:
         for name, size in sizes.items():
             if size is not None:
                 yield self._event("C", 0, name, at, {"bytes": size})

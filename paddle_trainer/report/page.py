@@ -11,8 +11,8 @@ from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs
 
 from paddle_trainer.analysis.figures import LineFigures, Summary
-from paddle_trainer.analysis.wording import Message, in_words, say
-from paddle_trainer.analysis.wording.phrases import describe_place
+from paddle_trainer.analysis.wording import in_words
+from paddle_trainer.analysis.wording.phrases import describe_place, limit_name
 from paddle_trainer.report.charts import chart_data
 from paddle_trainer.report.sentences import advice_after
 from paddle_trainer.trace.frames import file_name, is_plumbing
@@ -67,7 +67,7 @@ def _environment() -> jinja2.Environment:
         "date": _date,
         "is_plumbing": is_plumbing,
         "library_path": _library_path,
-        "limit_name": lambda kind: say(Message("short_limit", kind=kind)),
+        "limit_name": limit_name,
         "place": lambda at: describe_place(at.stage, at.step, at.phase),
         "shares": _shares,
         "words": in_words,

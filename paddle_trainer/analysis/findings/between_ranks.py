@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from statistics import mean, median, median_low
+from statistics import median, median_low
 from typing import NamedTuple
 
 from msgspec.structs import asdict, astuple
@@ -13,7 +13,7 @@ from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, Eviden
 from paddle_trainer.analysis.ranks import RankState
 from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.analysis.wording import Message
-from paddle_trainer.trace.records import Busy
+from paddle_trainer.trace.records import Busy, Phases
 from paddle_trainer.units import KIB, MILLISECOND
 
 _LEAST_STEPS = 3
@@ -35,7 +35,7 @@ class _Lag(NamedTuple):
     own: _PhaseTimes
     usual: _PhaseTimes
     step: float
-    among_stages: bool = False
+    among_stages: bool
 
     @property
     def delay(self) -> float:
@@ -88,11 +88,7 @@ def _by_busy_time(ranks: list[RankState]) -> Iterator[_Lag]:
     for lags in by_rank.values():
         notable = [lag for lag in lags if lag.is_notable]
         if len(notable) >= max(_LEAST_STEPS, _NEARLY_ALWAYS * len(lags)):
-            yield notable[0]._replace(
-                own={phase: mean(lag.own[phase] for lag in notable) for phase in PHASES},
-                usual={phase: mean(lag.usual[phase] for lag in notable) for phase in PHASES},
-                step=mean(lag.step for lag in notable),
-            )
+            yield sorted(notable, key=lambda lag: lag.delay)[len(notable) // 2]
 
 
 def _in_one_step(samples: dict[int, Busy]) -> Iterator[_Lag]:
@@ -105,31 +101,24 @@ def _in_one_step(samples: dict[int, Busy]) -> Iterator[_Lag]:
     overall = _usual(list(samples.values()))
     usual = {stage: _usual(peers) for stage, peers in stages.items() if len(peers) > 1}
     for rank, sample in samples.items():
-        own, stage = _work(sample), sample.pipeline_stage
+        own, stage = asdict(sample.times), sample.pipeline_stage
         yield _Lag(rank, own, usual.get(stage, overall), sum(own.values()) + sample.waited, stage not in usual)
-
-
-def _work(sample: Busy) -> _PhaseTimes:
-    return asdict(sample.times)
 
 
 def _usual(samples: list[Busy]) -> _PhaseTimes:
     totals = [sum(astuple(sample.times)) for sample in samples]
-    return _work(samples[totals.index(median_low(totals))])
+    return asdict(samples[totals.index(median_low(totals))].times)
 
 
 def _by_phases_without_waiting(ranks: list[RankState], digest: Digest) -> Iterator[_Lag]:
     """Compare the phases that have no collective. That covers every timed step, and needs no `Busy` records."""
-    timed = {rank.number: rank.steady.means() for rank in ranks if rank.steady.timed_steps >= _LEAST_STEPS}
-    if len(timed) < 2:
-        return
-    phases = _phases_without_waiting(digest)
-    slowest = max(timed, key=lambda rank: sum(timed[rank][phase] for phase in phases))
-    means = timed.pop(slowest)
-    usual = {phase: median(others[phase] for others in timed.values()) for phase in phases}
-    lag = _Lag(slowest, {phase: means[phase] for phase in phases}, usual, sum(means.values()))
-    if lag.is_notable:
-        yield lag
+    phases, samples = _phases_without_waiting(digest), {}
+    for rank in ranks:
+        if rank.steady.timed_steps >= _LEAST_STEPS:
+            means = rank.steady.means()
+            work = Phases(*(round(means.pop(phase)) if phase in phases else 0 for phase in PHASES))
+            samples[rank.number] = Busy(step=0, times=work, waited=round(sum(means.values())))
+    return (lag for lag in _in_one_step(samples) if lag.is_notable)
 
 
 def _phases_without_waiting(digest: Digest) -> tuple[str, ...]:

@@ -115,12 +115,8 @@ def _sign_of_oom_killer(digest: Digest, room: Headroom | None) -> Message | None
     in_cgroup, on_host = oom_kills_since_start(digest.header.process)
     if room is None or not room.is_tight:
         return Message("killed.oom_killer_despite_room") if in_cgroup else None
-    if in_cgroup:
-        return Message("killed.oom_killer_in_cgroup")
-    if in_cgroup is None and on_host:
-        return Message("killed.oom_killer_on_host")
-    if in_cgroup is None and on_host is None:
-        return _near_a_ulimit(room) or Message("killed.kills_unknown")
+    if in_cgroup or (in_cgroup is None and on_host):
+        return Message("killed.oom_killer")
     return _near_a_ulimit(room) or Message("killed.no_kills")
 
 

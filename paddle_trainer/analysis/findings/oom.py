@@ -8,7 +8,7 @@ from dataclasses import replace
 from msgspec.structs import asdict, astuple
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import BATCH_PARTS, Parts, RankSummary, largest_part
+from paddle_trainer.analysis.figures import BATCH_PARTS, RankSummary, largest_part
 from paddle_trainer.analysis.findings import remedies
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
 from paddle_trainer.analysis.findings.growth import memory_growth
@@ -19,7 +19,7 @@ from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.phrases import place_phrase
 from paddle_trainer.levers.pricing import logits_bytes
 from paddle_trainer.trace.frames import scripts_line, users_line
-from paddle_trainer.trace.records import Failure, Frame, Limit
+from paddle_trainer.trace.records import Breakdown, Failure, Frame, Limit
 
 _PHASES_WITHOUT_A_BATCH = ("callback", "load", "save")
 _WORTH_NAMING = 0.05  # of the memory that ran out
@@ -115,11 +115,9 @@ def _what_happened(digest: Digest, failure: Failure, line: Frame | None) -> Mess
 def _what_was_unusual(digest: Digest, failure: Failure) -> Iterator[Message]:
     if failure.phase in _PHASES_WITHOUT_A_BATCH:
         return
-    sample, earlier = failure.long_row, digest.steps.last and digest.steps.last.shape
+    sample = failure.long_row
     if sample:
         yield Message("oom.long_sample", index=sample.index, length=sample.length, others=sample.others)
-    elif earlier and failure.shape and failure.stage == "train" and failure.shape[-1] >= 2 * earlier[-1]:
-        yield Message("oom.long_batch", shape=earlier)
     if _is_resuming(digest, failure):
         yield Message("oom.resumed")
 
@@ -243,15 +241,15 @@ def _ways_to_evaluate(digest: Digest, failure: Failure) -> list[Advice]:
     return [Advice("least_memory", settings)]
 
 
-def _whole_state(digest: Digest, failure: Failure) -> Parts:
+def _whole_state(digest: Digest, failure: Failure) -> Breakdown:
     """Return what stays between steps. Before the first has ended, the gradients and Adam's state are still to come."""
     no_batch = dict.fromkeys(BATCH_PARTS, 0)
     if failure.parts and digest.steps.count:
-        return Parts(**asdict(failure.parts) | no_batch)
+        return Breakdown(**asdict(failure.parts) | no_batch)
     model = digest.header.model
     gradients = model.parameter_bytes * model.trainable_parameters // max(model.parameters, 1)
     optimizer = (_STATE_PER_PARAMETER + _MASTER_WEIGHT * digest.layout.casts_parameters) * model.trainable_parameters
-    return Parts(parameters=model.parameter_bytes, gradients=gradients, optimizer=optimizer, other=0, **no_batch)
+    return Breakdown(parameters=model.parameter_bytes, gradients=gradients, optimizer=optimizer, other=0, **no_batch)
 
 
 def _is_chunking_enough(digest: Digest, failure: Failure, chunk: int, room: int) -> bool:

@@ -3,25 +3,23 @@
 from collections.abc import Iterator
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import BATCH_PARTS, Parts, RankSummary, largest_part
+from paddle_trainer.analysis.figures import BATCH_PARTS, RankSummary, largest_part
 from paddle_trainer.analysis.findings.diagnosis import Advice
 from paddle_trainer.analysis.layers import group_layers, layer_figures
-from paddle_trainer.trace.records import Breakdown
+from paddle_trainer.trace.records import Failure, Peak
 
 _WORTH_RECOMPUTING = 0.3  # of the activations
 
 
 def shrink_peak_of_loop(digest: Digest, rank: RankSummary) -> list[Advice]:
     """Advise on the pass that ran out of memory or, if none did, on the peak."""
-    failure, has_run_out = digest.failure, False
-    stage, phase, shape = rank.peak.stage or rank.last.stage, rank.peak.phase, rank.peak.batch_shape
-    parts: Parts | Breakdown | None = rank.breakdown
-    if failure and rank.status == "out_of_memory":
-        has_run_out = True
-        stage, phase, shape, parts = failure.stage, failure.phase, failure.shape, failure.parts
-    part = "activations"  # the likeliest, where tensors were not measured
-    if parts:
-        part = largest_part(parts)
+    has_run_out = digest.failure is not None and rank.status == "out_of_memory"
+    moment: Failure | Peak | None = digest.failure if has_run_out else digest.highest_peak()
+    stage, phase, shape, part = rank.last.stage, None, None, "activations"  # the likeliest, if none was measured
+    if moment:
+        stage, phase, shape = moment.stage, moment.phase, moment.shape
+    if moment and moment.parts:
+        part = largest_part(moment.parts)
     is_due_to_batch = part in BATCH_PARTS
 
     if phase == "save" or (stage == "init" and phase == "data"):

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from paddle_trainer.analysis.digest import Digest, expected_bytes
-from paddle_trainer.analysis.figures import BATCH_PARTS, DEVICE, Headroom, Parts, RankSummary, Severity, largest_part
+from paddle_trainer.analysis.figures import BATCH_PARTS, DEVICE, Headroom, RankSummary, Severity, largest_part
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
 from paddle_trainer.analysis.findings.remedies import next_settings, shrink_peak
 from paddle_trainer.analysis.findings.step_memory import traced_step_memory, traced_workload
 from paddle_trainer.analysis.headroom import ceiling, headroom_under, tightest
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.phrases import room_phrase
-from paddle_trainer.trace.records import Limit, Predictions
+from paddle_trainer.trace.records import Limit, Peak, Predictions
 from paddle_trainer.units import MIB
 
 _FAR_ABOVE, _SHARE_OF_DEVICE = 1.5, 0.3
@@ -23,26 +23,26 @@ _FAIR_SHARE = 0.1  # of resident memory
 
 def dominant_part(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     """Name the largest part of the peak, and what would shrink it."""
-    peak, parts = rank.peak, rank.breakdown
+    peak = digest.highest_peak()
     # The peak of a pass that ran out of memory is unfinished, and that finding has the advice.
-    if not (parts and peak.tensor_bytes and peak.stage) or rank.status == "out_of_memory":
+    if not (peak and peak.bytes) or rank.status == "out_of_memory":
         return
-    part = largest_part(parts)
-    size = getattr(parts, part)
-    sentences = [Message("dominant_part", part=part, size=size, share=size / peak.tensor_bytes)]
-    logits = _dominant_logits(digest, rank, parts)
+    part = largest_part(peak.parts)
+    size = getattr(peak.parts, part)
+    sentences = [Message("dominant_part", part=part, size=size, share=size / peak.bytes)]
+    logits = None
+    if part in BATCH_PARTS and peak.stage == "train" and not digest.lever_value("loss_chunk_size"):
+        logits = _dominant_logits(digest, peak)
     if logits:
-        sentences.append(Message("logits", shape=peak.batch_shape, words=digest.header.model.words, size=logits))
+        sentences.append(Message("logits", shape=peak.shape, words=digest.header.model.words, size=logits))
     evidence: EvidenceByName = {"part": part, "bytes": size, "logits_bytes": logits}
     yield Diagnosis("dominant_part", "info", sentences, shrink_peak(digest, rank), evidence)
 
 
-def _dominant_logits(digest: Digest, rank: RankSummary, parts: Parts) -> int | None:
+def _dominant_logits(digest: Digest, peak: Peak) -> int | None:
     """Return the size of the logits, if they and their softmax are most of what the pass holds."""
-    if rank.peak.stage != "train" or largest_part(parts) not in BATCH_PARTS or digest.lever_value("loss_chunk_size"):
-        return None
-    memory = traced_step_memory(digest, rank.peak, parts)
-    are_kept = memory.body < parts.activations
+    memory = traced_step_memory(digest, peak)
+    are_kept = memory.body < peak.parts.activations
     if are_kept and memory.in_pass / 2 < _COPIES_OF_LOGITS * memory.logits < 2 * memory.in_pass:
         return round(memory.logits)
     return None

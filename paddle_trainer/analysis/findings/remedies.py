@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable, Iterator
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import BATCH_PARTS, HighestPeak, Parts, RankSummary, largest_part
+from paddle_trainer.analysis.figures import BATCH_PARTS, RankSummary, largest_part
 from paddle_trainer.analysis.findings.diagnosis import Advice, SettingValues
 from paddle_trainer.analysis.findings.own_loops import shrink_peak_of_loop
 from paddle_trainer.analysis.findings.step_memory import traced_step_memory, traced_workload
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
-from paddle_trainer.trace.records import Breakdown
+from paddle_trainer.trace.records import Breakdown, Peak
 
 _LEAST_SAVING = 0.05  # of the peak
 _MOST_REMEDIES = 3
@@ -21,34 +21,32 @@ def shrink_peak(digest: Digest, rank: RankSummary) -> list[Advice]:
     """Advise how to lower a rank's tensor peak, with what saves most first."""
     if not digest.header.has_trainer:
         return shrink_peak_of_loop(digest, rank)
-    peak, parts = rank.peak, rank.breakdown
-    if not (parts and peak.stage and peak.tensor_bytes):
+    peak = digest.highest_peak()
+    if peak is None:
         return [least_memory(digest, None) or Advice("shorten_rows")]
     fitted = _settings_that_fitted(digest, peak)
     if fitted:
         return [Advice("what_fitted", fitted)]
     if peak.phase == "callback":
-        return [no_grad_in_callback(digest.peaks[peak.stage].callback)]
+        return [no_grad_in_callback(peak.callback)]
     if peak.phase == "load":
         return [Advice("load_apart")]
 
-    part = largest_part(parts)
+    part = largest_part(peak.parts)
     if peak.stage != "train" and part in (*BATCH_PARTS, "other"):
-        return _shrink_evaluation(digest, peak, peak.stage, parts)
+        return _shrink_evaluation(digest, peak)
     if part == "other":
         return [Advice("find_holder")]
     candidates: list[Advice] = []
     if peak.stage == "train":
-        candidates += _for_the_pass(
-            digest, traced_workload(digest, peak.batch_shape), traced_step_memory(digest, peak, parts)
-        )
+        candidates += _for_the_pass(digest, traced_workload(digest, peak.shape), traced_step_memory(digest, peak))
     if part in BATCH_PARTS:
-        return _best(candidates, peak.tensor_bytes) or [Advice("shorten_rows")]
-    candidates += _for_the_state(digest, parts)
-    return _best(candidates, peak.tensor_bytes) or [Advice("smaller_model")]
+        return _best(candidates, peak.bytes) or [Advice("shorten_rows")]
+    candidates += _for_the_state(digest, peak.parts)
+    return _best(candidates, peak.bytes) or [Advice("smaller_model")]
 
 
-def shrink_state(digest: Digest, parts: Parts) -> list[Advice]:
+def shrink_state(digest: Digest, parts: Breakdown) -> list[Advice]:
     """Advise how to lower what stays between steps."""
     return _best(_for_the_state(digest, parts), parts.parameters) or [Advice("smaller_model")]
 
@@ -92,7 +90,7 @@ def no_grad_in_callback(name: str | None) -> Advice:
     return Advice("no_grad.any_callback")
 
 
-def predictions_dominate(digest: Digest, stage: str, parts: Parts | Breakdown | None, *, on_device: bool) -> bool:
+def predictions_dominate(digest: Digest, stage: str, parts: Breakdown | None, *, on_device: bool) -> bool:
     """Tell whether a peak is due to collected predictions. Each batch copies them, which counts as temporaries."""
     collected = digest.predictions.get(stage)
     if collected is None:
@@ -103,12 +101,10 @@ def predictions_dominate(digest: Digest, stage: str, parts: Parts | Breakdown | 
     return parts is None or 4 * size > parts.activations + parts.temporaries
 
 
-def _settings_that_fitted(digest: Digest, peak: HighestPeak) -> SettingValues:
+def _settings_that_fitted(digest: Digest, peak: Peak) -> SettingValues:
     """Return the values that `auto_micro_batch` ended at, if the peak is from before it found them."""
     choice = digest.choices.get("train")
-    if not (choice and choice.reason == "out_of_memory" and peak.stage == "train" and peak.step):
-        return {}
-    if peak.step > choice.step:
+    if not (choice and choice.reason == "out_of_memory" and peak.stage == "train" and 0 < peak.step <= choice.step):
         return {}
     chosen = {lever.setting: digest.lever_value(lever.setting) for lever in LEVERS}
     if choice.size >= digest.argument("per_device_train_batch_size"):
@@ -182,7 +178,7 @@ def _share_in_flight(digest: Digest, samples: int) -> float:
     return samples * min(batches * batch_size // samples, stages) / (batch_size * min(batches, stages))
 
 
-def _for_the_state(digest: Digest, parts: Parts) -> Iterator[Advice]:
+def _for_the_state(digest: Digest, parts: Breakdown) -> Iterator[Advice]:
     """Yield advice whose saving is only a guess, since it depends on sizes that a trace lacks, such as LoRA's rank."""
     model, layout = digest.header.model, digest.layout
     if layout.may_shard:
@@ -194,11 +190,11 @@ def _for_the_state(digest: Digest, parts: Parts) -> Iterator[Advice]:
         yield Advice("half_precision", saving=Saving(parts.parameters / 2), figures={"dtype": dtype})
 
 
-def _shrink_evaluation(digest: Digest, peak: HighestPeak, stage: str, parts: Parts) -> list[Advice]:
-    if predictions_dominate(digest, stage, parts, on_device=True):
+def _shrink_evaluation(digest: Digest, peak: Peak) -> list[Advice]:
+    if predictions_dominate(digest, peak.stage, peak.parts, on_device=True):
         return [Advice("reduce_logits")]
-    work = traced_workload(digest, peak.batch_shape, stage)
-    memory = traced_step_memory(digest, peak, parts)
+    work = traced_workload(digest, peak.shape, peak.stage)
+    memory = traced_step_memory(digest, peak)
     # A lever goes first, and only where it saves more than half the batch size does.
     advice = [lever for lever in _levers(work, memory) if lever.saving.bytes > memory.in_pass / 2]
     if work.samples > 1:

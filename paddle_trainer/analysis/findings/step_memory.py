@@ -5,10 +5,9 @@ from dataclasses import replace
 from itertools import accumulate, takewhile
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import HighestPeak, Parts
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.pricing import Moment, StepMemory, Workload, logits_bytes
-from paddle_trainer.trace.records import Layer
+from paddle_trainer.trace.records import Breakdown, Layer, Peak
 
 _ALIGNMENT = 256  # a device rounds each tensor up to it, so small ones do not shrink
 
@@ -55,17 +54,17 @@ def _splitting(digest: Digest) -> str:
     return "backbone"
 
 
-def traced_step_memory(digest: Digest, peak: HighestPeak, parts: Parts) -> StepMemory:
+def traced_step_memory(digest: Digest, peak: Peak) -> StepMemory:
     """Describe the step that had the peak. Without its layers' figures, it has one moment of unknown accuracy."""
     model, root = digest.header.model, digest.layers.get("")
-    total = peak.tensor_bytes or 0
+    parts = peak.parts
     in_pass = parts.activations + parts.temporaries
-    logits = logits_bytes(model, math.prod(peak.batch_shape or [0]))
+    logits = logits_bytes(model, math.prod(peak.shape or [0]))
     body = max(parts.activations - logits, 0)
     recomputable = body * (1 - 1 / max(len(model.blocks), 1))
     memory = StepMemory(
-        peak=total,
-        resting=total - in_pass,
+        peak=peak.bytes,
+        resting=peak.bytes - in_pass,
         moments=[Moment(0, in_pass, recomputable, parts.gradients)],
         logits=logits,
         body=body,
@@ -76,13 +75,13 @@ def traced_step_memory(digest: Digest, peak: HighestPeak, parts: Parts) -> StepM
     is_one_pass = digest.layout.pipeline_degree == 1 and digest.splitting.get("train") != "backbone"
     is_like_measured = peak.stage == "train" and is_one_pass
     rest = digest.rest_before_layers
-    if is_like_measured and peak.batch_shape and rest and root and root.shape and root.backward_peak:
-        scale = math.prod(peak.batch_shape) / max(math.prod(root.shape), 1)
+    if is_like_measured and peak.shape and rest and root and root.shape and root.backward_peak:
+        scale = math.prod(peak.shape) / max(math.prod(root.shape), 1)
         memory = _with_layers(memory, digest, parts, scale, rest)
     return replace(memory, unshrinkable=_unshrinkable(digest, parts, memory.head_gradient))
 
 
-def _buckets(digest: Digest, parts: Parts) -> float:
+def _buckets(digest: Digest, parts: Breakdown) -> float:
     if not digest.layout.may_shard or digest.splits_batches:
         return 0
     model = digest.header.model
@@ -90,7 +89,7 @@ def _buckets(digest: Digest, parts: Parts) -> float:
     return max(parts.gradients - trained, 0)
 
 
-def _unshrinkable(digest: Digest, parts: Parts, head_gradient: float) -> float:
+def _unshrinkable(digest: Digest, parts: Breakdown, head_gradient: float) -> float:
     size = 0.0
     if digest.layout.precision != "float32" and not digest.layout.casts_parameters:
         size += parts.parameters / 2  # AMP O1 keeps a half-precision copy of each weight
@@ -100,7 +99,7 @@ def _unshrinkable(digest: Digest, parts: Parts, head_gradient: float) -> float:
     return size
 
 
-def _with_layers(memory: StepMemory, digest: Digest, parts: Parts, scale: float, rest: int) -> StepMemory:
+def _with_layers(memory: StepMemory, digest: Digest, parts: Breakdown, scale: float, rest: int) -> StepMemory:
     """Add a moment for each layer's backward.
 
     The peak's batch has `scale` times the tokens of the measured one, which began with `rest` bytes alive.

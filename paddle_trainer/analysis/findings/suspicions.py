@@ -37,7 +37,8 @@ def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
     elements = digest.steps.input_floors.since(trend.first_step)
     if not _has_risen(elements):
         return 0
-    needs = digest.steps.need_floors.since(trend.first_step) or [0]
+    peaks, levels = digest.steps.peak_floors.since(trend.first_step), digest.steps.tensor_floors.since(trend.first_step)
+    needs = [peak - level for peak, level in zip(peaks, levels, strict=False)] or [0]
     batches = _BATCHES_AHEAD + _BATCHES_A_WORKER * digest.workers
     in_batches = batches * _bytes_an_element(digest) * (max(elements) - min(elements))
     in_passes = _PASSES_LEFT_OVER * (max(needs) - min(needs))
@@ -133,7 +134,8 @@ def _in_process(digest: Digest) -> Trend | None:
     steps, values = digest.steps.rss_floors.steps, digest.steps.rss_floors.values
     heap = 0
     if digest.header.device == "cpu" and digest.steps.last:  # each larger batch leaves the heap larger
-        heap = RESIDENT_PER_TENSOR_BYTE * (digest.steps.peak_spread + digest.steps.last.new_state)
+        spread = max(digest.steps.phase_peaks) - min(digest.steps.peak_floors.values, default=0)
+        heap = RESIDENT_PER_TENSOR_BYTE * (spread + digest.steps.last.new_state)
     stairs = find_stairs(steps, values, least=_least(values, _LEAST_IN_JUMPS) + heap)
     return stairs or find_slope(steps, values, least=_least(values, LEAST_BYTES["process"]) + heap, points=12)
 

@@ -20,7 +20,7 @@ from paddle_trainer.analysis.wording.english import CATALOGUE, english_template
 from paddle_trainer.trace.frames import describe_frame
 from paddle_trainer.units import format_bytes, format_duration
 
-_TERMS = ("collective", "limit", "memory", "part", "short_limit", "stage")
+_TERMS = ("collective", "limit", "memory", "part", "stage")
 
 
 class Message:

@@ -50,12 +50,6 @@ _PHRASES: dict[str, Template] = {
     "limit.cgroup": "cgroup limit",
     "limit.rlimit_as": "address space (ulimit -v)",
     "limit.rlimit_data": "data limit (ulimit -d)",
-    "short_limit": "{kind:short_limit}",
-    "short_limit.device": "device memory",
-    "short_limit.physical": "physical memory",
-    "short_limit.cgroup": "cgroup limit",
-    "short_limit.rlimit_as": "address space",
-    "short_limit.rlimit_data": "data limit",
     "in_line": " in {line:frame}",
     "then_in_line": ", in {line:frame}",
     "with_batch": ", with a batch of {shape:shape}",
@@ -100,7 +94,6 @@ _POST_MORTEMS: dict[str, Template] = {
     "oom.batch": "with a batch of {shape:shape}",
     "oom.request": "asking for {size:bytes}",
     "oom.long_sample": "Sample {index} of the batch has {length:,} tokens, and the others about {others:,}.",
-    "oom.long_batch": "The batch is far longer than the one before, of {shape:shape}.",
     "oom.resumed": (
         "The run was resumed, and needs more than a fresh one: its first step copies the loaded optimizer state."
     ),
@@ -119,18 +112,12 @@ _POST_MORTEMS: dict[str, Template] = {
     "killed.resident": "Last seen: {size:bytes} resident, {room}.",
     "killed.tensors": "Tensors took {size:bytes} of the device's {limit:bytes}.",
     "killed.not_memory": "Nothing points to a lack of memory.",
-    "killed.oom_killer_in_cgroup": (
-        "The kernel's out-of-memory killer has struck in its cgroup since the run began: the likely cause."
-    ),
+    "killed.oom_killer": "The kernel's out-of-memory killer has struck since the run began: the likely cause.",
     "killed.oom_killer_despite_room": (
         "The kernel's out-of-memory killer has struck in its cgroup since the run began: memory rose suddenly, or the "
         "victim was another process."
     ),
-    "killed.oom_killer_on_host": (
-        "The kernel's out-of-memory killer has struck on this host since the run began: the likely cause."
-    ),
     "killed.near_ulimit": "That is close to the limit, and native code aborts when an allocation fails.",
-    "killed.kills_unknown": "That is close to the limit, but the kernel's count of kills is out of reach.",
     "killed.no_kills": "That is close to the limit, but the kernel's count of kills does not confirm it.",
 }
 
@@ -230,26 +217,21 @@ _STALLS: dict[str, Template] = {
     "stall.others_lost": ("; rank {rank} lost {whom} {place}", "; the other {count:,} lost {whom} {place}"),
     "stall.whom": ("it", "them"),
     "stall.where": " in {collective:collective}",
-    "stall.more_elsewhere": ", and {count:,} more elsewhere",
     "stall.cannot_tell": "Cannot tell which rank holds the others up.",
-    "stall.only_wait": ("1 other rank only waits.", "{count:,} other ranks only wait."),
     "stall.missing_traces": (
         "Cannot tell why without the trace of 1 more rank, which may be evaluating or saving.",
         "Cannot tell why without the trace of {count:,} more ranks, which may be evaluating or saving.",
     ),
     "stall.then_killed": "It was killed while stalled.",
     "stall.then_raised": "{error} ended it while stalled.",
-    "stall.past": "Nothing moved for {time:duration} {place}{line}.",
-    "stall.past_in_collective": "Nothing moved for {time:duration} {place}{line}, waiting in {collective:collective}.",
-    "stall.went_on": "The run then went on, and its times include the wait.",
+    "stall.past": (
+        "Nothing moved for {time:duration} {place}{line}. The run then went on, and its times include the wait."
+    ),
     "stall.repeated": "It stalled {times:,} times, for {time:duration}.",
-    "stall.line_in_worker": "That line is in {worker}.",
     "stall.busy_workers": "Of {workers} loader workers, {busy} had a batch in hand.",
-    "stall.idle_workers": "Of {workers} loader workers, none had a batch in hand.",
-    "stall.gil": "No Python thread could run: native code held the GIL, or the process was suspended.",
-    "stall.gil_or_other_thread": (
-        "No Python thread could run: native code held the GIL, there or in another thread's {line:frame}, or the "
-        "process was suspended."
+    "stall.gil": (
+        "No Python thread could run: native code held the GIL, there or in another thread, or the process was "
+        "suspended."
     ),
 }
 

@@ -4,7 +4,8 @@ from itertools import repeat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.analysis.series import Curve, Series, extreme_steps
+from paddle_trainer.report.chrome import extreme_steps
+from paddle_trainer.report.series import Curve, Series
 from paddle_trainer.trace.records import Limit, Limits, Pulse, StageEnd, StageStart, Step
 from paddle_trainer.units import GIB, MIB
 from tests.report import runs
@@ -28,8 +29,8 @@ def test_every_lone_spike_of_a_long_run_survives_with_its_step():
     spikes = {step: PEAK + step for step in range(777, 20_000, 1111)}
     walls = [9 * STEP if step == 12_345 else STEP for step in range(1, 20_001)]
     series = Series(runs.training(walls, spikes=spikes), stretches=200)
-    assert series.peaks.is_thinned and len(series.peaks.points()) <= 401
-    assert {step: size for size, _, step, _ in series.peaks.points() if size > PEAK} == spikes
+    assert series.curves["tensors_peak"].is_thinned and len(series.curves["tensors_peak"].points()) <= 401
+    assert {step: size for size, _, step, _ in series.curves["tensors_peak"].points() if size > PEAK} == spikes
     assert series.highest == (spikes[19_664], sum(walls[:19_664]), 19_664, "train")
     blocks = series.times.values()
     (slow,) = [block for block in blocks if block.slowest > STEP]
@@ -59,20 +60,20 @@ def test_stages_have_their_own_peaks_and_init_lies_before_the_start():
     series = Series([*init, *runs.training([STEP] * 3, eval_every=2)], 100)
     spans = [span[:3] for span in series.spans()]
     assert spans == [("init", -7, 0), ("train", 0, 8 * STEP), ("eval", 2 * STEP, 7 * STEP)]
-    assert [size for size, *_ in series.peaks.points()] == [PEAK, PEAK, 250 * MIB, PEAK]
+    assert [size for size, *_ in series.curves["tensors_peak"].points()] == [PEAK, PEAK, 250 * MIB, PEAK]
 
 
 def test_a_killed_run_reaches_to_its_last_pulse():
     position, *body = runs.unfinished(runs.training([STEP] * 3))
     series = Series([position, Pulse(at=9 * STEP, rss=3 * GIB), *body], 100)
-    assert series.rss.points()[-1] == (3 * GIB, 9 * STEP, 4, "train")
+    assert series.curves["process"].points()[-1] == (3 * GIB, 9 * STEP, 4, "train")
     assert [(span.name, span.end, span.finished) for span in series.spans()] == [("train", 9 * STEP, False)]
 
 
 def test_the_ceiling_is_the_tightest_limit_less_what_others_hold():
     limits = [Limit(kind="cgroup", bytes=8, taken=1), Limit(kind="physical", bytes=16, taken=10)]
     series = Series([Limits(at=5, step=1, limits=[*limits, Limit(kind="device", bytes=4, taken=1)])], 100)
-    assert (series.host_ceiling.points(), series.device_ceiling.points()) == (
+    assert (series.curves["process_limit"].points(), series.curves["device_limit"].points()) == (
         [(6, 5, 1, "train")],
         [(3, 5, 1, "train")],
     )
@@ -80,7 +81,10 @@ def test_the_ceiling_is_the_tightest_limit_less_what_others_hold():
 
 def test_an_unmeasured_counter_has_no_points():
     series = Series(runs.training(peak=None), 100)
-    assert series.peaks.points() == series.live.points() == [] and series.highest is None
+    assert (
+        series.curves["tensors_peak"].points() == series.curves["tensors_live"].points() == []
+        and series.highest is None
+    )
 
 
 def test_extreme_steps_are_the_slowest_and_the_highest_of_each_stride():
