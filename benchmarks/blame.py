@@ -33,7 +33,7 @@ def seconds_to_search() -> float:
     for step in (1, 2):
         heap.append([])
         started = time.process_time()
-        search.look(step, in_workers=False)
+        search.search(step, in_workers=False)
         longest = max(longest, time.process_time() - started)
     return longest
 

@@ -88,7 +88,8 @@ def report_fault(error: Exception, where: str) -> None:
     kind = type(error).__qualname__
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     logger.debug("Fault in %s", where, exc_info=error)
-    if (fault := (kind, frame.f_code, line)) not in _reported:
+    fault = kind, frame.f_code, line
+    if fault not in _reported:
         _reported.add(fault)
         # Its line, since its message may quote the program's data.
         cause = f"{kind} at {Path(frame.f_code.co_filename).name}:{line}"

@@ -12,7 +12,7 @@ from paddle_trainer.capture.timers import IN_STEP, SLOT_COUNT, SLOTS
 from paddle_trainer.compat.device import Device
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Layer, Shape
+from paddle_trainer.protocols import PaddleLayer, Shape
 from paddle_trainer.trace.records import AnyRecord, Breakdown, Peak, Phases
 from paddle_trainer.units import KIB
 
@@ -193,7 +193,7 @@ class PhaseMemory:
                 self._before_pass = min(self._before_pass, self._before_batch)
             self._before_batch = self._before_pass
 
-    def end_pass(self, trained: Layer | None = None) -> None:
+    def end_pass(self, trained: PaddleLayer | None = None) -> None:
         """Stop counting activations. `trained` is the model's wrapper, on one of several ranks."""
         if trained is not None and notice_buckets(trained, self._left_over, self._recorder.device):
             self._kept.clear()

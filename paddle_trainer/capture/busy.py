@@ -16,7 +16,7 @@ from paddle_trainer.capture.timers import IN_STEP, SLOT_COUNT, SLOTS, Stamp, eve
 from paddle_trainer.compat.device import Device, has_passed
 from paddle_trainer.compat.waits import after_gradient_is_stored, around_waits
 from paddle_trainer.log import harmless
-from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 from paddle_trainer.runtime.signals import native_callback
 from paddle_trainer.trace.records import Busy, Phases
 from paddle_trainer.units import MILLISECOND
@@ -85,7 +85,7 @@ class BusyClock:
         self._stamp_for(slot)
 
     @harmless
-    def end_step(self, step: int, model: Layer) -> list[Busy]:
+    def end_step(self, step: int, model: PaddleLayer) -> list[Busy]:
         """The step ends at the last mark. Returns the samples that the device has got through by now."""
         if self._marks:
             self._unread.append((step, self._marks))
@@ -103,7 +103,7 @@ class BusyClock:
         self._marks = None
         self._undo.close()
 
-    def _start(self, model: Layer) -> None:
+    def _start(self, model: PaddleLayer) -> None:
         self._undo.enter_context(around_waits(self._timed))
         if isinstance(model, paddle.DataParallel):
             self._follow_reducer([parameter for parameter in model.parameters() if not parameter.stop_gradient])

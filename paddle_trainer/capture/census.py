@@ -12,13 +12,13 @@ from paddle_trainer.compat.parallel import gathered_parameters, gradients_of, we
 from paddle_trainer.compat.tensors import MemoryRange, allocated_range, element_range, local_part
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.objects import Walker, attributes_of, container_base, few_values_of, items_of
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 
 _MOST_MODELS = 64  # in one list. A longer one is more likely a data set, too slow to search.
 _LEAST_SHARE_OF_BUCKETS = 0.9  # the loader's thread may free a batch meanwhile
 
 # By DataParallel wrapper, for as long as it lives.
-_bucket_bytes: "weakref.WeakKeyDictionary[Layer, int]" = weakref.WeakKeyDictionary()
+_bucket_bytes: "weakref.WeakKeyDictionary[PaddleLayer, int]" = weakref.WeakKeyDictionary()
 
 
 class Census(NamedTuple):
@@ -64,7 +64,7 @@ def allocation_of(tensor: Tensor, device: Device) -> MemoryRange:
     return allocated_range(local)
 
 
-def held_models(trainer: object) -> list[Layer]:
+def held_models(trainer: object) -> list[PaddleLayer]:
     """List the models among a trainer's attributes: its own, its wrappers, a criterion, a reference model, teachers."""
     attributes = [value for _, value in attributes_of(trainer)]
     held = Walker().walk(attributes, lambda value: few_values_of(value, _MOST_MODELS), max_depth=1)
@@ -72,7 +72,11 @@ def held_models(trainer: object) -> list[Layer]:
 
 
 def take_census(
-    model: Layer, optimizer: object, device: Device, others: Iterable[Layer] = (), loose: Iterable[Tensor] = ()
+    model: PaddleLayer,
+    optimizer: object,
+    device: Device,
+    others: Iterable[PaddleLayer] = (),
+    loose: Iterable[Tensor] = (),
 ) -> Census:
     """Count the parameters, gradients and optimizer state on a device.
 
@@ -111,7 +115,7 @@ def _held_for_optimizer(value: object) -> list[object]:
     return []
 
 
-def notice_buckets(wrapper: Layer, left_over: Callable[[], int], device: Device) -> bool:
+def notice_buckets(wrapper: PaddleLayer, left_over: Callable[[], int], device: Device) -> bool:
     """Tell whether the bytes that a pass has `left_over` are data parallel's buckets, which then count as gradients.
 
     It copies the gradients into buckets for the all-reduce, out of Python's sight. Some devices keep them, some do not.

@@ -7,7 +7,7 @@ from paddle_trainer.capture.census import Tally
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.compat.parallel import weights_of
-from paddle_trainer.protocols import Layer, Shape
+from paddle_trainer.protocols import PaddleLayer, Shape
 from paddle_trainer.trace import records
 
 
@@ -71,7 +71,7 @@ class LayerAccount:
         )
 
 
-def open_accounts(model: Layer, device: Device) -> dict[int, LayerAccount]:
+def open_accounts(model: PaddleLayer, device: Device) -> dict[int, LayerAccount]:
     """Open an account for each layer, under the layer's `id`. A tied weight counts for its first owner."""
     all_weights = Tally(device)
     by_name: dict[str, LayerAccount] = {}

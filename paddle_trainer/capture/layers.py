@@ -29,7 +29,7 @@ from paddle_trainer.compat.parallel import (
 from paddle_trainer.compat.tensors import ReleaseWatch, has_graph
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Call, Layer, Shape, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Shape, Tensor
 from paddle_trainer.runtime.recursion import MoreRecursion
 from paddle_trainer.runtime.signals import native_callback
 from paddle_trainer.trace import records
@@ -38,13 +38,13 @@ from paddle_trainer.trace.records import EXACT, AnyRecord, Note
 _MORE_FRAMES_FOR_EACH = 3  # of the program's, since here every call of a layer is wrapped
 
 
-class Measured(Protocol):
+class MeasuredProgram(Protocol):
     """What a program tells about its model, so that its layers can be measured."""
 
     @property
-    def model(self) -> Layer: ...
+    def model(self) -> PaddleLayer: ...
     @property
-    def wrapper(self) -> Layer:
+    def wrapper(self) -> PaddleLayer:
         """The model as the loop calls it."""
 
     @property
@@ -62,7 +62,7 @@ class LayerStep:
     An earlier one may only set its batch aside, or embed it.
     """
 
-    def __init__(self, program: Measured, recorder: Recorder, add: Callable[[AnyRecord], object]) -> None:
+    def __init__(self, program: MeasuredProgram, recorder: Recorder, add: Callable[[AnyRecord], object]) -> None:
         self.due: int | None = None
         self.profile: LayerProfile | None = None
         self._program = program
@@ -130,7 +130,7 @@ class LayerStep:
             profile.close()
 
 
-def obstacle_to_hooks(model: Layer, *, in_stages: bool = False) -> str | None:
+def obstacle_to_hooks(model: PaddleLayer, *, in_stages: bool = False) -> str | None:
     """Say why hooks on this model's layers would do harm or give wrong figures, if they would.
 
     `in_stages` says that we are told where each micro-batch of a pipeline begins and ends.
@@ -145,7 +145,7 @@ def obstacle_to_hooks(model: Layer, *, in_stages: bool = False) -> str | None:
 class _GatheredWeights:
     """Counts what sharding stage 3 adds to the parameters as it gathers them. Those bytes are no activations."""
 
-    def __init__(self, wrapper: Layer, device: Device) -> None:
+    def __init__(self, wrapper: PaddleLayer, device: Device) -> None:
         self._wrapper = wrapper
         self._device = device
         self._by_name: dict[str, Tensor] = {}
@@ -182,7 +182,14 @@ class LayerProfile:
     """
 
     def __init__(
-        self, model: Layer, wrapper: Layer, recorder: Recorder, meter: Meter, pinned: PinnedBatch, *, in_stages: bool
+        self,
+        model: PaddleLayer,
+        wrapper: PaddleLayer,
+        recorder: Recorder,
+        meter: Meter,
+        pinned: PinnedBatch,
+        *,
+        in_stages: bool,
     ) -> None:
         """`wrapper` is the model as the trainer calls it. With `in_stages`, nothing is measured until `resume_*`."""
         self.can_be_differentiated = False
@@ -249,7 +256,7 @@ class LayerProfile:
     def _gradient_bytes(self) -> int:
         return Tally(self._recorder.device).add(gradients_of(self._model.parameters()))
 
-    def call(self, call: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
+    def call(self, call: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
         """Run a layer between its two hooks."""
         account = self._accounts.get(id(layer))
         if account is None or self._paused:

@@ -5,11 +5,11 @@ import math
 from paddle_trainer.compat.layer_state import stage_count_of
 from paddle_trainer.compat.parallel import pipeline_of, shared_with_earlier_stages
 from paddle_trainer.compat.pipelines import stage_of
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import ModelPart
 
 
-def _distinct_parameters(model: Layer, only_trainable: bool = False) -> list[Tensor]:
+def _distinct_parameters(model: PaddleLayer, only_trainable: bool = False) -> list[Tensor]:
     """List the parameters, tied ones once. Weights are tied by sharing a parameter or, more rarely, its memory."""
     by_memory: dict[object, Tensor] = {}
     for parameter in model.parameters():
@@ -20,17 +20,17 @@ def _distinct_parameters(model: Layer, only_trainable: bool = False) -> list[Ten
     return [parameter for parameter in by_memory.values() if not (only_trainable and parameter.stop_gradient)]
 
 
-def get_num_params(model: Layer, only_trainable: bool = False) -> int:
+def get_num_params(model: PaddleLayer, only_trainable: bool = False) -> int:
     """Count a model's parameters, tied ones once. Under tensor or pipeline parallel that is this rank's part."""
     return sum(math.prod(parameter.shape) for parameter in _distinct_parameters(model, only_trainable))
 
 
-def parameter_bytes(model: Layer, only_trainable: bool = False) -> int:
+def parameter_bytes(model: PaddleLayer, only_trainable: bool = False) -> int:
     parameters = _distinct_parameters(model, only_trainable)
     return sum(math.prod(parameter.shape) * parameter.element_size() for parameter in parameters)
 
 
-def model_part(model: Layer, tensor_degree: int) -> ModelPart | None:
+def model_part(model: PaddleLayer, tensor_degree: int) -> ModelPart | None:
     """Count this rank's pipeline stage over all its tensor parallel ranks. None if this rank holds the whole model.
 
     No rank can count another's stage, which it never builds.
@@ -59,7 +59,7 @@ def model_part(model: Layer, tensor_degree: int) -> ModelPart | None:
     )
 
 
-def model_name(model: Layer) -> str:
+def model_name(model: PaddleLayer) -> str:
     """Name a model by its class. An adapter's name includes the model inside: "LoRAModel(LlamaForCausalLM)"."""
     children = dict(model.named_children())
     name = type(model).__name__

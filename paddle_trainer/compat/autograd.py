@@ -10,7 +10,7 @@ import paddle
 
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.storage import SHARE_BUFFER
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 
 _MICRO_BATCHES = "splitting a batch into micro-batches"
 _REPLAY = "running a block again in backward"
@@ -109,7 +109,7 @@ def _clear_gradient(parameter: Any, *, to_zero: bool) -> None:
 
 
 @contextlib.contextmanager
-def gradients_kept_while_compiling(model: Layer) -> Iterator[None]:
+def gradients_kept_while_compiling(model: PaddleLayer) -> Iterator[None]:
     """Keep the gradients added up so far, which compiling for a new shape, such as a short last part's, drops."""
     held = [(parameter, parameter.grad.detach()) for parameter in model.parameters() if parameter.grad is not None]
     yield
@@ -141,7 +141,9 @@ def parameter_alias(parameter: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def parameters_aliased(layers: list[Layer], parameters: list[Tensor], *, stop_gradient: bool) -> Iterator[list[Tensor]]:
+def parameters_aliased(
+    layers: list[PaddleLayer], parameters: list[Tensor], *, stop_gradient: bool
+) -> Iterator[list[Tensor]]:
     """Give the layers an alias for each of these parameters, so that nothing can reach its real gradient."""
     aliases = {id(parameter): parameter_alias(parameter) for parameter in parameters}
     for alias in aliases.values():
@@ -159,7 +161,7 @@ def parameters_aliased(layers: list[Layer], parameters: list[Tensor], *, stop_gr
             table[name] = parameter
 
 
-def has_gradient_hooks(model: Layer) -> bool:
+def has_gradient_hooks(model: PaddleLayer) -> bool:
     """Tell whether the user has put a hook on a parameter. Call it before the trainer wraps the model.
 
     Paddle lists no hooks, but it numbers them, so the number of one more tells.

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from paddle_trainer.protocols import Layer
+from paddle_trainer.protocols import PaddleLayer
 
 # PaddleNLP's layers have a flag. PaddleFormers' models read their configuration.
 _LAYER_FLAG = "enable_recompute"
@@ -19,16 +19,16 @@ class _RecomputeSwitch(NamedTuple):
     value_when_on: object
 
 
-def has_recompute(model: Layer) -> bool:
+def has_recompute(model: PaddleLayer) -> bool:
     return bool(_switches(model))
 
 
-def uses_recompute(model: Layer) -> bool:
+def uses_recompute(model: PaddleLayer) -> bool:
     return any(switch.value for switch in _switches(model) if switch.name in (_LAYER_FLAG, _CONFIG_FLAG))
 
 
 @contextlib.contextmanager
-def recompute_set(model: Layer, on: bool) -> Iterator[None]:
+def recompute_set(model: PaddleLayer, on: bool) -> Iterator[None]:
     """Turn it on or off for the length of a block."""
     switches = _switches(model)
     for switch in switches:
@@ -40,7 +40,7 @@ def recompute_set(model: Layer, on: bool) -> Iterator[None]:
             setattr(switch.owner, switch.name, switch.value)
 
 
-def _switches(model: Layer) -> list[_RecomputeSwitch]:
+def _switches(model: PaddleLayer) -> list[_RecomputeSwitch]:
     switches = []
     for layer in model.sublayers(include_self=True):
         if _LAYER_FLAG in vars(layer):

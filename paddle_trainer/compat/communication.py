@@ -19,7 +19,7 @@ import paddle
 
 from paddle_trainer.compat.patching import Role, Subscriber
 from paddle_trainer.compat.private import PrivateName
-from paddle_trainer.protocols import Call, Layer
+from paddle_trainer.protocols import Call, PaddleLayer
 
 _FEATURE = "following the communication between ranks"
 _PROCESS_GROUP = PrivateName("paddle.base.core:ProcessGroup", _FEATURE)  # each backend has a subclass
@@ -91,7 +91,7 @@ def subscribed_to_communication(listener: Callable[[Communication], object], *, 
         yield
 
 
-def hearing_of_communication(listener: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+def before_communication(listener: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
     """Return a context inside which `listener()` is called before a pass communicates."""
 
     def unless_gathering_weights(communication: Communication) -> None:
@@ -117,7 +117,7 @@ def calls_that_wait() -> list[tuple[object, str]]:
     return [*_group_methods((*_GROUP_METHODS, *_BATCH_ENDS)), *of_tasks, *_operators(_MOSTLY_WAITING)]
 
 
-def has_synchronised_layer(layers: Iterable[Layer]) -> bool:
+def has_synchronised_layer(layers: Iterable[PaddleLayer]) -> bool:
     """Tell whether training these layers is sure to communicate with every rank. That holds even under `to_static`."""
     is_shared = paddle.distributed.get_world_size() > 1
     return is_shared and any(isinstance(layer, paddle.nn.SyncBatchNorm) for layer in layers)

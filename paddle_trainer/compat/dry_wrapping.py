@@ -16,7 +16,7 @@ from paddle_trainer.compat.autograd import parameter_alias
 from paddle_trainer.compat.optimizer_state import has_stepped, innermost, never_stepping
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute
-from paddle_trainer.protocols import Call, Layer, Tensor, Trainer
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor, UpstreamTrainer
 
 _FEATURE = "planning for several GPUs or half precision"
 _WRAP_MODEL = PrivateAttribute("_wrap_model", _FEATURE)
@@ -32,14 +32,14 @@ _SKIPPED_IN_WRAPPING = EntryPoint(
 )
 
 
-def is_wrapped(trainer: Trainer) -> bool:
+def is_wrapped(trainer: UpstreamTrainer) -> bool:
     """Tell whether `train()` has set the model up already."""
     has_master_gradients = any(hasattr(parameter, "main_grad") for parameter in trainer.model.parameters())
     return trainer.model_wrapped is not trainer.model or has_master_gradients or has_stepped(trainer.optimizer)
 
 
 @contextlib.contextmanager
-def wrapped_with_aliases(trainer: Trainer) -> Iterator[None]:
+def wrapped_with_aliases(trainer: UpstreamTrainer) -> Iterator[None]:
     """Set `model_wrapped` with upstream's own code. The trainer is left with an optimizer that cannot step."""
     model = trainer.model
     aliases = {id(parameter): parameter_alias(parameter) for parameter in model.parameters()}
@@ -56,7 +56,7 @@ def wrapped_with_aliases(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def forget_pipeline_state(trainer: Trainer) -> None:
+def forget_pipeline_state(trainer: UpstreamTrainer) -> None:
     """Make a pipeline ready for batches of another shape. A reference model is a pipeline too."""
     vars(trainer)["_pp_data_buffer"] = []
     for held in vars(trainer).values():
@@ -64,9 +64,9 @@ def forget_pipeline_state(trainer: Trainer) -> None:
             held._p2p_helper.clear_meta_cache()  # stages tell each other the shape of their first message only
 
 
-def _wrap(trainer: Trainer) -> Layer:
+def _wrap(trainer: UpstreamTrainer) -> PaddleLayer:
     with _SKIPPED_IN_WRAPPING.subscribed(_do_nothing):
-        wrapped: Layer = _WRAP_MODEL.of(trainer)(trainer.model)
+        wrapped: PaddleLayer = _WRAP_MODEL.of(trainer)(trainer.model)
     flow = vars(wrapped).get("_task_flow")
     if flow:  # all of sharding stage 3's models share these, by the parameters' names
         flow.full_param, flow.full_grad, flow.use_calc = {}, {}, {}

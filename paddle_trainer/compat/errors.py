@@ -6,7 +6,7 @@ import traceback
 
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.log import harmless
-from paddle_trainer.protocols import Layer
+from paddle_trainer.protocols import PaddleLayer
 from paddle_trainer.units import GIB, KIB, MIB, TIB
 
 _CUDA_RAN_OUT = r"CUDA error\(2\)|_STATUS_ALLOC_FAILED|Failed, (cuda|hip) error \S+ 'out of memory'"
@@ -116,7 +116,7 @@ def _owners(error: BaseException) -> list[object]:
 
 
 @harmless
-def failing_layer(error: BaseException, model: Layer) -> str | None:
+def failing_layer(error: BaseException, model: PaddleLayer) -> str | None:
     """The innermost layer in the traceback. Backward runs outside Python, so there it is known only under recompute."""
     names = {id(layer): name for name, layer in model.named_sublayers()}
     return next((names[id(owner)] for owner in _owners(error) if id(owner) in names), None)

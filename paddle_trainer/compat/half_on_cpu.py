@@ -17,7 +17,7 @@ from paddle_trainer.compat.patching import EntryPoint, Role, Subscriber, muted
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.simulated_gpu import OPERATORS, attributes_set
 from paddle_trainer.nesting import map_leaves, tensors_in
-from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 
 _FEATURE = "estimating half precision"
 _AUTOCAST_MODULE = PrivateName("paddle.amp.auto_cast:", _FEATURE)
@@ -79,7 +79,7 @@ def half_precision(dtype: str, level: str, report: Report) -> Iterator[None]:
         yield
 
 
-def cast_weights(model: Layer, dtype: str) -> None:
+def cast_weights(model: PaddleLayer, dtype: str) -> None:
     """Do what a trainer does at level O2, and Paddle skips on a CPU. It halves buffers too, such as rotary tables."""
     _CAST_MODELS([model], dtype, None)
 

@@ -4,7 +4,7 @@ import paddle
 
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 
 # A layer keeps what is assigned to it in these dicts. Under other names, only the paths of holders would be longer.
 LAYER_ATTRIBUTE_TABLES = ("_sub_layers", "_buffers")
@@ -21,31 +21,31 @@ _BATCH_NORMS = (paddle.nn.BatchNorm, paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2
 _STAGE_COUNT = PrivateAttribute("_num_stages", "following a pipeline")
 
 
-def own_parameters(layer: Layer) -> list[Tensor]:
+def own_parameters(layer: PaddleLayer) -> list[Tensor]:
     """List a layer's parameters without its sublayers'. PaddleNLP's prompt templates override `parameters`."""
     return [tensor for _, tensor in paddle.nn.Layer.named_parameters(layer, include_sublayers=False)]
 
 
-def own_buffers(layer: Layer) -> list[Tensor]:
+def own_buffers(layer: PaddleLayer) -> list[Tensor]:
     """List a layer's buffers without its sublayers'."""
     return [tensor for _, tensor in paddle.nn.Layer.named_buffers(layer, include_sublayers=False)]
 
 
-def has_sublayers(layer: Layer) -> bool:
+def has_sublayers(layer: PaddleLayer) -> bool:
     return next(paddle.nn.Layer.named_children(layer), None) is not None
 
 
-def forward_hooks_of(layer: Layer) -> list[object]:
+def forward_hooks_of(layer: PaddleLayer) -> list[object]:
     return [*_PRE_HOOKS.of(layer).values(), *_POST_HOOKS.of(layer).values()]
 
 
-def setting_of(layer: Layer, name: str, default: object = None) -> object:
+def setting_of(layer: PaddleLayer, name: str, default: object = None) -> object:
     """Read an argument of a layer's constructor, which Paddle keeps under its name, with or without an underscore."""
     attributes = vars(layer)
     return attributes.get(name, attributes.get(f"_{name}", default))
 
 
-def uses_batch_statistics(layer: Layer, *, training: bool) -> bool:
+def uses_batch_statistics(layer: PaddleLayer, *, training: bool) -> bool:
     """Tell whether a layer normalises over the samples of its batch."""
     if isinstance(layer, paddle.nn.SyncBatchNorm):  # it ignores the settings below, so freezing it does nothing
         return training
@@ -59,5 +59,5 @@ def uses_batch_statistics(layer: Layer, *, training: bool) -> bool:
     return uses_global is False and bool(setting_of(layer, "trainable_statistics", default=True))
 
 
-def stage_count_of(pipeline: Layer) -> int:
+def stage_count_of(pipeline: PaddleLayer) -> int:
     return int(_STAGE_COUNT.of(pipeline))

@@ -10,7 +10,7 @@ from paddle_trainer.authorship import Author, author_of
 from paddle_trainer.compat.layer_state import stage_count_of
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.layout import Layout
-from paddle_trainer.protocols import Layer, Tensor, Trainer
+from paddle_trainer.protocols import PaddleLayer, Tensor, UpstreamTrainer
 
 _STATIC_FUNCTION = PrivateName(
     "paddle.jit.dy2static.program_translator:StaticFunction", "recognising a model that is compiled with to_static"
@@ -27,12 +27,12 @@ _PIPELINE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:Pipeline
 _WRAPPED_MODEL_NAMES = ("_layers", "_layer")
 
 
-def is_static(model: Layer) -> bool:
+def is_static(model: PaddleLayer) -> bool:
     """Tell whether any part of the model is compiled with `to_static`."""
     return any(isinstance(layer.forward, _STATIC_FUNCTION.value) for layer in model.sublayers(include_self=True))
 
 
-def unwrapped(model: Layer) -> Layer:
+def unwrapped(model: PaddleLayer) -> PaddleLayer:
     """Return the model inside any wrappers for several ranks."""
     if author_of(type(model)) is Author.PADDLE:
         children = dict(model.named_children())
@@ -57,7 +57,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
         yield getattr(parameter, "bw_storage", None)  # the shard under stage 3
 
 
-def clear_gradients(trainer: Trainer) -> None:
+def clear_gradients(trainer: UpstreamTrainer) -> None:
     """Drop what backward has added since the last update. Sharding stage 3's own way works only after a step."""
     wrapper = trainer.model_wrapped
     if Layout.of_trainer(trainer).sharding_stage == 3:
@@ -71,7 +71,7 @@ def clear_gradients(trainer: Trainer) -> None:
 # Data parallelism
 
 
-def without_synchronising(model: Layer) -> contextlib.AbstractContextManager[None]:
+def without_synchronising(model: PaddleLayer) -> contextlib.AbstractContextManager[None]:
     """Return a context inside which backward does not all-reduce the gradients."""
     if isinstance(model, paddle.DataParallel):
         return model.no_sync()  # type: ignore[no-any-return]
@@ -93,11 +93,11 @@ def average_gradients(model: paddle.DataParallel) -> None:
 # Sharding stage 3
 
 
-def is_stage_3(wrapper: Layer) -> bool:
+def is_stage_3(wrapper: PaddleLayer) -> bool:
     return type(wrapper).__name__ == "GroupShardedStage3"
 
 
-def gathered_parameters(wrapper: Layer) -> dict[str, Tensor]:
+def gathered_parameters(wrapper: PaddleLayer) -> dict[str, Tensor]:
     """Return, by name, the whole weights that stage 3 holds just now: those of the running layer and the next."""
     if not is_stage_3(wrapper):
         return {}
@@ -113,7 +113,7 @@ def is_sharded(parameter: Tensor) -> bool:
     return shard_of(parameter) is not None
 
 
-def drop_gradient_shards(model: Layer) -> None:
+def drop_gradient_shards(model: PaddleLayer) -> None:
     """Free them, as stage 3 does at each optimizer step."""
     for parameter in model.parameters():
         if hasattr(parameter, "bw_storage"):
@@ -123,7 +123,7 @@ def drop_gradient_shards(model: Layer) -> None:
 # Pipelines
 
 
-def pipeline_of(model: Layer) -> Any:
+def pipeline_of(model: PaddleLayer) -> Any:
     """Return the model's `PipelineLayer` if that has several stages, or else None."""
     if paddle.distributed.get_world_size() == 1:
         return None
@@ -133,13 +133,13 @@ def pipeline_of(model: Layer) -> Any:
     return None
 
 
-def is_pipeline(model: Layer) -> bool:
+def is_pipeline(model: PaddleLayer) -> bool:
     """Tell whether ranks hold different stages. Auto parallel has no class for it, but gives each stage a mesh."""
     meshes = {tuple(parameter.process_mesh.process_ids) for parameter in model.parameters() if parameter.is_dist()}
     return len(meshes) > 1 or pipeline_of(model) is not None
 
 
-def runs_in_stages(wrapper: Layer) -> bool:
+def runs_in_stages(wrapper: PaddleLayer) -> bool:
     """Tell whether it is a pipeline that takes forward and backward steps in turn. Some schedules fuse the two."""
     if not (_PIPELINE_WRAPPER.exists and isinstance(wrapper, _PIPELINE_WRAPPER.value)):
         return False

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.private import PrivateAttribute
-from paddle_trainer.protocols import Call, Layer
+from paddle_trainer.protocols import Call, PaddleLayer
 
 _FEATURE = "following a pipeline"
 _STAGE = PrivateAttribute("_stage_id", _FEATURE)
@@ -13,12 +13,12 @@ _FORWARD_STEP = PrivateAttribute("_forward_step", _FEATURE)
 _BACKWARD_STEP = PrivateAttribute("_backward_step", _FEATURE)
 
 
-def stage_of(pipeline: Layer) -> int:
+def stage_of(pipeline: PaddleLayer) -> int:
     return int(_STAGE.of(pipeline))
 
 
 @contextlib.contextmanager
-def around_pipeline_steps(wrapper: Layer, *, forward: Call, backward: Call) -> Iterator[None]:
+def around_pipeline_steps(wrapper: PaddleLayer, *, forward: Call, backward: Call) -> Iterator[None]:
     """Inside, each micro-batch's forward step goes through one hook, and its backward step through the other."""
     with contextlib.ExitStack() as stack:
         for step, hook in ((_FORWARD_STEP, forward), (_BACKWARD_STEP, backward)):

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Iterator
 
 from paddle_trainer.compat.patching import Role, Subscriber
-from paddle_trainer.protocols import Call, Trainer
+from paddle_trainer.protocols import Call, UpstreamTrainer
 
 
 @contextlib.contextmanager
-def around_callback_events(trainer: Trainer, hook: Call) -> Iterator[None]:
+def around_callback_events(trainer: UpstreamTrainer, hook: Call) -> Iterator[None]:
     """Inside, `call_event` goes through `hook`, for every handler of the class that this trainer's has."""
     with contextlib.closing(Subscriber(Role.TRACING)) as subscriber:
         subscriber.subscribe(type(trainer.callback_handler), "call_event", hook)
         yield
 
 
-def batches_set_aside(trainer: Trainer) -> object:
+def batches_set_aside(trainer: UpstreamTrainer) -> object:
     """A pipeline, and `EmbeddingTrainer`, collect a step's batches and run them all in its last pass."""
     held = vars(trainer)
     return held.get("_pp_data_buffer") or held.get("accum_data")

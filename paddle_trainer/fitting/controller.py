@@ -29,7 +29,7 @@ from paddle_trainer.levers.offload.cap import Cap, Ceiling
 from paddle_trainer.levers.pricing import StepMemory, Workload
 from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.log import logger
-from paddle_trainer.protocols import Batch, Layer, Trainer
+from paddle_trainer.protocols import Batch, PaddleLayer, UpstreamTrainer
 from paddle_trainer.session.session import Session
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
 from paddle_trainer.units import format_bytes
@@ -49,7 +49,13 @@ class LeverController:
     """Holds the `Choice` of one run of training, or of evaluation. `ceiling` measures what passes must stay under."""
 
     def __init__(
-        self, trainer: Trainer, session: Session, choice: Choice, ceiling: Callable[[], Ceiling], *, trains: bool
+        self,
+        trainer: UpstreamTrainer,
+        session: Session,
+        choice: Choice,
+        ceiling: Callable[[], Ceiling],
+        *,
+        trains: bool,
     ) -> None:
         self.session = session
         self.trains = trains
@@ -101,7 +107,7 @@ class LeverController:
             )
         return self._cap
 
-    def find_user_code(self, model: Layer, *, has_gradient_hooks: bool = False) -> None:
+    def find_user_code(self, model: PaddleLayer, *, has_gradient_hooks: bool = False) -> None:
         """Find the user's own code on the trainer. It can be added between batches, and then ends some levers."""
         method = "training_step" if self.trains else "prediction_step"
         self.user_code = provenance.unknown_code(self._trainer, method, model)

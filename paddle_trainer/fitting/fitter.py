@@ -37,10 +37,10 @@ from paddle_trainer.fitting.ranks import GradientExchange
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.known_code import provenance
-from paddle_trainer.levers.known_code.origins import is_foreign
+from paddle_trainer.levers.known_code.replacements import is_users_callable
 from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError, most_rows
 from paddle_trainer.levers.offload.cap import Ceiling
-from paddle_trainer.protocols import Batch, Call, Layer, Trainer
+from paddle_trainer.protocols import Batch, Call, PaddleLayer, UpstreamTrainer
 from paddle_trainer.session.session import Session
 
 _MOST_CORRECTIONS = 3  # of one batch's weights
@@ -48,7 +48,7 @@ _BETWEEN_BATCHES = ("on_substep_end", "on_load_data_end")  # a redone window wou
 _ADVICE = f"Set offload_activations=True in place of micro_batch_size or, if the loss adds up over samples, {DECLARE}."
 
 
-class Budget(Protocol):
+class BudgetSteering(Protocol):
     def ceiling(self) -> Ceiling:
         """Measure what the passes must stay under."""
 
@@ -59,7 +59,7 @@ class Budget(Protocol):
 class Fitter:
     """Hooks the levers into a trainer. Each hook is named after the trainer's method."""
 
-    def __init__(self, trainer: Trainer, session: Session, budget: Budget) -> None:
+    def __init__(self, trainer: UpstreamTrainer, session: Session, budget: BudgetSteering) -> None:
         self._trainer = trainer
         self._session = session
         self._budget = budget
@@ -92,7 +92,7 @@ class Fitter:
         try:
             with contextlib.ExitStack() as contexts:
                 if self._may_rearrange:
-                    contexts.enter_context(provenance.hearing_of_gradient_hooks(self._note_gradient_hook))
+                    contexts.enter_context(provenance.on_users_gradient_hook(self._note_gradient_hook))
                 contexts.enter_context(keeping_wrappers())
                 contexts.enter_context(outlasting_other_threads())
                 return call(*args, **kwargs)
@@ -100,7 +100,7 @@ class Fitter:
             self._in_train = False
             self._end_training()
 
-    def training_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def training_step(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         controller = self._training_controller()
         if self._may_rearrange:
             controller.find_user_code(model, has_gradient_hooks=self._has_gradient_hooks)
@@ -133,7 +133,7 @@ class Fitter:
             if self._evaluation:
                 self._evaluation.close()
 
-    def prediction_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def prediction_step(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         controller = self._evaluation_controller()
         loss_only = args[0] if args else kwargs.get("prediction_loss_only")
         controller.needs_logits = not loss_only
@@ -276,7 +276,9 @@ class _TrainingAttempts(_Attempts):
 
     micro_batches: TrainingMicroBatches
 
-    def __init__(self, trainer: Trainer, model: Layer, controller: LeverController, *, in_train: bool) -> None:
+    def __init__(
+        self, trainer: UpstreamTrainer, model: PaddleLayer, controller: LeverController, *, in_train: bool
+    ) -> None:
         super().__init__(controller, can_redo_any=False)
         self.micro_batches = TrainingMicroBatches(trainer, model, controller)
         self.exchange = GradientExchange(
@@ -287,7 +289,7 @@ class _TrainingAttempts(_Attempts):
         self._window: list[_Batch] = []
         self._window_step: int | None = None
 
-    def run(self, model: Layer, batch: _Batch) -> object:
+    def run(self, model: PaddleLayer, batch: _Batch) -> object:
         self._add_to_window(batch)
         with self.exchange.around_batch(model):
             loss = self._run_until_done(batch)
@@ -368,7 +370,7 @@ class _TrainingAttempts(_Attempts):
         events = ["on_compute_loss"]
         if self._window:
             events += _BETWEEN_BATCHES
-        is_cleared_by_user = is_foreign(getattr(trainer.optimizer, "clear_grad", None))
+        is_cleared_by_user = is_users_callable(getattr(trainer.optimizer, "clear_grad", None))
         if self._controller.user_code or is_cleared_by_user or provenance.has_listener(trainer, *events):
             self._can_redo_any = False
         self._window.append(batch)
@@ -389,7 +391,7 @@ class _EvaluationAttempts(_Attempts):
 
     micro_batches: EvaluationMicroBatches
 
-    def __init__(self, trainer: Trainer, model: Layer, controller: LeverController) -> None:
+    def __init__(self, trainer: UpstreamTrainer, model: PaddleLayer, controller: LeverController) -> None:
         super().__init__(controller, can_redo_any=True)
         self.micro_batches = EvaluationMicroBatches(trainer, model, controller)
         self._recovers = Layout.of_trainer(trainer).recovers_from_oom

@@ -25,12 +25,12 @@ from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
 from paddle_trainer.compat.trainer_methods import prepare_inputs
 from paddle_trainer.fitting.controller import LeverController
-from paddle_trainer.fitting.predict_step import Outputs, join, refuse_unjoinable
+from paddle_trainer.fitting.predictions import Outputs, join, refuse_unjoinable
 from paddle_trainer.fitting.ranks import CommunicationWatch, Ranks
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.micro_batch.backbone import KEEPS_ITS_GRAPH, Backbone
-from paddle_trainer.levers.micro_batch.denominators import Denominator, Mean, MeanWatch, Passes, Site
+from paddle_trainer.levers.micro_batch.denominators import Denominator, ExtraPasses, Mean, MeanWatch, Site
 from paddle_trainer.levers.micro_batch.splitting import (
     RedoError,
     Splitter,
@@ -39,9 +39,9 @@ from paddle_trainer.levers.micro_batch.splitting import (
     most_rows,
     spans,
 )
-from paddle_trainer.levers.micro_batch.weights import Seen, Weigher, scaled
+from paddle_trainer.levers.micro_batch.weights import DenominatorsByPart, LossWeighting, scaled
 from paddle_trainer.nesting import copied, read_together
-from paddle_trainer.protocols import Batch, Call, Layer, Tensor, Trainer
+from paddle_trainer.protocols import Batch, Call, PaddleLayer, Tensor, UpstreamTrainer
 
 DECLARE = "give the trainer a method micro_batch_weight(micro_batch, batch)"
 
@@ -65,7 +65,7 @@ class _Cut(NamedTuple):
 class MicroBatches:
     """What training and evaluation share: the way, the ranks' agreement on the size, and the backbone's parts."""
 
-    def __init__(self, trainer: Trainer, model: Layer, controller: LeverController) -> None:
+    def __init__(self, trainer: UpstreamTrainer, model: PaddleLayer, controller: LeverController) -> None:
         layout = Layout.of_trainer(trainer)
         self._trainer = trainer
         self._controller = controller
@@ -83,8 +83,8 @@ class MicroBatches:
         )
         # Sharding stage 2's wrapper prepares for a backward at each forward.
         self._model = trainer.model if layout.sharding_stage >= 2 else model
-        self._passes = Passes(self._model, self._announced_probe_loss)
-        self._weigher = Weigher(self._passes)
+        self._passes = ExtraPasses(self._model, self._announced_probe_loss)
+        self._weigher = LossWeighting(self._passes)
 
     @property
     def way(self) -> Way:
@@ -269,7 +269,7 @@ class TrainingMicroBatches(MicroBatches):
             except UnsplittableError as error:
                 self.against_weights = str(error)
                 return None
-            denominators: Seen = []
+            denominators: DenominatorsByPart = []
             loss = self._run_parts(cut, step, weights.apply, denominators)
             with self.ranks.failing_together():
                 self._weigher.verify(cut.splitter, weights, denominators[: len(cut.parts)])
@@ -290,7 +290,7 @@ class TrainingMicroBatches(MicroBatches):
             return (loss, *result[1:])
         return loss
 
-    def _run_parts(self, cut: _Cut, step: Step, weigh: Weigh, denominators: Seen) -> Tensor:
+    def _run_parts(self, cut: _Cut, step: Step, weigh: Weigh, denominators: DenominatorsByPart) -> Tensor:
         """Return the sum of the parts' losses, and add what each one's means divided by to `denominators`."""
         count = len(cut.parts)
         idle_parts = [range(1)] * (self.ranks.largest(count) - count)

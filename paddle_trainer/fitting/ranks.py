@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import paddle
 
-from paddle_trainer.compat.communication import hearing_of_communication
+from paddle_trainer.compat.communication import before_communication
 from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.parallel import average_gradients, without_synchronising
@@ -26,7 +26,7 @@ from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError
 from paddle_trainer.log import logger
-from paddle_trainer.protocols import Call, Layer
+from paddle_trainer.protocols import Call, PaddleLayer
 from paddle_trainer.session.session import Session
 
 _FINE, _REDO, _GIVE_UP = range(3)
@@ -152,7 +152,7 @@ class CommunicationWatch:
 
         if self._is_expected:
             return contextlib.nullcontext()
-        return hearing_of_communication(check_communication)
+        return before_communication(check_communication)
 
     @contextlib.contextmanager
     def forbidding(self) -> Iterator[None]:
@@ -189,7 +189,7 @@ class GradientExchange:
             alarm.stop()
 
     @contextlib.contextmanager
-    def around_batch(self, model: Layer) -> Iterator[None]:
+    def around_batch(self, model: PaddleLayer) -> Iterator[None]:
         self._has_met = False
         self._to_average = None
         if isinstance(model, paddle.DataParallel) and model.grad_need_sync:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
 from paddle_trainer.log import logger
-from paddle_trainer.protocols import Layer, Trainer
+from paddle_trainer.protocols import PaddleLayer, UpstreamTrainer
 
 Value = int | None  # of a lever's argument. None, 0 and False all mean that the lever is off.
 Context = contextlib.AbstractContextManager[object]
@@ -21,8 +21,8 @@ Context = contextlib.AbstractContextManager[object]
 class Target:
     """What a lever is applied to. A bare model is enough; a running job fills in the rest."""
 
-    model: Layer
-    trainer: Trainer | None = None
+    model: PaddleLayer
+    trainer: UpstreamTrainer | None = None
     user_code: str | None = None  # names the user's own code in the step, if there is any
     has_room_for: Callable[[int], bool] = lambda size: True  # so many more bytes, once all activations have left
     offloading: Callable[[], Context] = contextlib.nullcontext  # holds a pass under the job's memory limit
@@ -72,7 +72,7 @@ class Lever(abc.ABC):
 
     # Where it applies
 
-    def check(self, value: int, trainer: Trainer) -> None:  # noqa: B027
+    def check(self, value: int, trainer: UpstreamTrainer) -> None:  # noqa: B027
         """Raise, with the reason, if the user has asked for a value that is sure not to work."""
 
     def has_effect(self, *, trains: bool, needs_logits: bool) -> bool:

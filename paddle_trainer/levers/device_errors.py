@@ -39,17 +39,17 @@ def caching_after_device_error() -> Iterator[None]:
         yield
     except DeviceError as error:
         if is_device_error(error):
-            Uncached.stop_all()
+            CachingOff.stop_all()
         raise
 
 
-class Uncached:
+class CachingOff:
     """Between `start` and `stop`, the allocator gives a chunk back to the device as soon as it is empty.
 
     A free may then be the first call to meet a kernel's error, and abort. Python prints its stack if that happens.
     """
 
-    _started: ClassVar[dict["Uncached", contextlib.ExitStack]] = {}
+    _started: ClassVar[dict["CachingOff", contextlib.ExitStack]] = {}
     _printing: ClassVar[contextlib.ExitStack] = contextlib.ExitStack()
 
     def __init__(self, recorder: Recorder) -> None:

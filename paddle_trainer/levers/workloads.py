@@ -7,11 +7,11 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.levers.chunked_loss.head import find_head
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.recompute.blocks import repeated_blocks
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import Model
 
 
-def workload_of(model: Layer, layout: Layout | None = None, *, can_chunk: bool = True) -> Workload:
+def workload_of(model: PaddleLayer, layout: Layout | None = None, *, can_chunk: bool = True) -> Workload:
     """Describe a training pass of one sample with no lever on. `Workload.of_batch` gives it a size."""
     head = find_head(model)
     blocks = repeated_blocks(model)
@@ -43,7 +43,7 @@ def workload_of(model: Layer, layout: Layout | None = None, *, can_chunk: bool =
     )
 
 
-def matrices_of(model: Layer) -> Iterator[Tensor]:
+def matrices_of(model: PaddleLayer) -> Iterator[Tensor]:
     """Yield the weights that each token is multiplied by. An embedding's table counts only where a head has it too."""
     for layer in model.sublayers(include_self=True):
         if "Embedding" not in type(layer).__name__:

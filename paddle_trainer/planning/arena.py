@@ -5,7 +5,7 @@ import paddle
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.device import PADDLE_ERRORS
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.levers.device_errors import Uncached
+from paddle_trainer.levers.device_errors import CachingOff
 from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.units import FLOAT32_BYTES
 
@@ -22,7 +22,7 @@ class Arena:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._recorder = get_recorder()
-        self._uncached = Uncached(self._recorder)
+        self._uncached = CachingOff(self._recorder)
         self.is_whole = True  # False if a tensor that pins an earlier chunk has left too little room for it
         self._has_run_a_pass = False
         self._laid_out: tuple[CacheLayout, int | None] | None = None  # with the bytes that were then reserved

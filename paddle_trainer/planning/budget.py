@@ -21,7 +21,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import Choice, asked_values
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code import provenance
-from paddle_trainer.levers.known_code.origins import is_library
+from paddle_trainer.levers.known_code.replacements import is_known_code
 from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
@@ -37,14 +37,14 @@ from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.planner import Planner
 from paddle_trainer.planning.samples import item_bytes, sequence_length
 from paddle_trainer.planning.steady import steady_without_probes
-from paddle_trainer.protocols import Batch, Call, Trainer
+from paddle_trainer.protocols import Batch, Call, UpstreamTrainer
 from paddle_trainer.units import format_bytes
 
 
-class MemoryBudget:
+class TrainerBudget:
     """One trainer's budget. `Fitter` asks it for the ceiling, and lets it steer each batch of training."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UpstreamTrainer) -> None:
         self._trainer = trainer
         self._run: _BudgetedRun | None = None
         self._last_fit: Fit | None = None
@@ -100,7 +100,7 @@ class MemoryBudget:
         return option(args, "memory_budget"), asked_values(args), *sizes
 
 
-def _limit(trainer: Trainer, room: Room) -> float:
+def _limit(trainer: UpstreamTrainer, room: Room) -> float:
     limit = math.inf
     budget = option(trainer.args, "memory_budget")
     if budget is not None:
@@ -127,7 +127,7 @@ def _stopping_all_ranks() -> Iterator[None]:
 class _BudgetedRun:
     """One call of `train`. It picks the levers at the first batch, and checks the pick at each later one."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UpstreamTrainer) -> None:
         room = measure_room()
         self.pick: Pick | None = None
         self._trainer = trainer
@@ -213,10 +213,10 @@ class _BudgetedRun:
         optimizer = innermost(self._trainer.optimizer)
         if optimizer is None:
             return True
-        if not is_library(type(optimizer)):
+        if not is_known_code(type(optimizer)):
             return False
         clip = gradient_clip_of(optimizer)
-        return clip is None or is_library(type(clip))
+        return clip is None or is_known_code(type(clip))
 
     def _follow_pick(self, controller: LeverController, batch: Batch, *, is_new: bool) -> int:
         """Set the levers if the pick has changed. Return the bytes that it promises for this batch, or 0."""
@@ -268,7 +268,7 @@ class Pick:
     Making one raises `PlanningError` if there is no forecast, or nothing fits by it.
     """
 
-    def __init__(self, trainer: Trainer, first_batch: Batch, limit: int) -> None:
+    def __init__(self, trainer: UpstreamTrainer, first_batch: Batch, limit: int) -> None:
         self._trainer = trainer
         self._limit = limit
         self._parameters = trainer.model.parameters()

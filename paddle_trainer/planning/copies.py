@@ -17,9 +17,9 @@ import numpy as np
 import paddle
 
 from paddle_trainer.authorship import Author, author_of
-from paddle_trainer.levers.replay.snapshots import GENERATORS, Attributes
+from paddle_trainer.levers.replay.snapshots import GENERATORS, AttributeSnapshot
 from paddle_trainer.objects import Walker, attributes_of, items_of
-from paddle_trainer.protocols import Layer, Tensor, Trainer
+from paddle_trainer.protocols import PaddleLayer, Tensor, UpstreamTrainer
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def copy_of_data(original: T) -> T:
 
 
 @contextlib.contextmanager
-def on_a_copy(trainer: Trainer) -> Iterator[list[Tensor]]:
+def on_a_copy(trainer: UpstreamTrainer) -> Iterator[list[Tensor]]:
     """Give the trainer and its layers copies of their attributes, for a while. Yield their tensors, which are shared.
 
     They stay the same objects, so code that reaches one through a closure or a global sees the copy too.
@@ -46,7 +46,7 @@ def on_a_copy(trainer: Trainer) -> Iterator[list[Tensor]]:
     copier.copy_all(vars(trainer).values(), _MAX_DEPTH - 1)
     for layer in copier.layers:  # the list grows as sublayers are found
         copier.copy_all(vars(layer).values(), _MAX_DEPTH - 1)
-    with Attributes([trainer, *copier.layers], copier.copy_of).in_place():
+    with AttributeSnapshot([trainer, *copier.layers], copier.copy_of).in_place():
         yield copier.tensors
 
 
@@ -68,7 +68,7 @@ class _Copier:
 
     def __init__(self, root: object = None, shared: Iterable[object] = (), *, copies_arrays: bool = False) -> None:
         """The `root` is copied whoever wrote its class, and the `shared` objects never are."""
-        self.layers: list[Layer] = []
+        self.layers: list[PaddleLayer] = []
         self.tensors: list[Tensor] = []
         self._root = root
         self._copies_arrays = copies_arrays

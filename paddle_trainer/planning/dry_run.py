@@ -22,11 +22,11 @@ from paddle_trainer.nesting import copied
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.copies import on_a_copy
 from paddle_trainer.planning.lockstep import Lockstep
-from paddle_trainer.protocols import Batch, Call, Tensor, Trainer
+from paddle_trainer.protocols import Batch, Call, Tensor, UpstreamTrainer
 
 
 @contextlib.contextmanager
-def before_first_batch(trainer: Trainer) -> Iterator[None]:
+def before_first_batch(trainer: UpstreamTrainer) -> Iterator[None]:
     """Set up a budget's probes inside `train`. They run only code that keeps no state, and no gradient exists yet."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(preserved_paddle_random_state())
@@ -40,7 +40,7 @@ def before_first_batch(trainer: Trainer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def dry_run(trainer: Trainer) -> Iterator[None]:
+def dry_run(trainer: UpstreamTrainer) -> Iterator[None]:
     """Set up the probes of `plan_memory`. Inside, the trainer is a copy with no callbacks, and no optimizer steps."""
     # The user's code may reach any model of the program.
     parameters = [each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor) and each.persistable]
@@ -61,7 +61,7 @@ def dry_run(trainer: Trainer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def wrapped_for_training(trainer: Trainer, lockstep: Lockstep) -> Iterator[list[Tensor]]:
+def wrapped_for_training(trainer: UpstreamTrainer, lockstep: Lockstep) -> Iterator[list[Tensor]]:
     """Wrap the model as `train()` will. Use it inside `dry_run`, which gives the trainer its optimizer back.
 
     It yields the parameters that are set aside meanwhile, because the wrappers have aliases of them.
@@ -88,7 +88,7 @@ class ProbeStep:
     the trainer as often as it takes for backward to run.
     """
 
-    def __init__(self, trainer: Trainer, lockstep: Lockstep) -> None:
+    def __init__(self, trainer: UpstreamTrainer, lockstep: Lockstep) -> None:
         self.model = trainer.model_wrapped
         self.lockstep = lockstep
         self.batches = 1  # that the trainer holds at once

@@ -21,7 +21,7 @@ from paddle_trainer.planning.probes import fit_choice, probe_shapes
 from paddle_trainer.planning.rows import evaluation_data
 from paddle_trainer.planning.samples import sequence_length
 from paddle_trainer.planning.steady import batches_held
-from paddle_trainer.protocols import Batch, Trainer
+from paddle_trainer.protocols import Batch, UpstreamTrainer
 
 _PILES_LOST = 2  # a growing pile of predictions never fits the gap that the one before it has left
 
@@ -37,14 +37,14 @@ class _PredictionBytes(NamedTuple):
     largest_field: int  # among what it keeps
 
 
-def levers_in_evaluation(trainer: Trainer, choice: Choice) -> Choice:
+def levers_in_evaluation(trainer: UpstreamTrainer, choice: Choice) -> Choice:
     """Return the part of a choice that changes the operators of evaluation. Equal `probe_kind`s of it share probes."""
     needs_logits = not _is_loss_only(trainer)
     idle = [lever.setting for lever in choice.levers() if not lever.has_effect(trains=False, needs_logits=needs_logits)]
     return choice.with_values(**dict.fromkeys(idle)).in_whole_batches()
 
 
-def forecast_evaluation(trainer: Trainer, step: ProbeStep, choice: Choice) -> list["EvaluationForecast"]:
+def forecast_evaluation(trainer: UpstreamTrainer, step: ProbeStep, choice: Choice) -> list["EvaluationForecast"]:
     """Probe evaluation inside a dry run, on each of the trainer's data sets for it."""
     if getattr(trainer.args, "predict_with_generate", False):
         raise PlanningError("generation's length depends on the weights")
@@ -59,7 +59,7 @@ def forecast_evaluation(trainer: Trainer, step: ProbeStep, choice: Choice) -> li
 class EvaluationForecast:
     """The memory of evaluating on one data set. Making one runs its probes."""
 
-    def __init__(self, trainer: Trainer, step: ProbeStep, dataset: object, choice: Choice) -> None:
+    def __init__(self, trainer: UpstreamTrainer, step: ProbeStep, dataset: object, choice: Choice) -> None:
         args = trainer.args
         samples, self._batches = evaluation_data(trainer, dataset)
         if not self._batches:
@@ -140,7 +140,7 @@ class EvaluationForecast:
         return _PredictionBytes(*(formula.at(dimensions) for formula in self._prediction_formulas))
 
 
-def _is_loss_only(trainer: Trainer) -> bool:
+def _is_loss_only(trainer: UpstreamTrainer) -> bool:
     return trainer.compute_metrics is None or trainer.args.prediction_loss_only
 
 
@@ -148,7 +148,7 @@ def _extent_of(batch: Batch) -> tuple[int, int | None]:
     return count_rows(batch), sequence_length(batch)
 
 
-def _predict(trainer: Trainer, step: ProbeStep, batch: Batch) -> _PredictionBytes:
+def _predict(trainer: UpstreamTrainer, step: ProbeStep, batch: Batch) -> _PredictionBytes:
     with step.lockstep.one_pass():
         _, logits, labels = trainer.prediction_step(step.model, batch, _is_loss_only(trainer))
     outputs = sum(map(bytes_of, tensors_in((logits, labels))))

@@ -19,7 +19,7 @@ from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.pricing import Effort
 from paddle_trainer.levers.workloads import matrices_of, workload_of
 from paddle_trainer.planning.forecast import Forecast, Shape
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.units import FLOAT32_BYTES
 
 _LONG_ENOUGH = 300_000  # nanoseconds, beside which the start of a kernel does not count
@@ -41,7 +41,7 @@ class Rates(NamedTuple):
 class Pace:
     """Prices the passes of one model. `rates` are for a device that this machine does not have."""
 
-    def __init__(self, model: Layer, precision: str, rates: Rates | None = None) -> None:
+    def __init__(self, model: PaddleLayer, precision: str, rates: Rates | None = None) -> None:
         self._precision = precision
         self._rates = rates
         self._work = workload_of(model)

@@ -34,7 +34,7 @@ from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.prober import Prober
 from paddle_trainer.planning.probes import probe_shapes
 from paddle_trainer.planning.steady import Steady, batches_held, sizes_to_come, steady_after_probes
-from paddle_trainer.protocols import Batch, Trainer
+from paddle_trainer.protocols import Batch, UpstreamTrainer
 
 _ALIGNED = "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
 _UNALIGNED = (
@@ -46,7 +46,7 @@ _UNALIGNED = (
 class Planner:
     """Forecasts one trainer's memory. Given the `first_batch` of `train`, it forecasts nothing but training."""
 
-    def __init__(self, trainer: Trainer, first_batch: Batch | None = None) -> None:
+    def __init__(self, trainer: UpstreamTrainer, first_batch: Batch | None = None) -> None:
         _refuse_unsupported(trainer)
         in_train = first_batch is not None
         self._trainer = trainer
@@ -268,7 +268,7 @@ class Planner:
         return max(rise.peak + rise.gaps for rise in rises)
 
 
-def _splits_backbone(trainer: Trainer, step: str) -> bool:
+def _splits_backbone(trainer: UpstreamTrainer, step: str) -> bool:
     """Foresee the way that `MicroBatches` will take. The hooks of a model that is already wrapped are the wrapper's."""
     if hasattr(trainer, "micro_batch_weight"):
         return False
@@ -276,7 +276,7 @@ def _splits_backbone(trainer: Trainer, step: str) -> bool:
     return has_hooks or bool(unknown_code(trainer, step))
 
 
-def _refuse_unsupported(trainer: Trainer) -> None:
+def _refuse_unsupported(trainer: UpstreamTrainer) -> None:
     if trainer.model is None:
         raise PlanningError("Probes run the model, and this trainer has none.")
     if is_static(trainer.model):  # its operators run on the executor's threads, in no fixed order

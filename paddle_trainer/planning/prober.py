@@ -34,7 +34,7 @@ from paddle_trainer.planning.lockstep import Lockstep
 from paddle_trainer.planning.probes import fit_choice, probe_kind, probe_shapes
 from paddle_trainer.planning.rows import samples_of, training_samples
 from paddle_trainer.planning.samples import Samples
-from paddle_trainer.protocols import Batch, Tensor, Trainer
+from paddle_trainer.protocols import Batch, Tensor, UpstreamTrainer
 
 
 class _PassKind(NamedTuple):
@@ -53,7 +53,9 @@ class _PassKind(NamedTuple):
 class ProbeRound:
     """What the probes of one occasion share. Setting a dry run up is slow, so that waits for the first of them."""
 
-    def __init__(self, trainer: Trainer, lockstep: Lockstep, stack: contextlib.ExitStack, *, in_train: bool) -> None:
+    def __init__(
+        self, trainer: UpstreamTrainer, lockstep: Lockstep, stack: contextlib.ExitStack, *, in_train: bool
+    ) -> None:
         self.lockstep = lockstep
         self.set_aside: list[Tensor] = []  # the parameters that aliases have replaced
         self._trainer = trainer
@@ -79,7 +81,7 @@ class Prober:
 
     samples: Samples
 
-    def __init__(self, trainer: Trainer, *, in_train: bool) -> None:
+    def __init__(self, trainer: UpstreamTrainer, *, in_train: bool) -> None:
         self.notes: list[str] = []  # for the user, on what was left out
         self.uses_recompute = uses_recompute(trainer.model)
         self._trainer = trainer

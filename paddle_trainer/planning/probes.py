@@ -29,7 +29,7 @@ from paddle_trainer.planning.formula import Formula
 from paddle_trainer.planning.growth import fit_formula, fit_recordings
 from paddle_trainer.planning.samples import Samples
 from paddle_trainer.planning.shortening import CannotShortenError
-from paddle_trainer.protocols import Batch, Layer
+from paddle_trainer.protocols import Batch, PaddleLayer
 from paddle_trainer.units import KIB
 
 Run = Callable[[Batch], object]  # takes a batch through the pass
@@ -52,7 +52,7 @@ def probe_kind(choice: Choice) -> Choice:
 
 
 def fit_choice(
-    choice: Choice, model: Layer, run: Run, samples: Samples, *, keeps_gradients: bool = False
+    choice: Choice, model: PaddleLayer, run: Run, samples: Samples, *, keeps_gradients: bool = False
 ) -> PassForecast:
     """Probe a pass. Call `under` on the result, with this choice or any other of its `probe_kind`.
 
@@ -68,7 +68,7 @@ def fit_choice(
 
 
 @contextlib.contextmanager
-def levers_without_formulas(choice: Choice, model: Layer) -> Iterator[None]:
+def levers_without_formulas(choice: Choice, model: PaddleLayer) -> Iterator[None]:
     """Apply the levers that are probed just as they run, once for each value."""
     target = Target(model, warn=lambda _: None)  # the real pass will warn
     with contextlib.ExitStack() as stack:
@@ -186,7 +186,7 @@ class _ChunksForAnyLabels(TwoChunks):
         return np.arange(len(labels) - 1)  # one that is ignored makes a copy of the others' hidden states
 
 
-def _fit_chunked_loss(model: Layer, run: Run, samples: Samples) -> PassForecast:
+def _fit_chunked_loss(model: PaddleLayer, run: Run, samples: Samples) -> PassForecast:
     """Probe with tiny chunks. One more pair of probes then shows what grows with a chunk."""
     chunks = _ChunksForAnyLabels(_SMALL_CHUNK)
 

@@ -20,7 +20,7 @@ from paddle_trainer.planning.copies import copy_of_data, is_read_once
 from paddle_trainer.planning.forecast import Shape
 from paddle_trainer.planning.samples import Collate, Samples
 from paddle_trainer.planning.shortening import evenly_spaced
-from paddle_trainer.protocols import Batch, Trainer
+from paddle_trainer.protocols import Batch, UpstreamTrainer
 
 _MOST_READ = 10_000
 _MOST_PEEKED = 64
@@ -35,7 +35,7 @@ def samples_of(batch: Batch) -> Samples:
     return Samples(range(min(splitter.rows, _MOST_KEPT)), splitter.take, splitter.rows, wait_on_host=wait_on_host)
 
 
-def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
+def training_samples(trainer: UpstreamTrainer) -> tuple[Samples, list[str]]:
     """Take samples from the training data. Also return notes on what was not read."""
     if trainer.train_dataset is None:
         raise PlanningError("Probes are made from the training data, and this trainer has no train_dataset.")
@@ -62,7 +62,7 @@ def training_samples(trainer: Trainer) -> tuple[Samples, list[str]]:
     return samples, notes
 
 
-def evaluation_data(trainer: Trainer, dataset: object) -> tuple[Samples, list[Shape]]:
+def evaluation_data(trainer: UpstreamTrainer, dataset: object) -> tuple[Samples, list[Shape]]:
     """Take samples from data for evaluation. Also return every batch's shape: one long batch pads all predictions."""
     if isinstance(dataset, paddle.io.IterableDataset):
         raise PlanningError("its data is iterable")
@@ -85,7 +85,7 @@ def _samples_from(dataset: Sequence[object], collate: Collate, batch_size: int, 
     return Samples(longest, collate, batch_size, all_rows=_spread_over(dataset), wait_on_host=wait_on_host)
 
 
-def _collator(loader: object, trainer: Trainer) -> Collate:
+def _collator(loader: object, trainer: UpstreamTrainer) -> Collate:
     collate = copy_of_data(getattr(loader, "collate_fn", trainer.data_collator) or DEFAULT_COLLATE.value)
     return lambda rows: collate([_copy_for_collator(row) for row in rows])
 
@@ -136,7 +136,7 @@ def _length_of(field: object) -> int:
     return 0
 
 
-def _peek(trainer: Trainer) -> list[object]:
+def _peek(trainer: UpstreamTrainer) -> list[object]:
     """Read the first samples of iterable data. If that uses them up, the trainer gets data that yields them again."""
     dataset = trainer.train_dataset
     has_workers = trainer.args.dataloader_num_workers > 0

@@ -17,7 +17,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocator import aligned
 from paddle_trainer.planning.failures import failures_as
-from paddle_trainer.protocols import Layer, Tensor, Trainer
+from paddle_trainer.protocols import PaddleLayer, Tensor, UpstreamTrainer
 from paddle_trainer.units import FLOAT32_BYTES
 
 # The batch in use, and those that Paddle's loader has read ahead. On CUDA those wait in pinned memory instead.
@@ -67,7 +67,9 @@ def clip_copies_gradients(clip: object) -> bool:
     return clipped is not gradient
 
 
-def steady_after_probes(trainer: Trainer, set_aside: Sequence[Tensor], alignment: int, notes: list[str]) -> Steady:
+def steady_after_probes(
+    trainer: UpstreamTrainer, set_aside: Sequence[Tensor], alignment: int, notes: list[str]
+) -> Steady:
     """Count a trainer's steady memory, and add a note for what is calculated or left out.
 
     `set_aside` are parameters that the model will not have in training, and whose memory is left out.
@@ -92,7 +94,7 @@ def steady_after_probes(trainer: Trainer, set_aside: Sequence[Tensor], alignment
     return reducing
 
 
-def steady_without_probes(trainer: Trainer, *, has_gradients: bool) -> Steady:
+def steady_without_probes(trainer: UpstreamTrainer, *, has_gradients: bool) -> Steady:
     """Count it inside `train`. Until a pass has made the gradients, all that is not frozen is taken to get one."""
     model, layout = trainer.model, Layout.of_trainer(trainer)
     if has_gradients or layout.sharding_stage:
@@ -105,7 +107,7 @@ def steady_without_probes(trainer: Trainer, *, has_gradients: bool) -> Steady:
     return steady._replace(other=0)  # the pass may have left anything
 
 
-def sizes_to_come(trainer: Trainer, steady: Steady) -> list[int]:
+def sizes_to_come(trainer: UpstreamTrainer, steady: Steady) -> list[int]:
     """List the sizes of the gradients and the state that the first step will make. Each is taken to be in float32."""
     if trainer.optimizer is not None and has_stepped(trainer.optimizer):
         return []
@@ -126,7 +128,10 @@ def batches_held(loader_workers: int = 0, *, are_tensors: bool = False, wait_on_
 
 
 def _measure(
-    trainer: Trainer, updated: Sequence[Tensor | ParameterShape], alignment: int = 1, other_models: Sequence[Layer] = ()
+    trainer: UpstreamTrainer,
+    updated: Sequence[Tensor | ParameterShape],
+    alignment: int = 1,
+    other_models: Sequence[PaddleLayer] = (),
 ) -> Steady:
     recorder, optimizer = get_recorder(), trainer.optimizer
     census = take_census(trainer.model, optimizer, recorder.device, other_models)
@@ -143,11 +148,11 @@ def _measure(
     return Steady(census.parameters, census.gradients, state, other, scratch)
 
 
-def _trainable(model: Layer) -> list[Tensor]:
+def _trainable(model: PaddleLayer) -> list[Tensor]:
     return [parameter for parameter in model.parameters() if not parameter.stop_gradient]
 
 
-def _updated_by_this_rank(trainer: Trainer) -> Sequence[Tensor | ParameterShape]:
+def _updated_by_this_rank(trainer: UpstreamTrainer) -> Sequence[Tensor | ParameterShape]:
     """List what this rank's optimizer keeps state for. Sharding stage 2 leaves a gradient only on those."""
     model, layout = trainer.model, Layout.of_trainer(trainer)
     if layout.sharding_stage == 3:

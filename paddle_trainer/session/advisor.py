@@ -68,7 +68,7 @@ class Advisor:
         self._next_check_step = self._steps + self._steps // 4
         if self._steps < _FIRST_STEPS:
             self._next_check_step = self._steps + _EARLY_GAP
-        self._growth.look()
+        self._growth.check()
         if self._growth.is_in_doubt:
             self._next_check_step = self._steps + STEPS_TO_CONFIRM
         self._warn(self._examine(_ABOUT_LIMITS))

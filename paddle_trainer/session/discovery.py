@@ -17,7 +17,7 @@ from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import pipeline_of, unwrapped
 from paddle_trainer.compat.pipelines import stage_of
 from paddle_trainer.compat.tensors import has_parameters, sublayers_of, tree
-from paddle_trainer.protocols import Layer, Optimizer
+from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.trace.records import Model
 from paddle_trainer.trace.settings import for_trace
 
@@ -50,7 +50,7 @@ class Living(Generic[T]):
 class _Models(paddle.nn.Layer):  # type: ignore[misc]
     """Holds several models as one. It is made for each use, since it would keep them alive."""
 
-    def __init__(self, models: list[Layer]) -> None:
+    def __init__(self, models: list[PaddleLayer]) -> None:
         super().__init__()
         names = [type(model).__name__ for model in models]
         for index, (name, model) in enumerate(zip(names, models, strict=True)):
@@ -68,7 +68,7 @@ class FoundProgram:
     def __init__(
         self,
         trace_dir: Path,
-        model: Layer | None = None,
+        model: PaddleLayer | None = None,
         optimizer: Optimizer | None = None,
         stall_seconds: float | None = None,
     ) -> None:
@@ -78,9 +78,9 @@ class FoundProgram:
         self.settings: dict[str, object] = {"trace_stall_seconds": stall_seconds}
         self.optimizers = Living(filter(None, [optimizer]))
         self._given = Living([] if model is None else [model])
-        self._roots: Living[Layer] = Living()  # every model, whether or not it is called
-        self._parts: Living[Layer] = Living()  # they and their layers
-        self._called: Living[Layer] = Living()
+        self._roots: Living[PaddleLayer] = Living()  # every model, whether or not it is called
+        self._parts: Living[PaddleLayer] = Living()  # they and their layers
+        self._called: Living[PaddleLayer] = Living()
 
     def search(self) -> None:
         """Find the models, optimizers and loaders that exist. Objects are asked only for their type."""
@@ -93,13 +93,13 @@ class FoundProgram:
             elif isinstance(each, paddle.io.DataLoader):
                 self.has_workers |= getattr(each, "num_workers", 0) > 0
 
-    def _add_models(self, layers: list[Layer]) -> None:
+    def _add_models(self, layers: list[PaddleLayer]) -> None:
         layers = [layer for layer in (*self._roots.all(), *layers) if type(layer) is not _Models]
         inner = {id(child) for layer in layers for child in sublayers_of(layer)}
         self._roots = Living(layer for layer in layers if id(layer) not in inner and has_parameters(layer))
         self._parts = Living(part for root in self._roots.all() for part in tree(root) if has_parameters(part))
 
-    def notice(self, layer: Layer) -> bool:
+    def notice(self, layer: PaddleLayer) -> bool:
         """Note that a layer is called, and say whether it is a model or a part of one.
 
         A criterion or a transform is neither.
@@ -112,7 +112,7 @@ class FoundProgram:
             self._called.add(layer)
         return True
 
-    def trained_models(self) -> list[Layer]:
+    def trained_models(self) -> list[PaddleLayer]:
         """List those that an optimizer updates. Of several that share weights, it takes the one that is called."""
         unclaimed = {id(each) for optimizer in self.optimizers.all() for each in parameters_of(optimizer)}
         trained = []
@@ -123,25 +123,25 @@ class FoundProgram:
                 trained.append(root)
         return trained
 
-    def is_the_only_one_trained(self, layer: Layer) -> bool:
+    def is_the_only_one_trained(self, layer: PaddleLayer) -> bool:
         trained = self.trained_models()
         return len(trained) == 1 and any(part is layer for part in tree(trained[0]))
 
-    def _is_called(self, root: Layer) -> bool:
+    def _is_called(self, root: PaddleLayer) -> bool:
         return any(part in self._called for part in tree(root))
 
-    def _at_work(self) -> list[Layer]:
+    def _at_work(self) -> list[PaddleLayer]:
         trained = self.trained_models()
         helpers = [root for root in self._roots.all() if self._is_called(root) and root not in Living(trained)]
         return self._given.all() or [*trained, *helpers] or self._roots.all()
 
     @property
-    def model(self) -> Layer:
+    def model(self) -> PaddleLayer:
         models = list(map(unwrapped, self._at_work()))
         return models[0] if len(models) == 1 else _Models(models)
 
     @property
-    def wrapper(self) -> Layer:
+    def wrapper(self) -> PaddleLayer:
         """The `DataParallel` that has been called, or else the first model that has."""
         return max(self._called.all(), key=lambda layer: isinstance(layer, paddle.DataParallel), default=_NO_MODEL)
 

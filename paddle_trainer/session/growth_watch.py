@@ -38,7 +38,7 @@ class GrowthWatch:
         self._extra_searches = 0
         self._collections = 0
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Check for growth, after a step."""
         self.is_in_doubt = False
         self._digest.settle()
@@ -66,7 +66,7 @@ class GrowthWatch:
         """Search once more as the last stage ends. From then on the log says what the summary does."""
         self._digest.settle()
         for in_workers in {memory == "workers" for memory in suspicions(self._digest)}:
-            self._search.look(self._step(), in_workers=in_workers, is_last=True)
+            self._search.search(self._step(), in_workers=in_workers, is_last=True)
         self.warn_of_all()
 
     def warn_of_all(self) -> None:
@@ -97,7 +97,7 @@ class GrowthWatch:
             self._extra_searches += 1
             due |= wanted
         for in_workers in due:
-            self._search.look(step, in_workers=in_workers)
+            self._search.search(step, in_workers=in_workers)
             if in_workers in self._next_search:
                 self._next_search[in_workers] = step + self._digest.steps.count
             else:

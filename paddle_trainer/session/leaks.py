@@ -75,7 +75,7 @@ class LeakSearch:
         self._workers = _worker_surveys()  # now, before any is forked
 
     @harmless
-    def look(self, step: int, *, in_workers: bool, is_last: bool = False) -> None:
+    def search(self, step: int, *, in_workers: bool, is_last: bool = False) -> None:
         """Search this process, or one of its loader's workers. It takes some tenths of a second."""
         if not in_workers:
             self._search_this_process(step, is_last=is_last)

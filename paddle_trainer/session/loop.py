@@ -12,7 +12,7 @@ from paddle_trainer.compat.loaders import LoaderSettings, data_set_of, settings_
 from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Layer, Optimizer, Tensor
+from paddle_trainer.protocols import Optimizer, PaddleLayer, Tensor
 from paddle_trainer.session.discovery import FoundProgram, Living
 from paddle_trainer.session.session import Session
 from paddle_trainer.trace.records import Setup
@@ -40,7 +40,7 @@ class _Uses:
         self._program = program
         self._in_training: set[Use] | None = None  # until the first backward
 
-    def is_training(self, layer: Layer | None) -> bool:
+    def is_training(self, layer: PaddleLayer | None) -> bool:
         """Whether this call is for training. None is a compiled function."""
         has_gradients = paddle.is_grad_enabled()
         use = self.since_backward[id(layer)] = (id(layer), layer is None or layer.training, has_gradients)
@@ -245,7 +245,7 @@ class Loop:
     # Passes
 
     @harmless
-    def begin_call(self, layer: Layer | None, inputs: object) -> bool:
+    def begin_call(self, layer: PaddleLayer | None, inputs: object) -> bool:
         """Note a call of a layer or a compiled function, and say whether it is a model's."""
         if not self.has_begun:
             self._begin()

@@ -13,7 +13,7 @@ from paddle_trainer.compat import entry_points
 from paddle_trainer.compat.optimizers import OptimizerCalls
 from paddle_trainer.compat.patching import Role, Subscriber
 from paddle_trainer.log import harmless
-from paddle_trainer.protocols import Call, Layer
+from paddle_trainer.protocols import Call, PaddleLayer
 from paddle_trainer.runtime.recursion import WRAPPERS_FRAMES, add_frames
 from paddle_trainer.runtime.signals import with_handlers_allowed, with_handlers_held_back
 from paddle_trainer.session.loop import Loop
@@ -110,7 +110,7 @@ class PaddleAdapter(Subscriber):
     def _call_compiled(self, call: Call, args: Args, kwargs: Kwargs) -> object:
         return self._call_model(None, LayerProfile.call_compiled, call, args, kwargs)
 
-    def _call_model(self, layer: Layer | None, measure: Call, call: Call, args: Args, kwargs: Kwargs) -> object:
+    def _call_model(self, layer: PaddleLayer | None, measure: Call, call: Call, args: Args, kwargs: Kwargs) -> object:
         session = self.loop.session
         earlier_profile = session.profile
         inputs = (*args[1:], kwargs) if len(args) > 1 else kwargs

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from paddle_trainer import __version__
 from paddle_trainer.capture.census import Census
-from paddle_trainer.capture.layers import Measured
+from paddle_trainer.capture.layers import MeasuredProgram
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.capture.timers import open_timer
 from paddle_trainer.compat.device import Device
@@ -25,7 +25,7 @@ from paddle_trainer.trace.records import FORMAT, SAMPLED, UNAVAILABLE, VERSION, 
 _RANDOM_BITS = 24
 
 
-class Program(Measured, Protocol):
+class Program(MeasuredProgram, Protocol):
     @property
     def has_trainer(self) -> bool: ...
     @property

@@ -61,7 +61,7 @@ class TracedRun:
         self.layers = LayerStep(self.program, self.recorder, self.add)
         self.stalls = StallWatch(self, self.program.stall_seconds)
         self.process = ProcessWatch(
-            self.recorder, self, self.writer.set_pulse, self.stalls.look, has_workers=self.program.has_workers
+            self.recorder, self, self.writer.set_pulse, self.stalls.check, has_workers=self.program.has_workers
         )
         self.stalls.start(self.process.start())
 

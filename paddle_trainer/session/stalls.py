@@ -175,7 +175,7 @@ class StallWatch:
             self._side_file.close()
 
     @harmless
-    def look(self) -> None:
+    def check(self) -> None:
         """Check on the run, from the watcher's thread."""
         position = self._position
         dump = self._take_dump()

@@ -19,7 +19,7 @@ from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import merge
 from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.log import console, harmless, logger
-from paddle_trainer.protocols import Layer, Optimizer
+from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.terminal import summary_blocks
 from paddle_trainer.runtime.exits import before_system_exit, status_of
@@ -47,7 +47,7 @@ class Tracer:
         self,
         trace_dir: str | os.PathLike[str] = "trace",
         *,
-        model: Layer | None = None,
+        model: PaddleLayer | None = None,
         optimizer: Optimizer | None = None,
         trace_stall_seconds: float | None = None,
     ) -> None:

@@ -15,8 +15,8 @@ from paddle_trainer.compat.trainers import around_callback_events, batches_set_a
 from paddle_trainer.fitting.fitter import Fitter
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import harmless, logger
-from paddle_trainer.planning.budget import MemoryBudget
-from paddle_trainer.protocols import Batch, Call, CallbackHandler, Layer, Trainer
+from paddle_trainer.planning.budget import TrainerBudget
+from paddle_trainer.protocols import Batch, Call, CallbackHandler, PaddleLayer, UpstreamTrainer
 from paddle_trainer.runtime.recursion import MoreRecursion
 from paddle_trainer.session.session import Session
 from paddle_trainer.session.tracer import must_stand_aside, standing_aside
@@ -55,7 +55,7 @@ class AdapterPart(Protocol):
 class TrainerAdapter:
     """Holds the hooks on one trainer. It is left out of a copy of the trainer, which makes its own."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UpstreamTrainer) -> None:
         self.trainer = trainer
         self.session = Session(TrainerProgram(trainer))
         self._tracker = SessionTracker(self.session)
@@ -65,7 +65,7 @@ class TrainerAdapter:
         self.passes = _TrainerPasses(self.loop, trainer, self.session)
         self.predictions = PredictionWatch(trainer, self.session, self._tracker)
         self.loss_events = LossEvents(trainer, self.passes.outside_phases)
-        self.budget = MemoryBudget(trainer)
+        self.budget = TrainerBudget(trainer)
         self.fitter = Fitter(trainer, self.session, self.budget)
         self._hooks: dict[str, list[tuple[AdapterPart, Call]]] = {}
         for name, attributes in HOOKS.items():
@@ -92,7 +92,7 @@ class TrainerAdapter:
 class _Takeover:
     """Makes an open `Tracer` stand aside. It follows Paddle's own calls, and would count these a second time."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UpstreamTrainer) -> None:
         self._trainer = trainer
 
     @property
@@ -120,7 +120,7 @@ class _Announcement:
 
     is_on = True
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UpstreamTrainer) -> None:
         self._trainer = trainer
 
     def train(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -255,7 +255,7 @@ class _TrainerPasses:
     Forward ends when `compute_loss` returns. A step that never calls it is followed through its own schedule.
     """
 
-    def __init__(self, loop: _TrainerLoop, trainer: Trainer, session: Session) -> None:
+    def __init__(self, loop: _TrainerLoop, trainer: UpstreamTrainer, session: Session) -> None:
         self._loop, self._trainer, self._session = loop, trainer, session
         self._is_split = False  # whether this pass has told forward from backward
         self._uses_compute_loss = False
@@ -265,7 +265,7 @@ class _TrainerPasses:
     def is_on(self) -> bool:
         return self._loop.is_on
 
-    def training_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def training_step(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         if not self._loop.is_training:
             return call(model, inputs, *args, **kwargs)
         session = self._session
@@ -304,7 +304,7 @@ class _TrainerPasses:
         self._session.enter("backward")
         return result
 
-    def prediction_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def prediction_step(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         if self._session.stage in ("", "train"):
             return call(model, inputs, *args, **kwargs)
         self._session.begin_prediction(inputs)
@@ -327,14 +327,14 @@ class _TrainerPasses:
         self._session.enter(phase)
 
     @harmless
-    def _follow_own_schedule(self, model: Layer, subscriptions: contextlib.ExitStack) -> None:
+    def _follow_own_schedule(self, model: PaddleLayer, subscriptions: contextlib.ExitStack) -> None:
         if runs_in_stages(model):
             steps = around_pipeline_steps(model, forward=self._stage_forward, backward=self._stage_backward)
             subscriptions.enter_context(steps)
         elif self._session.run:
             subscriptions.enter_context(BACKWARD.subscribed(self._own_backward, outermost=True))
 
-    def _stage_forward(self, call: Call, pipeline: Layer, *args: object, **kwargs: object) -> object:
+    def _stage_forward(self, call: Call, pipeline: PaddleLayer, *args: object, **kwargs: object) -> object:
         given = dict(zip(("input_tensor", "micro_dataset", "chunk_id"), args, strict=False)) | kwargs
         with self._session.stage_of_pipeline("forward", given.get("input_tensor"), given.get("chunk_id")):
             return call(pipeline, *args, **kwargs)

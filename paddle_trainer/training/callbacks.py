@@ -10,7 +10,7 @@ import paddle
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import map_leaves
-from paddle_trainer.protocols import Batch, Call, Layer, Trainer
+from paddle_trainer.protocols import Batch, Call, PaddleLayer, UpstreamTrainer
 
 _HANDLER_FIELDS = ("model", "tokenizer", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
 
@@ -52,7 +52,7 @@ class ComputeLossEvent:
 class LossEvents:
     """Fires `on_compute_loss` itself, because upstream's handler fails on a callback that lacks the method."""
 
-    def __init__(self, trainer: Trainer, outside_phases: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, trainer: UpstreamTrainer, outside_phases: Callable[[], AbstractContextManager[None]]) -> None:
         self._trainer = trainer
         self._outside_phases = outside_phases
         self._predicting = self._fired = False
@@ -69,13 +69,13 @@ class LossEvents:
             if getattr(type(callback), "on_compute_loss", declared) is not declared
         ]
 
-    def compute_loss(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def compute_loss(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         complete = _snapshot(inputs)
         result = call(model, inputs, *args, **kwargs)
         self._fire(complete, result[0] if isinstance(result, tuple | list) else result)
         return result
 
-    def prediction_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def prediction_step(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         complete = _snapshot(inputs)
         self._predicting, self._fired = True, False
         try:

@@ -9,7 +9,7 @@ from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Arguments, Batch, Call, Layer, Trainer
+from paddle_trainer.protocols import Arguments, Batch, Call, PaddleLayer, UpstreamTrainer
 from paddle_trainer.session.session import Session
 from paddle_trainer.session.tracker import SessionTracker
 from paddle_trainer.trace.records import Predictions
@@ -18,7 +18,7 @@ from paddle_trainer.trace.records import Predictions
 class PredictionWatch:
     """The hooks on a trainer's evaluation loop."""
 
-    def __init__(self, trainer: Trainer, session: Session, tracker: SessionTracker) -> None:
+    def __init__(self, trainer: UpstreamTrainer, session: Session, tracker: SessionTracker) -> None:
         self._trainer, self._session, self._tracker = trainer, session, tracker
         self._growth: _PredictionGrowth | None = None
         self._evaluated: object = None  # the stage's span, once its loop has ended
@@ -37,7 +37,7 @@ class PredictionWatch:
         self._evaluated = self._session.stages.get(self._session.stage)
         return result
 
-    def prediction_step(self, call: Call, model: Layer, inputs: Batch, *args: object, **kwargs: object) -> object:
+    def prediction_step(self, call: Call, model: PaddleLayer, inputs: Batch, *args: object, **kwargs: object) -> object:
         self._session.take_batch(inputs)
         shape = self._session.shape
         self._rows = shape[0] if shape else 0

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.planning.plan import MemoryPlan
-from paddle_trainer.protocols import Trainer
+from paddle_trainer.protocols import UpstreamTrainer
 from paddle_trainer.session.tracker import TrainerMemoryTracker
 from paddle_trainer.training.adapter import HOOKS, TrainerAdapter
 from paddle_trainer.units import format_bytes
@@ -21,7 +21,7 @@ def adapter_of(trainer: object) -> TrainerAdapter:
     held = _look_up(trainer, "__dict__")
     adapter: TrainerAdapter | None = held.get(_ADAPTER)
     if adapter is None or adapter.trainer is not trainer:  # a shallow copy has the original's
-        adapter = held[_ADAPTER] = TrainerAdapter(cast(Trainer, trainer))
+        adapter = held[_ADAPTER] = TrainerAdapter(cast(UpstreamTrainer, trainer))
     return adapter
 
 

@@ -14,7 +14,7 @@ from paddle_trainer.levers.chunked_loss.head import can_chunk, find_head
 from paddle_trainer.levers.known_code.provenance import has_parts, unknown_code
 from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.log import harmless
-from paddle_trainer.protocols import Layer, Trainer
+from paddle_trainer.protocols import PaddleLayer, UpstreamTrainer
 from paddle_trainer.session.tracer import folder_for_trainers
 from paddle_trainer.trace.records import Model
 from paddle_trainer.trace.settings import ALWAYS_KEPT, changed_fields, for_trace
@@ -33,15 +33,15 @@ class TrainerProgram:
     has_trainer = True
     has_unlike_passes = False
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UpstreamTrainer) -> None:
         self._trainer = trainer
 
     @property
-    def model(self) -> Layer:
+    def model(self) -> PaddleLayer:
         return self._trainer.model
 
     @property
-    def wrapper(self) -> Layer:
+    def wrapper(self) -> PaddleLayer:
         return self._trainer.model_wrapped
 
     @property

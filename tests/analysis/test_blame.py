@@ -86,7 +86,7 @@ def survey_booby_traps():
     ran.clear()
     for step in (1, 2):
         list.append(found[1], paddle.ones([256, 256]))
-        search.look(step, in_workers=False)
+        search.search(step, in_workers=False)
     gc.disable()
     del tensor, found
     return ran, reference() is None, [holder.count for holder in records[0].grown if holder.tensor_bytes]

@@ -85,9 +85,9 @@ def test_in_evaluation_the_copy_is_inputs_too(on_device, tmp_path):
 
 
 def weigh_a_pinned_tensor():
-    tensor = mock.Mock(wraps=paddle.zeros([MIB // 4]))
-    tensor.place = mock.Mock(**{"is_cpu_place.return_value": False, "is_cuda_pinned_place.return_value": True})
-    return [allocation_of(tensor, each)[1] for each in (Device("cpu"), current_device())]
+    tensor = paddle.zeros([MIB // 4])
+    with mock.patch("paddle_trainer.compat.device.is_pinned", return_value=True):
+        return [allocation_of(tensor, each)[1] for each in (Device("cpu"), current_device())]
 
 
 def test_pinned_tensors_that_a_program_keeps_are_host_memory(on_device):

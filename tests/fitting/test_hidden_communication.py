@@ -13,7 +13,7 @@ import pytest
 from paddle import _C_ops, _legacy_C_ops
 from paddle.nn import functional
 
-from paddle_trainer.compat.communication import hearing_of_communication, subscribed_to_communication
+from paddle_trainer.compat.communication import before_communication, subscribed_to_communication
 from paddle_trainer.levers.known_code.families import mixing_among
 from paddle_trainer.levers.offload.cap import Cap, Ceiling
 from paddle_trainer.levers.recompute.blocks import recomputing
@@ -272,7 +272,7 @@ def hear_each_way():
             call()
         return str(caught.value)
 
-    heard = {name: outcome(hearing_of_communication(lambda: stop("heard")), call) for name, call in methods.items()}
+    heard = {name: outcome(before_communication(lambda: stop("heard")), call) for name, call in methods.items()}
     for name, call in (kernels | alone).items():
         heard[name] = outcome(subscribed_to_communication(lambda kernel: stop(list(kernel.ranks))), call)
     paddle.distributed.barrier()

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.fitting.predict_step import join
+from paddle_trainer.fitting.predictions import join
 from paddle_trainer.levers.micro_batch.splitting import Splitter, UnsplittableError, count_rows, spans
 
 Span = namedtuple("Span", "start end")

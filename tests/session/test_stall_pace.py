@@ -34,7 +34,7 @@ class Run:
     def spend(self, seconds, step, phase="forward", stage="train"):
         self.watch.moved(Position(at=self.now(), stage=stage, step=step, phase=phase))
         self.time += seconds
-        self.watch.look()
+        self.watch.check()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_the_wait_follows_from_the_pace(tmp_path, seconds, earlier, place, wait)
     run.spend(0.99 * wait, *place)
     assert not run.stalls
     run.time += 0.02 * wait
-    run.watch.look()
+    run.watch.check()
     run.watch.close()
     (stall,) = run.stalls
     assert stall.step == place[0] and "test_the_wait_follows_from_the_pace" in str(stall.threads[0].frames)
@@ -129,7 +129,7 @@ def test_training_never_waits_for_a_look(tmp_path, monkeypatch, blocked):
         run.watch.moved(Position(at=run.now(), stage="train", step=2, phase="save"))
         run.watch.cut_short()
 
-    assert not blockage.holds_up(run.watch.look, save)
+    assert not blockage.holds_up(run.watch.check, save)
     run.watch.close()
 
 

@@ -15,7 +15,7 @@ from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.commands.doctor.results import CheckResult, judged
 from paddle_trainer.installation import TRAINER_MODULES, installed_trainers
 from paddle_trainer.planning.estimate.upstream import small_llama
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import EXACT, UNAVAILABLE
 from paddle_trainer.units import GIB, format_bytes
 
@@ -97,7 +97,7 @@ def _one_pass(in_backward: Callable[[Tensor], None] | None = None, **arguments: 
     rows: list[int] = []
     gradients: list[NDArray[np.float64]] = []
 
-    def watch(_layer: Layer, _inputs: object, embedded: Tensor) -> None:
+    def watch(_layer: PaddleLayer, _inputs: object, embedded: Tensor) -> None:
         rows.append(embedded.shape[0])
         if in_backward and not embedded.stop_gradient:
             embedded.register_hook(in_backward)
@@ -119,7 +119,9 @@ def _one_pass(in_backward: Callable[[Tensor], None] | None = None, **arguments: 
 
 
 @contextmanager
-def _trainer(model: Layer, optimizers: tuple[object, object] = (None, None), **arguments: object) -> Iterator[Any]:
+def _trainer(
+    model: PaddleLayer, optimizers: tuple[object, object] = (None, None), **arguments: object
+) -> Iterator[Any]:
     ours = import_module(TRAINER_MODULES[installed_trainers()[0]])
     quiet = {"save_strategy": "no", "report_to": ["none"], "disable_tqdm": True, "skip_memory_metrics": True}
     plain = {"max_steps": 1, "per_device_train_batch_size": _ROWS, "amp_master_grad": False}

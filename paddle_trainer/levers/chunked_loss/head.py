@@ -11,8 +11,8 @@ from paddle_trainer.levers.chunked_loss.interception import chunked_loss
 from paddle_trainer.levers.chunked_loss.logits import UnchunkableError
 from paddle_trainer.levers.chunked_loss.vocabulary import HeadFinder, is_embedding
 from paddle_trainer.levers.known_code import provenance
-from paddle_trainer.levers.known_code.origins import is_library
-from paddle_trainer.protocols import Trainer
+from paddle_trainer.levers.known_code.replacements import is_known_code
+from paddle_trainer.protocols import UpstreamTrainer
 
 __all__ = ["Head", "UnchunkableError", "can_chunk", "chunked_loss", "chunking_refusal", "find_head"]
 
@@ -47,7 +47,7 @@ def _names_a_head(model: paddle.nn.Layer) -> bool:
         return False
 
 
-def chunking_refusal(trainer: Trainer) -> str | None:
+def chunking_refusal(trainer: UpstreamTrainer) -> str | None:
     """Say why the loss cannot be chunked, if that is sure beforehand."""
     model = trainer.model
     mode = Layout.of_trainer(trainer).chunked_loss_refusal
@@ -58,7 +58,7 @@ def chunking_refusal(trainer: Trainer) -> str | None:
     switch = _fused_loss(getattr(model, "config", None))
     if switch:
         return f"the model's {switch} already takes the place of its head and its loss"
-    if all(map(is_library, tree(model))) and not find_head(model):
+    if all(map(is_known_code, tree(model))) and not find_head(model):
         return f"{type(model).__name__} has no head that gives a logit for each word"
     return None
 
@@ -73,13 +73,13 @@ def _fused_loss(config: object) -> str | None:
     return None
 
 
-def can_chunk(trainer: Trainer) -> bool:
+def can_chunk(trainer: UpstreamTrainer) -> bool:
     """Tell whether it can be chosen for the user: there is a head, and none of their code gets to see the logits."""
     layers = provenance.layers_of(trainer)
     code = [trainer.compute_loss, trainer.training_step]
     if trainer.criterion is not None:
         code.append(trainer.criterion)
-    has_users_code = provenance.users_code_in(layers) or not all(map(is_library, code))
+    has_users_code = provenance.users_code_in(layers) or not all(map(is_known_code, code))
     return not (has_users_code or any(map(_has_soft_labels, layers)) or chunking_refusal(trainer))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from paddle_trainer.arguments import option
 from paddle_trainer.levers.base import Context, Lever, Precaution, Target, Value
 from paddle_trainer.levers.pricing import LOGIT_COPIES, Effort, Moment, Saving, StepMemory, Workload, logits_bytes
-from paddle_trainer.protocols import Trainer
+from paddle_trainer.protocols import UpstreamTrainer
 from paddle_trainer.units import FLOAT32_BYTES
 
 _SIZES = (1024, 512, 256, 128, 64, 32, 16, 8)  # in tokens. A larger chunk is no faster.
@@ -70,7 +70,7 @@ class ChunkedLossLever(Lever):
         written = FLOAT32_BYTES * work.model.words * (logit_rows + weight_rows)
         return Effort(operators=further_chunks * _OPERATORS_OF_A_CHUNK, bytes_written=written)
 
-    def check(self, value: int, trainer: Trainer) -> None:
+    def check(self, value: int, trainer: UpstreamTrainer) -> None:
         from paddle_trainer.levers.chunked_loss.head import UnchunkableError, chunking_refusal
 
         reason = chunking_refusal(trainer)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from paddle_trainer.compat.layer_state import setting_of, uses_batch_statistics
-from paddle_trainer.protocols import Layer
+from paddle_trainer.protocols import PaddleLayer
 
 INDEPENDENT = {
     "paddlenlp": (
@@ -36,7 +36,7 @@ _SWITCHES = ("time_major", "scale_grad_by_freq", "use_SSTIA")
 _VARIANTS = {"rope_type": re.compile("dynamic|longrope"), "loss_type": re.compile("dpo|kto")}
 
 
-def mixing_among(layers: Iterable[Layer], *, training: bool) -> str | None:
+def mixing_among(layers: Iterable[PaddleLayer], *, training: bool) -> str | None:
     """Name the first of these layers that may let one sample affect another, if there is one."""
     for layer in layers:
         name = type(layer).__name__
@@ -59,7 +59,7 @@ def _is_independent(kind: type) -> bool:
     return module.startswith(families) or bool(_SHARED.match(module))
 
 
-def _works_across_samples(layer: Layer) -> bool:
+def _works_across_samples(layer: PaddleLayer) -> bool:
     for name in _AXES:
         axis = setting_of(layer, name)
         if isinstance(axis, int) and (axis == 0 or axis < -1):

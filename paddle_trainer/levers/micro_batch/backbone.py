@@ -26,7 +26,7 @@ from paddle_trainer.levers.micro_batch.split_call import BatchedCall, Gradients,
 from paddle_trainer.levers.micro_batch.splitting import UnsplittableError, errors_as_refusals, spans
 from paddle_trainer.levers.replay.replay import LayerCall
 from paddle_trainer.log import logger
-from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 
 KEEPS_ITS_GRAPH = "the step keeps its graph, and a replayed pass can be differentiated only once"
 
@@ -59,7 +59,7 @@ class Backbone:
         self._ranks_agree = ranks_agree
         self._keeps_gradients = keeps_gradients
         # By layer and by the signature of its call. Not by id, which a later copy of the model may get.
-        self._can_split: weakref.WeakKeyDictionary[Layer, dict[object, bool]] = weakref.WeakKeyDictionary()
+        self._can_split: weakref.WeakKeyDictionary[PaddleLayer, dict[object, bool]] = weakref.WeakKeyDictionary()
         self._backward = BackwardTracker()
         self._errors = ErrorRelay()
         self._batch_rows = 0
@@ -89,7 +89,7 @@ class Backbone:
 
     # Forward.
 
-    def _on_layer_call(self, call_layer: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
+    def _on_layer_call(self, call_layer: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
         # A recomputed block must run the same way twice.
         if not self._is_inside and provenance.is_backbone(layer) and not saved_tensors.are_taken_over():
             call = BatchedCall(LayerCall(call_layer, layer, args, kwargs))
@@ -148,7 +148,7 @@ class Backbone:
         self._can_split.setdefault(call.layer, {})[call.signature] = False
         self._note_obstacle(call.layer, error)
 
-    def _note_obstacle(self, layer: Layer, error: UnsplittableError) -> None:
+    def _note_obstacle(self, layer: PaddleLayer, error: UnsplittableError) -> None:
         obstacle = _cannot_split(layer, error)
         logger.debug(obstacle, exc_info=error)
         self.obstacle = self.obstacle or obstacle
@@ -209,7 +209,7 @@ class Backbone:
                 parameter.grad = paddle.zeros_like(parameter)
 
 
-def _check_layers(layers: list[Layer]) -> None:
+def _check_layers(layers: list[PaddleLayer]) -> None:
     obstacle = provenance.obstacle_among(layers, training=any(layer.training for layer in layers))
     if obstacle:
         raise UnsplittableError(obstacle)
@@ -217,5 +217,5 @@ def _check_layers(layers: list[Layer]) -> None:
         raise UnsplittableError("a recurrent layer reads its weights from a list of its own")
 
 
-def _cannot_split(layer: Layer, error: UnsplittableError) -> str:
+def _cannot_split(layer: PaddleLayer, error: UnsplittableError) -> str:
     return f"{type(layer).__name__} cannot be split: {error}"

@@ -18,7 +18,7 @@ from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
 from paddle_trainer.levers.micro_batch.splitting import Rows, Splitter, spans
 from paddle_trainer.nesting import read_together
-from paddle_trainer.protocols import Batch, Call, Layer, Tensor
+from paddle_trainer.protocols import Batch, Call, PaddleLayer, Tensor
 
 _EPSILON = 1e-4  # at most this is added to a count to keep it from being zero
 
@@ -114,13 +114,13 @@ def _as_figure(tensor: Tensor) -> Tensor:
     return tensor.detach().astype("float32").reshape([])
 
 
-class Passes:
+class ExtraPasses:
     """Runs extra forward passes over some rows of a batch. They leave no mark on the model or on Paddle's generators.
 
     `loss_of` takes a batch and returns its loss, and undoes whatever else that does.
     """
 
-    def __init__(self, model: Layer, loss_of: Callable[[Batch], Tensor]) -> None:
+    def __init__(self, model: PaddleLayer, loss_of: Callable[[Batch], Tensor]) -> None:
         self.model = model
         self.loss_of = loss_of
         self._is_static = is_static(model)

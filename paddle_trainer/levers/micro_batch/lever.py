@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Context, Lever, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
-from paddle_trainer.protocols import Trainer
+from paddle_trainer.protocols import UpstreamTrainer
 
 _SECOND_FORWARD = 1 / 3  # of forward and backward together
 
@@ -47,7 +47,7 @@ class MicroBatchLever(Lever):
             return Effort()
         return Effort(*(part * _SECOND_FORWARD for part in plain))
 
-    def check(self, value: int, trainer: Trainer) -> None:
+    def check(self, value: int, trainer: UpstreamTrainer) -> None:
         from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 
         mode = Layout.of_trainer(trainer).micro_batch_refusal

@@ -21,11 +21,11 @@ from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.micro_batch.counts import Count, Numbers, RowCounts, normalised, shares
-from paddle_trainer.levers.micro_batch.denominators import Mean, MeanWatch, Passes, Site
+from paddle_trainer.levers.micro_batch.denominators import ExtraPasses, Mean, MeanWatch, Site
 from paddle_trainer.levers.micro_batch.splitting import Rows, Splitter, UnsplittableError, errors_as_refusals
 from paddle_trainer.levers.replay.fingerprints import HALF, tolerance
 from paddle_trainer.nesting import is_tensor
-from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 
 _LAST_LAYERS = 4
 _NOISE = 1e-5  # of float32, relative
@@ -60,14 +60,14 @@ class LossProbe:
     which are added to the outputs of the last layers to run.
     """
 
-    def __init__(self, passes: Passes, splitter: Splitter, by_row: RowCounts, candidates: Sequence[Count]) -> None:
+    def __init__(self, passes: ExtraPasses, splitter: Splitter, by_row: RowCounts, candidates: Sequence[Count]) -> None:
         self._passes = passes
         self._splitter = splitter
         self._by_row = by_row
         self._candidates = candidates  # to weight the rest by
         self._parameters = passes.model.parameters()
         self._is_half = any(parameter.dtype in HALF for parameter in self._parameters)
-        self._offsets: dict[Layer, Tensor] = {}
+        self._offsets: dict[PaddleLayer, Tensor] = {}
 
     def find_formula(self, rows: list[int]) -> LossFormula:
         try:
@@ -148,10 +148,10 @@ class LossProbe:
             stack.enter_context(_after_each(list(self._offsets), self._add_offset))
             yield
 
-    def _choose_offsets(self, layers: list[Layer], rows: Rows) -> None:
-        offsets: dict[Layer, Tensor] = {}  # the last to run comes last
+    def _choose_offsets(self, layers: list[PaddleLayer], rows: Rows) -> None:
+        offsets: dict[PaddleLayer, Tensor] = {}  # the last to run comes last
 
-        def note(layer: Layer, output: Tensor) -> Tensor:
+        def note(layer: PaddleLayer, output: Tensor) -> Tensor:
             if output.is_floating_point():
                 self._is_half |= output.dtype in HALF
                 offsets.pop(layer, None)
@@ -162,7 +162,7 @@ class LossProbe:
             self._loss(rows)
         self._offsets = dict(list(offsets.items())[-_LAST_LAYERS:])
 
-    def _add_offset(self, layer: Layer, output: Tensor) -> Tensor:
+    def _add_offset(self, layer: PaddleLayer, output: Tensor) -> Tensor:
         offset = self._offsets[layer]
         if _width_of(output) != offset.shape:
             return output
@@ -224,12 +224,12 @@ def _gradients(value: Tensor, variables: list[Tensor]) -> list[Tensor | None]:
 
 
 def _after_each(
-    layers: list[Layer], change: Callable[[Layer, Tensor], Tensor]
+    layers: list[PaddleLayer], change: Callable[[PaddleLayer, Tensor], Tensor]
 ) -> contextlib.AbstractContextManager[None]:
     """Change the outputs of some layers. It sets no hooks, which a copy of the model would take along."""
     chosen = set(map(id, layers))
 
-    def on_layer_call(call_layer: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
+    def on_layer_call(call_layer: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
         output = call_layer(layer, *args, **kwargs)
         if id(layer) in chosen and is_tensor(output):
             return change(layer, output)

@@ -23,7 +23,7 @@ from paddle_trainer.levers.micro_batch.counts import (
     shares,
     shares_without_waiting,
 )
-from paddle_trainer.levers.micro_batch.denominators import Denominator, Mean, Passes, Site
+from paddle_trainer.levers.micro_batch.denominators import Denominator, ExtraPasses, Mean, Site
 from paddle_trainer.levers.micro_batch.loss_formula import LossFormula, LossProbe
 from paddle_trainer.levers.micro_batch.splitting import RedoError, Rows, Splitter, UnsplittableError
 from paddle_trainer.levers.replay.fingerprints import HALF
@@ -33,7 +33,7 @@ from paddle_trainer.protocols import Tensor
 
 _PROBE_ROWS = 4
 
-Seen = list[dict[Site, Denominator]]  # for each part
+DenominatorsByPart = list[dict[Site, Denominator]]  # for each part
 
 
 class BatchWeights:
@@ -79,10 +79,10 @@ class BatchWeights:
         return sum(corrections, _in_float32(loss) * base)
 
 
-class Weigher:
+class LossWeighting:
     """Learns one loss of Paddle's or upstream's, batch by batch."""
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: ExtraPasses) -> None:
         self._passes = passes
         self._formula: LossFormula | None = None
         self._predictors: dict[Site, list[Count]] = {}  # for each term, the counts that have never been found wrong
@@ -103,7 +103,7 @@ class Weigher:
             self._learn_predictors(splitter, parts, measured)
         return weights
 
-    def verify(self, splitter: Splitter, weights: BatchWeights, seen: Seen) -> None:
+    def verify(self, splitter: Splitter, weights: BatchWeights, seen: DenominatorsByPart) -> None:
         """Check the weights after the passes, against the denominators that those really had."""
         used, seen = read_together((weights.terms, seen))
         self._check_formula(weights)

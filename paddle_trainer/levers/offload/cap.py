@@ -29,12 +29,12 @@ from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
-from paddle_trainer.levers.device_errors import Uncached
+from paddle_trainer.levers.device_errors import CachingOff
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.levers.replay.snapshots import tensors_of
 from paddle_trainer.nesting import tensors_in
-from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 from paddle_trainer.units import format_bytes
 
 # benchmarks/cap.py checks these.
@@ -73,7 +73,9 @@ class Cap:
     layers and tensors among them are never offloaded.
     """
 
-    def __init__(self, model: Layer, ceiling: Ceiling, *, folder: Path, program_state: Collection[object] = ()) -> None:
+    def __init__(
+        self, model: PaddleLayer, ceiling: Ceiling, *, folder: Path, program_state: Collection[object] = ()
+    ) -> None:
         self.offloader: Offloader | None = None  # of the last pass
         self._model = model
         self._ceiling = ceiling
@@ -90,7 +92,7 @@ class Cap:
         self._pass = _CappedPass()
         self._retreats: list[Callable[[], bool]] = []
         self._errors = ErrorRelay()
-        self._uncached = Uncached(self._recorder)
+        self._uncached = CachingOff(self._recorder)
 
     def has_room_for(self, size: int) -> bool:
         """Tell whether so many bytes would fit, once all activations have left."""

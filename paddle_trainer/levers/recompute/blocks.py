@@ -16,15 +16,15 @@ from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.levers.known_code import provenance
-from paddle_trainer.levers.known_code.origins import is_library
+from paddle_trainer.levers.known_code.replacements import is_known_code
 from paddle_trainer.levers.recompute.checkpoint import BlockCheckpoint, RecomputeError
 from paddle_trainer.levers.replay.replay import GuardedReplay, LayerCall, Replay, objects_in
-from paddle_trainer.protocols import Call, Layer
+from paddle_trainer.protocols import Call, PaddleLayer
 
 __all__ = ["Recomputation", "RecomputeError", "recompute_refusal", "recomputing", "repeated_blocks"]
 
 
-def repeated_blocks(model: Layer) -> dict[str, Layer]:
+def repeated_blocks(model: PaddleLayer) -> dict[str, PaddleLayer]:
     """Find the blocks by name, in the order in which they are recomputed.
 
     The earliest come first, since by the time of their replay the others' activations are gone. Frozen ones come last,
@@ -37,43 +37,43 @@ def repeated_blocks(model: Layer) -> dict[str, Layer]:
     lists = [layer for layer in layers if isinstance(layer, nn.LayerList)]
     alone = {blocks[0] for blocks in lists if len(set(blocks)) == 1 and _is_block(blocks[0])}
     found = _outermost(model, _repeated(listed) | alone) or _outermost(model, _repeated(layers))
-    names: dict[Layer, str] = {}
+    names: dict[PaddleLayer, str] = {}
     for name, block in found:
         names.setdefault(block, name)  # a block that is there twice counts once
     return {names[block]: block for block in sorted(names, key=_is_frozen)}
 
 
-def _children(layer: Layer) -> list[tuple[str, Layer]]:
+def _children(layer: PaddleLayer) -> list[tuple[str, PaddleLayer]]:
     return list(nn.Layer.named_children(layer))  # not an override of the user's
 
 
-def _is_listed(parent: Layer, name: str) -> bool:
+def _is_listed(parent: PaddleLayer, name: str) -> bool:
     return name.isdigit() or isinstance(parent, nn.Sequential | nn.LayerDict)
 
 
-def _is_block(layer: Layer) -> bool:
+def _is_block(layer: PaddleLayer) -> bool:
     """Tell whether it is worth recomputing. A single layer of Paddle's has no activations inside it."""
-    is_single = not has_sublayers(layer) and (is_library(layer) or not own_parameters(layer))
+    is_single = not has_sublayers(layer) and (is_known_code(layer) or not own_parameters(layer))
     can_be_called = type(layer).forward is not nn.Layer.forward
     return can_be_called and not is_single
 
 
-def _is_frozen(block: Layer) -> bool:
+def _is_frozen(block: PaddleLayer) -> bool:
     return all(parameter.stop_gradient for parameter in block.parameters())
 
 
-def _kind(layer: Layer) -> tuple[type, ...]:
+def _kind(layer: PaddleLayer) -> tuple[type, ...]:
     if isinstance(layer, nn.Sequential):
         return (type(layer), *(type(child) for _, child in _children(layer)))
     return (type(layer),)
 
 
-def _repeated(layers: list[Layer]) -> set[Layer]:
+def _repeated(layers: list[PaddleLayer]) -> set[PaddleLayer]:
     counts = Counter(map(_kind, layers))
     return {layer for layer in layers if counts[_kind(layer)] > 1 and _is_block(layer)}
 
 
-def _outermost(parent: Layer, wanted: set[Layer], prefix: str = "") -> list[tuple[str, Layer]]:
+def _outermost(parent: PaddleLayer, wanted: set[PaddleLayer], prefix: str = "") -> list[tuple[str, PaddleLayer]]:
     found = []
     for name, child in _children(parent):
         if child in wanted:
@@ -83,7 +83,7 @@ def _outermost(parent: Layer, wanted: set[Layer], prefix: str = "") -> list[tupl
     return found
 
 
-def recompute_refusal(model: Layer, count: int = 1) -> str | None:
+def recompute_refusal(model: PaddleLayer, count: int = 1) -> str | None:
     """Say why so many blocks cannot be recomputed, if they cannot."""
     if is_static(model):
         return "the model is compiled with to_static"
@@ -98,7 +98,7 @@ def recompute_refusal(model: Layer, count: int = 1) -> str | None:
 class Recomputation:
     """Checkpoints each call of some blocks, for one forward and backward pass."""
 
-    def __init__(self, blocks: list[Layer]) -> None:
+    def __init__(self, blocks: list[PaddleLayer]) -> None:
         self._blocks = set(blocks)
         self._errors = ErrorRelay()
         self._checkpoints: weakref.WeakSet[BlockCheckpoint] = weakref.WeakSet()
@@ -121,7 +121,7 @@ class Recomputation:
         ):
             yield self
 
-    def _on_layer_call(self, call_layer: Call, layer: Layer, /, *args: object, **kwargs: object) -> object:
+    def _on_layer_call(self, call_layer: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
         # Upstream's recompute takes over the saved tensors of the blocks that it has.
         if paddle.is_grad_enabled() and not saved_tensors.are_taken_over():
             self._has_graph = True
@@ -144,6 +144,6 @@ class Recomputation:
             checkpoint.close()
 
 
-def recomputing(model: Layer, count: int) -> contextlib.AbstractContextManager[Recomputation]:
+def recomputing(model: PaddleLayer, count: int) -> contextlib.AbstractContextManager[Recomputation]:
     """Recompute the first `count` of the model's repeated blocks. Put it around forward and backward."""
     return Recomputation(list(repeated_blocks(model).values())[:count]).applied()

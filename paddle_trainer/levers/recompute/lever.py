@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Lever, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
-from paddle_trainer.protocols import Trainer
+from paddle_trainer.protocols import UpstreamTrainer
 
 _RETRIES = 4  # from no block to all
 
@@ -45,7 +45,7 @@ class RecomputeLever(Lever):
         second_forward = work.tokens * sum(work.block_weights[:value])
         return Effort(operators=share * plain.operators, multiplications=second_forward)
 
-    def check(self, value: int, trainer: Trainer) -> None:
+    def check(self, value: int, trainer: UpstreamTrainer) -> None:
         from paddle_trainer.levers.recompute.blocks import RecomputeError, recompute_refusal
 
         needed_blocks = value

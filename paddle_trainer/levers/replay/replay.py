@@ -13,13 +13,13 @@ from typing import TypeVar
 import paddle
 
 from paddle_trainer.compat.autograd import Autocast
-from paddle_trainer.compat.communication import hearing_of_communication
+from paddle_trainer.compat.communication import before_communication
 from paddle_trainer.compat.random_state import PaddleRandomState, SharedRandomState, preserved_paddle_random_state
 from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.replay.fingerprints import Fingerprints
-from paddle_trainer.levers.replay.snapshots import Overwritten, settings_of, tensors_of, writes_undone
+from paddle_trainer.levers.replay.snapshots import OverwrittenValues, settings_of, tensors_of, writes_undone
 from paddle_trainer.nesting import leaves, map_leaves, tensors_in
-from paddle_trainer.protocols import Call, Layer, Tensor
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class LayerCall:
     """A layer with the arguments of one call. `call_layer` is the rest of `Layer.__call__`."""
 
     call_layer: Call
-    layer: Layer
+    layer: PaddleLayer
     args: tuple[object, ...]
     kwargs: dict[str, object]
 
@@ -82,7 +82,7 @@ class Replay:
     def __init__(self, call: LayerCall) -> None:
         layers = tree(call.layer)
         self._tensors = tensors_of(layers)
-        self.overwritten = Overwritten(self._tensors)
+        self.overwritten = OverwrittenValues(self._tensors)
         self._settings = settings_of(layers, *objects_in(call.arguments))  # an adapter may be switched before backward
         self._autocast = Autocast()
         self._context = contextvars.copy_context()  # backward may run muted
@@ -132,7 +132,7 @@ class GuardedReplay(Replay):
         self._communicates = False
 
     def run_first(self, call: LayerCall) -> object:
-        with self.overwritten.watching(), hearing_of_communication(self._note_communication):
+        with self.overwritten.watching(), before_communication(self._note_communication):
             result = super().run_first(call)
         self._may_draw = self._shared_random_state.has_advanced()
         return result

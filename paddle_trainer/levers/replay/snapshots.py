@@ -14,7 +14,7 @@ from paddle_trainer.compat.layer_state import own_buffers, own_parameters
 from paddle_trainer.compat.storage import copy_on_host, storage_of
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.levers.device_errors import followed_by
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
@@ -27,7 +27,7 @@ def _shallow_copy(value: object) -> object:
     return value
 
 
-class Attributes:
+class AttributeSnapshot:
     """A copy of the attributes of some objects. Whoever refers to such an object can be made to see the copy."""
 
     def __init__(self, owners: Iterable[object], copy_of: Callable[[object], object] = _shallow_copy) -> None:
@@ -49,17 +49,17 @@ class Attributes:
             object.__setattr__(owner, "__dict__", own)
 
 
-def settings_of(layers: list[Layer], *others: object) -> Attributes:
+def settings_of(layers: list[PaddleLayer], *others: object) -> AttributeSnapshot:
     """Copy the settings of some layers and their configurations, such as which adapter is on, or whether dropout is."""
     configurations = [vars(layer).get("config") for layer in layers]
     owners = {}
     for owner in (*layers, *configurations, *others):
         if isinstance(getattr(owner, "__dict__", None), dict) and not isinstance(owner, paddle.Tensor):
             owners[id(owner)] = owner
-    return Attributes(owners.values())
+    return AttributeSnapshot(owners.values())
 
 
-def tensors_of(layers: list[Layer]) -> list[Tensor]:
+def tensors_of(layers: list[PaddleLayer]) -> list[Tensor]:
     """List the layers' own parameters and buffers."""
     return [tensor for layer in layers for tensor in (*own_parameters(layer), *own_buffers(layer))]
 
@@ -69,7 +69,7 @@ class _SavedValues(NamedTuple):
     on_host: Tensor
 
 
-class Overwritten:
+class OverwrittenValues:
     """Keeps the earlier values of those tensors that are written in place, as batch norm's statistics are."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -111,6 +111,6 @@ def _write(values: list[_SavedValues]) -> None:
 @contextlib.contextmanager
 def writes_undone(tensors: Iterable[Tensor]) -> Iterator[None]:
     """On leaving, undo whatever was written in place to these tensors."""
-    overwritten = Overwritten(tensors)
+    overwritten = OverwrittenValues(tensors)
     with followed_by(overwritten.restore), overwritten.watching():
         yield

@@ -16,7 +16,7 @@ from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ConfigErr
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.upstream import TENSOR_DEGREE, build
 from paddle_trainer.planning.pace import Pace, Rates
-from paddle_trainer.protocols import Layer
+from paddle_trainer.protocols import PaddleLayer
 
 _FEW_POSITIONS = 211
 _EXTRA_POSITIONS = range(3)  # some tables of positions have a row or two more
@@ -57,8 +57,8 @@ class BlockStacks:
     Most models have one stack of them. An encoder with a decoder has two.
     """
 
-    def __init__(self, model: Layer, depths: Collection[int]) -> None:
-        self.stacks: list[list[Layer]] = []
+    def __init__(self, model: PaddleLayer, depths: Collection[int]) -> None:
+        self.stacks: list[list[PaddleLayer]] = []
         self._numbers: dict[str, int] = {}  # by the prefix of the names in each block
         for name, layer in model.named_sublayers():
             is_stack = isinstance(layer, paddle.nn.LayerList) and len(layer) in depths
@@ -68,7 +68,7 @@ class BlockStacks:
                     self._numbers[f"{name}.{index}."] = len(self._numbers)
 
     @property
-    def blocks(self) -> list[Layer]:
+    def blocks(self) -> list[PaddleLayer]:
         return list(itertools.chain(*self.stacks))
 
     def name_of(self, path: str) -> WeightName:
@@ -153,7 +153,7 @@ def _few_positions(values: Mapping[str, Any]) -> dict[str, int]:
     return {key: few_for[values[key]] for key in keys}
 
 
-def _describe(block: Layer) -> str:
+def _describe(block: PaddleLayer) -> str:
     """Return a text that is the same for blocks that allocate alike."""
     layers = block.sublayers(include_self=True)
     switches = [[value for value in vars(layer).values() if value is None or type(value) is bool] for layer in layers]

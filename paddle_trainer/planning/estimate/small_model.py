@@ -28,7 +28,7 @@ from paddle_trainer.planning.estimate.lazy_model import BlockStacks, WeightName
 from paddle_trainer.planning.estimate.upstream import build
 from paddle_trainer.planning.estimate.widths import SPECIAL_TOKENS
 from paddle_trainer.planning.probes import CHUNK, TwoChunks, levers_without_formulas
-from paddle_trainer.protocols import Layer, Tensor
+from paddle_trainer.protocols import PaddleLayer, Tensor
 
 
 class WeightUse(enum.Enum):
@@ -87,7 +87,7 @@ def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[
     return SmallModelPass(list(_without_copies(entries)), weights, buffers, one_pass.has_own_loss)
 
 
-def _buffers(model: Layer, stacks: BlockStacks) -> dict[WeightName, int]:
+def _buffers(model: PaddleLayer, stacks: BlockStacks) -> dict[WeightName, int]:
     """Weigh the tensors that are no parameters. Rotary tables are often plain attributes, and views of one another."""
     sizes = {}
     addresses = set()
@@ -101,7 +101,7 @@ def _buffers(model: Layer, stacks: BlockStacks) -> dict[WeightName, int]:
     return sizes
 
 
-def _batch(model: Layer, values: Mapping[str, Any], rows: int, length: int) -> dict[str, Tensor]:
+def _batch(model: PaddleLayer, values: Mapping[str, Any], rows: int, length: int) -> dict[str, Tensor]:
     """Make `input_ids`, and whichever labels the model takes."""
     tokens = np.random.default_rng(0).integers(SPECIAL_TOKENS, min(sizes_of(values, "vocabulary")), (rows, length))
     if values.get("eos_token_id"):  # BART's classifier looks for it
@@ -132,7 +132,7 @@ class _MarkedPass:
 
     def __init__(
         self,
-        model: Layer,
+        model: PaddleLayer,
         stacks: BlockStacks,
         parameters: Mapping[WeightName, Tensor],
         vocabularies: Sequence[int],
@@ -180,17 +180,17 @@ class _MarkedPass:
             return loss
         return output.astype("float32").mean()
 
-    def _mark_block(self, number: int, _: Layer, inputs: object) -> None:
+    def _mark_block(self, number: int, _: PaddleLayer, inputs: object) -> None:
         if self._is_in_forward:  # and not in a checkpointed block's second run
             mark(BlockMark(number))
             _mark_at_gradient_of(inputs, BlockMark(number))
 
 
-def _mark_before_layer(weights: tuple[WeightName, ...], _: Layer, inputs: object) -> None:
+def _mark_before_layer(weights: tuple[WeightName, ...], _: PaddleLayer, inputs: object) -> None:
     mark(WeightMark(WeightUse.FORWARD_BEGINS, weights))
 
 
-def _mark_after_layer(weights: tuple[WeightName, ...], _: Layer, inputs: object, outputs: object) -> None:
+def _mark_after_layer(weights: tuple[WeightName, ...], _: PaddleLayer, inputs: object, outputs: object) -> None:
     mark(WeightMark(WeightUse.FORWARD_ENDS, weights))
     _mark_at_gradient_of(outputs, WeightMark(WeightUse.BACKWARD_BEGINS, weights))
 

@@ -11,7 +11,7 @@ from paddle_trainer.installation import TITLES, explained_imports, installed_tra
 from paddle_trainer.planning import in_brief
 from paddle_trainer.planning.estimate.config import ConfigError
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.protocols import Layer
+from paddle_trainer.protocols import PaddleLayer
 
 _PACKAGE = next(iter(installed_trainers()), "paddlenlp")
 
@@ -38,7 +38,7 @@ _LINEAR = (paddle.nn.Linear, ColumnParallelLinear, RowParallelLinear)
 
 
 class BuiltModel(NamedTuple):
-    model: Layer  # with its adapters, and no memory for its parameters
+    model: PaddleLayer  # with its adapters, and no memory for its parameters
     settings: dict[str, Any]  # those that the class read from its config, with their values
 
 
@@ -105,7 +105,7 @@ def _is_model(name: str) -> bool:
     return isinstance(found, type) and issubclass(found, PretrainedModel) and bool(getattr(found, "config_class", None))
 
 
-def _add_lora(model: Layer, job: Job) -> None:
+def _add_lora(model: PaddleLayer, job: Job) -> None:
     """Adapt the linear layers whose names hold one of the targets, or else all those in the repeated blocks."""
     linear = [name for name, layer in model.named_sublayers() if isinstance(layer, _LINEAR)]
     for target in job.lora_targets:

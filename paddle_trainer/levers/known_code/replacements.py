@@ -24,12 +24,12 @@ _ALWAYS_USED = (
 _SEE_NO_SAMPLES = ("paddle.amp", "paddle.device")
 
 
-def is_library(code: object) -> bool:
+def is_known_code(code: object) -> bool:
     """Tell whether a function, a class, or a layer's own forward is Paddle's or upstream's."""
     return is_known_module(module_of(getattr(code, "forward", code)))
 
 
-def is_foreign(value: object) -> bool:
+def is_users_callable(value: object) -> bool:
     """Tell whether a value is a callable of the user's. A layer is judged with the other layers, and not here."""
     return callable(value) and not isinstance(value, paddle.nn.Layer) and may_be_users(value)
 
@@ -80,10 +80,10 @@ class _Namespace:
 
     def _is_users(self, value: object) -> bool:
         if self.is_module:
-            return is_foreign(value) and not _imports_by_itself(self.name, module_of(value))
+            return is_users_callable(value) and not _imports_by_itself(self.name, module_of(value))
         if isinstance(value, property):
-            return is_foreign(value.fget)
-        return is_foreign(value)
+            return is_users_callable(value.fget)
+        return is_users_callable(value)
 
 
 @functools.cache
@@ -148,6 +148,6 @@ def _names_used_by(layer_classes: tuple[type, ...]) -> set[str]:
     names: set[str] = set()
     for namespace in _namespaces_of(layer_classes):
         for member in list(namespace.members.values()):
-            if type(member) is types.FunctionType and is_library(member):
+            if type(member) is types.FunctionType and is_known_code(member):
                 names |= names_in(getattr(inspect.unwrap(member), "__code__", None))
     return names
