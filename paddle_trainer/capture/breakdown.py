@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from paddle_trainer.capture.census import Census, Tally, notice_buckets
-from paddle_trainer.capture.meter import Level
+from paddle_trainer.capture.meter import MeterSpan
 from paddle_trainer.capture.pinned import NOT_PINNED, find_pinned
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.capture.timers import IN_STEP, SLOT_COUNT, SLOTS
@@ -42,8 +42,9 @@ class Where(Protocol):
 class PhaseMemory:
     """Follows the tensor counter from phase to phase, and records each stage's highest peak with its parts.
 
-    A census walks every tensor, which is too slow for each boundary. Steady steps repeat, so one is kept for each kind
-    of boundary, and taken again when a peak is about to be explained or the memory at rest moves.
+    A census counts the bytes of parameters, gradients and optimizer state. It is too slow for each boundary. Steady
+    steps repeat, so one is kept for each kind of boundary, and taken again when a peak is about to be explained
+    or the memory at rest moves.
     """
 
     def __init__(
@@ -60,11 +61,11 @@ class PhaseMemory:
         self._recorder = recorder
         self._count_parts = harmless(take_census)
         self._can_explain = True  # until a census fails. Then phases still get their peaks, but no parts.
-        self._add = add
+        self._add_record = add
         self._has_trainer = has_trainer
-        self._level: Level | None = None
+        self._level: MeterSpan | None = None
         self._inputs: object = None
-        self._kept: dict[object, Census] = {}
+        self._census_by_kind: dict[object, Census] = {}
         self._kind: object = None
         self._before_pass: int | None = None
         self._before_batch: int | None = None
@@ -89,9 +90,9 @@ class PhaseMemory:
         self.live = self._level.start
         # Gradients may not exist before a step's first backward, so those boundaries are of kinds of their own.
         self._kind = (where.stage, where.phase, where.passes, where.backwards, where.in_pass)
-        census = self._kept.get(self._kind)
+        census = self._census_by_kind.get(self._kind)
         if census is None:
-            census = self._kept[self._kind] = self._take_census()
+            census = self._census_by_kind[self._kind] = self._take_census()
         self._previous, self._latest = self._latest, (self.live, census, self._before_pass)
         if closed:
             slot = SLOTS[where.phase]
@@ -113,7 +114,7 @@ class PhaseMemory:
         stage = where.stage
         is_notable = size > self._written[stage] * _WORTH_A_RECORD
         if is_notable:
-            self._verify()
+            self._retake_census()
         self._highest[stage] = size
         if not self._can_explain:
             return
@@ -133,14 +134,14 @@ class PhaseMemory:
         while self._unwritten:
             stage, peak = self._unwritten.popitem()
             self._written[stage] = peak.bytes
-            self._add(peak)
+            self._add_record(peak)
 
-    def _verify(self) -> None:
+    def _retake_census(self) -> None:
         """Take the latest boundary's census anew. If it has changed, so may all the others have."""
         live, kept, before_pass = self._latest
         census = self._take_census()
         if census != kept:
-            self._kept = {self._kind: census}
+            self._census_by_kind = {self._kind: census}
             self._latest = (live, census, before_pass)
 
     def _explain(self, peak: int, *, has_returned: bool) -> Breakdown:
@@ -170,7 +171,7 @@ class PhaseMemory:
     @harmless
     def explain_failed_phase(self, where: Where) -> Breakdown | None:
         closed, inputs, pinned = self._level, self._inputs, self.pinned
-        self._kept.clear()
+        self._census_by_kind.clear()
         self.close_phase(where)
         self._write_peaks()
         self._inputs, self.pinned = inputs, pinned
@@ -196,7 +197,7 @@ class PhaseMemory:
     def end_pass(self, trained: PaddleLayer | None = None) -> None:
         """Stop counting activations. `trained` is the model's wrapper, on one of several ranks."""
         if trained is not None and notice_buckets(trained, self._left_over, self._recorder.device):
-            self._kept.clear()
+            self._census_by_kind.clear()
         self._before_pass = None
 
     def _left_over(self) -> int:
@@ -204,7 +205,7 @@ class PhaseMemory:
 
     def doubt_census_in_first_step(self) -> None:
         if self._at_rest is None:
-            self._kept.clear()
+            self._census_by_kind.clear()
 
     def end_step(self) -> tuple[Phases | None, int | None, int]:
         """Give a `Step` its `peaks`, `live` and `new_state`."""
@@ -216,8 +217,8 @@ class PhaseMemory:
     def _recount_at_rest(self) -> None:
         """Memory that stays after a step may be new gradients or optimizer state, as it is after the first."""
         if self._at_rest is None:
-            self._kept.clear()
-        self._verify()
+            self._census_by_kind.clear()
+        self._retake_census()
         self._at_rest, census, _ = self._latest
         state = census.gradients + census.optimizer
         if self._first_state is None:
@@ -235,7 +236,7 @@ class PhaseMemory:
             level, self._level = self._level, None
             self.batch = self._inputs = self._at_rest = None
             self.pinned = NOT_PINNED
-            self._kept.clear()
+            self._census_by_kind.clear()
             if level and self._recorder.tensors:
                 self._recorder.tensors.close(level)
 

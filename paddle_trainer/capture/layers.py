@@ -13,7 +13,7 @@ import paddle
 from paddle_trainer.capture.census import Tally
 from paddle_trainer.capture.layer_accounts import LayerAccount, open_accounts
 from paddle_trainer.capture.lines import LineProfile
-from paddle_trainer.capture.meter import Level, Meter
+from paddle_trainer.capture.meter import MeterSpan, Meter
 from paddle_trainer.capture.pinned import NOT_PINNED, PinnedBatch
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import Device
@@ -168,7 +168,7 @@ class _BackwardStretch(NamedTuple):
     """The time between the arrivals of two gradients."""
 
     account: LayerAccount
-    level: Level
+    level: MeterSpan
 
 
 class LayerProfile:

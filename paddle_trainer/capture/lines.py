@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from paddle_trainer.authorship import PLUMBING_AUTHORS, author_of_frame
 from paddle_trainer.capture.census import allocation_of
-from paddle_trainer.capture.meter import Level, Meter
+from paddle_trainer.capture.meter import MeterSpan, Meter
 from paddle_trainer.capture.source import Sources
 from paddle_trainer.capture.variables import drop_copied_locals, reads_own_locals, variables_of
 from paddle_trainer.compat.device import Device
@@ -61,7 +61,7 @@ class LineProfile:
         self._maker_of_address: dict[int, _RunningLine] = {}
         self._watched = ReleaseWatch("_paddle_trainer_line")
         self._being_released: MemoryRange | None = None
-        self._level: Level | None = None  # open while lines are followed
+        self._level: MeterSpan | None = None  # open while lines are followed
         self._live = 0
         self._unclaimed = 0  # bytes that the current line has allocated, and no watched tensor explains
 

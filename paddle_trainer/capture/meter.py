@@ -35,7 +35,7 @@ class Gauge(Protocol):
         """The bytes now, and their peak since the call before."""
 
 
-class Level:
+class MeterSpan:
     """One counter over one stretch of time. `end` and `peak` are final once the meter has closed it."""
 
     __slots__ = ("end", "peak", "start")
@@ -48,15 +48,15 @@ class Level:
 
 
 class Meter:
-    """A stack of open levels.
+    """A stack of open spans.
 
-    Each reading goes to the newest level, and a level that closes hands its peak to the one below. So a level's
-    peak is the highest of itself and all above it, and levels may close in any order.
+    Each reading goes to the newest span, and a span that closes hands its peak to the one below. So a span's
+    peak is the highest of itself and all above it, and spans may close in any order.
     """
 
     def __init__(self, gauge: Gauge, earlier_peak: int = 0) -> None:
         self.gauge = gauge
-        self.lifetime = Level(earlier_peak)
+        self.lifetime = MeterSpan(earlier_peak)
         self._open = [self.lifetime]
         self._lock = threading.RLock()
 
@@ -67,60 +67,60 @@ class Meter:
     @property
     def peak_so_far(self) -> int:
         """The lifetime peak up to the last reading."""
-        return max(level.peak for level in self._open)
+        return max(span.peak for span in self._open)
 
-    def open(self) -> Level:
+    def open(self) -> MeterSpan:
         with self._lock:
-            level = Level(self._read())
-            self._open.append(level)
-            return level
+            span = MeterSpan(self._read())
+            self._open.append(span)
+            return span
 
-    def refresh(self, level: Level) -> Level:
-        """Bring an open level up to now."""
+    def refresh(self, span: MeterSpan) -> MeterSpan:
+        """Bring an open span up to now."""
         with self._lock:
-            level.end = self._read()
-            level.peak = max(above.peak for above in self._open[self._open.index(level) :])
-            return level
+            span.end = self._read()
+            span.peak = max(above.peak for above in self._open[self._open.index(span) :])
+            return span
 
-    def close(self, level: Level) -> None:
+    def close(self, span: MeterSpan) -> None:
         with self._lock:
             try:
-                self.refresh(level)
+                self.refresh(span)
             finally:
-                index = self._open.index(level)
+                index = self._open.index(span)
                 below = self._open[index - 1]
-                below.peak = max(below.peak, level.peak)
+                below.peak = max(below.peak, span.peak)
                 del self._open[index]
 
-    def switch(self, level: Level) -> Level:
-        """Close a level and open the next on one reading."""
+    def switch(self, span: MeterSpan) -> MeterSpan:
+        """Close a span and open the next on one reading."""
         with self._lock:
             stack = self._open
-            if stack[-1] is not level:
-                self.close(level)
-                stack.append(Level(level.end))
+            if stack[-1] is not span:
+                self.close(span)
+                stack.append(MeterSpan(span.end))
                 return stack[-1]
-            level.end, peak = self.gauge.take()
-            if peak > level.peak:
-                level.peak = peak
-            if level.peak > stack[-2].peak:
-                stack[-2].peak = level.peak
-            following = stack[-1] = Level(level.end)
+            span.end, peak = self.gauge.take()
+            if peak > span.peak:
+                span.peak = peak
+            if span.peak > stack[-2].peak:
+                stack[-2].peak = span.peak
+            following = stack[-1] = MeterSpan(span.end)
             return following
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """What happens inside counts towards the lifetime's peak, and towards no other level that is open now."""
+        """What happens inside counts towards the lifetime's peak, and towards no other span that is open now."""
         with self._lock:
             self._read()
-            peaks = [(level, level.peak) for level in self._open[1:]]
+            peaks = [(span, span.peak) for span in self._open[1:]]
         try:
             yield
         finally:
             with self._lock:
                 self.refresh(self.lifetime)
-                for level, peak in peaks:
-                    level.peak = peak
+                for span, peak in peaks:
+                    span.peak = peak
 
     def poll(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from paddle_trainer.capture.card import Utilisation
-from paddle_trainer.capture.meter import Level, Meter
+from paddle_trainer.capture.meter import MeterSpan, Meter
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.processes import Ticker, measure_workers
@@ -70,7 +70,7 @@ class _PerStep:
 
     def __init__(self, meter: Meter | None) -> None:
         self._meter = meter
-        self._level: Level | None = None
+        self._level: MeterSpan | None = None
         self._peak_so_far = 0
 
     @harmless
@@ -117,7 +117,7 @@ class ProcessWatch:
         self._retries = recorder.retries
         self._gauge = _WorkerGauge() if has_workers else None
         self._workers = Meter(self._gauge) if self._gauge else None
-        self._workers_by_stage: dict[str, Level] = {}
+        self._workers_by_stage: dict[str, MeterSpan] = {}
         self._worker_samples = ThinningSchedule()
         self._limit_readings = ThinningSchedule(_LONGEST_GAP_BETWEEN_LIMITS)
         self._utilisation = Utilisation(recorder.device)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import paddle
 
 from paddle_trainer.capture.card import read_card
-from paddle_trainer.capture.meter import Level, Meter, TensorGauge, open_gauges
+from paddle_trainer.capture.meter import MeterSpan, Meter, TensorGauge, open_gauges
 from paddle_trainer.compat.device import Device, around_empty_cache, can_stop_caching, current_device, not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
@@ -32,7 +32,7 @@ class ProcessMeter:
         return self._gauge.take() if self._gauge else (0, 0)
 
     @harmless
-    def open(self, *, may_reset: bool) -> Level:
+    def open(self, *, may_reset: bool) -> MeterSpan:
         if self._gauge and self._gauge.resets and not may_reset:
             self.meter.poll()
             self._release_gauge()
@@ -43,7 +43,7 @@ class ProcessMeter:
         return self.meter.open()
 
     @harmless
-    def close(self, level: Level) -> Level:
+    def close(self, level: MeterSpan) -> MeterSpan:
         try:
             self.meter.close(level)
         finally:
@@ -60,7 +60,7 @@ class ProcessMeter:
 class CounterSpan:
     """A stretch of time on every counter. A counter that is unavailable, failed, or was not asked for, is None."""
 
-    def __init__(self, recorder: "Recorder", process: Level | None) -> None:
+    def __init__(self, recorder: "Recorder", process: MeterSpan | None) -> None:
         self.recorder = recorder
         self.process = process
         self.tensors, self.reserved = _open(recorder.tensors), _open(recorder.reserved)
@@ -103,7 +103,7 @@ class CounterSpan:
             retries=self.retries,
         )
 
-    def _update(self, update: Callable[[Meter, Level], object]) -> "CounterSpan":
+    def _update(self, update: Callable[[Meter, MeterSpan], object]) -> "CounterSpan":
         self.tensors = _updated(update, self.recorder.tensors, self.tensors)
         self.reserved = _updated(update, self.recorder.reserved, self.reserved)
         self.wall = time.perf_counter_ns() - self._started
@@ -112,12 +112,14 @@ class CounterSpan:
 
 
 @harmless
-def _open(meter: Meter | None) -> Level | None:
+def _open(meter: Meter | None) -> MeterSpan | None:
     return meter.open() if meter else None
 
 
 @harmless
-def _updated(update: Callable[[Meter, Level], object], meter: Meter | None, level: Level | None) -> Level | None:
+def _updated(
+    update: Callable[[Meter, MeterSpan], object], meter: Meter | None, level: MeterSpan | None
+) -> MeterSpan | None:
     if meter and level:
         update(meter, level)
     return level

@@ -324,8 +324,8 @@ class _TrainingAttempts(_Attempts):
                 if loss is not None:
                     return loss
             if micro_batches.way is not Way.DECLARED and not provenance.is_plain(self._trainer, "training_step"):
-                return micro_batches.run_whole(batch.inputs, partial(self._run_users_step, batch.step))
-            return micro_batches.run_whole(batch.inputs, batch.step)
+                return micro_batches.run_step_once(batch.inputs, partial(self._run_users_step, batch.step))
+            return micro_batches.run_step_once(batch.inputs, batch.step)
 
     def _run_users_step(self, step: Step, inputs: Batch) -> object:
         with self.exchange.averaging_after_each_backward():
@@ -354,7 +354,7 @@ class _TrainingAttempts(_Attempts):
             message = f"Cannot train in micro-batches. {reason[0].upper()}{reason[1:]}. {_ADVICE}"
             raise UnsplittableError(message) from error.__cause__
         if not isinstance(error, RedoError) or batch.corrections > _MOST_CORRECTIONS:
-            micro_batches.against_weights = str(error)
+            micro_batches.why_not_weighted = str(error)
 
     def _add_to_window(self, batch: _Batch) -> None:
         trainer = self._trainer
@@ -408,7 +408,7 @@ class _EvaluationAttempts(_Attempts):
         with micro_batches.watch.watching():
             if batch.is_split and micro_batches.way is not Way.BACKBONE:
                 return micro_batches.run_in_parts(batch.inputs, batch.step)
-            return micro_batches.run_whole(batch.inputs, batch.step)
+            return micro_batches.run_step_once(batch.inputs, batch.step)
 
     def _may_redo(self, batch: _Batch) -> bool:
         may_run_again = self.micro_batches.way is Way.DECLARED or not self._controller.user_code
@@ -417,4 +417,4 @@ class _EvaluationAttempts(_Attempts):
     def _change_way(self, error: UnsplittableError, batch: _Batch) -> None:
         if self.micro_batches.way is Way.BACKBONE:
             raise error
-        self.micro_batches.against_weights = str(error)
+        self.micro_batches.why_not_weighted = str(error)

@@ -76,7 +76,7 @@ class MicroBatches:
         self.watch = CommunicationWatch(
             communicates=self._meets_all_ranks, is_expected=in_lockstep or bool(layout.split_model_modes)
         )
-        self.against_weights: str | None = None  # why weighted parts turned out not to work
+        self.why_not_weighted: str | None = None  # why weighted parts turned out not to work
         self._backbone_sizes = _BackboneSizes(controller, self.watch, may_shrink=layout.recovers_from_oom)
         self._backbone = Backbone(
             self._backbone_sizes, self._ranks_split_alike, keeps_gradients=layout.sharding_stage > 0
@@ -88,9 +88,9 @@ class MicroBatches:
 
     @property
     def way(self) -> Way:
-        if hasattr(self._trainer, "micro_batch_weight") and (self._controller.trains or not self.against_weights):
+        if hasattr(self._trainer, "micro_batch_weight") and (self._controller.trains or not self.why_not_weighted):
             return Way.DECLARED
-        if self._controller.user_code or self.against_weights:
+        if self._controller.user_code or self.why_not_weighted:
             return Way.BACKBONE
         return Way.KNOWN
 
@@ -106,7 +106,7 @@ class MicroBatches:
         if self.watch.communicates and not self.ranks.together and self.way is not Way.BACKBONE:
             if self._trains_with_declared_weights:
                 return self._keep_to_users_size(inputs)
-            self.against_weights = "the pass communicates with other ranks"
+            self.why_not_weighted = "the pass communicates with other ranks"
             return self.prepare(inputs)
         if self._size is None and not controller.adapts:
             return False
@@ -129,7 +129,7 @@ class MicroBatches:
             return False
         return bool(most_rows(inputs) > asked)
 
-    def run_whole(self, inputs: Batch, step: Step) -> Any:
+    def run_step_once(self, inputs: Batch, step: Step) -> Any:
         """Run the step once. Where weights cannot be used, the backbone inside it runs in parts."""
         with contextlib.ExitStack() as contexts:
             if self.way is Way.BACKBONE and self._may_split_backbone():
@@ -139,7 +139,7 @@ class MicroBatches:
 
     def report(self, *, is_split: bool) -> None:
         """Tell how the last batch was split. The trace gets each change, and the log each text once."""
-        why = self._controller.user_code or self.against_weights
+        why = self._controller.user_code or self.why_not_weighted
         if self.way is Way.BACKBONE and self._backbone.split:
             layers = ", ".join(self._backbone.split)
             self._report("backbone", f"{layers} runs in parts and the loss on the whole batch, because {why}")
@@ -267,7 +267,7 @@ class TrainingMicroBatches(MicroBatches):
                 with self.ranks.failing_together():
                     weights = self._weigher.predict(cut.splitter, cut.parts, may_be_wrong=may_redo)
             except UnsplittableError as error:
-                self.against_weights = str(error)
+                self.why_not_weighted = str(error)
                 return None
             denominators: DenominatorsByPart = []
             loss = self._run_parts(cut, step, weights.apply, denominators)

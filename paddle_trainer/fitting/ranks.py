@@ -202,7 +202,7 @@ class GradientExchange:
                 self._stop_other_ranks(error)
             raise
         if not self._has_met:
-            self._meet()
+            self._check_ranks_and_average()
 
     def averaging_after_each_backward(self) -> contextlib.AbstractContextManager[None]:
         """For a `training_step` of the user's, which may read the averaged gradients, as FGM does."""
@@ -214,9 +214,9 @@ class GradientExchange:
         backward(*args)
         self.has_averaged = True
         with muted(Role.FITTING):
-            self._meet()
+            self._check_ranks_and_average()
 
-    def _meet(self) -> None:
+    def _check_ranks_and_average(self) -> None:
         self._has_met = True
         rank = self._ranks.failed_rank(has_failed=False)
         if rank is not None:

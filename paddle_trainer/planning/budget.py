@@ -90,6 +90,7 @@ class TrainerBudget:
             run.close()
 
     def steering(self, controller: LeverController, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """Set the levers for the batch that runs inside. It does nothing outside `train`, or without a budget."""
         if self._run is None:
             return contextlib.nullcontext()
         return self._run.steering(controller, batch)
@@ -150,6 +151,7 @@ class _BudgetedRun:
 
     @contextlib.contextmanager
     def steering(self, controller: LeverController, batch: Batch) -> Iterator[None]:
+        """Pick the levers at the first batch, and check at each later one that they still fit."""
         is_first_batch = self._first_step is None
         if is_first_batch:
             self._first_step = self._trainer.state.global_step

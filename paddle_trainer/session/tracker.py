@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from paddle_trainer.capture.meter import Level
+from paddle_trainer.capture.meter import MeterSpan
 from paddle_trainer.capture.recorder import CounterSpan
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
@@ -140,7 +140,7 @@ class SessionTracker(TrainerMemoryTracker):
         self._stop(stage)
 
 
-def _deltas(prefix: str, level: Level) -> dict[str, int]:
+def _deltas(prefix: str, level: MeterSpan) -> dict[str, int]:
     return {f"{prefix}_alloc_delta": level.end - level.start, f"{prefix}_peaked_delta": level.peak - level.end}
 
 

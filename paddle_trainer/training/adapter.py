@@ -200,10 +200,10 @@ class _TrainerLoop:
             self._session.enter("other")
         control = self._callbacks.call_event(call, handler, event, args, kwargs)
         if event != "on_step_begin":
-            self._translate(event, kwargs.get("inputs"))
+            self._tell_session(event, kwargs.get("inputs"))
         return control
 
-    def _translate(self, event: str, batch: object) -> None:
+    def _tell_session(self, event: str, batch: object) -> None:
         session, state = self._session, self._trainer.state
         match event:
             case "on_load_data_end":
