@@ -99,7 +99,7 @@ def scripts_names(args: object) -> frozenset[str]:
 def option(args: object, name: str) -> Any:
     """Read one of our arguments from any class of arguments. It is at its default where they lack it."""
     default = _DEFAULTS.get(name)
-    if name in scripts_names(args):
+    if name in getattr(args, "_scripts_names", ()):
         return default
     return getattr(args, name, default)
 

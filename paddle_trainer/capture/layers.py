@@ -13,7 +13,7 @@ import paddle
 from paddle_trainer.capture.census import Tally
 from paddle_trainer.capture.layer_accounts import LayerAccount, open_accounts
 from paddle_trainer.capture.lines import LineProfile
-from paddle_trainer.capture.meter import MeterSpan, Meter
+from paddle_trainer.capture.meter import Meter, MeterSpan
 from paddle_trainer.capture.pinned import NOT_PINNED, PinnedBatch
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import Device

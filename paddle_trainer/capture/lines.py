@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from paddle_trainer.authorship import PLUMBING_AUTHORS, author_of_frame
 from paddle_trainer.capture.census import allocation_of
-from paddle_trainer.capture.meter import MeterSpan, Meter
+from paddle_trainer.capture.meter import Meter, MeterSpan
 from paddle_trainer.capture.source import Sources
 from paddle_trainer.capture.variables import drop_copied_locals, reads_own_locals, variables_of
 from paddle_trainer.compat.device import Device

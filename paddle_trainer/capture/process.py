@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from paddle_trainer.capture.card import Utilisation
-from paddle_trainer.capture.meter import MeterSpan, Meter
+from paddle_trainer.capture.meter import Meter, MeterSpan
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.processes import Ticker, measure_workers

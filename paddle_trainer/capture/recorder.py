@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import paddle
 
 from paddle_trainer.capture.card import read_card
-from paddle_trainer.capture.meter import MeterSpan, Meter, TensorGauge, open_gauges
+from paddle_trainer.capture.meter import Meter, MeterSpan, TensorGauge, open_gauges
 from paddle_trainer.compat.device import Device, around_empty_cache, can_stop_caching, current_device, not_caching
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits

@@ -35,7 +35,7 @@ from paddle_trainer.fitting.micro_batches import (
 )
 from paddle_trainer.fitting.ranks import GradientExchange
 from paddle_trainer.layout import Layout
-from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.choice import Choice, asked_values
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_users_callable
 from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError, most_rows
@@ -73,7 +73,7 @@ class Fitter:
     @property
     def is_on(self) -> bool:
         args = self._trainer.args
-        return bool(adapting_setting(args) or Choice.of(args))
+        return bool(adapting_setting(args)) or any(asked_values(args).values())
 
     def check(self) -> None:
         """Raise if a lever that the user has asked for is sure not to work on this trainer."""

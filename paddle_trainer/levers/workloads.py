@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.chunked_loss.head import find_head
 from paddle_trainer.levers.pricing import Workload
@@ -47,4 +48,4 @@ def matrices_of(model: PaddleLayer) -> Iterator[Tensor]:
     """Yield the weights that each token is multiplied by. An embedding's table counts only where a head has it too."""
     for layer in model.sublayers(include_self=True):
         if "Embedding" not in type(layer).__name__:
-            yield from (weight for weight in layer.parameters(include_sublayers=False) if weight.ndim == 2)
+            yield from (weight for weight in own_parameters(layer) if weight.ndim == 2)

@@ -376,6 +376,8 @@ def blocks_of_odd_models():
         nn.Sequential(nn.Linear(2, 2), nn.Sequential(block(), block()), nn.Sequential(block(), block(), block())),
         holder(query=Tower(blocks=lambda: [shared, shared]), passage=Tower(blocks=lambda: [jobs.Block()])),
         holder(layers=nn.LayerList([nn.Linear(2, 2) for _ in "ab"])),
+        holder(adapters=nn.LayerList([None, None])),
+        holder(layers=nn.Sequential(shared, shared)),
     ]
     return [list(repeated_blocks(model)) for model in odd]
 
@@ -387,7 +389,24 @@ def test_blocks_are_found_however_they_are_held(isolated):
         ["1.0", "1.1", "2.0", "2.1", "2.2"],
         ["query.blocks.0", "passage.blocks.0"],
         [],
+        [],
+        ["layers.0"],
     ]
+
+
+def weigh_blocks_that_override_parameters():
+    from paddle_trainer.levers.workloads import workload_of
+
+    class Overriding(jobs.Block):
+        def parameters(self):  # as PaddleNLP's prompt templates do
+            return super().parameters()
+
+    return [workload_of(Tower(blocks=lambda k=kind: [k(), k()])).block_weights for kind in (jobs.Block, Overriding)]
+
+
+def test_blocks_may_override_parameters(isolated):
+    plain, overriding = isolated(weigh_blocks_that_override_parameters)
+    assert overriding == plain and len(plain) == 2
 
 
 def scaling_its_weights(trainer, step, model, inputs):

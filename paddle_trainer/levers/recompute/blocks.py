@@ -34,8 +34,8 @@ def repeated_blocks(model: PaddleLayer) -> dict[str, PaddleLayer]:
         return {}
     layers = tree(model)
     listed = [child for layer in layers for name, child in _children(layer) if _is_listed(layer, name)]
-    lists = [layer for layer in layers if isinstance(layer, nn.LayerList)]
-    alone = {blocks[0] for blocks in lists if len(set(blocks)) == 1 and _is_block(blocks[0])}
+    stacks = [_children(layer) for layer in layers if _is_stack(layer)]
+    alone = {child for children in stacks if len(children) == 1 for _, child in children if _is_block(child)}
     found = _outermost(model, _repeated(listed) | alone) or _outermost(model, _repeated(layers))
     names: dict[PaddleLayer, str] = {}
     for name, block in found:
@@ -45,6 +45,11 @@ def repeated_blocks(model: PaddleLayer) -> dict[str, PaddleLayer]:
 
 def _children(layer: PaddleLayer) -> list[tuple[str, PaddleLayer]]:
     return list(nn.Layer.named_children(layer))  # not an override of the user's
+
+
+def _is_stack(layer: PaddleLayer) -> bool:
+    """Tell whether it is meant to hold blocks, even if it has only one, or the same one several times."""
+    return isinstance(layer, nn.LayerList) or (isinstance(layer, nn.Sequential) and len(layer) > 1)
 
 
 def _is_listed(parent: PaddleLayer, name: str) -> bool:
