@@ -32,7 +32,7 @@ _MOST_GPUS = 1 << 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the flags. None has a default here, so that one that is left out gives way to a file of arguments."""
+    """Declare the flags. Those that a file of arguments can set have no default here, so that they give way to it."""
     add = parser.add_argument
     add("config", metavar="CONFIG", type=Path, help="a local config.json, a model's folder, or a JSON of arguments")
     add("--batch-size", metavar="N", type=_count, help="samples in one forward pass on one GPU")
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--amp-level", choices=("O1", "O2"), help="O1 keeps the weights in float32 (default: O2)")
     add("--master-grad", action="store_true", help="keep gradients in float32, as amp_master_grad does")
     add("--flash-attention", action="store_true", help="as use_flash_attention does")
-    add("--optimizer", choices=("adamw", "momentum", "sgd"), help="default: adamw")
+    add("--optimizer", choices=("adamw", "momentum", "sgd"), default="adamw", help="default: adamw")
     add("--lora", metavar="RANK", type=_count, help="train LoRA adapters of this rank")
     add("--lora-targets", metavar="NAME,...", type=_names, help="the linear layers to adapt (default: all)")
     add = parser.add_argument_group("ways to save memory").add_argument

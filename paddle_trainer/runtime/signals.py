@@ -41,12 +41,16 @@ this_thread = _ThreadState()
 def run_waiting_handlers() -> None:
     """Run the handlers that were held back, unless the caller could not pass their exceptions on."""
     caller = sys._getframe(1)
-    if this_thread.waiting and not _is_in_callback(caller):
-        number = next(iter(this_thread.waiting))
-        try:
-            this_thread.waiting.pop(number)(number, caller)
-        finally:
-            run_waiting_handlers()
+    if not this_thread.waiting or _is_in_callback(caller):
+        return
+    try:
+        number, handler = this_thread.waiting.popitem()
+    except KeyError:  # a further signal has come in just now, and its handler's calls of ours have run them
+        return
+    try:
+        handler(number, caller)
+    finally:
+        run_waiting_handlers()
 
 
 def with_handlers_held_back(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
