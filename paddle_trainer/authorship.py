@@ -53,6 +53,11 @@ _globals_of_module = vars(types.ModuleType)["__dict__"].__get__  # `getattr` wou
 @functools.lru_cache(maxsize=4096)
 def author_of_file(file: str) -> Author:
     """Judge a file by its path alone, since a trace may come from another host."""
+    return _judge_path(file)
+
+
+def _judge_path(file: str) -> Author:
+    """A post-mortem judges every module, and has no memory for a cache of thousands of paths."""
     path = file.replace("\\", "/")
     if path.startswith(_OUR_FOLDER):
         return Author.OURS
@@ -73,9 +78,9 @@ def author_of_module(name: str) -> Author:
     if package in _AUTHOR_OF_PACKAGE:
         return _AUTHOR_OF_PACKAGE[package]
     file = _file_of_module(name) or _file_of_module(package)
-    if package in sys.stdlib_module_names and (not file or author_of_file(file) is Author.PYTHON):
+    if package in sys.stdlib_module_names and (not file or _judge_path(file) is Author.PYTHON):
         return Author.PYTHON
-    if author_of_file(file) is Author.LIBRARY:
+    if _judge_path(file) is Author.LIBRARY:
         return Author.LIBRARY
     return Author.USER
 

@@ -42,6 +42,7 @@ _MOST_NAMED_KEYS = 16  # a larger dict's keys are more likely data
 # By identity, since a metaclass may define how classes compare.
 _HOLD_NOTHING = set(map(id, (int, float, bool, type(None), types.BuiltinFunctionType, types.ModuleType, property)))
 _WRAP_A_FUNCTION = (types.MethodType, functools.partial, staticmethod, classmethod)
+_MAY_GROW = (list, dict, deque, set, CACHED_FUNCTION)
 _PADDLES_LOOPS = ("_worker_loop", "fit", "evaluate", "predict")
 _PROGRAMS_PARTS = ("dataset", "collate_fn", "callbacks")  # as those loops name them
 _OUR_NAMES_FOR_A_TRAINER = ("trainer", "_trainer")
@@ -54,7 +55,9 @@ class NamedObject(NamedTuple):
 
 def programs_variables(frames: Iterable[types.FrameType]) -> list[NamedObject]:
     """List the globals of the user's modules, and the variables of these frames."""
-    variables = list(_globals_of_modules(of_user=True))
+    variables = []
+    for home, name, value in _globals_of_modules(of_user=True):
+        variables.append(NamedObject(f"{home}:{name}", value))
     for frame in frames:
         variables += _variables_of(frame)
     return list(filter(_may_hold_memory, variables))
@@ -63,10 +66,9 @@ def programs_variables(frames: Iterable[types.FrameType]) -> list[NamedObject]:
 def libraries_containers() -> list[NamedObject]:
     """List the globals of all other modules that are containers or caches, and so may grow."""
     found = []
-    for variable in _globals_of_modules(of_user=False):
-        kind = type(variable.value)
-        if issubclass(kind, list | dict | deque | set) or kind is CACHED_FUNCTION:
-            found.append(variable)
+    for home, name, value in _globals_of_modules(of_user=False):
+        if issubclass(type(value), _MAY_GROW):
+            found.append(NamedObject(f"{home}:{name}", value))
     return list(filter(_may_hold_memory, found))
 
 
@@ -87,7 +89,8 @@ def _may_hold_memory(named: NamedObject) -> bool:
     return id(kind) not in _HOLD_NOTHING
 
 
-def _globals_of_modules(*, of_user: bool) -> Iterator[NamedObject]:
+def _globals_of_modules(*, of_user: bool) -> Iterator[tuple[str, str, Any]]:
+    """Yield each global's file, name and value. The libraries have hundreds of thousands."""
     for module in list(sys.modules.values()):
         if type(module) is not types.ModuleType:
             continue
@@ -103,7 +106,7 @@ def _globals_of_modules(*, of_user: bool) -> Iterator[NamedObject]:
             home = f"{file.parent.name}/{file.name}"
         for name, value in list(variables.items()):
             if not str(name).startswith("__"):
-                yield NamedObject(f"{home}:{name}", value)
+                yield home, name, value
 
 
 def _variables_of(frame: types.FrameType) -> Iterator[NamedObject]:

@@ -60,6 +60,7 @@ class Survey:
         self._device = device
         self._found: defaultdict[str, list[Any]] = defaultdict(list)  # by path
         self._capacities: dict[int, int] = {}  # by the identity of a container
+        self._rough: dict[int, dict[str, Holder]] = {}  # by the least number of items, and then by path
         self._graphs_counted = 0
         self._ceiling = _all_memory(device)
         self._walker = Walker(identity=lambda named: id(named.value))
@@ -123,7 +124,9 @@ class Survey:
     def largest(self, *, in_tensors: bool, least_items: int = 0) -> list[Holder]:
         """Measure all holders roughly, and the largest of them closely."""
         paths = [path for path in self._found if ANY_ITEM not in path and self._item_count(path) >= least_items]
-        rough = self._measure(paths, _ITEMS_FOR_A_ROUGH_SIZE)
+        if least_items not in self._rough:
+            self._rough[least_items] = self._measure(paths, _ITEMS_FOR_A_ROUGH_SIZE)
+        rough = self._rough[least_items]
         candidates: list[str] = []
         for path in sorted(paths, key=lambda path: -rough[path].size(in_tensors=in_tensors)):
             if len(candidates) < _MOST_CANDIDATES and not _is_item_of_any(path, candidates):

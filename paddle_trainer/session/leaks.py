@@ -22,10 +22,11 @@ from paddle_trainer.host.processes import worker_ids
 from paddle_trainer.log import harmless
 from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.trace.records import AnyRecord, Holder, Holders
-from paddle_trainer.units import KIB
+from paddle_trainer.units import KIB, MIB
 
 _MOST_HOLDERS = 5
 _LEAST_ITEMS = 3
+_LEAST_HOST_BYTES = MIB  # less explains no growth that is reported, and most of Python's own tables have less
 _STEPS_FOR_A_RATE = 16
 _WORKER_TIMEOUT_SECONDS = 1.5
 
@@ -96,7 +97,8 @@ class LeakSearch:
         large = {}
         for in_tensors in (True, False):
             for holder in _most_notable(survey.largest(in_tensors=in_tensors, least_items=_LEAST_ITEMS)):
-                large[holder.path] = holder
+                if holder.tensor_bytes or holder.host_bytes >= _LEAST_HOST_BYTES:
+                    large[holder.path] = holder
         self._add(replace(found, grown=self._grown, large=list(large.values())))
 
     def _completed_by_earlier_search(self, found: Holders, survey: Survey) -> list[Holder]:

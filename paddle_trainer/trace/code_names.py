@@ -4,6 +4,7 @@ It reads the compiled code of this process, and runs none of it. A string litera
 """
 
 import contextlib
+import gc
 import inspect
 import sys
 import traceback
@@ -11,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from paddle_trainer.objects import Walker, class_attribute, referents_of
+from paddle_trainer.objects import Walker, class_attribute
 
 # By identity, since a metaclass may define how classes compare. A decorator keeps its function in a cell.
-_LEAD_TO_CODE = set(map(id, (CodeType, FunctionType, CellType, staticmethod, classmethod, property)))
+_LEAD_TO_CODE = set(map(id, (FunctionType, CellType, staticmethod, classmethod, property)))
 
 
 class CodeNames:
@@ -49,8 +50,9 @@ class CodeNames:
         return name in self._names
 
 
-def _names_on_the_stack() -> list[str]:
-    return _names_in([frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())])
+def _names_on_the_stack() -> Iterator[str]:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield from _names_of(frame.f_code)
 
 
 def _names_in_layers_and_arguments() -> Iterator[str]:
@@ -75,16 +77,30 @@ def _names_in_all_code() -> Iterator[str]:
 _SEARCHES = (_names_in_layers_and_arguments, _names_in_all_code)  # the quickest first
 
 
-def _names_in(values: Iterable[Any]) -> list[str]:
-    names: list[str] = []
-    for value in Walker().walk(_leading_to_code(list(values)), lambda each: _leading_to_code(referents_of(each))):
-        if type(value) is CodeType:
-            names += (*value.co_names, *value.co_varnames, *value.co_cellvars, value.co_name)
-    return names
+def _names_in(values: Iterable[Any]) -> Iterator[str]:
+    """Yield the names in the code that these values lead to. It keeps none, since memory may have run out."""
+    for value in Walker().walk(_leading_to_code(list(values)), _inside):
+        if type(value) is FunctionType:
+            yield from _names_of(value.__code__)
+
+
+def _inside(value: Any) -> list[Any]:
+    if type(value) is FunctionType:
+        return list(value.__closure__ or ())
+    return _leading_to_code(gc.get_referents(value))
 
 
 def _leading_to_code(values: list[Any]) -> list[Any]:
     return [value for value in values if id(type(value)) in _LEAD_TO_CODE]
+
+
+def _names_of(code: CodeType) -> list[str]:
+    """List the names in a function's or a module's code, and in the functions that it defines."""
+    names = [*code.co_names, *code.co_varnames, *code.co_cellvars, code.co_name]
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            names += _names_of(constant)
+    return names
 
 
 def _all_classes() -> Iterator[type]:
