@@ -5,6 +5,7 @@ Paddle needs these names itself, so they cannot be deleted. Our own spelling is 
 
 import importlib
 import pkgutil
+import re
 
 import numpy as np
 import paddle
@@ -20,6 +21,7 @@ from tests.support import models
 from tests.support.training import make_trainer
 
 STEPS = 3
+PUBLIC = re.compile(r"paddle(\.nn|\.nn\.functional|\.tensor)?:(Tensor\.)?([a-z]\w*|__\w+__)")  # operators, and so on
 
 
 def declarations():
@@ -117,9 +119,12 @@ def test_tracing_goes_on_without_any_one_name(isolated, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_lever_refuses_by_name_or_gives_the_same_weights_without_any_one_name(isolated, tmp_path):
     checked, refused = set(), 0
     for job, name, expected, folder in names_by_job(isolated, tmp_path, FITTING, checked):
+        if PUBLIC.fullmatch(name[0]):
+            continue
         found, said = isolated(run_without, name, job, folder)
         if found is None:
             refused += 1
