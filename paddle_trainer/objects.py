@@ -28,12 +28,18 @@ class Member(NamedTuple):
 
 
 class Walker:
-    """Visits objects breadth first. It visits each only once, in however many walks, and keeps it alive."""
+    """Visits objects breadth first. It visits each only once, in however many walks, and keeps it alive.
 
-    def __init__(self, identity: Callable[[Any], Hashable] = id) -> None:
+    If a node only wraps an object, `object_of` unwraps it. The wrappers are then not kept, which saves memory.
+    """
+
+    def __init__(
+        self, identity: Callable[[Any], Hashable] = id, object_of: Callable[[Any], object] | None = None
+    ) -> None:
         self.objects_taken = 0  # by the last walk, repeats included
         self.was_cut_short = False  # whether the last walk reached `most_objects`
         self._identity = identity
+        self._object_of = object_of
         self._visited: dict[Hashable, object] = {}
 
     def walk(
@@ -56,10 +62,11 @@ class Walker:
             self.objects_taken += len(level)
             below: list[Node] = []
             for node in level:
-                identity = self._identity(node)
+                held = self._object_of(node) if self._object_of else node
+                identity = self._identity(held)
                 if identity in self._visited:
                     continue
-                self._visited[identity] = node
+                self._visited[identity] = held
                 yield node
                 if depth < max_depth and self.objects_taken + len(below) <= most_objects:
                     below.extend(children_of(node))

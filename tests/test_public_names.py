@@ -168,6 +168,13 @@ def test_trainers_and_arguments_extend_upstreams(isolated):
     isolated(check_upstream_classes)
 
 
+def default_of(action, command):
+    """A flag of `estimate` that is left out gives way to a file of arguments, and then to the job's own default."""
+    if command == "estimate" and action.default is None:
+        return getattr(Job, action.dest, None)
+    return action.default
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands_and_their_flags(command):
     with pytest.raises(SystemExit, match="0"):
@@ -178,6 +185,6 @@ def test_commands_and_their_flags(command):
     assert [action.metavar for action in parser._actions if not action.option_strings] == positional
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     for flag, default in flags.items():
-        assert default is REQUIRED or actions[flag].default == default, flag
+        assert default is REQUIRED or default_of(actions[flag], command) == default, flag
         assert CHOICES.get(flag, set()) <= set(actions[flag].choices or ()), flag
     assert all(flags.get(flag) is REQUIRED for flag, action in actions.items() if action.required)

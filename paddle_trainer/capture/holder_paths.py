@@ -5,6 +5,7 @@ A path starts at a variable, or at the nearest class or function that the user w
 
 import functools
 import gc
+import itertools
 import sys
 import types
 from collections import OrderedDict, deque
@@ -55,12 +56,8 @@ class NamedObject(NamedTuple):
 
 def programs_variables(frames: Iterable[types.FrameType]) -> list[NamedObject]:
     """List the globals of the user's modules, and the variables of these frames."""
-    variables = []
-    for home, name, value in _globals_of_modules(of_user=True):
-        variables.append(NamedObject(f"{home}:{name}", value))
-    for frame in frames:
-        variables += _variables_of(frame)
-    return list(filter(_may_hold_memory, variables))
+    of_modules = (NamedObject(f"{home}:{name}", value) for home, name, value in _globals_of_modules(of_user=True))
+    return list(filter(_may_hold_memory, itertools.chain(of_modules, *map(_variables_of, frames))))
 
 
 def libraries_containers() -> list[NamedObject]:

@@ -63,7 +63,7 @@ class Survey:
         self._rough: dict[int, dict[str, Holder]] = {}  # by the least number of items, and then by path
         self._graphs_counted = 0
         self._ceiling = _all_memory(device)
-        self._walker = Walker(identity=lambda named: id(named.value))
+        self._walker = Walker(object_of=lambda named: named.value)
         self._count_all(programs_variables(frames), _MAX_DEPTH)
         if with_libraries:
             self._count_all(libraries_containers(), max_depth=1)
