@@ -8,6 +8,7 @@ import inspect
 import pytest
 
 from paddle_trainer import cli
+from paddle_trainer.planning.estimate.job import Job
 from tests.support import stack
 
 # Parameters as they were released. None stands for an attribute.

@@ -79,9 +79,13 @@ _SEARCHES = (_names_in_layers_and_arguments, _names_in_all_code)  # the quickest
 
 def _names_in(values: Iterable[Any]) -> Iterator[str]:
     """Yield the names in the code that these values lead to. It keeps none, since memory may have run out."""
-    for value in Walker().walk(_leading_to_code(list(values)), _inside):
-        if type(value) is FunctionType:
-            yield from _names_of(value.__code__)
+    for value in _leading_to_code(list(values)):
+        reached: Iterable[Any] = [value]
+        if type(value) is not FunctionType or value.__closure__:
+            reached = Walker().walk([value], _inside)
+        for each in reached:
+            if type(each) is FunctionType:
+                yield from _names_of(each.__code__)
 
 
 def _inside(value: Any) -> list[Any]:
