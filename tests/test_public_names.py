@@ -172,7 +172,7 @@ def test_trainers_and_arguments_extend_upstreams(isolated):
 def default_of(action, command):
     """A flag of `estimate` that is left out gives way to a file of arguments, and then to the job's own default."""
     if command == "estimate" and action.default is None:
-        return getattr(Job, action.dest, None)
+        return getattr(Job, action.dest, None) or None
     return action.default
 
 
