@@ -2,9 +2,8 @@
 
 import math
 
-from paddle_trainer.compat.layer_state import stage_count_of
 from paddle_trainer.compat.parallel import pipeline_of, shared_with_earlier_stages
-from paddle_trainer.compat.pipelines import stage_of
+from paddle_trainer.compat.pipelines import stage_count_of, stage_of
 from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import ModelPart
 

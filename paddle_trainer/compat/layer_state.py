@@ -18,8 +18,6 @@ _POST_HOOKS = PrivateAttribute("_forward_post_hooks", _FEATURE)
 _USES_GLOBAL_STATISTICS = PrivateAttribute("_use_global_stats", _FEATURE)
 _BATCH_NORMS = (paddle.nn.BatchNorm, paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
 
-_STAGE_COUNT = PrivateAttribute("_num_stages", "following a pipeline")
-
 
 def own_parameters(layer: PaddleLayer) -> list[Tensor]:
     """List a layer's parameters without its sublayers'. PaddleNLP's prompt templates override `parameters`."""
@@ -57,7 +55,3 @@ def uses_batch_statistics(layer: PaddleLayer, *, training: bool) -> bool:
         return not uses_global
     # An explicit False holds in evaluation too, except in the old `BatchNorm`, which has a second setting for that.
     return uses_global is False and bool(setting_of(layer, "trainable_statistics", default=True))
-
-
-def stage_count_of(pipeline: PaddleLayer) -> int:
-    return int(_STAGE_COUNT.of(pipeline))

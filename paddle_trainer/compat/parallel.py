@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from paddle_trainer.authorship import Author, author_of
-from paddle_trainer.compat.layer_state import stage_count_of
+from paddle_trainer.compat.pipelines import stage_count_of
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.layout import Layout
 from paddle_trainer.protocols import PaddleLayer, Tensor, UpstreamTrainer

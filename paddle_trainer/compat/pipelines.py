@@ -1,4 +1,4 @@
-"""Follows the forward and backward steps that a pipeline takes in turn."""
+"""Reads a pipeline's stage, and follows the forward and backward steps that it takes in turn."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,12 +9,17 @@ from paddle_trainer.protocols import Call, PaddleLayer
 
 _FEATURE = "following a pipeline"
 _STAGE = PrivateAttribute("_stage_id", _FEATURE)
+_STAGE_COUNT = PrivateAttribute("_num_stages", _FEATURE)
 _FORWARD_STEP = PrivateAttribute("_forward_step", _FEATURE)
 _BACKWARD_STEP = PrivateAttribute("_backward_step", _FEATURE)
 
 
 def stage_of(pipeline: PaddleLayer) -> int:
     return int(_STAGE.of(pipeline))
+
+
+def stage_count_of(pipeline: PaddleLayer) -> int:
+    return int(_STAGE_COUNT.of(pipeline))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,19 @@
-"""The insides of PaddleNLP's and PaddleFormers' trainers that tracing follows. Each private name may be absent."""
+"""The insides of PaddleNLP's and PaddleFormers' trainers that tracing and fitting need."""
 
 import contextlib
 from collections.abc import Iterator
 
 from paddle_trainer.compat.patching import Role, Subscriber
-from paddle_trainer.protocols import Call, UpstreamTrainer
+from paddle_trainer.compat.private import PrivateAttribute
+from paddle_trainer.protocols import Batch, Call, UpstreamTrainer
+
+_PREPARE_INPUTS = PrivateAttribute("_prepare_inputs", "probing the loss for micro-batches")
+
+
+def prepare_inputs(trainer: UpstreamTrainer, batch: Batch) -> Batch:
+    """Put a batch on the device, as the trainer does before a pass."""
+    prepared: Batch = _PREPARE_INPUTS.of(trainer)(batch)
+    return prepared
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.parallel import is_static, without_synchronising
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
-from paddle_trainer.compat.trainer_methods import prepare_inputs
+from paddle_trainer.compat.trainers import prepare_inputs
 from paddle_trainer.fitting.controller import LeverController
 from paddle_trainer.fitting.predictions import Outputs, join, refuse_unjoinable
 from paddle_trainer.fitting.ranks import CommunicationWatch, Ranks
