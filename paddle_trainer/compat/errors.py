@@ -1,8 +1,11 @@
 """Reads Paddle's exceptions: the many forms in which it runs out of memory, and loses a worker or a peer."""
 
+import multiprocessing.connection
 import re
 import signal
 import traceback
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
 
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.log import harmless
@@ -22,6 +25,8 @@ _ROOM_FOR_NCCL = 2 * GIB  # its buffers and the CUDA context, which Paddle's cou
 _ON_DEVICE = re.compile(rf"Out of memory error on (?!CPU|cpu)|{_CUDA_RAN_OUT}|{_CUDA_FAILED_IN_NCCL.pattern}")
 _REQUEST = re.compile(r"(?:Cannot allocate|Unable to allocate|Fail to alloc memory of) ([\d.]+) ?([kKMGT]?)")
 _WORKER_DIED = re.compile(r"DataLoader process \(pid .*?\) exited(?: is killed by signal: ([\w -]+))?", re.DOTALL)
+_READER_FAILED = "Blocking queue is killed"
+_SECONDS_TO_DIE = 2.0
 _SHARED_MEMORY_IS_FULL = "insufficient shared storage space"  # after a SIGBUS this stands where the pid should
 _PEER_IS_GONE = re.compile(
     r"gloo.*(Connection (closed|reset) by peer|Timed out|TIMEOUT|Broken pipe)"
@@ -96,7 +101,10 @@ def _dead_worker(error: BaseException) -> tuple[bool, str | None]:
     """The words "Blocking queue is killed" prove nothing, since an exception in the data set gives them too."""
     for owner in _owners(error):
         if type(owner).__name__ == "_DataLoaderIterMultiProcess":
-            for worker in vars(owner).get("_workers", ()):
+            workers = vars(owner).get("_workers", ())
+            if _READER_FAILED in _message(error):
+                _wait_for_a_death(workers)
+            for worker in workers:
                 status = worker.exitcode
                 if status and status < 0:
                     return True, signal.Signals(-status).name
@@ -108,6 +116,14 @@ def _dead_worker(error: BaseException) -> tuple[bool, str | None]:
     if _SHARED_MEMORY_IS_FULL in said.string:
         return True, "SIGBUS"
     return True, next((known.name for known in signal.Signals if signal.strsignal(known) == said[1]), None)
+
+
+def _wait_for_a_death(workers: Sequence[BaseProcess]) -> None:
+    """A worker that crashes first deletes its batches from shared memory, so the loader can fail before it is dead."""
+    ended = multiprocessing.connection.wait([worker.sentinel for worker in workers], _SECONDS_TO_DIE)
+    for worker in workers:
+        if worker.sentinel in ended:
+            worker.join(_SECONDS_TO_DIE)
 
 
 def _owners(error: BaseException) -> list[object]:

@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import signal
+import threading
 import time
 import tracemalloc
 
@@ -161,6 +162,25 @@ def test_a_killed_worker_is_told_from_an_exception_in_the_data_set(start_child, 
         assert "killed" not in alarms(summary) and not logged(child.stderr, "killed")
     else:
         assert f"worker died of {fault}" in finding(summary, "killed").message and logged(child.stderr, "killed")
+
+
+class Unreadable:
+    """Fails in the loader's thread, as a batch does that a crashing worker has deleted from shared memory."""
+
+    def __reduce__(self):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGSEGV)).start()
+        return int, ("no such batch",)
+
+
+def fail_before_the_worker_is_dead(folder):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    extras = {"data_collator": lambda rows: models.collate(rows) | {"note": Unreadable()}}
+    make_trainer(folder, extras=extras, dataloader_num_workers=1).train()
+
+
+def test_a_worker_is_blamed_though_the_loader_fails_before_it_is_dead(start_child, tmp_path):
+    start_child(fail_before_the_worker_is_dead, tmp_path).wait()
+    assert "worker died of SIGSEGV" in finding(summarize(tmp_path), "killed").message
 
 
 def lose_rank_1(folder):
