@@ -8,11 +8,13 @@ Beside it runs the floor: only the calls into Paddle and the kernel that any tra
 import argparse
 import contextlib
 import itertools
+import operator
 import os
 import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 
 from harness import (
@@ -41,7 +43,8 @@ from paddle_trainer import Tracer
 from paddle_trainer.compat.device import Device
 from paddle_trainer.host.resident import KernelResident
 
-TARGET_PERCENT = {"warm caches": 0.25, "swept caches": 0.5}
+MOST_TIMES_THE_FLOOR = 1.5
+BASELINES = {"floor": "untraced", "ours": "untraced", "traced loop": "loop"}
 
 
 class Floor(TrainerCallback):
@@ -82,21 +85,21 @@ def bert_step(tool: str, threads: int) -> float:
     return stopwatch.wall
 
 
-def train_in_own_loop(model: NearlyEmpty, steps: int, turn: Turn, *, is_traced: bool) -> None:
+def train_in_own_loop(model: NearlyEmpty, steps: int, *, is_traced: bool) -> None:
     paddle.base.core.set_num_threads(1)
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     loader = paddle.io.DataLoader(Rows(), batch_size=BATCH, collate_fn=collate)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     with tempfile.TemporaryDirectory() as folder, Tracer(folder) if is_traced else contextlib.nullcontext():
-        for step, batch in zip(range(1, steps + 1), batches, strict=False):
+        for batch in itertools.islice(batches, steps):
             model(**batch).backward()
             optimizer.step()
             optimizer.clear_grad()
-            turn(step)
 
 
 def train_nearly_empty(tool: str, turn: Turn, steps: int, sweep: bool) -> None:
     memory = np.zeros(32 << 20, np.uint8)
+    step_numbers = itertools.count(1)
 
     def sweep_caches() -> None:
         started = time.perf_counter()
@@ -104,10 +107,12 @@ def train_nearly_empty(tool: str, turn: Turn, steps: int, sweep: bool) -> None:
         turn.left_out += time.perf_counter() - started
 
     model = NearlyEmpty(sweep_caches if sweep else None)
+    # A callback that waited for its turn would be recorded as a slow one, at every step.
+    model.register_forward_pre_hook(lambda *_: turn(next(step_numbers)))
     if tool.endswith("loop"):
-        train_in_own_loop(model, steps, turn, is_traced=tool == "traced loop")
+        train_in_own_loop(model, steps, is_traced=tool == "traced loop")
         return
-    with trainer_with(tool, model, steps, turn, threads=1) as trainer:
+    with trainer_with(tool, model, steps, lambda _: None, threads=1) as trainer:
         if tool == "floor":
             Floor().follow(trainer)
         trainer.train()
@@ -121,16 +126,27 @@ def whole_runs(label: str, threads: int, rounds: int) -> float:
     return statistics.median(steps["untraced"])
 
 
+def costs_of_a_step(*, sweep: bool) -> dict[str, list[float]]:
+    """Seconds that each tool adds, in each round. The place in the order shifts a figure, so each gets every place."""
+    order = deque(("untraced", "loop", *BASELINES))
+    costs: dict[str, list[float]] = {tool: [] for tool in BASELINES}
+    for _ in range(len(order)):
+        steps = in_lockstep(order, 500, 100, train_nearly_empty, sweep)
+        for tool, baseline in BASELINES.items():
+            costs[tool].append(statistics.median(map(operator.sub, steps[tool], steps[baseline])))
+        order.rotate()
+    return costs
+
+
 def meets_target(label: str, bert_seconds: float) -> bool:
-    baselines = {"floor": "untraced", "ours": "untraced", "traced loop": "loop"}
-    steps = in_lockstep(("untraced", "loop", *baselines), 1000, 100, train_nearly_empty, label == "swept caches")
-    medians = {}
-    for tool, baseline in baselines.items():
-        costs = [traced - untraced for traced, untraced in zip(steps[tool], steps[baseline], strict=True)]
-        percents = [100 * cost / bert_seconds for cost in costs]
-        medians[tool] = statistics.median(percents)
-        print(f"{label}, {tool}: {spread([1e6 * cost for cost in costs], '.0f')} µs, {spread(percents)}% of that step")
-    return medians["traced loop"] <= medians["ours"] <= TARGET_PERCENT[label]
+    costs = costs_of_a_step(sweep=label == "swept caches")
+    medians = {tool: statistics.median(seconds) for tool, seconds in costs.items()}
+    for tool, seconds in costs.items():
+        print(
+            f"{label}, {tool}: {spread([1e6 * each for each in seconds], '.0f')} µs, "
+            f"{medians[tool] / medians['floor']:.1f} times the floor, {medians[tool] / bert_seconds:.2%} of that step"
+        )
+    return max(medians.values()) <= MOST_TIMES_THE_FLOOR * medians["floor"]
 
 
 def main() -> int:
@@ -140,7 +156,7 @@ def main() -> int:
     fastest = min(
         whole_runs("every core busy", CORES, rounds), whole_runs("a core to spare", max(CORES - 1, 1), rounds)
     )
-    met = [meets_target(label, fastest) for label in TARGET_PERCENT]
+    met = [meets_target(label, fastest) for label in ("warm caches", "swept caches")]
     return int(not all(met))
 
 

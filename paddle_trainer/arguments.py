@@ -1,5 +1,6 @@
 """The arguments that this library adds to upstream's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Optional
@@ -102,6 +103,14 @@ def option(args: object, name: str) -> Any:
     if name in getattr(args, "_scripts_names", ()):
         return default
     return getattr(args, name, default)
+
+
+def is_any_set(args: object, names: Iterable[str]) -> bool:
+    """Tell whether one of these arguments of ours is on. It is quick where none is, since each step asks."""
+    for name in names:  # noqa: SIM110  A generator takes twice as long.
+        if getattr(args, name, None) and option(args, name):
+            return True
+    return False
 
 
 def adapting_setting(args: object) -> str | None:

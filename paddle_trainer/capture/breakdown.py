@@ -79,29 +79,34 @@ class PhaseMemory:
         self._written: defaultdict[str, int] = defaultdict(int)
         self._unwritten: dict[str, Peak] = {}
 
-    def close_phase(self, where: Where) -> None:
-        """Read the peak of the phase that ends, and begin the next. This runs at every boundary."""
-        meter, closed = self._recorder.tensors, self._level
-        if meter is None:
-            return
-        if self._recorder.reserved:
-            self._recorder.reserved.poll()  # the more often it is read, the fewer of the allocator's retries go unseen
-        self._level = meter.switch(closed) if closed else meter.open()
-        self.live = self._level.start
+    def close_phase(self, where: Where) -> int | None:
+        """Begin a phase, and give the peak of the one that ends, if there was one. This runs at every boundary."""
+        recorder = self._recorder
+        if recorder.tensors is None:
+            return None
+        if recorder.reserved:
+            recorder.reserved.poll()  # the more often it is read, the fewer of the allocator's retries go unseen
+        if self._level:
+            live, peak = recorder.tensors.restart(self._level)
+        else:
+            self._level = recorder.tensors.open()
+            live, peak = self._level.start, None
+        self.live = live
+        stage, phase, in_pass = where.stage, where.phase, where.in_pass
         # Gradients may not exist before a step's first backward, so those boundaries are of kinds of their own.
-        self._kind = (where.stage, where.phase, where.passes, where.backwards, where.in_pass)
-        census = self._census_by_kind.get(self._kind)
+        kind = self._kind = (stage, phase, where.passes, where.backwards, in_pass)
+        census = self._census_by_kind.get(kind)
         if census is None:
-            census = self._census_by_kind[self._kind] = self._take_census()
-        self._previous, self._latest = self._latest, (self.live, census, self._before_pass)
-        if closed:
-            slot = SLOTS[where.phase]
-            if where.stage == "train" and closed.peak > self._step_peaks[slot]:
-                self._step_peaks[slot] = closed.peak
-            if closed.peak > self._highest[where.stage]:
-                self._keep_peak(closed.peak, where)
-        if not where.in_pass:
+            census = self._census_by_kind[kind] = self._take_census()
+        self._previous, self._latest = self._latest, (live, census, self._before_pass)
+        if peak is not None:
+            if stage == "train" and peak > self._step_peaks[SLOTS[phase]]:
+                self._step_peaks[SLOTS[phase]] = peak
+            if peak > self._highest[stage]:
+                self._keep_peak(peak, where)
+        if not in_pass:
             self._inputs, self.pinned = None, NOT_PINNED
+        return peak
 
     def _take_census(self) -> Census:
         census = self._count_parts(self._recorder.device) if self._can_explain else None
@@ -170,12 +175,14 @@ class PhaseMemory:
 
     @harmless
     def explain_failed_phase(self, where: Where) -> Breakdown | None:
-        closed, inputs, pinned = self._level, self._inputs, self.pinned
+        inputs, pinned = self._inputs, self.pinned
         self._census_by_kind.clear()
-        self.close_phase(where)
+        peak = self.close_phase(where)
         self._write_peaks()
         self._inputs, self.pinned = inputs, pinned
-        return self._explain(closed.peak, has_returned=False) if closed and self._can_explain else None
+        if peak is None or not self._can_explain:
+            return None
+        return self._explain(peak, has_returned=False)
 
     def begin_pass(self, inputs: object, set_aside: object) -> None:
         """Begin to count as activations any rise from the latest boundary that the census does not explain."""

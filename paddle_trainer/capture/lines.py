@@ -147,18 +147,17 @@ class LineProfile:
         if self._level is None:
             return
         self._credit_release()
-        ended = self._level
-        self._level = self._meter.switch(ended)
+        end, peak = self._meter.restart(self._level)
         live_before = self._live
         self._live = self._count_live()
         if self._line is None:
             return
         change = self._live - live_before
-        temporaries = ended.peak - ended.end
+        temporaries = peak - end
         self._held[self._line] += change
         self._unclaimed += max(change + temporaries, 0)
-        if ended.peak > self.peak:
-            self.peak = ended.peak
+        if peak > self.peak:
+            self.peak = peak
             self._held_at_peak = self._held.copy()
             self._held_at_peak[self._line] += temporaries
 

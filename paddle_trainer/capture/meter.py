@@ -92,21 +92,22 @@ class Meter:
                 below.peak = max(below.peak, span.peak)
                 del self._open[index]
 
-    def switch(self, span: MeterSpan) -> MeterSpan:
-        """Close a span and open the next on one reading."""
+    def restart(self, span: MeterSpan) -> tuple[int, int]:
+        """Give an open span's end and peak, and start it anew on the same reading."""
         with self._lock:
             stack = self._open
-            if stack[-1] is not span:
+            if stack[-1] is span:
+                end, peak = self.gauge.take()
+                if span.peak > peak:
+                    peak = span.peak
+                if peak > stack[-2].peak:
+                    stack[-2].peak = peak
+            else:
                 self.close(span)
-                stack.append(MeterSpan(span.end))
-                return stack[-1]
-            span.end, peak = self.gauge.take()
-            if peak > span.peak:
-                span.peak = peak
-            if span.peak > stack[-2].peak:
-                stack[-2].peak = span.peak
-            following = stack[-1] = MeterSpan(span.end)
-            return following
+                stack.append(span)
+                end, peak = span.end, span.peak
+            span.start = span.end = span.peak = end
+            return end, peak
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:

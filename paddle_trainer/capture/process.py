@@ -89,12 +89,11 @@ class _PerStep:
 
     @harmless
     def end_step(self) -> Usage | None:
-        level = self._level
-        if self._meter is None or level is None:
+        if self._meter is None or self._level is None:
             return None
-        self._level = self._meter.switch(level)
-        peak, self._peak_so_far = max(level.peak, self._peak_so_far), 0
-        return Usage(level.end, peak)
+        end, peak = self._meter.restart(self._level)
+        peak_before_pauses, self._peak_so_far = self._peak_so_far, 0
+        return Usage(end, max(peak, peak_before_pauses))
 
 
 class ProcessWatch:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from paddle_trainer.arguments import adapting_setting, option
+from paddle_trainer.arguments import adapting_setting, is_any_set, option
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.entry_points import BACKWARD
@@ -35,7 +35,8 @@ from paddle_trainer.fitting.micro_batches import (
 )
 from paddle_trainer.fitting.ranks import GradientExchange
 from paddle_trainer.layout import Layout
-from paddle_trainer.levers.choice import Choice, asked_values
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_users_callable
 from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError, most_rows
@@ -63,6 +64,7 @@ class Fitter:
         self._trainer = trainer
         self._session = session
         self._budget = budget
+        self._settings = ("memory_budget", "auto_micro_batch", *(lever.setting for lever in LEVERS))
         self._in_train = False
         self._has_gradient_hooks = False
         self._training: LeverController | None = None
@@ -72,8 +74,7 @@ class Fitter:
 
     @property
     def is_on(self) -> bool:
-        args = self._trainer.args
-        return bool(adapting_setting(args)) or any(asked_values(args).values())
+        return is_any_set(self._trainer.args, self._settings)
 
     def check(self) -> None:
         """Raise if a lever that the user has asked for is sure not to work on this trainer."""

@@ -74,11 +74,6 @@ class Session:
 
     # Phases
 
-    @harmless
-    def enter(self, phase: str, step: int | None = None) -> None:
-        """Begin a phase of the open stage."""
-        self._move(phase, step)
-
     def _move(self, phase: str, step: int | None = None, stage: str | None = None) -> None:
         """Close the open phase on one reading of the clock and the counters, and open another.
 
@@ -106,6 +101,8 @@ class Session:
             if phase == "data" or stage:
                 run.memory.batch = self.shape = None  # we hold a batch no longer than the loop does
             self._write_position(run)
+
+    enter = harmless(_move)  # begins a phase of the open stage
 
     def _write_position(self, run: TracedRun) -> None:
         position = Position(

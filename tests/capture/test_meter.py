@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.capture.meter import Meter, ReservedGauge, TensorGauge
+from paddle_trainer.capture.meter import Meter, MeterSpan, ReservedGauge, TensorGauge
 from paddle_trainer.compat.device import Counter
 
 
@@ -20,7 +20,7 @@ class Allocator:
 
 
 actions = st.lists(
-    st.tuples(st.sampled_from(["move", "move", "open", "close", "switch", "refresh"]), st.integers(0, 999)),
+    st.tuples(st.sampled_from(["move", "move", "open", "close", "restart", "refresh"]), st.integers(0, 999)),
     min_size=12,  # shorter scripts seldom overlap two levels
 )
 
@@ -40,10 +40,14 @@ def replay(script, *, resets):
             histories[meter.open()] = [allocator.current]
         elif closable:
             level = closable[number % len(closable)]
-            following = getattr(meter, action)(level)
-            yield level, histories[level] if action == "refresh" else histories.pop(level)
-            if action == "switch":
-                histories[following] = [allocator.current]
+            if action == "restart":
+                ended = MeterSpan(level.start)
+                ended.end, ended.peak = meter.restart(level)
+                yield ended, histories[level]
+                histories[level] = [allocator.current]
+            else:
+                getattr(meter, action)(level)
+                yield level, histories[level] if action == "refresh" else histories.pop(level)
     yield meter.refresh(meter.lifetime), histories[meter.lifetime]
 
 
