@@ -2,7 +2,9 @@
 
 BIN := .envs/main/bin
 DEPENDENCIES := setup.py paddle_trainer/stacks.py requirements.txt requirements-dev.txt
-WORKERS ?= 2
+# One more than CI has cores, since the tests of stalls and stragglers spend their time asleep.
+WORKERS ?= 3
+MARKS ?= not slow
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 TRAINER_TESTS := $(wildcard $(addprefix tests/,capture compat fitting levers session support training)) \
 	tests/commands/test_run.py tests/commands/test_doctor.py tests/planning/test_estimate.py
@@ -16,7 +18,7 @@ WRITE_BYTECODE = $(@D)/bin/python -W ignore -c
 .PHONY: test test-quick test-slow test-older test-formers test-toolkit check-package example lint format hooks clean
 
 test: .envs/main/ready
-	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "$(MARKS)" $(ARGS)
 
 test-quick: .envs/main/ready
 	$(BIN)/python $(PYTEST) -m quick $(ARGS)

@@ -1,6 +1,7 @@
 """Lists each allocation and free with Paddle's profiler, whose tree of results is not documented."""
 
 from collections import Counter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from paddle import profiler
@@ -16,6 +17,7 @@ _MEMORY_EVENTS = PrivateAttribute("mem_node", _FEATURE)
 
 _MARK = "paddle_trainer mark"
 _CALLS_OF_CONTEXT = 3
+_ROOT = 0  # the number of the thread itself, whose callees are its steps
 
 
 class ProfiledChange(NamedTuple):
@@ -93,13 +95,15 @@ def _numbered_calls(result: Any) -> list[tuple[Any, int]]:
     samples, as in DPO's criterion, does not change the numbers of the calls that come after it.
     """
     roots = [root for root in result.get_data().values() if any(map(_is_step, _CALLEES.of(root)))]
-    calls = [(root, 0) for root in roots]
+    calls = [(root, _ROOT) for root in roots]
     for caller, number in calls:  # the list grows
-        callees = sorted(_CALLEES.of(caller), key=lambda node: node.start_ns)
+        callees = _CALLEES.of(caller)
+        if not callees:
+            continue
         names: list[str] = []
         seen: Counter[tuple[str, ...]] = Counter()
-        for node in callees:
-            if not _is_step(node):  # a step's name has a number in it
+        for node in sorted(callees, key=attrgetter("start_ns")):
+            if not (number == _ROOT and _is_step(node)):  # a step's name has a number in it
                 names.append(node.name)
             context = tuple(names[-_CALLS_OF_CONTEXT - 1 :])
             seen[context] += 1

@@ -25,6 +25,7 @@ from tests.analysis.helpers import finding
 from tests.fitting import cases
 from tests.support import models, stack
 from tests.support.device import set_device_capacity
+from tests.support.once import once
 from tests.support.training import callback, planted_optimizer, records
 
 BATCH = 8
@@ -268,7 +269,7 @@ def train_under_a_limit_that_would_kill(output_dir, loaded_later=0, **arguments)
 
 @pytest.mark.parametrize("setting", ["auto_micro_batch", "offload_activations"])
 def test_room_is_made_before_the_kernel_would_kill_the_process(isolated, tmp_path, setting):
-    assert isolated(train_under_a_limit_that_would_kill, tmp_path) > 1.05
+    assert once("with no setting", lambda: isolated(train_under_a_limit_that_would_kill, tmp_path)) > 1.05
     assert isolated(train_under_a_limit_that_would_kill, tmp_path, **{setting: True}) < 1
     assert isolated(train_under_a_limit_that_would_kill, tmp_path, 400 * MIB, **{setting: True}) < 1
 

@@ -36,6 +36,9 @@ LIBRARY = f"lib{NAME}.so"
 SOURCES = Path(__file__).with_name("plugin")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paddle-trainer-tests")
 
+# Each operator that falls back copies its tensors. Fresh pages for each copy would take a third of the time.
+_KEEP_FREED_MEMORY = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 32}:glibc.malloc.hugetlb=1"
+
 needs_plugin = pytest.mark.skipif(bool(CARD), reason="knows the plug-in's name or size")
 
 
@@ -52,6 +55,7 @@ def build(compiler, mailbox):
     environment = {
         "TESTDEV_MAILBOX": str(mailbox),
         "FLAGS_use_stride_kernel": "0",  # Strided views need kernels that the fallback to the CPU does not provide.
+        "GLIBC_TUNABLES": _KEEP_FREED_MEMORY,
     }
     if stack.OLD_PADDLE:
         plugin = _library(compiler, paddle, ["device", "streams"])
