@@ -13,8 +13,8 @@ from collections.abc import Callable
 import paddle
 
 from paddle_trainer.capture.timers import IN_STEP, SLOT_COUNT, SLOTS, Stamp, events_work, time_by_slot, timing_event
+from paddle_trainer.compat.communication import after_gradient_is_stored, around_waits
 from paddle_trainer.compat.device import Device, has_passed
-from paddle_trainer.compat.waits import after_gradient_is_stored, around_waits
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 from paddle_trainer.runtime.signals import native_callback

@@ -18,14 +18,8 @@ from paddle_trainer.capture.pinned import NOT_PINNED, PinnedBatch
 from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.entry_points import COMPILED_CALL, GRAD, LAYER_CALL, creates_graph
-from paddle_trainer.compat.parallel import (
-    gathered_parameters,
-    gradients_of,
-    is_pipeline,
-    is_stage_3,
-    is_static,
-    shard_of,
-)
+from paddle_trainer.compat.parallel import gathered_parameters, gradients_of, is_stage_3, is_static, shard_of
+from paddle_trainer.compat.pipelines import is_pipeline
 from paddle_trainer.compat.tensors import ReleaseWatch, has_graph
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.nesting import tensors_in

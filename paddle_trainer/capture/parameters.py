@@ -2,8 +2,7 @@
 
 import math
 
-from paddle_trainer.compat.parallel import pipeline_of, shared_with_earlier_stages
-from paddle_trainer.compat.pipelines import stage_count_of, stage_of
+from paddle_trainer.compat.pipelines import pipeline_of, shared_with_earlier_stages, stage_count_of, stage_of
 from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import ModelPart
 

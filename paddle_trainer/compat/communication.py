@@ -1,4 +1,4 @@
-"""The entry points through which a pass can communicate with other ranks.
+"""The entry points through which a pass can communicate with other ranks, or wait for them.
 
 Most ways end in a method of a process group. Some operators communicate inside their kernels instead, and again in
 their gradients' kernels. Python sees only the forward call of those, so a pass that makes one counts as communicating
@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import math
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import pairwise
@@ -19,7 +20,8 @@ import paddle
 
 from paddle_trainer.compat.patching import Role, Subscriber
 from paddle_trainer.compat.private import PrivateName
-from paddle_trainer.protocols import Call, PaddleLayer
+from paddle_trainer.protocols import Call, PaddleLayer, Tensor
+from paddle_trainer.runtime.signals import native_callback
 
 _FEATURE = "following the communication between ranks"
 _PROCESS_GROUP = PrivateName("paddle.base.core:ProcessGroup", _FEATURE)  # each backend has a subclass
@@ -27,6 +29,7 @@ _TASK = PrivateName("paddle.base.core:task", _FEATURE)
 _GROUPS_BY_ID = PrivateName("paddle.distributed.collective:_get_group_map", _FEATURE)
 _OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
 _LEGACY_OPERATORS = PrivateName("paddle:_legacy_C_ops", _FEATURE)
+_REGISTER_BACKWARD_HOOK = PrivateName("paddle:Tensor._register_backward_hook", "finding a slow rank")
 
 # How the names of a process group's methods begin
 _OF_ONE_SIZE = ("all_reduce", "allreduce", "all_gather", "broadcast", "reduce")
@@ -111,10 +114,27 @@ def broadcasts_skipped() -> Iterator[None]:
         yield
 
 
-def calls_that_wait() -> list[tuple[object, str]]:
-    """List each function that can wait for another rank, as its owner and its name."""
+@contextlib.contextmanager
+def around_waits(hook: Call) -> Iterator[None]:
+    """Inside, each call that can wait for another rank goes through `hook`."""
     of_tasks = [(_TASK.value, "wait"), (_TASK.value, "synchronize")]
-    return [*_group_methods((*_GROUP_METHODS, *_BATCH_ENDS)), *of_tasks, *_operators(_MOSTLY_WAITING)]
+    with contextlib.closing(Subscriber(None)) as subscriber:
+        for owner, name in (*_group_methods((*_GROUP_METHODS, *_BATCH_ENDS)), *of_tasks, *_operators(_MOSTLY_WAITING)):
+            subscriber.subscribe(owner, name, hook)
+        yield
+
+
+def after_gradient_is_stored(parameter: Tensor, method: Callable[[], None]) -> None:
+    """Call a method after `DataParallel`'s own hook. Paddle cannot remove such a hook, so it keeps no object alive."""
+    reference = weakref.WeakMethod(method)
+
+    @native_callback
+    def hook() -> None:
+        alive = reference()
+        if alive:
+            alive()
+
+    _REGISTER_BACKWARD_HOOK(parameter, hook)
 
 
 def has_synchronised_layer(layers: Iterable[PaddleLayer]) -> bool:

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import paddle
-
 from paddle_trainer.compat.autograd import parameter_alias
-from paddle_trainer.compat.optimizer_state import has_stepped, innermost, never_stepping
+from paddle_trainer.compat.optimizers import has_stepped, innermost, never_stepping
+from paddle_trainer.compat.parallel import forget_gathered_parameters, is_stage_3
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor, UpstreamTrainer
@@ -56,20 +55,11 @@ def wrapped_with_aliases(trainer: UpstreamTrainer) -> Iterator[None]:
         yield
 
 
-def forget_pipeline_state(trainer: UpstreamTrainer) -> None:
-    """Make a pipeline ready for batches of another shape. A reference model is a pipeline too."""
-    vars(trainer)["_pp_data_buffer"] = []
-    for held in vars(trainer).values():
-        if isinstance(held, paddle.nn.Layer) and "_p2p_helper" in vars(held):
-            held._p2p_helper.clear_meta_cache()  # stages tell each other the shape of their first message only
-
-
 def _wrap(trainer: UpstreamTrainer) -> PaddleLayer:
     with _SKIPPED_IN_WRAPPING.subscribed(_do_nothing):
         wrapped: PaddleLayer = _WRAP_MODEL.of(trainer)(trainer.model)
-    flow = vars(wrapped).get("_task_flow")
-    if flow:  # all of sharding stage 3's models share these, by the parameters' names
-        flow.full_param, flow.full_grad, flow.use_calc = {}, {}, {}
+    if is_stage_3(wrapped):
+        forget_gathered_parameters(wrapped)
     vars(trainer.optimizer)["step"] = _do_nothing  # wrapping has put an optimizer of its own around ours
     return wrapped
 

@@ -1,9 +1,14 @@
-"""Reads what a layer keeps in private attributes, or behind methods that its class may override."""
+"""Reaches a layer's parts and settings, which lie in private attributes or behind methods that may be overridden."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import paddle
 
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.objects import Walker
 from paddle_trainer.protocols import PaddleLayer, Tensor
 
 # A layer keeps what is assigned to it in these dicts. Under other names, only the paths of holders would be longer.
@@ -55,3 +60,34 @@ def uses_batch_statistics(layer: PaddleLayer, *, training: bool) -> bool:
         return not uses_global
     # An explicit False holds in evaluation too, except in the old `BatchNorm`, which has a second setting for that.
     return uses_global is False and bool(setting_of(layer, "trainable_statistics", default=True))
+
+
+def tree(layer: PaddleLayer) -> list[PaddleLayer]:
+    """List a layer and all below it, each once. `sublayers` is slower, may be overridden, and fails when half built."""
+    return list(Walker().walk([layer], sublayers_of))
+
+
+def sublayers_of(layer: PaddleLayer) -> list[PaddleLayer]:
+    """List the layers directly below a layer, past any override."""
+    return [sublayer for _, sublayer in paddle.nn.Layer.named_children(layer)]
+
+
+def has_parameters(layer: PaddleLayer) -> bool:
+    """Tell whether a layer, or any below it, has a parameter. It stops at the first, and runs no override."""
+    for each in Walker().walk([layer], sublayers_of):
+        if next(paddle.nn.Layer.named_parameters(each, include_sublayers=False), None) is not None:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def set_on_all(owners: list[Any], name: str, value: bool) -> Iterator[None]:
+    """Set a flag on each of the owners, and put it back afterwards."""
+    changed = [owner for owner in owners if getattr(owner, name) != value]
+    try:
+        for owner in changed:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner in changed:
+            setattr(owner, name, not value)

@@ -1,9 +1,10 @@
 """The operators that levers subscribe to, and the few that they call themselves."""
 
+import contextlib
 import inspect
 import math
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -126,3 +127,15 @@ def call_site(frames: Iterable[tuple[FrameType, int]] | None = None) -> CallSite
         if author_of_frame(frame) not in (Author.PADDLE, Author.OURS):
             return CallSite(frame.f_code.co_filename, line)
     return CallSite("Paddle", 0)
+
+
+_DROPOUT = EntryPoint("paddle._C_ops:dropout", feature="splitting a batch into micro-batches")
+
+
+def without_dropout() -> contextlib.AbstractContextManager[None]:
+    """Turn dropout off at the operator, where that also catches a function that was imported by name."""
+
+    def kept(dropout: Callable[..., Any], values: Any, seed: Any, rate: Any, is_test: bool, *more: Any) -> Any:
+        return dropout(values, seed, rate, True, *more)
+
+    return _DROPOUT.subscribed(kept)

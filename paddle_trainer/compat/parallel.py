@@ -2,12 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import paddle
 
 from paddle_trainer.authorship import Author, author_of
-from paddle_trainer.compat.pipelines import stage_count_of
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.layout import Layout
 from paddle_trainer.protocols import PaddleLayer, Tensor, UpstreamTrainer
@@ -22,8 +20,6 @@ _ALL_REDUCE_GRADIENTS = PrivateName(
 )
 _STAGE_3_FLOW = PrivateAttribute("_task_flow", "following sharding stage 3")
 _STAGE_3_BUFFERS = PrivateAttribute("_grad_storages", "redoing a step under sharding stage 3")
-_PIPELINE_LAYER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineLayer", "following a pipeline")
-_PIPELINE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineParallel", "following a pipeline")
 _WRAPPED_MODEL_NAMES = ("_layers", "_layer")
 
 
@@ -104,6 +100,12 @@ def gathered_parameters(wrapper: PaddleLayer) -> dict[str, Tensor]:
     return {name: whole for name, (whole, _) in _STAGE_3_FLOW.of(wrapper).full_param.items()}
 
 
+def forget_gathered_parameters(wrapper: PaddleLayer) -> None:
+    """Give a new wrapper tables of its own. Otherwise all of stage 3's models share them, by the parameters' names."""
+    flow = _STAGE_3_FLOW.of(wrapper)
+    flow.full_param, flow.full_grad, flow.use_calc = {}, {}, {}
+
+
 def shard_of(parameter: Tensor | None) -> Tensor | None:
     """Return what stage 3 keeps of a parameter that it has freed."""
     return getattr(parameter, "fw_storage", None)
@@ -118,41 +120,3 @@ def drop_gradient_shards(model: PaddleLayer) -> None:
     for parameter in model.parameters():
         if hasattr(parameter, "bw_storage"):
             parameter.bw_storage = None
-
-
-# Pipelines
-
-
-def pipeline_of(model: PaddleLayer) -> Any:
-    """Return the model's `PipelineLayer` if that has several stages, or else None."""
-    if paddle.distributed.get_world_size() == 1:
-        return None
-    for layer in model.sublayers(include_self=True):
-        if isinstance(layer, _PIPELINE_LAYER.value) and stage_count_of(layer) > 1:
-            return layer
-    return None
-
-
-def is_pipeline(model: PaddleLayer) -> bool:
-    """Tell whether ranks hold different stages. Auto parallel has no class for it, but gives each stage a mesh."""
-    meshes = {tuple(parameter.process_mesh.process_ids) for parameter in model.parameters() if parameter.is_dist()}
-    return len(meshes) > 1 or pipeline_of(model) is not None
-
-
-def runs_in_stages(wrapper: PaddleLayer) -> bool:
-    """Tell whether it is a pipeline that takes forward and backward steps in turn. Some schedules fuse the two."""
-    if not (_PIPELINE_WRAPPER.exists and isinstance(wrapper, _PIPELINE_WRAPPER.value)):
-        return False
-    return not (getattr(wrapper, "overlap_schedule_mode", False) or hasattr(wrapper, "overlapped_forward_backward"))
-
-
-def shared_with_earlier_stages(pipeline: Any) -> Iterator[Tensor]:
-    """Yield the tied weights of which an earlier stage has a copy."""
-    for shared in getattr(pipeline, "shared_comm", {}).values():
-        if pipeline.global_rank == min(shared["ranks"]):
-            continue
-        names = shared["weight_attr"]
-        if isinstance(names, str):
-            names = [names]
-        for name in names:
-            yield getattr(shared["layer"], name)

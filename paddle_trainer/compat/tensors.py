@@ -1,4 +1,4 @@
-"""Reads what Paddle does not publish of a tensor: its memory, its release and its graph. It also lists layers."""
+"""Reads what Paddle does not publish of a tensor: its memory, its release and its graph."""
 
 import math
 import weakref
@@ -6,11 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import paddle
-
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.objects import Walker
-from paddle_trainer.protocols import PaddleLayer, Tensor
+from paddle_trainer.protocols import Tensor
 from paddle_trainer.runtime.signals import native_callback
 
 _FEATURE = "counting the memory of tensors"
@@ -107,21 +105,3 @@ def graph_size(tensor: Any, most: int) -> int:
 
 def _next_nodes(node: Any) -> list[Any]:
     return [each for each in node.next_functions if each is not None]
-
-
-def tree(layer: PaddleLayer) -> list[PaddleLayer]:
-    """List a layer and all below it, each once. `sublayers` is slower, may be overridden, and fails when half built."""
-    return list(Walker().walk([layer], sublayers_of))
-
-
-def sublayers_of(layer: PaddleLayer) -> list[PaddleLayer]:
-    """List the layers directly below a layer, past any override."""
-    return [sublayer for _, sublayer in paddle.nn.Layer.named_children(layer)]
-
-
-def has_parameters(layer: PaddleLayer) -> bool:
-    """Tell whether a layer, or any below it, has a parameter. It stops at the first, and runs no override."""
-    for each in Walker().walk([layer], sublayers_of):
-        if next(paddle.nn.Layer.named_parameters(each, include_sublayers=False), None) is not None:
-            return True
-    return False

@@ -12,7 +12,7 @@ from paddle_trainer.arguments import option
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.optimizer_state import gradient_clip_of, has_stepped, innermost
+from paddle_trainer.compat.optimizers import gradient_clip_of, has_stepped, innermost
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.fitting.controller import LeverController, Promise
 from paddle_trainer.fitting.ranks import Ranks

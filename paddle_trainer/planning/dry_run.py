@@ -10,10 +10,11 @@ from functools import partial
 import paddle
 
 from paddle_trainer.compat.autograd import SavedGradients, is_trained
-from paddle_trainer.compat.dry_wrapping import forget_pipeline_state, is_wrapped, wrapped_with_aliases
+from paddle_trainer.compat.dry_wrapping import is_wrapped, wrapped_with_aliases
 from paddle_trainer.compat.entry_points import BACKWARD
-from paddle_trainer.compat.optimizer_state import never_stepping
+from paddle_trainer.compat.optimizers import never_stepping
 from paddle_trainer.compat.parallel import clear_gradients, drop_gradient_shards, without_synchronising
+from paddle_trainer.compat.pipelines import forget_pipeline_state
 from paddle_trainer.compat.random_state import preserved_paddle_random_state, preserved_random_state
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.device_errors import followed_by

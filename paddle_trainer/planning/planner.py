@@ -12,8 +12,8 @@ from paddle_trainer.arguments import option
 from paddle_trainer.compat.attention import MASK_ALIGNMENT
 from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.checkpointing import has_recompute
+from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.fitting.ranks import Ranks
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS

@@ -10,8 +10,14 @@ from paddle_trainer.capture.census import Tally, held_models, take_census
 from paddle_trainer.capture.parameters import get_num_params, parameter_bytes
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import gradient_of
-from paddle_trainer.compat.optimizer_state import ParameterShape, gradient_clip_of, has_stepped, innermost, state_sizes
-from paddle_trainer.compat.optimizers import parameters_of
+from paddle_trainer.compat.optimizers import (
+    ParameterShape,
+    gradient_clip_of,
+    has_stepped,
+    innermost,
+    parameters_of,
+    state_sizes,
+)
 from paddle_trainer.compat.parallel import shard_of
 from paddle_trainer.layout import Layout
 from paddle_trainer.planning import PlanningError

@@ -13,10 +13,10 @@ from paddle_trainer.arguments import TracingArguments
 from paddle_trainer.capture.census import Census, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.layer_state import has_parameters, sublayers_of, tree
 from paddle_trainer.compat.optimizers import parameters_of
-from paddle_trainer.compat.parallel import pipeline_of, unwrapped
-from paddle_trainer.compat.pipelines import stage_of
-from paddle_trainer.compat.tensors import has_parameters, sublayers_of, tree
+from paddle_trainer.compat.parallel import unwrapped
+from paddle_trainer.compat.pipelines import pipeline_of, stage_of
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.trace.records import Model
 from paddle_trainer.trace.settings import for_trace

@@ -9,8 +9,7 @@ from paddle_trainer import ledger
 from paddle_trainer.arguments import tracing_options
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.entry_points import BACKWARD
-from paddle_trainer.compat.parallel import runs_in_stages
-from paddle_trainer.compat.pipelines import around_pipeline_steps
+from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_in_stages
 from paddle_trainer.compat.trainers import around_callback_events, batches_set_aside
 from paddle_trainer.fitting.fitter import Fitter
 from paddle_trainer.layout import Layout

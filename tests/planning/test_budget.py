@@ -244,7 +244,7 @@ def test_a_budgets_pick_does_not_outlive_its_arguments(isolated):
 
 
 def step_an_optimizer_without_moments():
-    from paddle_trainer.compat.optimizer_state import has_stepped
+    from paddle_trainer.compat.optimizers import has_stepped
 
     model = paddle.nn.Linear(4, 4).to(dtype="bfloat16")
     optimizer = paddle.optimizer.SGD(parameters=model.parameters(), multi_precision=True)

@@ -340,13 +340,13 @@ def test_parameters_on_several_meshes_are_a_pipeline(isolated):
 
 
 def with_a_pipeline(model):
-    from paddle_trainer.compat import parallel
+    from paddle_trainer.compat import pipelines
 
-    def on_two_ranks(model, find=parallel.pipeline_of):
+    def on_two_ranks(model, find=pipelines.pipeline_of):
         with mock.patch("paddle.distributed.get_world_size", return_value=2):
             return find(model)
 
-    parallel.pipeline_of = on_two_ranks
+    pipelines.pipeline_of = on_two_ranks
     pipeline = paddle.distributed.fleet.meta_parallel.PipelineLayer
     model.stages = type(
         "Unbuilt", (pipeline,), {"__init__": paddle.nn.Layer.__init__, "_num_stages": 2, "_stage_id": 0}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import paddle
 
+from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.chunked_loss.interception import chunked_loss
 from paddle_trainer.levers.chunked_loss.logits import UnchunkableError

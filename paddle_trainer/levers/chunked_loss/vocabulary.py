@@ -4,8 +4,7 @@ import paddle
 from paddle import nn
 from paddle.distributed import fleet
 
-from paddle_trainer.compat.layer_state import own_parameters
-from paddle_trainer.compat.tensors import tree
+from paddle_trainer.compat.layer_state import own_parameters, tree
 from paddle_trainer.levers.chunked_loss.token_losses import Product
 from paddle_trainer.nesting import is_tensor
 

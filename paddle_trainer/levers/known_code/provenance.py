@@ -11,8 +11,7 @@ from typing import Any
 import paddle
 
 from paddle_trainer.authorship import Author, author_of, is_known_module, module_of
-from paddle_trainer.compat.layer_state import GRADIENT_HOOK, forward_hooks_of, has_sublayers
-from paddle_trainer.compat.tensors import tree
+from paddle_trainer.compat.layer_state import GRADIENT_HOOK, forward_hooks_of, has_sublayers, tree
 from paddle_trainer.levers.known_code.families import mixing_among
 from paddle_trainer.levers.known_code.replacements import is_known_code, is_users_callable, names_in, replaced_function
 from paddle_trainer.objects import Walker, closure_of

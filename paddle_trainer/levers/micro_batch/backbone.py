@@ -18,8 +18,8 @@ from paddle_trainer.compat.autograd import are_all_zero
 from paddle_trainer.compat.backward import BackwardTracker, ErrorRelay
 from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.random_state import PaddleRandomState
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.device_errors import followed_by
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.micro_batch.split_call import BatchedCall, Gradients, SplitCall

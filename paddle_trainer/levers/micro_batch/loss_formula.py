@@ -15,11 +15,10 @@ import paddle
 from paddle_trainer.compat.autograd import differentiable_zeros, not_compiled, parameters_aliased
 from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
-from paddle_trainer.compat.layer_state import own_parameters
-from paddle_trainer.compat.modes import set_on_all, without_dropout
+from paddle_trainer.compat.layer_state import own_parameters, set_on_all, tree
+from paddle_trainer.compat.operators import without_dropout
 from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.micro_batch.counts import Count, Numbers, RowCounts, normalised, shares
 from paddle_trainer.levers.micro_batch.denominators import ExtraPasses, Mean, MeanWatch, Site
 from paddle_trainer.levers.micro_batch.splitting import Rows, Splitter, UnsplittableError, errors_as_refusals

@@ -14,11 +14,10 @@ from typing import Any
 import paddle
 
 from paddle_trainer.compat.autograd import Autocast, differentiable_zeros, parameters_aliased
-from paddle_trainer.compat.modes import set_on_all
+from paddle_trainer.compat.layer_state import set_on_all, tree
 from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from paddle_trainer.levers.replay.fingerprints import HALF, are_close
 from paddle_trainer.levers.replay.replay import LayerCall, Replay, floats_in, objects_in

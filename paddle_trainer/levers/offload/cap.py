@@ -24,10 +24,10 @@ from paddle_trainer.compat import operators, saved_tensors
 from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.device import can_stop_caching, is_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
+from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
 from paddle_trainer.levers.device_errors import CachingOff
 from paddle_trainer.levers.offload.offloader import Offloader

@@ -11,9 +11,8 @@ from paddle import nn
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.entry_points import LAYER_CALL
-from paddle_trainer.compat.layer_state import has_sublayers, own_parameters
+from paddle_trainer.compat.layer_state import has_sublayers, own_parameters, tree
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.compat.write_barrier import barrier
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_known_code

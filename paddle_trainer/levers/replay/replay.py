@@ -14,8 +14,8 @@ import paddle
 
 from paddle_trainer.compat.autograd import Autocast
 from paddle_trainer.compat.communication import before_communication
+from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.random_state import PaddleRandomState, SharedRandomState, preserved_paddle_random_state
-from paddle_trainer.compat.tensors import tree
 from paddle_trainer.levers.replay.fingerprints import Fingerprints
 from paddle_trainer.levers.replay.snapshots import OverwrittenValues, settings_of, tensors_of, writes_undone
 from paddle_trainer.nesting import leaves, map_leaves, tensors_in

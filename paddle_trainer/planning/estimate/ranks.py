@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import paddle
 
-from paddle_trainer.compat.optimizer_state import ParameterShape, state_sizes
+from paddle_trainer.compat.optimizers import ParameterShape, state_sizes
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import Weight, WeightName
 from paddle_trainer.planning.estimate.segments import ModelFormulas, Segment, SegmentChange
