@@ -129,12 +129,13 @@ def test_a_data_set_that_caches_is_found_where_it_runs(isolated, tmp_path, worke
 
 class Slow(models.Rows):
     def __getitem__(self, index):
-        time.sleep(0.015)
+        time.sleep(0.075)
         return super().__getitem__(index)
 
 
 def load_slowly(folder, prepared=False, **arguments):
-    trainer = plant(folder, "forward", lambda: time.sleep(0.03), max_steps=14, **arguments, **QUIET)
+    """A batch takes twice as long as a step, and both take long enough for a busy machine to change little."""
+    trainer = plant(folder, "forward", lambda: time.sleep(0.15), max_steps=14, **arguments, **QUIET)
     trainer.train_dataset = (models.Rows if prepared else Slow)(models.mlp_rows(200).rows)
     trainer.train()
 

@@ -49,6 +49,7 @@ def train(after_step, steps, longer=0, workers=None, epochs=1):
     """With `workers` None there is no loader."""
     from paddle_trainer import Tracer
 
+    device.return_freed_memory()
     model = paddle.nn.Sequential(paddle.nn.Linear(WIDTH, 64), paddle.nn.Tanh(), paddle.nn.Linear(64, 256))
     optimizer, rows = loops.adam(model), Rows(steps, longer)
     with Tracer():

@@ -141,6 +141,14 @@ def set_device_capacity(size):
     _plugin().SetCapacity(ctypes.c_size_t(size))
 
 
+def return_freed_memory():
+    """Undo `_KEEP_FREED_MEMORY`, for a job whose tensors grow. The heap would grow with them, and look like a leak."""
+    if os.environ.get("GLIBC_TUNABLES") == _KEEP_FREED_MEMORY:
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 10)
+        ctypes.CDLL(None).mallopt(mmap_max, 65536)
+
+
 def most_taken():
     """Inside an `on_device` child, the most that the device has ever handed out, by its own count."""
     return _count("MostTaken")
