@@ -31,6 +31,12 @@ def in_fresh_process(function: Callable[..., R], *args: Any) -> R:
         return pool.submit(function, *args).result()
 
 
+def in_new_python(function: Callable[..., R], *args: Any) -> R:
+    """For resident memory. A fork starts with no page of any library mapped, so just reading one would count."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=silence) as pool:
+        return pool.submit(function, *args).result()
+
+
 def silence() -> None:
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         for stream in (sys.stdout, sys.stderr):
@@ -140,7 +146,7 @@ def in_turn(tools: Sequence[str], rounds: int, function: Callable[..., R], *args
     for turn in range(rounds):
         for index in range(len(tools)):
             tool = tools[(turn + index) % len(tools)]
-            results[tool].append(in_fresh_process(function, tool, *args))
+            results[tool].append(in_new_python(function, tool, *args))
     return results
 
 

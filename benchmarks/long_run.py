@@ -6,7 +6,7 @@ import sys
 from typing import Any
 from unittest import mock
 
-from harness import NearlyEmpty, in_fresh_process, trainer_with
+from harness import NearlyEmpty, in_new_python, trainer_with
 
 # isort: split
 
@@ -64,7 +64,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=100_000)
     steps = parser.parse_args().steps
     (untraced, _), (traced, trace_size) = (
-        in_fresh_process(memory_over_time, tool, steps) for tool in ("untraced", "ours")
+        in_new_python(memory_over_time, tool, steps) for tool in ("untraced", "ours")
     )
     resident, heap, objects = (traced - untraced).T
     print(f"Above an untraced run, every {steps // READINGS:,} steps and at the end:")
