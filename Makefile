@@ -2,8 +2,8 @@
 
 BIN := .envs/main/bin
 DEPENDENCIES := setup.py paddle_trainer/stacks.py requirements.txt requirements-dev.txt
-# One more than CI has cores, since the tests of stalls and stragglers spend their time asleep.
-WORKERS ?= 3
+# With more workers than cores, the tests of stalls and waits fail now and then.
+WORKERS ?= 2
 MARKS ?= not slow
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 TRAINER_TESTS := $(wildcard $(addprefix tests/,capture compat fitting levers session support training)) \

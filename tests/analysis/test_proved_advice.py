@@ -395,7 +395,9 @@ def work_in_a_callback(folder, every=1):
     def work(state, **_):
         time.sleep(0.2 * (state.global_step % every == 0))
 
-    make_trainer(folder, callbacks=[callback(on_step_end=work)], max_steps=10).train()
+    trainer = plant(folder, "forward", lambda: time.sleep(0.1), max_steps=10)
+    trainer.add_callback(callback(on_step_end=work))
+    trainer.train()
 
 
 def pause_once(folder, trace_stall_seconds=stalls.WAIT):
