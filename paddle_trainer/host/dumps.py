@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from paddle_trainer.host.processes import worker_ids
@@ -172,8 +173,8 @@ class Alarm:
         if not OWN_SIGNAL:
             return
         with contextlib.suppress(OSError, AttributeError):
-            libc = ctypes.CDLL(None)
-            self._library = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
+            libc = ctypes.PyDLL(None)  # its calls keep the GIL, which `set` relies on
+            self._library = libc if hasattr(libc, "timer_create") else ctypes.PyDLL("librt.so.1")
             warn = _SignalEvent.Recipient(function=ctypes.cast(libc.warnx, ctypes.c_void_p))
             self._add(
                 _SignalEvent(signal=OWN_SIGNAL, how=_SIGNAL_A_THREAD, target=_SignalEvent.Recipient(thread=thread))
@@ -185,9 +186,20 @@ class Alarm:
         if self._library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)) == 0:
             self._timers.append(timer)
 
-    def set(self, dump_after: int, warn_after: int) -> None:
-        """In nanoseconds from now. 0 switches it off."""
-        waits = (dump_after, warn_after) if self._side_file.listen() else (0, 0)
+    def set(self, waits: Callable[[], tuple[int, int]]) -> None:
+        """Dump, and warn, after as many nanoseconds as `waits` gives. 0 switches it off.
+
+        Two threads call this without a lock. So it asks again afterwards, and an outdated answer never stays set.
+        """
+        if not self._side_file.listen():
+            self._start_timers((0, 0))
+            return
+        started = None
+        while started != waits():
+            started = waits()
+            self._start_timers(started)
+
+    def _start_timers(self, waits: tuple[int, int]) -> None:
         for timer, wait in zip(self._timers, waits, strict=False):
             self._library.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, *divmod(wait, SECOND)), None)
 

@@ -138,18 +138,19 @@ class StallWatch:
 
     def _postpone_alarm(self) -> None:
         """Set the alarm so that it goes off only if the watcher's thread cannot run for a whole timeout."""
+        if self._alarm:
+            self._alarm.set(self._waits_of_alarm)
+
+    def _waits_of_alarm(self) -> tuple[int, int]:
         position = self._position
         standstill = self._standstill
-        if self._alarm is None:
-            return
         if standstill and standstill.position is position and standstill.stall:
-            self._alarm.set(0, 0)
-            return
+            return 0, 0
         until_dump = until_warning = self._timeout_at(position) + self._notable
         # No code can judge its warning. `item` keeps the GIL as it waits for a rank, and so may a program's own code.
         if not self._header.has_trainer or self._header.world_size > 1:
             until_warning = max(until_dump, self._pace.long_wait + self._notable)
-        self._alarm.set(until_dump, until_warning)
+        return until_dump, until_warning
 
     def _digest_ended_stalls(self) -> None:
         """Add the stalls that are over to the run's digest, which only the training thread may change."""

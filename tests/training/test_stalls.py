@@ -5,6 +5,7 @@ import faulthandler
 import itertools
 import os
 import signal
+import threading
 import time
 
 import paddle
@@ -12,6 +13,7 @@ import pytest
 
 from paddle_trainer import TracingArguments
 from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.host.dumps import Alarm
 from paddle_trainer.trace.reader import TraceError
 from tests.analysis.helpers import alarms, finding, logged
 from tests.session import loops
@@ -82,6 +84,36 @@ def test_a_stall_names_its_line_and_a_kill_remembers_it(start_child, tmp_path, a
     stall = finding(summarize(tmp_path), "stall")
     assert stall.severity == "error" and "killed while stalled" in stall.message and line_of(action) in stall.message
     assert child.stderr.count("stall: Nothing has moved") == 1
+
+
+def hold_the_gil_after_a_late_watcher(folder):
+    """The watcher's thread works out the long wait of step 1, and only gets to set it in step 3."""
+    in_first_step, watcher_waits, in_third_step = threading.Event(), threading.Event(), threading.Event()
+    start_timers, training_thread, steps = Alarm._start_timers, threading.get_ident(), itertools.count(1)
+
+    def start_late(alarm, waits):
+        if in_first_step.is_set() and threading.get_ident() != training_thread:
+            watcher_waits.set()
+            in_third_step.wait()
+        start_timers(alarm, waits)
+
+    def in_forward():
+        step = next(steps)
+        if step == 1:
+            in_first_step.set()
+            watcher_waits.wait()
+        elif step == 3:
+            in_third_step.set()
+            time.sleep(0.1)  # less than the time to the watcher's next check
+            hold_the_gil()
+
+    Alarm._start_timers = start_late
+    model = training.PlantedMlp(in_forward=in_forward)
+    training.make_trainer(folder, model, max_steps=5, trace_stall_seconds=WAIT).train()
+
+
+def test_a_late_watcher_does_not_put_off_the_alarm(start_child, tmp_path):
+    stall_in(tmp_path, start_child(hold_the_gil_after_a_late_watcher, tmp_path), line_of(hold_the_gil))
 
 
 def test_ctrl_c_is_no_end_of_a_stall(start_child, tmp_path):
