@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ from paddle_trainer.units import GIB, MIB
 from tests.fitting import cases
 from tests.planning.common import CLAIMED, counted_peak, llama_trainer
 from tests.support import models
+from tests.support.training import callback
 
 
 def choose_attention_as_on_a_gpu():
@@ -57,6 +59,8 @@ def plan_attention(lengths, collate=models.collate, asked_length=None):
     rows = models.Rows(row for length in lengths for row in models.causal_rows(160, length).rows)
     trainer = attending_trainer(rows, max_steps=10 * len(lengths), extras={"data_collator": collate})
     plan = trainer.plan_memory()
+    # The forecast counts a loader that has read ahead. Steps this short can outrun it, and one batch is 1% of the peak.
+    trainer.add_callback(callback(on_step_begin=lambda *_, **__: time.sleep(0.03)))
     trainer.train()
     return plan.peak(), plan.peak(seq_len=asked_length), counted_peak(), " ".join(plan.notes)
 
