@@ -21,6 +21,8 @@ import pytest
 from tests.support import stack
 from tests.support.device import CARD, select
 
+POLL_SECONDS = 0.005
+
 
 def import_paddle():
     for module in ("tests.support.models", "msgspec.json", "psutil", "rich.console", "rich.table"):
@@ -58,35 +60,33 @@ def preload(imports):
 
 def serve(connection, device, imports):
     folders = {}  # of the running children, by their process id
-    signal.signal(signal.SIGCHLD, lambda *_: reap(folders))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
+            # A handler of SIGCHLD would miss a signal that comes just before a blocking read, so this polls.
+            while folders and not connection.poll(POLL_SECONDS):
+                reap(folders)
             folder, working_dir, environment = connection.recv()
             pid = os.fork()
             if pid == 0:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 connection.close()
                 run_child(folder, working_dir, environment, device, imports)
             os.setpgid(pid, pid)
             folders[pid] = folder
-            reap(folders)  # in case it has ended already
             connection.send(pid)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for pid in folders:
         os.killpg(pid, signal.SIGKILL)
 
 
 def reap(folders):
-    """Write the exit status of each child that has ended into its folder. A signal may run this inside itself."""
+    """Write the exit status of each child that has ended into its folder."""
     for pid, folder in list(folders.items()):
-        with contextlib.suppress(ChildProcessError):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                del folders[pid]
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(pid, signal.SIGKILL)  # Loader workers outlive their parent.
-                (folder / "draft").write_text(str(os.waitstatus_to_exitcode(status)))
-                (folder / "draft").rename(folder / "status")
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            del folders[pid]
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)  # Loader workers outlive their parent.
+            (folder / "draft").write_text(str(os.waitstatus_to_exitcode(status)))
+            (folder / "draft").rename(folder / "status")
 
 
 def run_child(folder, working_dir, environment, device, imports):

@@ -88,7 +88,7 @@ class Child:
             if self.poll() is not None and not condition():
                 raise ChildError(f"the child ended early, with status {self._status}:\n{self.output}")
             if time.monotonic() > deadline:
-                self.kill()
+                self.send_signal(signal.SIGKILL)
                 raise TimeoutError(f"the child was killed after {timeout} s:\n{self.output}")
             time.sleep(POLL_SECONDS)
 

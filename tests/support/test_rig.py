@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import device, stack
-from tests.support.isolation import REPOSITORY, ChildError, set_device_capacity
+from tests.support.isolation import REPOSITORY, ChildError, ForkServer, set_device_capacity
 from tests.support.programs import run_python
 
 MIB = 1 << 20
@@ -60,6 +60,16 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_the_end_of_a_child_is_noticed_without_a_signal(tmp_path):
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
+    try:
+        server = ForkServer(tmp_path, "cpu", imports="tracer")  # It inherits the mask.
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with server, server.children(tmp_path) as start:
+        assert start(time.sleep, 0.1).wait(timeout=30) == 0
 
 
 def fill_device():
