@@ -47,9 +47,17 @@ class TracingArguments:
         default=None,
         metadata={"help": "How many of the repeated blocks are recomputed. 0 recomputes none, even under a budget."},
     )
+    block_chunk_size: Optional[int] = field(  # noqa: UP045
+        default=None,
+        metadata={"help": "Tokens that go through a block's MLP or attention at one time. 0 forbids a budget to."},
+    )
     offload_activations: Optional[bool] = field(  # noqa: UP045
         default=None,
         metadata={"help": "Move saved tensors off the device when it is nearly full. False forbids a budget to."},
+    )
+    offload_optimizer_state: Optional[bool] = field(  # noqa: UP045
+        default=None,
+        metadata={"help": "Keep the optimizer's state in host memory. False forbids a budget to."},
     )
     trace_stall_seconds: Optional[float] = field(  # noqa: UP045
         default=None, metadata={"help": "How long without progress is a stall. By default the run's own pace tells."}
@@ -72,12 +80,17 @@ def _check(args: TracingArguments) -> None:
     budget = option(args, "memory_budget")
     if budget is not None:
         parse_budget(budget, "memory_budget")
-    for name, least in (("micro_batch_size", 1), ("loss_chunk_size", 0), ("recompute_layers", 0)):
+    for name, least in (
+        ("micro_batch_size", 1),
+        ("loss_chunk_size", 0),
+        ("recompute_layers", 0),
+        ("block_chunk_size", 0),
+    ):
         if option(args, name) is not None:
             whole_number(name, option(args, name), least=least)
-    offloads = option(args, "offload_activations")
-    if offloads not in (None, True, False):
-        raise ValueError(f"offload_activations must be True, False or None, not {offloads!r}")
+    for name in ("offload_activations", "offload_optimizer_state"):
+        if option(args, name) not in (None, True, False):
+            raise ValueError(f"{name} must be True, False or None, not {option(args, name)!r}")
     whole_number("trace_layer_step", option(args, "trace_layer_step"), least=0)
 
 

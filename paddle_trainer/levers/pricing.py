@@ -31,6 +31,7 @@ class Workload:
     splitting: str  # what micro-batches split, or would: "weights" (all of the pass), "backbone" or "whole" (nothing)
     needs_logits: bool  # as evaluation does when it collects predictions
     recomputes_every_block: bool  # whoever turned that on
+    on_accelerator: bool = False  # and so has a host to offload to
     # A trace does not tell these, and advice does not need them.
     can_recompute: bool = True  # False if the blocks hold the user's code, which must not run twice unasked
     width: int = 1  # of the hidden states

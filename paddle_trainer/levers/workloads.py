@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.chunked_loss.head import find_head
@@ -38,6 +39,7 @@ def workload_of(model: PaddleLayer, layout: Layout | None = None, *, can_chunk: 
         splitting="weights",
         needs_logits=False,
         recomputes_every_block=False,
+        on_accelerator=not current_device().is_cpu,
         width=width,
         trains_head=trains_head,
         block_weights=[sum(math.prod(weight.shape) for weight in matrices_of(block)) for block in blocks.values()],

@@ -401,6 +401,7 @@ class Offload(Record, tag="offload", frozen=True, gc=False):
     step: int
     activations: int
     wall: int  # of moving them out and back
+    optimizer: int = 0  # bytes of its state that visited the device, in the record that follows an update
 
 
 class Failure(Record, tag="failure", frozen=True):

@@ -26,6 +26,7 @@ def traced_workload(digest: Digest, shape: tuple[int, ...] | None, stage: str = 
         splitting=_splitting(digest),
         needs_logits=stage == "test" or stage in digest.predictions,
         recomputes_every_block=bool(measured_blocks) and all(block.reruns for block in measured_blocks),
+        on_accelerator=digest.header.device != "cpu",
     )
 
 

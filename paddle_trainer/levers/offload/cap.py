@@ -8,7 +8,8 @@ When the device is nearly full, each of these is tried in turn:
 1. The allocator gives back its cache.
 2. The oldest saved tensors are offloaded.
 3. `MemoryError` is raised, if the caller can run the work again in a lighter way.
-4. `MemoryError` is raised, if the tensors that must stay exceed a budget.
+4. The optimizer's state is offloaded.
+5. `MemoryError` is raised, if the tensors that must stay exceed a budget.
 """
 
 import contextlib
@@ -70,17 +71,25 @@ class Cap:
     """Keeps the passes of one run of training or evaluation under a ceiling.
 
     On a CPU, offloaded tensors go to a file in `folder`. `program_state` has other objects that outlive a pass. The
-    layers and tensors among them are never offloaded.
+    layers and tensors among them are never offloaded. `offload_state` moves the optimizer's state off the device, and
+    returns whether any has left.
     """
 
     def __init__(
-        self, model: PaddleLayer, ceiling: Ceiling, *, folder: Path, program_state: Collection[object] = ()
+        self,
+        model: PaddleLayer,
+        ceiling: Ceiling,
+        *,
+        folder: Path,
+        program_state: Collection[object] = (),
+        offload_state: Callable[[], bool] = lambda: False,
     ) -> None:
         self.offloader: Offloader | None = None  # of the last pass
         self._model = model
         self._ceiling = ceiling
         self._folder = folder
         self._program_state = program_state
+        self._offload_state = offload_state
         self._recorder = get_recorder()
         self._device = self._recorder.device
         counter = self._device.allocated() if self._device.is_cpu else self._device.reserved()
@@ -207,7 +216,9 @@ class Cap:
                 raise
             self._note_size(requested_bytes(error) or 0)
             # Under auto parallel, an operator may have exchanged its arguments with other ranks before it failed.
-            if any(tensor.is_dist() for tensor in tensors_in((args, kwargs))) or not self._offload(math.inf):
+            if any(tensor.is_dist() for tensor in tensors_in((args, kwargs))):
+                raise
+            if not (self._offload(math.inf) or self._offload_state_as_last_resort()):
                 raise
         return operator(*args, **kwargs)
 
@@ -238,6 +249,8 @@ class Cap:
             free = self._free_bytes()
         while free < needed and self._offload(needed - free):
             free = self._free_bytes()
+        if free < needed and self._tensors() + needed > self._nearly_full and self._offload_state_as_last_resort():
+            free = self._free_bytes()
         self._pass.is_full = free < needed
         if self._pass.is_full:
             self._raise_or_go_on(coming, needed)
@@ -266,6 +279,12 @@ class Cap:
         if has_moved:
             self._release_cache()
         return has_moved
+
+    def _offload_state_as_last_resort(self) -> bool:
+        if any(is_possible() for is_possible in self._retreats) or not self._offload_state():
+            return False
+        self._release_cache()
+        return True
 
     def _free_bytes(self) -> float:
         if self._device.is_cpu:

@@ -1,0 +1,1 @@
+"""`offload_optimizer_state`."""
