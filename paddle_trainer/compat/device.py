@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import paddle
 
+from paddle_trainer.compat.capacity import plug_in_capacity
 from paddle_trainer.compat.private import PrivateName, PrivateSymbol
 from paddle_trainer.log import FeatureOffError, harmless
 from paddle_trainer.protocols import Call, Tensor
@@ -120,6 +121,8 @@ class Device:
     def capacity(self) -> int | None:
         """What Paddle may use of it. None for a CPU, and for a device that does not tell."""
         total = self._xpu_memory("total") or getattr(self._properties(), "total_memory", 0)
+        if not (total or self.is_cpu or self.is_cuda):
+            total = plug_in_capacity(self.kind, self.index)
         allowed = (read_flag("FLAGS_gpu_memory_limit_mb") or 0) * MIB if self.is_cuda else 0
         return min((size for size in (total, allowed) if size), default=None)
 

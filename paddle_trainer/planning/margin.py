@@ -1,5 +1,6 @@
 """What a process needs beyond its tensors, and the limit that both must fit."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.compat.device import can_stop_caching
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.trace.records import EXACT
+from paddle_trainer.trace.records import EXACT, Limit
 from paddle_trainer.units import FLOAT32_BYTES, MIB, format_bytes, parse_budget, whole_number
 
 # Shares of the bytes that come and go in a step. benchmarks/budgets.py and forecast.py check them.
@@ -25,7 +26,7 @@ class Room:
     """A device's memory, and what the process takes of it besides tensors."""
 
     device: str
-    capacity: int | None  # None where the device does not tell
+    capacity: int | None  # None where the device does not tell. Ranks that share a CPU have an equal part each.
     available: int | None  # the capacity, less what others hold
     overhead: int
     overhead_is: str  # in words that follow its size
@@ -62,14 +63,14 @@ def measure_room(to_come: Sequence[int] = ()) -> Room:
     recorder = get_recorder()
     device = recorder.device
     recorder.release_cache()
-    limits = [limit for limit in recorder.limits() if device.is_cpu or limit.kind == "device"]
     overhead = _measure_overhead(recorder)
     capacity = available = None
-    if limits:
-        capacity, taken = limits[0].bytes, limits[0].taken
-        if not device.is_cpu:  # a GPU counts our own context among what is taken
-            taken = max(taken - overhead.bytes, 0)
-        available = capacity - taken
+    limits = recorder.limits()
+    if device.is_cpu:
+        available, capacity = min(map(_own_part, limits))
+    elif limits[0].kind == "device":
+        capacity = limits[0].bytes
+        available = capacity - max(limits[0].taken - overhead.bytes, 0)  # a GPU counts our own context as taken
     gaps = max((recorder.reserved_bytes() or 0) - (recorder.live_bytes() or 0), 0)
     stranded = gaps - _bytes_that_find_a_gap(recorder, to_come, gaps)
     # Laying a cache out takes a tensor as large as a step, which only a reset can take out of Paddle's peak again.
@@ -80,6 +81,28 @@ def measure_room(to_come: Sequence[int] = ()) -> Room:
 def room_on_any_gpu() -> Room:
     """Describe a GPU that this machine does not have."""
     return Room("gpu", None, None, *_assumed_context())
+
+
+class _HostPart(NamedTuple):
+    available: int
+    capacity: int
+
+
+def _own_part(limit: Limit) -> _HostPart:
+    """Return this process's part of a limit of the host. The ranks on one host share what is free equally."""
+    ranks = 1 if limit.kind.startswith("rlimit") else _ranks_on_this_host()
+    own = resident_bytes()
+    return _HostPart(own + (limit.bytes - limit.taken - own) // ranks, limit.bytes // ranks)
+
+
+def _ranks_on_this_host() -> int:
+    """Paddle's launcher gives their number. `spawn` gives only their addresses."""
+    count = os.environ.get("PADDLE_LOCAL_SIZE", "")
+    if count.isdecimal():
+        return max(int(count), 1)
+    own_host = os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0]
+    hosts = [endpoint.rpartition(":")[0] for endpoint in os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")]
+    return max(hosts.count(own_host), 1)
 
 
 class _Overhead(NamedTuple):
