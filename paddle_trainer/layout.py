@@ -29,7 +29,8 @@ _OVERLAPS = (
     "sd_shardingv1_comm_overlap",
     "dp_comm_overlap",
 )
-_OFFLOADS = ("offload_optim", "tensorwise_offload_optimizer")
+SHARDING_OFFLOAD = 'sharding="offload"'
+_OFFLOADS = ("tensorwise_offload_optimizer", "offload_optim")
 _FLEET_MODEL = "using_fleet_model"  # an attribute of the trainer, which a trace keeps among the arguments
 _ARGUMENTS = (
     *("fp16", "bf16", "fp16_opt_level", "amp_master_grad"),
@@ -60,7 +61,10 @@ class Layout:
     precision: str  # "float32", "float16" or "bfloat16"
     casts_parameters: bool  # AMP O2: the parameters are in half precision, and the optimizer has float32 masters
     master_gradients: bool
-    offloads_optimizer: bool
+    # The switch of upstream's own that offloads the optimizer, if one is on. `offload_optim` takes the state off
+    # between updates, and has it whole on the device in one. `tensorwise_offload_optimizer` brings it one parameter at
+    # a time. SHARDING_OFFLOAD makes the update on the host.
+    upstream_offload: str | None
     overlap: str | None  # the option that moves sharding's communication into backward
     distributed_loader: bool  # one rank of a group reads each batch, and broadcasts it
     fleet_model: bool
@@ -104,7 +108,7 @@ class Layout:
             precision=precision,
             casts_parameters=precision != "float32" and arguments.get("fp16_opt_level") == "O2",
             master_gradients=precision != "float32" and bool(arguments.get("amp_master_grad")),
-            offloads_optimizer="offload" in options or any(map(arguments.get, _OFFLOADS)),
+            upstream_offload=_upstream_offload(arguments, stage, options),
             overlap=next(iter(overlaps), None),
             distributed_loader=bool(arguments.get("distributed_dataloader")),
             fleet_model=bool(arguments.get(_FLEET_MODEL)),
@@ -115,6 +119,11 @@ class Layout:
     def communicates_in_passes(self) -> bool:
         """Whether passes communicate. If so, all ranks must run the same ones, and none can go back on a failure."""
         return self.sharding_stage >= 2 or bool(self.split_model_modes)
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        """Whether upstream keeps the optimizer's state off the device between updates."""
+        return self.upstream_offload is not None
 
     @property
     def may_shard(self) -> bool:
@@ -145,7 +154,7 @@ class Layout:
         yield from (mode for mode in self.split_model_modes if mode != TENSOR)
         if self.sequence_parallel:  # its hooks count backward passes
             yield "sequence parallelism"
-        if self.sharding_stage >= 2 and self.offloads_optimizer:
+        if self.upstream_offload == SHARDING_OFFLOAD:
             yield "offloaded gradients"
         if self.overlap:
             yield self.overlap
@@ -163,8 +172,6 @@ class Layout:
         yield from (mode for mode in self.split_model_modes if mode not in (TENSOR, PIPELINE))
         if self.distributed_loader:  # reading a batch is a collective
             yield "a distributed data loader"
-        if self.offloads_optimizer:  # the trainer moves its state only when training starts
-            yield "an offloaded optimizer"
         if self.fleet_model:  # its step is PaddleFleet's own schedule, which no probe has been checked against
             yield "a PaddleFleet model"
 
@@ -176,6 +183,12 @@ def _sharding_options(value: object) -> set[str]:
     if isinstance(value, list | tuple):
         return {str(getattr(option, "value", option)) for option in value}
     return set()
+
+
+def _upstream_offload(arguments: Mapping[str, object], stage: int, options: set[str]) -> str | None:
+    if stage >= 2 and "offload" in options:  # stage 1 ignores it
+        return SHARDING_OFFLOAD
+    return next((name for name in _OFFLOADS if arguments.get(name)), None)
 
 
 def _precision(arguments: Mapping[str, object]) -> str:

@@ -105,12 +105,12 @@ def _do_nothing(*_: object, **__: object) -> None:
     pass
 
 
-class OptimizerCalls:
-    """Subscribes to `__init__`, `step` and `minimize` in every class of optimizer, since each may have its own."""
+class OptimizerHooks:
+    """Subscribes to some methods, by name, in every class of optimizer, since each may have its own."""
 
-    def __init__(self, subscriber: Subscriber, *, making: Call, stepping: Call) -> None:
+    def __init__(self, subscriber: Subscriber, hooks: dict[str, Call]) -> None:
         self._subscriber = subscriber
-        self._hooks = {"__init__": making, "step": stepping, "minimize": stepping}  # AdamW never calls its base's
+        self._hooks = hooks
         self._followed: set[type] = set()
         for kind in _family(paddle.optimizer.Optimizer):
             self.follow(kind)
@@ -122,6 +122,13 @@ class OptimizerCalls:
                 self._followed.add(base)
                 for name in vars(base).keys() & self._hooks:
                     self._subscriber.subscribe(base, name, self._hooks[name])
+
+
+class OptimizerCalls(OptimizerHooks):
+    """Subscribes to `__init__`, `step` and `minimize`. AdamW never calls those of its base."""
+
+    def __init__(self, subscriber: Subscriber, *, making: Call, stepping: Call) -> None:
+        super().__init__(subscriber, {"__init__": making, "step": stepping, "minimize": stepping})
 
 
 def _family(kind: type) -> Iterator[type]:

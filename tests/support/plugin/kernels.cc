@@ -44,6 +44,7 @@
 #include "paddle/phi/kernels/mean_all_kernel.h"
 #include "paddle/phi/kernels/p_norm_grad_kernel.h"
 #include "paddle/phi/kernels/p_norm_kernel.h"
+#include "paddle/phi/kernels/rmsprop_kernel.h"
 #include "paddle/phi/kernels/scale_kernel.h"
 #include "paddle/phi/kernels/softmax_grad_kernel.h"
 #include "paddle/phi/kernels/softmax_kernel.h"
@@ -172,6 +173,22 @@ void adamw(const CPUContext& device, const DenseTensor& param, const DenseTensor
   if (master) copy(device, *master_out, param_out);
 }
 
+// The CPU's kernel checks that it works in place, which a fallback does not.
+void rmsprop(const CPUContext& device, const DenseTensor& param, const DenseTensor& square, const DenseTensor& grad,
+             const DenseTensor& moment, const DenseTensor& rate, const Maybe& mean, const Maybe& master, float epsilon,
+             float decay, float momentum, bool centered, bool, DenseTensor* param_out, DenseTensor* moment_out,
+             DenseTensor* square_out, DenseTensor* mean_out, DenseTensor* master_out) {
+  Widened wide;
+  DenseTensor weight = wide(master ? *master : param), new_moment = wide(moment), new_square = wide(square);
+  Maybe new_mean = wide(mean);
+  phi::RmspropDenseKernel<float, CPUContext>(host(), weight, new_square, wide(grad), new_moment, wide(rate), new_mean,
+                                             paddle::none, epsilon, decay, momentum, centered, false, &weight,
+                                             &new_moment, &new_square, new_mean.get_ptr(), nullptr);
+  copy(device, weight, param_out), copy(device, new_moment, moment_out), copy(device, new_square, square_out);
+  if (mean) copy(device, *new_mean, mean_out);
+  if (master) copy(device, weight, master_out);
+}
+
 void identity(const CPUContext& device, const DenseTensor& x, int, bool, bool, DenseTensor* out) { copy(device, x, out); }
 
 // A kernel runs on the host, so the host first waits for what is ahead of it on the stream. On a poisoned device that
@@ -234,4 +251,5 @@ void add_kernels() {
   HALF("split", Split);
   add_kernel<&identity>("c_identity");
   add_kernel<&adamw>("adamw");
+  add_kernel<&rmsprop>("rmsprop");
 }
