@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections import deque
+from collections.abc import Sequence
 
 import paddle
 
@@ -44,9 +45,9 @@ def empty_on_host(shape: list[int], dtype: object) -> Tensor:
 class Transfer:
     """A copy that may still be running. Call `before_compute` or `wait` before either tensor is used again."""
 
-    def __init__(self, tensors: list[Tensor], events: list[paddle.device.Event]) -> None:
+    def __init__(self, tensors: Sequence[Tensor] = (), events: Sequence[paddle.device.Event] = ()) -> None:
         self._tensors = tensors
-        self._events = events  # the last marks its end
+        self._events = events  # the last marks its end. A copy that has blocked has none.
 
     def is_done(self) -> bool:
         if self._events and has_passed(self._events[-1]):
@@ -73,11 +74,9 @@ class CopyStream:
 
     def copy(self, source: Tensor, target: Tensor) -> Transfer:
         """Start a copy between two contiguous tensors of one shape and type, of which one is on the host."""
-        while _unfinished and _unfinished[0].is_done():
-            _unfinished.popleft()
         if self._device.is_cpu or self._device.kind == "xpu":
             target.copy_(source, True)
-            return Transfer([], [])
+            return Transfer()
         stream = _stream_of(str(self._device))
         events = [paddle.device.current_stream().record_event()]
         stream.wait_event(events[0])
@@ -93,8 +92,16 @@ class CopyStream:
             stream.wait_event(events[-1])
             target.copy_(source, False)
         events.append(stream.record_event())
-        _unfinished.append(Transfer([source, target], events))
-        return _unfinished[-1]
+        transfer = Transfer([source, target], events)
+        _unfinished.append(transfer)
+        forget_finished()
+        return transfer
+
+
+def forget_finished() -> None:
+    """Let go of the tensors of the copies that have ended."""
+    while _unfinished and _unfinished[0].is_done():
+        _unfinished.popleft()
 
 
 @functools.cache

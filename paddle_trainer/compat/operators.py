@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import math
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -19,10 +18,6 @@ def _operators(*names: str) -> list[str]:
     return [f"paddle._C_ops:{name}" for name in names]
 
 
-# Those whose result can be far larger than their arguments. None draws a random number or writes to an argument, so
-# one that has failed can be called again.
-
-_CAP = "keeping a pass under a memory limit"
 MATMUL = EntryPoint(
     *_operators("matmul"),
     "paddle:Tensor.__matmul__",
@@ -31,16 +26,6 @@ MATMUL = EntryPoint(
     feature="following matrix products",
 )
 LINEAR = EntryPoint(*_operators("linear", "linear_v2"), feature="following matrix products", optional=True)
-BMM = EntryPoint(*_operators("bmm"), feature=_CAP, optional=True)
-OTHER_GROWING = EntryPoint(
-    *_operators("add", "subtract", "multiply", "divide", "maximum", "minimum", "where"),  # they broadcast
-    *(f"paddle:Tensor.{name}" for name in ("__add__", "__sub__", "__mul__", "__truediv__")),
-    *_operators("einsum", "concat", "stack", "tile", "expand", "gather", "index_select", "embedding", "one_hot"),
-    *_operators("full", "conv2d", "conv3d", "conv2d_transpose", "unfold"),
-    *_operators("bilinear_interp", "nearest_interp", "bicubic_interp"),
-    feature=_CAP,
-    optional=True,
-)
 
 # Those that a mean ends in, whatever the model.
 
@@ -96,22 +81,6 @@ def cross_entropy_dtype(logits_dtype: object) -> Any:
 def matmul_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Name the arguments of a call of `MATMUL`."""
     return dict(zip(("x", "y", "transpose_x", "transpose_y"), args, strict=False)) | kwargs
-
-
-def product_bytes(args: tuple[object, ...], kwargs: dict[str, object]) -> int:
-    """Work out the size of what `MATMUL`, `LINEAR` or `BMM` will return, or 0 if the arguments are no matrices."""
-    given = matmul_arguments(args, kwargs)
-    left, right = given.get("x"), given.get("y")
-    if not (isinstance(left, paddle.Tensor) and isinstance(right, paddle.Tensor)) or min(left.ndim, right.ndim) < 2:
-        return 0
-    *left_stack, rows, inner = left.shape
-    *right_stack, right_rows, columns = right.shape
-    if given.get("transpose_x") is True:  # a linear layer has its bias there
-        rows = inner
-    if given.get("transpose_y"):
-        columns = right_rows
-    matrices = max(math.prod(left_stack), math.prod(right_stack))
-    return int(matrices * rows * columns * left.element_size())
 
 
 class CallSite(NamedTuple):

@@ -21,7 +21,11 @@ _NO_LIMIT = 1 << 60  # v1 writes "no limit" as a number near 2**63
 class OwnMemory(NamedTuple):
     resident: int
     mapped: int
-    data: int  # what RLIMIT_DATA counts
+    data: int
+
+    def against(self, rlimit: str) -> int:
+        """Return what counts against one of `rlimits`."""
+        return self.mapped if rlimit == "rlimit_as" else self.data
 
 
 def own_memory() -> OwnMemory:
@@ -43,6 +47,17 @@ def _physical_memory() -> tuple[int, int]:
     return machine.total, machine.total - machine.available
 
 
+def rlimits() -> dict[str, int]:
+    """The limits that `ulimit -v` and `ulimit -d` have set, by kind. Only Linux enforces them."""
+    if sys.platform != "linux":
+        return {}
+    import resource
+
+    names = {"rlimit_as": resource.RLIMIT_AS, "rlimit_data": resource.RLIMIT_DATA}
+    limits = {kind: resource.getrlimit(name)[0] for kind, name in names.items()}
+    return {kind: limit for kind, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
 def host_limits() -> list[Limit]:
     """Every limit that applies, the one with the least room first."""
     own = own_memory()
@@ -51,16 +66,7 @@ def host_limits() -> list[Limit]:
         limit = cgroup.limit()
         if limit:
             found.append(("cgroup", limit, cgroup.used() or 0))
-    if sys.platform == "linux":  # elsewhere these are absent or not enforced
-        import resource
-
-        for kind, name, used in (
-            ("rlimit_as", resource.RLIMIT_AS, own.mapped),
-            ("rlimit_data", resource.RLIMIT_DATA, own.data),
-        ):
-            limit, _ = resource.getrlimit(name)
-            if limit != resource.RLIM_INFINITY:
-                found.append((kind, limit, used))
+    found += [(kind, limit, own.against(kind)) for kind, limit in rlimits().items()]
     # `taken` is negative where resident pages do not count against a limit, as shared libraries do not.
     limits = [Limit(kind=kind, bytes=size, taken=used - own.resident) for kind, size, used in found]
     return sorted(limits, key=lambda limit: limit.bytes - limit.taken)

@@ -20,7 +20,10 @@ HEAP_BYTES = 512 * MIB
 
 _SELF_TEST_BYTES = 6 * MIB
 _SAMPLE_SECONDS = 0.005
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
+_malloc_trim = getattr(_C_LIBRARY, "malloc_trim", None)
+_M_MMAP_THRESHOLD = -3  # from malloc.h
+_LARGE_BLOCK = 256 * KIB
 
 
 def resident_bytes() -> int:
@@ -31,6 +34,12 @@ def trim_heap() -> None:
     """Gives the system back what glibc's malloc has kept of freed blocks. Other C libraries keep little."""
     if _malloc_trim:
         _malloc_trim(0)
+
+
+def keep_large_blocks_out_of_the_heap() -> None:
+    """From now on glibc maps each large block by itself. A hole in its heap would still count against an rlimit."""
+    if _C_LIBRARY and _malloc_trim:
+        _C_LIBRARY.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 class KernelResident:

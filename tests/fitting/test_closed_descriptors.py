@@ -11,7 +11,7 @@ def close_and_reuse(highest):
     from paddle_trainer.levers.offload.stores import FileStore
 
     store, saved, fetched = FileStore(Path()), paddle.arange(64, dtype="float32"), paddle.zeros([64])
-    fetch = store.put(saved)
+    fetch = store.put(saved).fetch
     number = store._own_file.number
     os.closerange(3, highest)
     own = os.open("own", os.O_RDWR | os.O_CREAT)

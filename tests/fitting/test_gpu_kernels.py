@@ -74,7 +74,7 @@ def run(trainer):
 
 def kernels_added(output_dir, mode):
     def offloading(trainer):
-        Cap._make_room = lambda cap, coming=0: cap._offload(np.inf)
+        Cap.make_room = lambda cap, coming=0: cap._offload(np.inf)
         run(trainer)
 
     levers = {"micro_batch_size": 2, "loss_chunk_size": 8, "recompute_layers": 1}

@@ -10,26 +10,33 @@ When the device is nearly full, each of these is tried in turn:
 3. `MemoryError` is raised, if the caller can run the work again in a lighter way.
 4. The optimizer's state is offloaded.
 5. `MemoryError` is raised, if the tensors that must stay exceed a budget.
+
+Offloading turns the allocator's cache off, since a small tensor that is cut from a large free chunk would keep all of
+it from going back to the device. But then each free waits for the device, and no copy can run beside a kernel. So once
+a pass has had room to spare, the next keeps the cache, and offloads early enough to leave room for its gaps.
 """
 
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.compat import operators, saved_tensors
+from paddle_trainer.compat import link, saved_tensors
 from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.device import can_stop_caching, is_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
+from paddle_trainer.compat.growing_operators import GROWING, Args, Demand, Kwargs
 from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
-from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
+from paddle_trainer.host.limits import host_limits, own_memory, rlimits
+from paddle_trainer.host.resident import HEAP_BYTES, keep_large_blocks_out_of_the_heap, resident_bytes, trim_heap
 from paddle_trainer.levers.device_errors import CachingOff
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
@@ -41,6 +48,7 @@ from paddle_trainer.units import format_bytes
 # benchmarks/cap.py checks these.
 _TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
 _SPARE = 0.05  # of the room for tensors
+_BESIDE_A_CACHE = 2  # times the room that is kept free otherwise
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,10 @@ class _CappedPass:
     store: Store | None = None  # None if nothing may be offloaded
     largest: int = 0  # tensor so far
     largest_before: int = 0  # tensor of the pass before
+    workspace: int = 0  # the largest of an operator so far
     safe_count: float = -math.inf  # while the allocator's count stays below this, there is room
     is_full: bool = False  # with nothing left to move
+    keeps_cache: bool = False  # while it offloads
     has_released: bool = False  # the allocator's cache
 
 
@@ -85,6 +95,7 @@ class Cap:
         offload_state: Callable[[], bool] = lambda: False,
     ) -> None:
         self.offloader: Offloader | None = None  # of the last pass
+        self.errors = ErrorRelay()
         self._model = model
         self._ceiling = ceiling
         self._folder = folder
@@ -92,16 +103,25 @@ class Cap:
         self._offload_state = offload_state
         self._recorder = get_recorder()
         self._device = self._recorder.device
-        counter = self._device.allocated() if self._device.is_cpu else self._device.reserved()
+        self._is_cpu = self._device.is_cpu
+        counter = self._device.allocated() if self._is_cpu else self._device.reserved()
         self._count = counter.current
         self._tensors_at_start = (self._recorder.live_bytes() or 0) - self._recorder.tensor_count()
         self._nearly_full = ceiling.bytes * (1 - _SPARE) + ceiling.overhead * _SPARE
         self._is_static = is_static(model)
-        self._largest_parameter = max(map(bytes_of, model.parameters()), default=0)
+        self._largest_parameter = 0
         self._pass = _CappedPass()
+        self._is_tight = False  # too much so for a cache beside offloading
         self._retreats: list[Callable[[], bool]] = []
-        self._errors = ErrorRelay()
         self._uncached = CachingOff(self._recorder)
+        self._host_store = HostStore()
+        self._rlimits = rlimits() if self._is_cpu else {}
+        if self._rlimits and host_limits()[0].kind in self._rlimits:
+            keep_large_blocks_out_of_the_heap()
+        self.note_parameters_of(model)
+
+    def note_parameters_of(self, model: PaddleLayer) -> None:
+        self._largest_parameter = max([self._largest_parameter, *map(bytes_of, model.parameters())])
 
     def has_room_for(self, size: int) -> bool:
         """Tell whether so many bytes would fit, once all activations have left."""
@@ -113,25 +133,44 @@ class Cap:
     @contextlib.contextmanager
     def holding(self, *, offloads: bool, trains: bool, promised: int = 0) -> Iterator[None]:
         """Keep one pass under the ceiling. A forecast may have `promised` that so many bytes of tensors fit."""
-        if not (self.offloader and self.offloader.moved_bytes):
+        # An offloader without a store moves nothing. Its hooks give us turns in backward, in which to trim the heap.
+        trims_heap = self._is_cpu and trains and not promised
+        offloader = None
+        if (offloads or trims_heap) and saved_tensors.are_available():
+            offloader = Offloader(self._lasting_tensors, self.note_saved, self.make_room)
+        self.begin_pass(offloader, offloads=offloads, trains=trains, promised=promised)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.end_pass)
+            stack.enter_context(self.errors.unwrapping())
+            if offloader:
+                stack.enter_context(offloader.holding_saved_tensors())
+            if not self._is_static:
+                stack.enter_context(contextlib.closing(self.watch_operators()))
+            self.make_room()
+            yield
+
+    def begin_pass(self, offloader: Offloader | None, *, offloads: bool, trains: bool, promised: int = 0) -> None:
+        has_moved = bool(self.offloader and self.offloader.moved_bytes)
+        self._is_tight &= has_moved
+        if not self._is_tight:
             self._uncached.stop()
         self._pass = _CappedPass(trains, promised, self._tensors(), largest_before=self._pass.largest)
-        if offloads:
-            self._pass.store = self._new_store()
-        # An offloader without a store moves nothing. Its hooks give us turns in backward, in which to trim the heap.
-        trims_heap = self._device.is_cpu and trains and not promised
-        self.offloader = None
-        if (offloads or trims_heap) and saved_tensors.are_available():
-            self.offloader = Offloader(self._lasting_tensors, self._on_save, self._make_room)
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._end_pass)
-            stack.enter_context(self._errors.unwrapping())
-            if self.offloader:
-                stack.enter_context(self.offloader.holding_saved_tensors())
-            if not self._is_static:
-                self._subscribe(stack.enter_context(contextlib.closing(Subscriber(role=None))))
-            self._make_room()
-            yield
+        self.offloader = offloader
+        if offloader:
+            offloader.begin_pass()
+        if offloads and self._is_cpu:
+            self._pass.store = FileStore(self._folder)
+        elif offloads:
+            self._host_store.begin_pass()
+            self._pass.store = self._host_store
+            self._pass.keeps_cache = has_moved and not self._is_tight
+
+    def end_pass(self) -> None:
+        self._pass.store = None
+        self._pass.safe_count = math.inf  # a graph may outlive its pass, and call us
+        self._pass.tensors_before = 0
+        if self._pass.has_released or self._pass.keeps_cache:  # the optimizer's step is not watched
+            self._release_cache()
 
     @contextlib.contextmanager
     def retreating(self, is_possible: Callable[[], bool]) -> Iterator[None]:
@@ -149,24 +188,18 @@ class Cap:
     def explain(self) -> str:
         """Say why a pass that has run out of memory could not be helped."""
         text = (
-            "What is left cannot move: the weights, gradients and optimizer state, what the program itself holds, and "
-            "one operator's own tensors."
+            "What is left cannot move: the weights and gradients, what the program itself holds, and one operator's "
+            "own tensors."
         )
         if self.offloader and self.offloader.moved_bytes:
             return f"{format_bytes(self.offloader.moved_bytes)} of activations had been offloaded. {text}"
         return text
 
-    def _end_pass(self) -> None:
-        self._pass.store = None
-        self._pass.safe_count = math.inf  # a graph may outlive its pass, and call us
-        self._pass.tensors_before = 0
-        if self._pass.has_released:  # the optimizer's step is not watched
-            self._release_cache()
-
-    def _new_store(self) -> Store:
-        if self._device.is_cpu:
-            return FileStore(self._folder)
-        return HostStore()
+    def least_budget(self, coming: int) -> int:
+        """Return the least that leaves room for the `coming` bytes beside what is here now, and for their gradient."""
+        self._note_size(coming)
+        in_use = self._level() + self._needed(0)
+        return math.ceil((in_use - self._ceiling.overhead * _SPARE) / (1 - _SPARE))
 
     def _lasting_tensors(self) -> list[Tensor]:
         tensors = []
@@ -179,40 +212,42 @@ class Cap:
 
     # The turns that Python gets.
 
-    def _subscribe(self, subscriber: Subscriber) -> None:
-        for product in (operators.MATMUL, operators.LINEAR, operators.BMM):
-            product.add(subscriber, self._on_product)
-        operators.OTHER_GROWING.add(subscriber, self._on_operator)
+    def watch_operators(self) -> Subscriber:
+        """Take a turn around each operator that can make a large tensor, until the result is closed."""
+        subscriber = Subscriber(role=None)
+        for operators, demand_of in GROWING.items():
+            operators.add(subscriber, partial(self._on_operator, demand_of))
+        return subscriber
 
-    def _on_product(self, operator: Call, *args: object, **kwargs: object) -> object:
-        """Make room beforehand. Logits and attention scores are the largest tensors of most models."""
-        size = operators.product_bytes(args, kwargs)
-        self._note_size(size)
-        self._make_room(size)
-        return self._run_or_retry(operator, args, kwargs)
-
-    def _on_operator(self, operator: Call, *args: object, **kwargs: object) -> object:
+    def _on_operator(
+        self, demand_of: Callable[[Args, Kwargs], Demand], operator: Call, /, *args: object, **kwargs: object
+    ) -> object:
+        size, workspace = demand_of(args, kwargs)
+        if size:
+            self._note_size(size)
+            self._pass.workspace = max(self._pass.workspace, workspace)
+            self.make_room(size)
         result = self._run_or_retry(operator, args, kwargs)
-        if isinstance(result, paddle.Tensor):
+        if not size and isinstance(result, paddle.Tensor):
             self._note_size(bytes_of(result))
-            self._make_room()
+            self.make_room()
         return result
 
-    def _on_save(self, size: int) -> None:
+    def note_saved(self, size: int) -> None:
         if self._pass.is_full:  # now there is something to move
             self._pass.safe_count = -math.inf
         self._note_size(size)
-        self._make_room()
+        self.make_room()
 
     def _note_size(self, size: int) -> None:
         self._pass.largest = max(self._pass.largest, size)
 
-    def _run_or_retry(self, operator: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _run_or_retry(self, operator: Call, args: Args, kwargs: Kwargs) -> object:
         """Call an operator. If it runs out of memory, offload all that can move and call it once more."""
         try:
             return operator(*args, **kwargs)
         except Exception as error:
-            if not is_out_of_memory(error) or self._errors.has_caused(error):
+            if not is_out_of_memory(error) or self.errors.has_caused(error):
                 raise
             self._note_size(requested_bytes(error) or 0)
             # Under auto parallel, an operator may have exchanged its arguments with other ranks before it failed.
@@ -224,23 +259,51 @@ class Cap:
 
     # Making room.
 
-    def _make_room(self, coming: int = 0) -> None:
-        """Keep room for the `coming` bytes, and for what may be allocated before our next turn."""
+    def make_room(self, coming: int = 0) -> float:
+        """Keep room for the `coming` bytes, and for what may be allocated before our next turn.
+
+        Return how many bytes may be fetched ahead.
+        """
         current = self._pass
-        needed = coming + _TEMPORARIES * max(current.largest, current.largest_before)
-        if current.trains:  # backward makes each gradient anew before it adds it
-            needed += self._largest_parameter
-        if self._device.is_cpu:  # a heap also grows while tensors only come and go, by up to so much in each turn
+        needed = self._needed(coming)
+        if self._is_cpu:  # a heap also grows while tensors only come and go, by up to so much in each turn
             current.safe_count -= needed
             if current.trains and not self.offloader:  # then backward gives us no turn in which to trim it
                 needed += min(max(self._tensors() - current.tensors_before, 0), HEAP_BYTES)
-        if self._count() + needed <= current.safe_count or self._recorder.tensor_count() + coming <= current.promised:
-            return
         try:
-            self._free_memory(coming, needed)
+            if current.keeps_cache:
+                self._offload_beside_cache(needed)
+            if (
+                self._count() + needed > current.safe_count
+                and self._recorder.tensor_count() + coming > current.promised
+            ):
+                self._free_memory(coming, needed)
         except (MemoryError, OSError) as error:
-            self._errors.noted(error)
+            self.errors.noted(error)
             raise
+        if not current.keeps_cache:
+            return 0
+        spare = min(self._free_bytes() - needed, self._nearly_full - self._tensors() - _BESIDE_A_CACHE * needed)
+        return min(spare / 2, needed)  # with all of it, the next gradient would send them back
+
+    def _needed(self, coming: int) -> int:
+        current = self._pass
+        needed = coming + _TEMPORARIES * max(current.largest, current.largest_before) + current.workspace
+        if current.trains:  # backward makes each gradient anew before it adds it
+            needed += self._largest_parameter
+        return needed
+
+    def _offload_beside_cache(self, needed: int) -> None:
+        offloader, store = self.offloader, self._pass.store
+        if not (offloader and store):
+            return
+        highest = self._nearly_full - _BESIDE_A_CACHE * needed
+        while self._tensors() > highest:
+            if not offloader.move_oldest(self._tensors() - highest, store):
+                self._stop_caching()
+                return
+        if self._tensors() + needed > highest and not offloader.is_in_backward:
+            offloader.copy_ahead(needed, store)
 
     def _free_memory(self, coming: int, needed: int) -> None:
         free = self._free_bytes()
@@ -259,14 +322,14 @@ class Cap:
 
     def _raise_or_go_on(self, coming: int, needed: int) -> None:
         """Decide what happens when memory is nearly full, and nothing more can be freed."""
+        self._is_tight = True
         self._stop_caching()
-        tensors = self._tensors()
-        if self._ceiling.is_budget and tensors + coming > self._ceiling.bytes:
+        if self._ceiling.is_budget and self._level() + coming > self._ceiling.bytes:
             raise self._out_of_memory(coming)
         if not self._pass.largest:  # the pass has yet to make a tensor
             self._pass.safe_count = -math.inf
             return
-        is_only_gaps = not self._device.is_cpu and tensors + needed <= self._nearly_full
+        is_only_gaps = not self._is_cpu and self._tensors() + needed <= self._nearly_full
         if not is_only_gaps and any(is_possible() for is_possible in self._retreats):
             raise self._out_of_memory(coming)
         self._pass.safe_count = self._count() + needed  # nothing more can be done at this level
@@ -287,35 +350,48 @@ class Cap:
         return True
 
     def _free_bytes(self) -> float:
-        if self._device.is_cpu:
-            return self._nearly_full - resident_bytes()
-        return self._nearly_full - self._ceiling.overhead - self._count()
+        if not self._is_cpu:
+            return self._nearly_full - self._ceiling.overhead - self._count()
+        own = own_memory()
+        under_rlimits = (limit * (1 - _SPARE) - own.against(kind) for kind, limit in self._rlimits.items())
+        return min([self._nearly_full - own.resident, *under_rlimits])
 
     def _tensors(self) -> int:
         """Return what would count against the ceiling if the allocator left no gaps."""
         return self._ceiling.overhead + self._tensors_at_start + self._recorder.tensor_count()
 
+    def _level(self) -> int:
+        """Return what no release can free. On a CPU, that is also whatever else the program has allocated since."""
+        if self._is_cpu:
+            return resident_bytes()
+        return self._tensors()
+
     def _release_cache(self) -> None:
         self._pass.has_released = True
-        if self._device.is_cpu:
+        if self._is_cpu:
             trim_heap()
-        elif is_caching():
+            return
+        if self._device.wait():
+            link.forget_finished()
+        if is_caching():
             self._recorder.release_cache()
 
     def _stop_caching(self) -> None:
-        # A small tensor that is cut from a large free chunk would keep all of it from going back to the device.
+        self._is_tight |= self._pass.keeps_cache
+        self._pass.keeps_cache = False
         if not self._uncached.is_started and self._recorder.reserved and can_stop_caching():
             self._uncached.start()
 
     def _out_of_memory(self, coming: int) -> MemoryError:
         """Word the error as Paddle does, since a post-mortem reads it."""
         ceiling = self._ceiling
-        device = "CPU" if self._device.is_cpu else self._device
+        device = "CPU" if self._is_cpu else self._device
         limit = "memory_budget is" if ceiling.is_budget else "there is room for"
+        tensors = self._tensors() - ceiling.overhead
         message = f"Out of memory error on {device}: {limit} {format_bytes(ceiling.bytes)}, and tensors take "
-        message += format_bytes(self._tensors() - ceiling.overhead)
-        if ceiling.overhead:
-            message += f", beside {format_bytes(ceiling.overhead)} that is not Paddle's"
+        message += format_bytes(tensors)
+        if self._level() > tensors:
+            message += f", beside {format_bytes(self._level() - tensors)} that is not Paddle's"
         if coming:
             message += f". Cannot allocate {coming} bytes more"
         return MemoryError(f"{message}.")

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import cached_property
 from typing import NamedTuple
 
 import paddle
@@ -17,6 +16,7 @@ import paddle
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.backward import BackwardTracker
 from paddle_trainer.compat.device import current_device
+from paddle_trainer.compat.link import Transfer
 from paddle_trainer.compat.storage import (
     EmptiedTensor,
     bytes_of,
@@ -26,11 +26,12 @@ from paddle_trainer.compat.storage import (
     slice_view,
     storage_of,
 )
-from paddle_trainer.levers.offload.stores import Fetch, Store
+from paddle_trainer.levers.offload.stores import Store, Stored
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.units import KIB
 
 _SMALLEST = 2 * KIB  # below this, keeping track of a tensor takes as much memory as the tensor
+_MANY = 1000
 _current: ContextVar["Offloader | None"] = ContextVar("offloader", default=None)
 
 
@@ -62,19 +63,29 @@ class _Activation(saved_tensors.SavedTensor):
 
 
 class _StoredElements(NamedTuple):
-    fetch: Fetch
+    stored: Stored
     elements: range  # of the storage
     dtype: object
     element_size: int
 
 
 class _SharedStorage:
-    """The activations that are views of one storage. Memory is freed only if they all leave."""
+    """The activations that are views of one storage. Memory is freed only if they all leave.
+
+    Both ways have two steps, so that a copy can run beside the kernels: `copy_out` and `leave`, `copy_in` and `arrive`.
+    """
 
     def __init__(self, address: int) -> None:
         self.address = address
         self.members: weakref.WeakSet[_Activation] = weakref.WeakSet()
-        self.stored: _StoredElements | None = None
+        self.is_away = False
+        self.copy: _StoredElements | None = None
+        self.arriving: tuple[Tensor, Transfer] | None = None
+
+    def add(self, activation: _Activation) -> None:
+        self.members.add(activation)
+        activation.storage = self
+        self.copy = None  # the newcomer may lie outside it
 
     @property
     def can_leave(self) -> bool:
@@ -83,22 +94,44 @@ class _SharedStorage:
                 return False
         return bool(self.members)
 
-    def offload(self, store: Store) -> int:
-        """Move the stretch that the members lie in to the store, and return its size."""
-        members = sorted(self.members, key=lambda member: elements_used(member.tensor).start)
-        first = members[0].tensor
-        end = max(elements_used(member.tensor).stop for member in members)
-        elements = range(elements_used(first).start, end)
-        flat = flat_view(first, len(elements))
-        self.stored = _StoredElements(store.put(flat), elements, first.dtype, first.element_size())
-        for member in members:
-            member.emptied = EmptiedTensor(member.tensor)
-        return bytes_of(flat)
+    def copy_out(self, store: Store) -> int:
+        """Copy the stretch that the members lie in to the store, unless that has begun, and return its size."""
+        if self.copy is None:
+            members = sorted(self.members, key=lambda member: elements_used(member.tensor).start)
+            first = members[0].tensor
+            end = max(elements_used(member.tensor).stop for member in members)
+            elements = range(elements_used(first).start, end)
+            stored = store.put(flat_view(first, len(elements)))
+            self.copy = _StoredElements(stored, elements, first.dtype, first.element_size())
+        return len(self.copy.elements) * self.copy.element_size
 
-    def fetch(self, stored: _StoredElements) -> None:
-        storage = paddle.empty([stored.elements.stop], stored.dtype)  # an operator remembers where its tensor began
-        stored.fetch(slice_view(storage, stored.elements))
-        self.stored = None
+    def leave(self) -> int:
+        """Let go of the memory, and return how much it takes to come back."""
+        assert self.copy
+        self.copy.stored.leaving.before_compute()
+        self.is_away = True
+        for member in self.members:
+            member.emptied = EmptiedTensor(member.tensor)
+        return self.copy.elements.stop * self.copy.element_size
+
+    def copy_in(self) -> tuple[Tensor, Transfer]:
+        assert self.copy
+        if self.arriving is None:
+            storage = paddle.empty([self.copy.elements.stop], self.copy.dtype)  # an operator remembers its offset
+            self.arriving = storage, self.copy.stored.fetch(slice_view(storage, self.copy.elements))
+        return self.arriving
+
+    def turn_back(self) -> None:
+        """Let go of what `copy_in` has allocated. The store still has the values."""
+        _, transfer = self.copy_in()
+        transfer.before_compute()
+        self.arriving = None
+
+    def arrive(self) -> None:
+        storage, transfer = self.copy_in()
+        transfer.before_compute()
+        self.is_away = False
+        self.copy = self.arriving = None
         for member in self.members:
             assert member.emptied
             member.emptied.refill(member.tensor, storage)
@@ -107,27 +140,32 @@ class _SharedStorage:
 
 
 class Offloader:
-    """Holds the activations of one forward and backward pass.
+    """Holds the activations of forward and backward passes.
 
-    `lasting_tensors` gives those that outlive the pass, whose views are no use to move. `on_save` gets the size of each
-    tensor that is saved, and `make_room` the bytes that reading one is about to allocate.
+    `lasting_tensors` gives those that outlive a pass, whose views are no use to move. `on_save` gets the size of each
+    tensor that is saved. `make_room` gets the bytes that reading one is about to allocate, and returns how many more
+    may be fetched ahead.
     """
 
     def __init__(
         self,
         lasting_tensors: Callable[[], Iterable[Tensor]],
         on_save: Callable[[int], None],
-        make_room: Callable[[int], None],
+        make_room: Callable[[int], float],
     ) -> None:
-        self.moved_bytes = 0
-        self.nanoseconds = 0  # of moving, both ways
+        self.moved_bytes = 0  # in this pass
+        self.nanoseconds = 0  # that the host has spent on moving them, both ways
         self._lasting_tensors = lasting_tensors
+        self._lasting_addresses: set[int] | None = None
         self._on_save = on_save
         self._make_room = make_room
         self._backward = BackwardTracker()
         # Most steps move nothing, so activations are sorted by their storages only when needed. The oldest come first.
         self._unsorted: list[weakref.ref[_Activation]] = []
+        self._most_unsorted = _MANY
         self._storages: weakref.WeakValueDictionary[object, _SharedStorage] = weakref.WeakValueDictionary()
+        self._away: dict[weakref.ref[_SharedStorage], int] = {}  # in the order of their leaving, with their sizes
+        self._fetched_ahead: weakref.WeakSet[_SharedStorage] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def holding_saved_tensors(self) -> Iterator[None]:
@@ -143,37 +181,56 @@ class Offloader:
         finally:
             _current.reset(token)
 
+    @property
+    def is_in_backward(self) -> bool:
+        return self._backward.current is not None
+
+    def begin_pass(self) -> None:
+        """Count anew. What an earlier pass has saved stays in hand, as a GAN's generator needs it to."""
+        self.moved_bytes = self.nanoseconds = 0
+        self._lasting_addresses = None
+        self._forget_the_dead()
+
     def move_oldest(self, size: float, store: Store) -> bool:
         """Move at least so many bytes, if there are that many. Return False if nothing could be moved."""
-        self._sort_by_storage()
+        if self._give_up_fetching_ahead():
+            return True
         before = self.moved_bytes
-        for key in list(self._storages):
-            if self.moved_bytes - before >= size:
-                break
-            storage = self._storages.get(key)
-            if storage and storage.can_leave:
-                with self._timed():
-                    self.moved_bytes += storage.offload(store)
+        with self._timed():
+            for key, storage in self._free_to_leave():
+                self.moved_bytes += storage.copy_out(store)
+                self._away[weakref.ref(storage)] = storage.leave()
                 del self._storages[key]
+                if self.moved_bytes - before >= size:
+                    break
         return self.moved_bytes > before
+
+    def copy_ahead(self, size: int, store: Store) -> None:
+        """Start to copy so many of the bytes that would move next."""
+        with self._timed():
+            for _, storage in self._free_to_leave():
+                size -= storage.copy_out(store)
+                if size <= 0:
+                    return
 
     def track(self, activation: _Activation) -> None:
         if activation.size >= _SMALLEST:
             self._on_save(activation.size)
             self._unsorted.append(weakref.ref(activation))
+            if len(self._unsorted) > self._most_unsorted:  # a program may predict for ever, with no backward
+                self._forget_the_dead()
 
     def have_on_device(self, activation: _Activation) -> None:
         if activation.size < _SMALLEST:
             return
         storage = activation.storage
-        if storage is None or storage.stored is None:
+        if storage is not None and storage.is_away:
+            spare = self._fetch(storage)
+        else:
             _in_use = activation.tensor  # so that it is not the one to leave
-            self._make_room(0)
-            return
-        self._make_room(storage.stored.elements.stop * storage.stored.element_size)
-        with self._timed():
-            storage.fetch(storage.stored)
-        self._unsorted += map(weakref.ref, storage.members)  # those that are needed later may leave again
+            spare = self._make_room(0)
+        if self._away and spare > 0:
+            self._fetch_ahead(spare)
 
     def _pack(self, tensor: object, by_operator: bool) -> _Activation | None:
         if not isinstance(tensor, paddle.Tensor):  # a PyLayer may save a None
@@ -193,11 +250,44 @@ class Offloader:
             activation.release()
         return tensor
 
-    @cached_property
-    def _lasting_addresses(self) -> set[int]:
-        return {0, *map(storage_of, self._lasting_tensors())}
+    def _fetch(self, storage: _SharedStorage) -> float:
+        size = self._away.pop(weakref.ref(storage), 0)
+        self._fetched_ahead.discard(storage)
+        spare = self._make_room(0 if storage.arriving else size)
+        with self._timed():
+            storage.arrive()
+        self._unsorted += map(weakref.ref, storage.members)  # those that are needed later may leave again
+        return spare
+
+    def _fetch_ahead(self, spare: float) -> None:
+        """Have up to `spare` bytes on their way. Backward reads first what left last."""
+        with self._timed():
+            for reference, size in reversed(self._away.items()):
+                storage = reference()
+                if storage is not None:
+                    spare -= size
+                    if spare < 0:
+                        return
+                    storage.copy_in()
+                    self._fetched_ahead.add(storage)
+
+    def _give_up_fetching_ahead(self) -> bool:
+        had_any = bool(self._fetched_ahead)
+        while self._fetched_ahead:
+            self._fetched_ahead.pop().turn_back()
+        return had_any
+
+    def _free_to_leave(self) -> Iterator[tuple[object, _SharedStorage]]:
+        """Yield the storages that can leave, with their keys, the oldest first."""
+        self._sort_by_storage()
+        for key in list(self._storages):
+            storage = self._storages.get(key)
+            if storage and storage.can_leave:
+                yield key, storage
 
     def _sort_by_storage(self) -> None:
+        if self._lasting_addresses is None:
+            self._lasting_addresses = {0, *map(storage_of, self._lasting_tensors())}
         unsorted = self._unsorted
         self._unsorted = []
         device = current_device()
@@ -208,8 +298,12 @@ class Offloader:
             tensor = activation.tensor
             address = storage_of(tensor)
             if address not in self._lasting_addresses and device.holds(tensor) and not is_reversed(tensor):
-                activation.storage = self._storages.setdefault((address, tensor.dtype), _SharedStorage(address))
-                activation.storage.members.add(activation)
+                self._storages.setdefault((address, tensor.dtype), _SharedStorage(address)).add(activation)
+
+    def _forget_the_dead(self) -> None:
+        self._unsorted = [reference for reference in self._unsorted if reference() is not None]
+        self._away = {reference: size for reference, size in self._away.items() if reference() is not None}
+        self._most_unsorted = _MANY + 2 * len(self._unsorted)
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:

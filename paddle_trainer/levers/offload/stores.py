@@ -1,6 +1,7 @@
 """Where offloaded tensors wait: in host memory or, if the host is the device, in a file."""
 
 import io
+import math
 import os
 import tempfile
 import weakref
@@ -8,34 +9,87 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from paddle_trainer.compat.storage import bytes_of, copy_on_host, raw_bytes
+from paddle_trainer.compat.link import CopyStream, Transfer, empty_on_host
+from paddle_trainer.compat.storage import bytes_of, flat_view, raw_bytes
 from paddle_trainer.host.limits import host_limits
-from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.host.resident import resident_bytes, trim_heap
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.runtime.descriptors import OwnFile
 from paddle_trainer.units import format_bytes
 
-Fetch = Callable[[Tensor], object]  # fills a flat tensor with what was stored. Dropping it frees the space.
+_Buffers = defaultdict[tuple[int, object], list[Tensor]]  # by length and type
 
 _HOST_SPARE = 0.05  # of the host's limit, left for the loader and for Python
+_SIZE_BITS = 4  # a buffer's size is rounded up to so many binary digits, so that batches of other lengths can reuse it
+
+
+class Stored(NamedTuple):
+    """A flat tensor's copy in a store. Dropping it frees the space."""
+
+    leaving: Transfer
+    fetch: Callable[[Tensor], Transfer]  # starts to fill a flat tensor with what was stored
 
 
 class HostStore:
-    """Keeps tensors in host memory. It raises before the host's limit, where the kernel would kill the process."""
+    """Keeps tensors in a pool of buffers on the host. They are pinned where that exists, which is slow to allocate.
 
-    def put(self, flat: Tensor) -> Fetch:
+    It raises before the host's limit, where the kernel would kill the process.
+    """
+
+    def __init__(self) -> None:
+        self._stream = CopyStream()
+        self._free: _Buffers = defaultdict(list)
+        self._free_since_last_pass: _Buffers = defaultdict(list)
+
+    def begin_pass(self) -> None:
+        """Give back the buffers that the last pass has not needed."""
+        self._free_since_last_pass, self._free = self._free, defaultdict(list)
+
+    def put(self, flat: Tensor) -> Stored:
+        [length] = flat.shape
+        buffer = self._take_buffer(_rounded_up(length), flat)
+        copy = flat_view(buffer, length)
+
+        def fetch(target: Tensor) -> Transfer:
+            return self._stream.copy(copy, target)
+
+        weakref.finalize(fetch, self._give_back, buffer)  # copies run in order, so the next may be queued at once
+        return Stored(self._stream.copy(flat, copy), fetch)
+
+    def _take_buffer(self, length: int, like: Tensor) -> Tensor:
+        for free in (self._free, self._free_since_last_pass):
+            if free[length, like.dtype]:
+                return free[length, like.dtype].pop()
+        self._make_room(length * like.element_size())
+        return empty_on_host([length], like.dtype)
+
+    def _give_back(self, buffer: Tensor) -> None:
+        self._free[buffer.shape[0], buffer.dtype].append(buffer)
+
+    def _make_room(self, size: int) -> None:
         limit = host_limits()[0]
-        used = limit.taken + resident_bytes()
-        if used + bytes_of(flat) > (1 - _HOST_SPARE) * limit.bytes:
+
+        def is_short() -> bool:
+            return limit.taken + resident_bytes() + size > (1 - _HOST_SPARE) * limit.bytes
+
+        if is_short():
+            self._free.clear()
+            self._free_since_last_pass.clear()
+            trim_heap()
+        if is_short():
             raise MemoryError(
-                f"Out of memory error on CPU: the host has no room for {format_bytes(bytes_of(flat))} more of "
-                f"offloaded activations. {format_bytes(used)} is in use, and its limit ({limit.kind}) is "
-                f"{format_bytes(limit.bytes)}. Give the job more host memory, set recompute_layers, or use a smaller "
-                "batch."
+                f"Out of memory error on CPU: the host has no room for {format_bytes(size)} more of offloaded "
+                f"activations. {format_bytes(limit.taken + resident_bytes())} is in use, and its limit ({limit.kind}) "
+                f"is {format_bytes(limit.bytes)}. Give the job more host memory, set recompute_layers, or use a "
+                "smaller batch."
             )
-        copy = copy_on_host(flat)
-        return lambda target: target.copy_(copy, True)
+
+
+def _rounded_up(length: int) -> int:
+    step = 1 << max(length.bit_length() - _SIZE_BITS, 0)
+    return math.ceil(length / step) * step
 
 
 class FileStore:
@@ -54,7 +108,7 @@ class FileStore:
         weakref.finalize(self, file.close)
         return file
 
-    def put(self, flat: Tensor) -> Fetch:
+    def put(self, flat: Tensor) -> Stored:
         size = bytes_of(flat)
         start = self._length
         if self._gaps[size]:
@@ -65,15 +119,16 @@ class FileStore:
             raise OSError(
                 error.errno,
                 f"Cannot offload activations to a file in {self._folder}, after {format_bytes(self._length)}: "
-                f"{error.strerror}. Make room on that disk, choose another output_dir, or use a smaller batch.",
+                f"{error.strerror}. Make room on that disk, choose another folder, or use a smaller batch.",
             ) from None
         self._length = max(self._length, start + size)
 
-        def fetch(target: Tensor) -> None:
+        def fetch(target: Tensor) -> Transfer:
             self._transfer(io.FileIO.readinto, target, start)
+            return Transfer()
 
         weakref.finalize(fetch, self._gaps[size].append, start)
-        return fetch
+        return Stored(Transfer(), fetch)
 
     def _transfer(self, move: Callable[[io.FileIO, memoryview], int | None], flat: Tensor, start: int) -> None:
         """Write or read all of a tensor. One system call moves at most 2 GiB."""
