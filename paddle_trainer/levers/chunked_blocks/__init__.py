@@ -1,1 +1,1 @@
-"""`block_chunk_size`."""
+"""`block_chunk_size`: the MLP and the attention of upstream's blocks, a few tokens at a time."""

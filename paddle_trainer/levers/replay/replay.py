@@ -7,6 +7,7 @@ rows at a time, to get each slice's graph.
 import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from numbers import Number
 from typing import TypeVar
 
@@ -83,7 +84,8 @@ class Replay:
         layers = tree(call.layer)
         self._tensors = tensors_of(layers)
         self.overwritten = OverwrittenValues(self._tensors)
-        self._settings = settings_of(layers, *objects_in(call.arguments))  # an adapter may be switched before backward
+        self._copy_settings = partial(settings_of, layers, *objects_in(call.arguments))
+        self._settings = self._copy_settings()  # an adapter may be switched before backward
         self._autocast = Autocast()
         self._context = contextvars.copy_context()  # backward may run muted
         self._random_states: list[PaddleRandomState] = []  # at the start of each run
@@ -94,6 +96,10 @@ class Replay:
     def check(self, tensor: Tensor) -> None:
         """Require a tensor to be the same when the current run is repeated. The outputs always are."""
         self._fingerprints.add(tensor)
+
+    def keep_present_settings(self) -> None:
+        """Repeat with the attributes as they are now. PiSSA sets itself up in its first run, and only then."""
+        self._settings = self._copy_settings()
 
     def run_first(self, call: LayerCall) -> object:
         self._random_states.append(PaddleRandomState())
