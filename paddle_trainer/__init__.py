@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from paddle_trainer.arguments import TracingArguments as TracingArguments
+    from paddle_trainer.budget.memory_budget import MemoryBudget as MemoryBudget
     from paddle_trainer.capture.monitor import GPUMemoryMonitor as GPUMemoryMonitor
     from paddle_trainer.capture.parameters import get_num_params as get_num_params
     from paddle_trainer.fitting.loader import MicroBatchLoader as MicroBatchLoader
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that a trace opens at once on a machine without Paddle.
 _HOMES = {
     "GPUMemoryMonitor": "capture.monitor",
+    "MemoryBudget": "budget.memory_budget",
     "MicroBatchLoader": "fitting.loader",
     "Seq2SeqTrainer": "nlp",
     "Seq2SeqTrainingArguments": "nlp",

@@ -110,18 +110,36 @@ def scripts_names(args: object) -> frozenset[str]:
     return frozenset(getattr(args, "_scripts_names", ()))
 
 
+@dataclass
+class OuterSettings:
+    """What the open `MemoryBudget`s ask for. A trainer takes it where its own arguments say nothing."""
+
+    budgets: list[str] = field(default_factory=list)  # the innermost last. All of them hold.
+    recompute_layers: int | None = None
+
+    def as_arguments(self) -> dict[str, object]:
+        if not self.budgets:
+            return {}
+        return {"memory_budget": self.budgets[-1], "recompute_layers": self.recompute_layers}
+
+
+outer_settings = OuterSettings()
+
+
 def option(args: object, name: str) -> Any:
     """Read one of our arguments from any class of arguments. It is at its default where they lack it."""
-    default = _DEFAULTS.get(name)
-    if name in getattr(args, "_scripts_names", ()):
-        return default
-    return getattr(args, name, default)
+    value = _DEFAULTS.get(name)
+    if name not in getattr(args, "_scripts_names", ()):
+        value = getattr(args, name, value)
+    if value is None:
+        return outer_settings.as_arguments().get(name)
+    return value
 
 
 def is_any_set(args: object, names: Iterable[str]) -> bool:
     """Tell whether one of these arguments of ours is on. It is quick where none is, since each step asks."""
     for name in names:  # noqa: SIM110  A generator takes twice as long.
-        if getattr(args, name, None) and option(args, name):
+        if (getattr(args, name, None) or outer_settings.budgets) and option(args, name):
             return True
     return False
 

@@ -14,7 +14,7 @@ _COMMANDS = {
     "watch": "Follow a run as it goes, and exit with its verdict.",
     "report": "Write a run as one HTML page, or as a trace for Perfetto.",
     "compare": "Show what changed between two runs, and fail on a regression.",
-    "run": "Trace an unchanged Paddle program, and its children.",
+    "run": "Trace an unchanged Paddle program and its children, and keep them within a budget.",
     "estimate": "Forecast the memory that training a model needs, without loading it.",
     "doctor": "Check the installation, and prove the figures on this hardware.",
 }

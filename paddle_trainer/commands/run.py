@@ -1,4 +1,4 @@
-"""Trace an unchanged program. This process becomes it, so its output, signals and exit status are its own."""
+"""Trace an unchanged program, and make it fit. This process becomes it, with its output, signals and exit status."""
 
 import argparse
 import contextlib
@@ -15,7 +15,8 @@ from pathlib import Path
 import psutil
 
 from paddle_trainer import ledger, startup
-from paddle_trainer.commands import BAD_INPUT
+from paddle_trainer.commands import BAD_INPUT, CommandError
+from paddle_trainer.units import parse_budget, whole_number
 
 _POLL_SECONDS = 0.1
 _EXECUTABLE_HEADERS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")  # Linux, macOS and Windows
@@ -25,8 +26,16 @@ _NOT_PASSED_ON = re.compile("[mEIS]")  # the last three would keep tracing from 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--trace-dir DIR] (SCRIPT | -m MODULE | COMMAND) ..."
+    parser.usage = (
+        "%(prog)s [--trace-dir DIR] [--memory-budget SIZE] [--recompute-layers N] (SCRIPT | -m MODULE | COMMAND) ..."
+    )
     parser.add_argument("--trace-dir", metavar="DIR", help="default: a Trainer's own folder, or else ./trace")
+    parser.add_argument(
+        "--memory-budget", metavar="SIZE", help="keep each process within 20GiB, 512m or 90%%, with the same result"
+    )
+    parser.add_argument(
+        "--recompute-layers", metavar="N", type=int, help="gradient checkpointing of N of each model's repeated blocks"
+    )
     # Unlike a separate list of arguments, PARSER passes on every word after the program's name, even "--".
     parser.add_argument(
         "program",
@@ -56,6 +65,7 @@ def main(options: argparse.Namespace) -> int:
         command = _command(words)
     except OSError as error:
         return _refuse(words[0], error)
+    _pass_on_budget(options.memory_budget, options.recompute_layers)
     is_outermost = ledger.open_ledger(options.trace_dir)
     search_path = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
@@ -72,6 +82,17 @@ def main(options: argparse.Namespace) -> int:
     except OSError as error:
         ledger.note_reason("the program did not start")
         return _refuse(words[0], error)
+
+
+def _pass_on_budget(budget: str | None, recompute_layers: int | None) -> None:
+    try:
+        if budget is not None:
+            parse_budget(budget, "--memory-budget")
+            os.environ[ledger.MEMORY_BUDGET] = budget
+        if recompute_layers is not None:
+            os.environ[ledger.RECOMPUTE_LAYERS] = str(whole_number("--recompute-layers", recompute_layers, least=0))
+    except ValueError as error:
+        raise CommandError(str(error)) from None
 
 
 def _refuse(name: str, error: OSError) -> int:

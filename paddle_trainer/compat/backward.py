@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from paddle.autograd import PyLayer
 
-from paddle_trainer.compat.entry_points import BACKWARD, GRAD
+from paddle_trainer.compat.entry_points import BACKWARD, GRAD, retains_graph
 from paddle_trainer.protocols import Call, Tensor
 
 Error = TypeVar("Error", bound=Exception)
@@ -33,7 +33,7 @@ class BackwardTracker:
             yield
 
     def _on_backward(self, run: Call, *args: Any) -> object:
-        return self._run(run, args, BackwardCall(retains_graph=bool(args[2]), inputs=None))
+        return self._run(run, args, BackwardCall(retains_graph=retains_graph(args), inputs=None))
 
     def _on_grad(self, run: Call, *args: Any) -> object:
         return self._run(run, args, BackwardCall(retains_graph=bool(args[3]), inputs=args[1]))

@@ -24,6 +24,7 @@ _COUNTING = "counting the memory of tensors"
 _EXTENSION = PrivateName("paddle.base:libpaddle", _COUNTING)  # `core` has its names too, and Paddle calls them there
 _CORE = PrivateName("paddle.base:core", "keeping Paddle's own peaks and the count of retries right")
 _DEVICE_PROPERTIES = PrivateName("paddle.base.core:get_device_properties", "reading a plug-in device's capacity")
+_DYNAMIC_MODE = PrivateName("paddle.base.dygraph:guard", "a budget for a static graph")
 # Python can set this flag only through the environment, at the start. The allocator reads it at each free.
 _FREE_IDLE_CHUNK = PrivateSymbol("_ZN12paddle_flags21FLAGS_free_idle_chunkE", "turning the allocator's cache off")
 
@@ -199,6 +200,14 @@ def not_caching() -> Iterator[None]:
         yield
     finally:
         flag.value = _earlier_flags.pop()  # right even if two of these do not end in order
+
+
+def in_dynamic_mode() -> contextlib.AbstractContextManager[object]:
+    """Inside, operators run at once, even in a program that builds a static graph."""
+    if paddle.in_dynamic_mode():
+        return contextlib.nullcontext()
+    guard: contextlib.AbstractContextManager[object] = _DYNAMIC_MODE()
+    return guard
 
 
 def current_device() -> Device:

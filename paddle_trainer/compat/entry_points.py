@@ -6,6 +6,7 @@ LAYER_CALL = EntryPoint("paddle.nn:Layer.__call__", feature="following a model's
 COMPILED_CALL = EntryPoint(
     "paddle.jit.dy2static.program_translator:StaticFunction.__call__", feature="following to_static functions"
 )
+STATIC_RUN = EntryPoint("paddle.static:Executor.run", feature="noticing a static graph")
 # Every way of starting backward ends here. Gradient checkpointing starts one inside another.
 BACKWARD = EntryPoint("paddle.base.core:eager.run_backward", feature="following backward")
 GRAD = EntryPoint("paddle.base.core:eager.run_partial_grad", feature="following paddle.grad")
@@ -29,3 +30,8 @@ SCALED_STEP = EntryPoint(
 def creates_graph(args: tuple[object, ...]) -> bool:
     """Whether a call of `GRAD` has `create_graph`, as in a gradient penalty. Such a call is a part of forward."""
     return any(args[4:5])
+
+
+def retains_graph(args: tuple[object, ...]) -> bool:
+    """Whether a call of `BACKWARD` has `retain_graph`."""
+    return bool(args[2])

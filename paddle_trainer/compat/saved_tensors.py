@@ -8,7 +8,8 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import paddle
 
@@ -69,7 +70,8 @@ class SavedTensor:
         return self.tensor
 
 
-class _Hooks(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Hooks:
     pack: Pack
     unpack: Call
     only_store: bool  # they give back what they were given, and run nothing again
@@ -109,16 +111,23 @@ class _HookStack:
             self._thread = threading.get_ident()
             self._has_met_other_threads = False
             self._register()
-        self.hooks.append(hooks)
+        place = len(self.hooks)
+        while hooks.only_store and place and not self.hooks[place - 1].only_store:  # the program's own keep their say
+            place -= 1
+        self.hooks.insert(place, hooks)
 
-    def pop(self) -> None:
-        self.hooks.pop()
+    def pop(self, hooks: _Hooks | None = None) -> None:
+        """Take these hooks off, or else the innermost."""
+        if hooks:
+            self.hooks.remove(hooks)
+        else:
+            self.hooks.pop()
         self._release_leaked()
         if self.hooks:
             return
         if self.run and self._has_met_other_threads:
             self.hooks.append(_Hooks(SavedTensor, SavedTensor.unpack, only_store=True))
-            self.run.callback(self.pop)
+            self.run.callback(self.pop, self.hooks[0])
             self.run.enter_context(nestable())
         else:
             _PADDLES_RESET()
@@ -138,7 +147,8 @@ class _HookStack:
             raise self._failure.pop()
 
     def _register(self) -> None:
-        _PADDLES_REGISTER(self._pack, _Packed.unpack)
+        with paddle.set_grad_enabled(True):  # or Paddle ignores them
+            _PADDLES_REGISTER(self._pack, _Packed.unpack)
 
     def _pack(self, saved: Any) -> _Packed | None:
         by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
@@ -190,11 +200,12 @@ def are_available() -> bool:
 @contextlib.contextmanager
 def taken_over(pack: Pack, unpack: Call, *, only_store: bool = False) -> Iterator[None]:
     """Send what this thread saves to `pack`. What another saves, as a loader's that runs a model, stays in place."""
-    _stack.push(_Hooks(pack, unpack, only_store))
+    hooks = _Hooks(pack, unpack, only_store)
+    _stack.push(hooks)
     try:
         yield
     finally:
-        _stack.pop()
+        _stack.pop(hooks)
 
 
 @contextlib.contextmanager

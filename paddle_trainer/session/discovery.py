@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import paddle
 from paddle.optimizer import Optimizer as PaddleOptimizer
 
-from paddle_trainer.arguments import TracingArguments
+from paddle_trainer.arguments import TracingArguments, outer_settings
 from paddle_trainer.capture.census import Census, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.device import Device
@@ -172,7 +172,7 @@ class FoundProgram:
 
     def describe_arguments(self) -> dict[str, object]:
         names = sorted({type(optimizer).__name__ for optimizer in self.optimizers.all()})
-        return for_trace(self.settings | {"optimizer": " + ".join(names) or None})
+        return for_trace(self.settings | outer_settings.as_arguments() | {"optimizer": " + ".join(names) or None})
 
     def describe_software(self) -> dict[str, str]:
         return {}

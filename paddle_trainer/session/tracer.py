@@ -30,6 +30,7 @@ from paddle_trainer.session.discovery import FoundProgram
 from paddle_trainer.session.ending import ending, error_behind
 from paddle_trainer.session.loop import Loop
 from paddle_trainer.session.paddle_adapter import PaddleAdapter
+from paddle_trainer.session.session import Session
 from paddle_trainer.units import positive_number
 
 _open: list["Tracer"] = []  # the innermost last
@@ -200,6 +201,11 @@ def folder_for_trainers() -> Path | None:
     if _open and type(_open[-1]) is not _WholeProcess:
         return _open[-1].trace_dir
     return ledger.chosen_folder()
+
+
+def open_session() -> Session | None:
+    """Return the session of the innermost Tracer, if one is open."""
+    return _open[-1]._adapter.loop.session if _open else None
 
 
 def must_stand_aside(*, trainer_is_traced: bool) -> bool:

@@ -1,5 +1,6 @@
 """`paddle-trainer run` puts this folder on PYTHONPATH, so that each Python process of the job finds `sitecustomize`."""
 
+import os
 import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded before it.
 from importlib import import_module
 from types import ModuleType
@@ -19,6 +20,7 @@ def before_paddle() -> None:
 def _after_paddle(_: ModuleType) -> None:
     relay_handlers()
     with_handlers_held_back(_start_tracing)
+    _start_budget()
 
 
 def _start_tracing() -> None:
@@ -29,6 +31,15 @@ def _start_tracing() -> None:
         ledger.note_reason(ledger.NO_MODEL)
         trace_upstream_trainers()
         trace_this_process()
+
+
+def _start_budget() -> None:
+    """Unlike tracing, a budget that cannot start stops the program: it was asked for because the job may not fit."""
+    budget, layers = os.environ.get(ledger.MEMORY_BUDGET), os.environ.get(ledger.RECOMPUTE_LAYERS)
+    if budget or layers:
+        from paddle_trainer.budget.memory_budget import MemoryBudget
+
+        MemoryBudget(budget or "100%", int(layers) if layers else None).__enter__()
 
 
 def _can_import(*modules: str) -> bool:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from paddle_trainer.arguments import TracingArguments, scripts_names, tracing_options
+from paddle_trainer.arguments import TracingArguments, outer_settings, scripts_names, tracing_options
 from paddle_trainer.capture.census import Census, held_models, take_census
 from paddle_trainer.capture.parameters import get_num_params, model_name, model_part, parameter_bytes
 from paddle_trainer.compat.checkpointing import has_recompute
@@ -108,6 +108,9 @@ class TrainerProgram:
         needed = {name: value for name, value in needed.items() if value is not None}
         unlike_ours = scripts_names(trainer.args)  # findings would take them for ours
         kept = {name: value for name, value in (found | needed).items() if name not in unlike_ours}
+        for name, value in outer_settings.as_arguments().items():
+            if kept.get(name) is None and value is not None:
+                kept[name] = value
         return for_trace(kept, str(trainer.args.output_dir))
 
     def describe_software(self) -> dict[str, str]:

@@ -82,17 +82,18 @@ class Cap:
 
     On a CPU, offloaded tensors go to a file in `folder`. `program_state` has other objects that outlive a pass. The
     layers and tensors among them are never offloaded. `offload_state` moves the optimizer's state off the device, and
-    returns whether any has left.
+    returns whether any has left. `on_failure` hears of an error that nothing could prevent.
     """
 
     def __init__(
         self,
-        model: PaddleLayer,
+        model: PaddleLayer | None,
         ceiling: Ceiling,
         *,
         folder: Path,
         program_state: Collection[object] = (),
         offload_state: Callable[[], bool] = lambda: False,
+        on_failure: Callable[[Exception], None] = lambda error: None,
     ) -> None:
         self.offloader: Offloader | None = None  # of the last pass
         self.errors = ErrorRelay()
@@ -101,6 +102,7 @@ class Cap:
         self._folder = folder
         self._program_state = program_state
         self._offload_state = offload_state
+        self._on_failure = on_failure
         self._recorder = get_recorder()
         self._device = self._recorder.device
         self._is_cpu = self._device.is_cpu
@@ -108,7 +110,7 @@ class Cap:
         self._count = counter.current
         self._tensors_at_start = (self._recorder.live_bytes() or 0) - self._recorder.tensor_count()
         self._nearly_full = ceiling.bytes * (1 - _SPARE) + ceiling.overhead * _SPARE
-        self._is_static = is_static(model)
+        self._is_static = model is not None and is_static(model)
         self._largest_parameter = 0
         self._pass = _CappedPass()
         self._is_tight = False  # too much so for a cache beside offloading
@@ -118,7 +120,8 @@ class Cap:
         self._rlimits = rlimits() if self._is_cpu else {}
         if self._rlimits and host_limits()[0].kind in self._rlimits:
             keep_large_blocks_out_of_the_heap()
-        self.note_parameters_of(model)
+        if model is not None:
+            self.note_parameters_of(model)
 
     def note_parameters_of(self, model: PaddleLayer) -> None:
         self._largest_parameter = max([self._largest_parameter, *map(bytes_of, model.parameters())])
@@ -195,10 +198,10 @@ class Cap:
             return f"{format_bytes(self.offloader.moved_bytes)} of activations had been offloaded. {text}"
         return text
 
-    def least_budget(self, coming: int) -> int:
-        """Return the least that leaves room for the `coming` bytes beside what is here now, and for their gradient."""
+    def least_budget(self, coming: int, *, more: int) -> int:
+        """Return the least that leaves room for the `coming` bytes and their gradient, and for `more` that stay."""
         self._note_size(coming)
-        in_use = self._level() + self._needed(0)
+        in_use = self._level() + self._needed(0) + more
         return math.ceil((in_use - self._ceiling.overhead * _SPARE) / (1 - _SPARE))
 
     def _lasting_tensors(self) -> list[Tensor]:
@@ -243,7 +246,7 @@ class Cap:
         self._pass.largest = max(self._pass.largest, size)
 
     def _run_or_retry(self, operator: Call, args: Args, kwargs: Kwargs) -> object:
-        """Call an operator. If it runs out of memory, offload all that can move and call it once more."""
+        """Call an operator. If it runs out of memory, offload all that can move and call it again."""
         try:
             return operator(*args, **kwargs)
         except Exception as error:
@@ -254,8 +257,9 @@ class Cap:
             if any(tensor.is_dist() for tensor in tensors_in((args, kwargs))):
                 raise
             if not (self._offload(math.inf) or self._offload_state_as_last_resort()):
+                self._on_failure(error)
                 raise
-        return operator(*args, **kwargs)
+        return self._run_or_retry(operator, args, kwargs)
 
     # Making room.
 
@@ -279,6 +283,7 @@ class Cap:
             ):
                 self._free_memory(coming, needed)
         except (MemoryError, OSError) as error:
+            self._on_failure(error)
             self.errors.noted(error)
             raise
         if not current.keeps_cache:

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import paddle
 from paddle import nn
@@ -100,10 +100,10 @@ def recompute_refusal(model: PaddleLayer, count: int = 1) -> str | None:
 
 
 class Recomputation:
-    """Checkpoints each call of some blocks, for one forward and backward pass."""
+    """Checkpoints each call of some blocks."""
 
-    def __init__(self, blocks: list[PaddleLayer]) -> None:
-        self._blocks = set(blocks)
+    def __init__(self, blocks: Container[PaddleLayer]) -> None:
+        self._blocks = blocks
         self._errors = ErrorRelay()
         self._checkpoints: weakref.WeakSet[BlockCheckpoint] = weakref.WeakSet()
         self._has_graph = False
@@ -116,16 +116,30 @@ class Recomputation:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator["Recomputation"]:
-        self._until_pass_ends.callback(self._close)
+        """Put it around one forward and backward pass."""
         with (
-            self._until_pass_ends,
+            contextlib.closing(self),
             self._errors.unwrapping(),
             saved_tensors.nestable(),
-            LAYER_CALL.subscribed(self._on_layer_call),
+            LAYER_CALL.subscribed(self.on_layer_call),
         ):
             yield self
 
-    def _on_layer_call(self, call_layer: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
+    @contextlib.contextmanager
+    def around_backward(self, *, retains_graph: bool) -> Iterator[None]:
+        """Use it in place of `applied` where a graph may outlast another's backward, as in a GAN."""
+        with self._until_pass_ends, self._errors.unwrapping():
+            yield
+        for checkpoint in list(self._checkpoints):
+            if checkpoint.has_run_again and not retains_graph:
+                checkpoint.forget_first_run()
+
+    def close(self) -> None:
+        self._until_pass_ends.close()
+        for checkpoint in list(self._checkpoints):
+            checkpoint.close()
+
+    def on_layer_call(self, call_layer: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
         # Upstream's recompute takes over the saved tensors of the blocks that it has.
         if paddle.is_grad_enabled() and not saved_tensors.are_taken_over():
             self._has_graph = True
@@ -143,11 +157,7 @@ class Recomputation:
             return checkpoint.run(call, GuardedReplay(call))
         return checkpoint.run(call, Replay(call))
 
-    def _close(self) -> None:
-        for checkpoint in list(self._checkpoints):
-            checkpoint.close()
-
 
 def recomputing(model: PaddleLayer, count: int) -> contextlib.AbstractContextManager[Recomputation]:
     """Recompute the first `count` of the model's repeated blocks. Put it around forward and backward."""
-    return Recomputation(list(repeated_blocks(model).values())[:count]).applied()
+    return Recomputation(set(list(repeated_blocks(model).values())[:count])).applied()

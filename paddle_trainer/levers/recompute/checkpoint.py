@@ -46,6 +46,7 @@ class BlockCheckpoint:
     """One call of a block. Its graph holds this object, through the hook that unpacks."""
 
     def __init__(self, block_name: str, errors: ErrorRelay) -> None:
+        self.has_run_again = False
         self._block_name = block_name
         self._errors = errors
         self._forms: list[_SavedForm] = []  # of each dropped tensor, in the order in which they were saved
@@ -64,9 +65,12 @@ class BlockCheckpoint:
         self._first_run = replay, kept_call
         return result
 
-    def close(self) -> None:
-        """Let go of all tensors. A block may keep a result, and Python cannot see a cycle through that one's graph."""
+    def forget_first_run(self) -> None:
+        """A block may keep a result, and Python cannot see a cycle through that one's graph."""
         self._first_run = None
+
+    def close(self) -> None:
+        self.forget_first_run()
         self._refilled = {}
 
     def _drop(self, replay: Replay, tensor: Tensor | None, _by_operator: bool) -> int | _NotDropped:
@@ -89,6 +93,7 @@ class BlockCheckpoint:
         self._refilled = {}
         if self._first_run is None:
             raise self._error("it takes a gradient inside its forward, or backward comes after the step")
+        self.has_run_again = True
         replay, kept_call = self._first_run
         saved = replay.repeat(partial(self._run_again, replay, kept_call))
         if saved is None:

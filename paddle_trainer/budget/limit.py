@@ -1,0 +1,104 @@
+"""The open budgets in bytes, and the cap that holds a program to them on one device."""
+
+import contextlib
+import math
+from collections.abc import Collection, Iterator
+
+from paddle_trainer.arguments import outer_settings
+from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.compat.autograd import gradient_of
+from paddle_trainer.compat.device import can_stop_caching
+from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
+from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.host.disk import folder_on_disk
+from paddle_trainer.host.resident import trim_heap
+from paddle_trainer.levers.device_errors import CachingOff, caching_after_device_error
+from paddle_trainer.levers.offload.cap import Cap, Ceiling
+from paddle_trainer.levers.offload.offloader import Offloader
+from paddle_trainer.levers.optimizer_state.offloader import StateOffloader
+from paddle_trainer.planning.margin import measure_room
+from paddle_trainer.protocols import PaddleLayer
+from paddle_trainer.units import format_bytes
+
+_CANNOT_HELP = "The memory budget cannot help here."
+
+
+def measure_ceiling() -> Ceiling:
+    """Return the tightest of the open budgets, or what the current device has left, if that is less."""
+    trim_heap()
+    room = measure_room()
+    limits = [room.available or math.inf, *map(room.resolve, outer_settings.budgets)]
+    return Ceiling(min(limits), room.overhead, is_budget=True)
+
+
+class ProgramCap:
+    """A `Cap` whose passes follow one another with no gap. `models` may gain more as the program goes on."""
+
+    def __init__(self, offloader: Offloader, state: StateOffloader, models: Collection[PaddleLayer]) -> None:
+        recorder = get_recorder()
+        self.device = recorder.device
+        self.ceiling = measure_ceiling()
+        self.folder = folder_on_disk()
+        self.cap = Cap(None, self.ceiling, folder=self.folder, offload_state=state.move_out, on_failure=self._explain)
+        self._offloader = offloader
+        self._models = models
+        self._has_ended_a_pass = False
+        for model in models:
+            self.cap.note_parameters_of(model)
+        # The first step makes the gradients and the state. Each gets a chunk of its own, and so pins no larger one.
+        self._first_step_uncached = CachingOff(recorder)
+        if recorder.reserved and can_stop_caching():
+            self._first_step_uncached.start()
+        self.cap.begin_pass(offloader, offloads=True, trains=True)
+        self._watch = self.cap.watch_operators()
+
+    def before_model(self) -> None:
+        if self._has_ended_a_pass:
+            self._first_step_uncached.stop()
+
+    def next_pass(self) -> None:
+        self._has_ended_a_pass = True
+        self.cap.end_pass()
+        self.cap.begin_pass(self._offloader, offloads=True, trains=True)
+
+    def stop_watching(self) -> None:
+        self._watch.close()
+
+    @contextlib.contextmanager
+    def not_watching(self) -> Iterator[None]:
+        self.stop_watching()
+        try:
+            yield
+        finally:
+            self.stop_watching()  # a call inside this one has put it back
+            self._watch = self.cap.watch_operators()
+
+    def close(self) -> None:
+        self.stop_watching()
+        self.cap.end_pass()
+        self.cap.close()
+        self._first_step_uncached.stop()
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Have an error from inside say what would do, and give it back the class that our hook raised it with."""
+        try:
+            with self.cap.errors.unwrapping(), caching_after_device_error():
+                yield
+        except Exception as error:
+            self._explain(error)
+            raise
+
+    def _explain(self, error: Exception) -> None:
+        """Add to the error's message. It keeps its class and its words, which a post-mortem reads."""
+        if not is_out_of_memory(error) or _CANNOT_HELP in str(error) or "the host has no room" in str(error):
+            return
+        least = self.cap.least_budget(requested_bytes(error) or 0, more=self._gradients_to_come())
+        error.args = (
+            f"{error}\n\n{_CANNOT_HELP} {self.cap.explain()} The least that leaves room for this operator and its "
+            f"gradient is a budget of {format_bytes(least)}. A smaller batch or smaller inputs would need less.",
+        )
+
+    def _gradients_to_come(self) -> int:
+        parameters = {id(each): each for model in self._models for each in model.parameters()}.values()
+        return sum(bytes_of(each) for each in parameters if not each.stop_gradient and gradient_of(each) is None)
