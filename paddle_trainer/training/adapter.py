@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from paddle_trainer import ledger
-from paddle_trainer.arguments import tracing_options
+from paddle_trainer.arguments import outer_settings, tracing_options
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_in_stages
@@ -31,9 +31,9 @@ from paddle_trainer.units import format_bytes
 # Each method that may be hooked, with the parts that hook it, from the outermost in. A part is an attribute of the
 # adapter. It has a method of the same name, and is left out unless it `is_on`.
 HOOKS = {
-    "train": ("takeover", "announcement", "budget", "loop", "fitter"),
-    "evaluate": ("takeover", "loop"),
-    "predict": ("takeover", "loop"),
+    "train": ("open_budget", "takeover", "announcement", "budget", "loop", "fitter"),
+    "evaluate": ("open_budget", "takeover", "loop"),
+    "predict": ("open_budget", "takeover", "loop"),
     "training_step": ("fitter", "passes"),
     "compute_loss": ("fitter", "loss_events", "passes"),
     "evaluation_loop": ("predictions", "fitter"),
@@ -58,6 +58,7 @@ class TrainerAdapter:
         self.trainer = trainer
         self.session = Session(TrainerProgram(trainer))
         self._tracker = SessionTracker(self.session)
+        self.open_budget = _OpenBudget()
         self.takeover = _Takeover(trainer)
         self.announcement = _Announcement(trainer)
         self.loop = _TrainerLoop(self)
@@ -86,6 +87,22 @@ class TrainerAdapter:
     def hooked(self, name: str, method: Call) -> Call:
         hooks = [hook for part, hook in self._hooks[name] if part.is_on]
         return Hooked(self.trainer, name, method, hooks) if hooks else method
+
+
+class _OpenBudget:
+    """Makes an open `MemoryBudget` stand aside. The trainer takes it as its `memory_budget`."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(outer_settings.budgets)
+
+    def train(self, call: Call, *args: object, **kwargs: object) -> object:
+        from paddle_trainer.budget.memory_budget import left_to_a_trainer  # only a program with a budget needs it
+
+        with left_to_a_trainer():
+            return call(*args, **kwargs)
+
+    evaluate = predict = train
 
 
 class _Takeover:
