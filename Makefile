@@ -6,7 +6,7 @@ DEPENDENCIES := setup.py paddle_trainer/stacks.py requirements.txt requirements-
 WORKERS ?= 2
 MARKS ?= not slow
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
-TRAINER_TESTS := $(wildcard $(addprefix tests/,capture compat fitting levers session support training)) \
+TRAINER_TESTS := $(wildcard $(addprefix tests/,budget capture compat fitting session support training)) \
 	tests/commands/test_run.py tests/commands/test_doctor.py tests/planning/test_estimate.py
 OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirements(), sep="\n")
 

@@ -16,6 +16,7 @@ from paddle_trainer.budget.limit import ProgramCap
 from paddle_trainer.budget.recomputing import ModelRecomputation
 from paddle_trainer.budget.reporting import BudgetLog
 from paddle_trainer.compat import entry_points, saved_tensors
+from paddle_trainer.compat.backward import BackwardTracker
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.layer_state import has_parameters, tree
 from paddle_trainer.compat.patching import Role, Subscriber, muted
@@ -28,10 +29,10 @@ from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 class BudgetKeeper:
     """Keeps the thread that opens it within the budgets in `outer_settings`."""
 
-    def __init__(self) -> None:
+    def __init__(self, backward: BackwardTracker) -> None:
         self._models: weakref.WeakSet[PaddleLayer] = weakref.WeakSet()  # the outermost layers that have been called
         self._predicted: set[int] = set()  # those among them that have run without a graph in this pass
-        self._offloader = Offloader(self._lasting_tensors, self._note_saved, self._make_room)
+        self._offloader = Offloader(self._lasting_tensors, self._note_saved, self._make_room, backward)
         self._state = StateOffloader(lambda size: not self._capped().cap.has_room_for(size))
         self._recomputation = ModelRecomputation()
         self._compiled = CompiledGraphs()
@@ -139,8 +140,8 @@ class BudgetKeeper:
             return call(*args, **kwargs)
         was_in_a_call, self._layers.is_in_a_call = self._layers.is_in_a_call, True
         try:
-            with self._capped().not_watching(), muted(Role.FITTING), self._compiled.checking("to_static"):
-                return call(*args, **kwargs)
+            with self._capped().not_watching(), muted(Role.FITTING):
+                return self._compiled.call_compiled(call, *args, **kwargs)
         finally:
             self._layers.is_in_a_call = was_in_a_call
 

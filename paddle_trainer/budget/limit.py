@@ -20,7 +20,7 @@ from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.protocols import PaddleLayer
 from paddle_trainer.units import format_bytes
 
-_CANNOT_HELP = "The memory budget cannot help here."
+CANNOT_HELP = "The memory budget cannot help"
 
 
 def measure_ceiling() -> Ceiling:
@@ -91,12 +91,12 @@ class ProgramCap:
 
     def _explain(self, error: Exception) -> None:
         """Add to the error's message. It keeps its class and its words, which a post-mortem reads."""
-        if not is_out_of_memory(error) or _CANNOT_HELP in str(error) or "the host has no room" in str(error):
+        if not is_out_of_memory(error) or CANNOT_HELP in str(error) or "the host has no room" in str(error):
             return
         least = self.cap.least_budget(requested_bytes(error) or 0, more=self._gradients_to_come())
         error.args = (
-            f"{error}\n\n{_CANNOT_HELP} {self.cap.explain()} The least that leaves room for this operator and its "
-            f"gradient is a budget of {format_bytes(least)}. A smaller batch or smaller inputs would need less.",
+            f"{error}\n\n{CANNOT_HELP} here. {self.cap.explain()} The least that leaves room for this operator and "
+            f"its gradient is a budget of {format_bytes(least)}. A smaller batch or smaller inputs would need less.",
         )
 
     def _gradients_to_come(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from paddle_trainer.arguments import outer_settings
 from paddle_trainer.budget.keeper import BudgetKeeper
+from paddle_trainer.compat.backward import BackwardTracker
 from paddle_trainer.compat.saved_tensors import outlasting_other_threads
 from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.units import parse_budget, whole_number
@@ -43,6 +44,7 @@ class _OpenBudgets:
         self.keeper: BudgetKeeper | None = None  # None while a Trainer does its job
         self.trainers_at_work = 0
         self._keeping = contextlib.ExitStack()
+        self._backward = BackwardTracker()  # a graph may outlast its block, and must still be freed as it is read
         self._until_exit: contextlib.ExitStack | None = None
 
     def change_to(self, budgets: list[MemoryBudget]) -> None:
@@ -68,13 +70,14 @@ class _OpenBudgets:
             self.keeper.start_anew()
         else:
             self._prepare_for_exit()
-            self.keeper = self._keeping.enter_context(BudgetKeeper().keeping())
+            self.keeper = self._keeping.enter_context(BudgetKeeper(self._backward).keeping())
 
     def _prepare_for_exit(self) -> None:
         """Paddle must not be left with hooks of Python's when the interpreter ends."""
         if self._until_exit is None:
             self._until_exit = contextlib.ExitStack()
             self._until_exit.enter_context(outlasting_other_threads())
+            self._until_exit.enter_context(self._backward.tracking())
             self._until_exit.callback(self.change_to, [])
             atexit.register(self._until_exit.close)
 

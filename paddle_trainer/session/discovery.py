@@ -15,7 +15,7 @@ from paddle_trainer.capture.parameters import get_num_params, model_name, parame
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.layer_state import has_parameters, sublayers_of, tree
 from paddle_trainer.compat.optimizers import parameters_of
-from paddle_trainer.compat.parallel import unwrapped
+from paddle_trainer.compat.parallel import is_static, unwrapped
 from paddle_trainer.compat.pipelines import pipeline_of, stage_of
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.trace.records import Model
@@ -172,7 +172,10 @@ class FoundProgram:
 
     def describe_arguments(self) -> dict[str, object]:
         names = sorted({type(optimizer).__name__ for optimizer in self.optimizers.all()})
-        return for_trace(self.settings | outer_settings.as_arguments() | {"optimizer": " + ".join(names) or None})
+        found = self.settings | outer_settings.as_arguments() | {"optimizer": " + ".join(names) or None}
+        if any(map(is_static, self._roots.all())):
+            found["to_static"] = True
+        return for_trace(found)
 
     def describe_software(self) -> dict[str, str]:
         return {}

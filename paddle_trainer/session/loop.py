@@ -251,6 +251,8 @@ class Loop:
             self._begin()
         if layer is not None and not self.program.notice(layer):
             return False
+        if layer is None:
+            self._note(to_static=True)
         self._has_called_a_model = True
         if not self._uses.is_training(layer):
             self._begin_prediction(inputs)

@@ -16,7 +16,7 @@ _FORKS = {"start_child", "start_on_device", "getfixturevalue"}
 _STARTS_A_PROGRAM = {"run_python", "subprocess", "start_chromium", "isolated_before_import"}
 
 # In these folders, a test that names none of these has a bare loop. If that is wrong, its child says so.
-_FOLDERS_OF_BARE_LOOPS = {"capture", "session"}
+_FOLDERS_OF_BARE_LOOPS = {"budget", "capture", "session"}
 _NEEDS_UPSTREAM = {
     *("Trainer", "StockTrainer", "TrainerCallback", "TrainingArguments", "upstream", "ours", "arguments"),
     *("make_trainer", "plant", "callback", "Mode", "llama", "bert", "gpt"),

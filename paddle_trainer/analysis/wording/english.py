@@ -15,6 +15,7 @@ _PHRASES: dict[str, Template] = {
     "separator.and": " and ",
     "setting": "{name}={value}",
     "setting.of_loader": "{name}={value} in the DataLoader",
+    "setting.of_run": "paddle-trainer run --memory-budget {value}",
     "setting.batch_size": "A batch size of {value}",
     "settings": "{first} with {rest:and}",
     "saving": " and saves {size:bytes}",
@@ -283,6 +284,7 @@ _ADVICE: dict[str, Template] = {
     ),
     "pad_to_multiple": "pad_to_multiple_of={length} in the collator leaves two lengths, so that blocks are used again.",
     "recompute": "Calling each {block} through paddle.distributed.fleet.utils.recompute trades time for them.",
+    "run_under_budget": "Put {settings} before the same command. It offloads what does not fit, and changes no result.",
     "reduce_logits": (
         "Give the Trainer a preprocess_logits_for_metrics that keeps only what compute_metrics needs, such as "
         "lambda logits, labels: logits.argmax(-1)."

@@ -42,6 +42,7 @@ _UPSTREAM_SETTINGS = (
 _OWN_LOOP = ProgramKind(
     settings={
         "dataloader_num_workers": SettingName("num_workers", "setting.of_loader"),
+        "memory_budget": SettingName("memory_budget", "setting.of_run"),
         "per_device_eval_batch_size": SettingName("batch_size", "setting.batch_size"),
         "per_device_train_batch_size": SettingName("batch_size", "setting.batch_size"),
     },

@@ -194,6 +194,8 @@ class Cap:
             "What is left cannot move: the weights and gradients, what the program itself holds, and one operator's "
             "own tensors."
         )
+        if self.offloader and self.offloader.has_retained:
+            text += " Nor can what a backward with retain_graph or create_graph has read."
         if self.offloader and self.offloader.moved_bytes:
             return f"{format_bytes(self.offloader.moved_bytes)} of activations had been offloaded. {text}"
         return text

@@ -38,13 +38,14 @@ _current: ContextVar["Offloader | None"] = ContextVar("offloader", default=None)
 class _Activation(saved_tensors.SavedTensor):
     """A tensor that is saved for backward, and may be offloaded."""
 
-    __slots__ = ("__weakref__", "emptied", "size", "storage")
+    __slots__ = ("__weakref__", "emptied", "is_retained", "size", "storage")
 
     def __init__(self, tensor: Tensor, by_operator: bool) -> None:
         super().__init__(tensor, by_operator)
         self.size = 0 if tensor.persistable else bytes_of(tensor)  # what moving it could free
         self.storage: _SharedStorage | None = None
         self.emptied: EmptiedTensor | None = None  # while it is offloaded
+        self.is_retained = False  # Paddle holds on to what a backward with `retain_graph` has read
 
     @property
     def is_overwritten(self) -> bool:
@@ -52,8 +53,8 @@ class _Activation(saved_tensors.SavedTensor):
 
     @property
     def is_held_elsewhere(self) -> bool:
-        """Whether a PyLayer's caller may still use the object."""
-        return sys.getrefcount(self.tensor) > 2  # the attribute, and the argument
+        """Whether Paddle keeps its memory, or a PyLayer's caller may still use the object."""
+        return self.is_retained or sys.getrefcount(self.tensor) > 2  # the attribute, and the argument
 
     def release(self) -> None:
         if self.storage:
@@ -144,7 +145,7 @@ class Offloader:
 
     `lasting_tensors` gives those that outlive a pass, whose views are no use to move. `on_save` gets the size of each
     tensor that is saved. `make_room` gets the bytes that reading one is about to allocate, and returns how many more
-    may be fetched ahead.
+    may be fetched ahead. Give a tracker of `backward` that goes on tracking if that may come after the hooks have left.
     """
 
     def __init__(
@@ -152,14 +153,16 @@ class Offloader:
         lasting_tensors: Callable[[], Iterable[Tensor]],
         on_save: Callable[[int], None],
         make_room: Callable[[int], float],
+        backward: BackwardTracker | None = None,
     ) -> None:
         self.moved_bytes = 0  # in this pass
         self.nanoseconds = 0  # that the host has spent on moving them, both ways
+        self.has_retained = False  # a graph, in this pass
         self._lasting_tensors = lasting_tensors
         self._lasting_addresses: set[int] | None = None
         self._on_save = on_save
         self._make_room = make_room
-        self._backward = BackwardTracker()
+        self._backward = backward or BackwardTracker()
         # Most steps move nothing, so activations are sorted by their storages only when needed. The oldest come first.
         self._unsorted: list[weakref.ref[_Activation]] = []
         self._most_unsorted = _MANY
@@ -188,6 +191,7 @@ class Offloader:
     def begin_pass(self) -> None:
         """Count anew. What an earlier pass has saved stays in hand, as a GAN's generator needs it to."""
         self.moved_bytes = self.nanoseconds = 0
+        self.has_retained = False
         self._lasting_addresses = None
         self._forget_the_dead()
 
@@ -246,8 +250,11 @@ class Offloader:
         tensor = activation.unpack()
         # Paddle keeps what an operator saved until the whole graph dies. A PyLayer may ask again, but lets go itself.
         backward = self._backward.current
-        if activation.by_operator and backward and not backward.retains_graph:
-            activation.release()
+        if activation.by_operator and backward:
+            activation.is_retained = backward.retains_graph
+            self.has_retained |= backward.retains_graph
+            if not backward.retains_graph:
+                activation.release()
         return tensor
 
     def _fetch(self, storage: _SharedStorage) -> float:

@@ -1,0 +1,120 @@
+"""How each toolkit trains on generated pictures. A recipe fills a folder, and returns the script and its arguments."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import yaml
+from PIL import Image
+
+
+class Picture(NamedTuple):
+    name: str
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+def draw(folder: Path, count: int, side: int) -> Iterator[Picture]:
+    """Save pictures of one bright box on noise."""
+    generator = np.random.default_rng(0)
+    for index in range(count):
+        left, top = map(int, generator.integers(side // 8, side // 2, 2))
+        picture = Picture(f"{index}.png", left, top, left + side // 3, top + side // 5)
+        pixels = generator.integers(0, 100, (side, side, 3), np.uint8)
+        pixels[picture.top : picture.bottom, picture.left : picture.right] += 150
+        Image.fromarray(pixels).save(folder / picture.name)
+        yield picture
+
+
+@dataclass
+class Segmentation:
+    model: str
+    side: int
+    weights = "weights.pdparams"
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        lines = []
+        for picture in draw(folder, batch * steps, self.side):
+            label = np.zeros((self.side, self.side), np.uint8)
+            label[picture.top : picture.bottom, picture.left : picture.right] = 1
+            Image.fromarray(label).save(folder / f"label{picture.name}")
+            lines.append(f"{picture.name} label{picture.name}\n")
+        (folder / "list.txt").write_text("".join(lines))
+        return [Path(__file__).with_name("segment.py"), self.model, batch, steps]
+
+
+@dataclass
+class TextDetection:
+    """PaddleOCR's DB, on MobileNetV3."""
+
+    checkout: Path
+    side: int
+    weights = "output/latest.pdparams"
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        lines = []
+        for name, left, top, right, bottom in draw(folder, batch * steps, self.side):
+            word = {"transcription": "word", "points": [[left, top], [right, top], [right, bottom], [left, bottom]]}
+            lines.append(f"{name}\t{json.dumps([word])}\n")
+        (folder / "labels.txt").write_text("".join(lines))
+
+        config = yaml.safe_load((self.checkout / "configs/det/det_mv3_db.yml").read_text())
+        config["Global"].update(use_gpu=False, pretrained_model=None, epoch_num=1, save_model_dir="output")
+        for part in (config["Train"], config["Eval"]):
+            part["dataset"].update(data_dir=".", label_file_list=["labels.txt"])
+            part["loader"]["num_workers"] = 0
+        config["Train"]["loader"]["batch_size_per_card"] = batch
+        for transform in config["Train"]["dataset"]["transforms"]:
+            if "EastRandomCropData" in transform:
+                transform["EastRandomCropData"]["size"] = [self.side, self.side]
+        (folder / "job.yml").write_text(yaml.safe_dump(config))
+        return [self.checkout / "tools/train.py", "-c", "job.yml"]
+
+
+@dataclass
+class ObjectDetection:
+    """PaddleDetection's PP-YOLOE+, size S."""
+
+    checkout: Path
+    side: int
+    weights = "output/model_final.pdparams"
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        images, boxes = [], []
+        for number, (name, left, top, right, bottom) in enumerate(draw(folder, batch * steps, self.side), start=1):
+            box = [left, top, right - left, bottom - top]
+            images.append({"id": number, "file_name": name, "width": self.side, "height": self.side})
+            boxes.append(
+                {"id": number, "image_id": number, "category_id": 1, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+            )
+        labels = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "box"}]}
+        (folder / "labels.json").write_text(json.dumps(labels))
+
+        resize = {"target_size": [self.side], "random_size": True, "random_interp": True, "keep_ratio": False}
+        transforms = [
+            {"BatchRandomResize": resize},
+            {"NormalizeImage": {"mean": [0.0] * 3, "std": [1.0] * 3, "norm_type": "none"}},
+            {"Permute": {}},
+            {"PadGT": {}},
+        ]
+        config = {
+            "_BASE_": [str(self.checkout / "configs/ppyoloe/ppyoloe_plus_crn_s_80e_coco.yml")],
+            "pretrain_weights": "",
+            "use_gpu": False,
+            "norm_type": "bn",
+            "epoch": 1,
+            "worker_num": 0,
+            "num_classes": 1,
+            "TrainDataset": {"dataset_dir": str(folder), "image_dir": ".", "anno_path": "labels.json"},
+            "TrainReader": {"batch_size": batch, "batch_transforms": transforms},
+        }
+        (folder / "job.yml").write_text(yaml.safe_dump(config))
+        return [self.checkout / "tools/train.py", "-c", "job.yml", "--enable_ce", "True"]
+
+
+Recipe = Segmentation | TextDetection | ObjectDetection
