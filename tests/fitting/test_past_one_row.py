@@ -1,4 +1,4 @@
-"""`auto_micro_batch` where one row does not fit: it chunks the loss and recomputes blocks, for the same update."""
+"""Where one row does not fit, the levers give the same update: set by hand, or chosen by `auto_micro_batch`."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ import pytest
 
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.levers.choice import Choice
-from paddle_trainer.trace.records import Failure, MicroBatch
+from paddle_trainer.trace.records import Failure, MicroBatch, Offload
 from paddle_trainer.training.mixin import adapter_of
 from paddle_trainer.units import MIB
 from tests.fitting import cases, test_modes
@@ -71,6 +71,31 @@ def test_a_row_of_many_words_finishes_where_the_stock_step_fails(on_device, tmp_
     cases.assert_same_training(found, on_device(train, tmp_path, many_words, max_steps=2))
     assert found["choices"] == [(1, 64, 0)]
     assert "Trying again with a micro-batch size of 1, loss_chunk_size=64." in found["said"]
+
+
+def long_rows():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = models.llama(num_hidden_layers=8, vocab_size=2000, max_position_embeddings=512, **sizes)
+    rows = models.causal_rows(4, 512, shortest=450, vocabulary=2000)
+    return {"model": model, "rows": rows, "per_device_train_batch_size": 4}
+
+
+# As in ALST. The device is too small for the logits, for one block's scores, and for all blocks' inputs.
+MIX = {"loss_chunk_size": 64, "recompute_layers": 8, "block_chunk_size": 256, "offload_activations": True}
+MEBIBYTES_FOR_THE_MIX = 11
+
+
+def test_the_mix_for_long_rows_gets_the_stock_gradient(on_device, tmp_path):
+    found = on_device(train, tmp_path / "mixed", long_rows, MEBIBYTES_FOR_THE_MIX, **MIX)
+    cases.assert_same_training(found, on_device(train, tmp_path, long_rows))
+    assert max(each.activations for each in records(tmp_path / "mixed", Offload)) > 0
+
+
+@pytest.mark.parametrize("left_out", ["block_chunk_size", slow("loss_chunk_size"), slow("offload_activations")])
+def test_the_mix_needs_each_part(on_device, tmp_path, left_out):
+    others = {setting: value for setting, value in MIX.items() if setting != left_out}
+    with pytest.raises((MemoryError, OSError), match=r"(?i)out of memory|ResourceExhausted"):
+        on_device(train, tmp_path, long_rows, MEBIBYTES_FOR_THE_MIX, **others)
 
 
 def test_blocks_are_recomputed_until_a_row_fits(on_device, tmp_path):

@@ -4,9 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.blocks import MASK_OF_PACKED_SAMPLES
-from paddle_trainer.levers.chunked_blocks.chunked_call import TokenFunction, run_in_chunks
+from paddle_trainer.levers.chunked_blocks.chunked_call import BackwardWatch, TokenFunction, run_in_chunks
 from paddle_trainer.levers.chunked_blocks.masks import LazyMask, causal_rows
 from paddle_trainer.levers.chunked_blocks.parts import AttentionStyle
 from paddle_trainer.nesting import is_tensor
@@ -28,13 +27,13 @@ class ChunkedAttention:
         layer: PaddleLayer,
         style: AttentionStyle,
         divide: Callable[[int, int], Sequence[range]],
-        errors: ErrorRelay,
+        watch: BackwardWatch,
         attend: Call,
     ) -> None:
         self._layer = layer
         self._style = style
         self._divide = divide
-        self._errors = errors
+        self._watch = watch
         self._attend = attend
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -55,7 +54,7 @@ class ChunkedAttention:
             return self._attend_for(queries, others | cut)
 
         function = TokenFunction(self._layer, run, {style.query: style.tokens_axis, _MASK: _QUERIES_OF_A_MASK})
-        result = run_in_chunks(function, tensors, chunks, self._errors)
+        result = run_in_chunks(function, tensors, chunks, self._watch)
         if style.returns_weights:
             return result, None
         return result

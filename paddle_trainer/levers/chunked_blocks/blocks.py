@@ -12,7 +12,12 @@ from paddle_trainer.compat.layer_state import sublayers_of, tree
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.levers.chunked_blocks import parts
 from paddle_trainer.levers.chunked_blocks.attention import ChunkedAttention, by_keyword
-from paddle_trainer.levers.chunked_blocks.chunked_call import BlockChunkError, TokenFunction, run_in_chunks
+from paddle_trainer.levers.chunked_blocks.chunked_call import (
+    BackwardWatch,
+    BlockChunkError,
+    TokenFunction,
+    run_in_chunks,
+)
 from paddle_trainer.levers.chunked_blocks.masks import LazyMask
 from paddle_trainer.levers.known_code.provenance import is_base_model, users_code_in
 from paddle_trainer.levers.known_code.replacements import is_known_code
@@ -73,16 +78,15 @@ class BlockChunking:
         self._blocks = _blocks_by_part(model)
         self._chunks = chunks
         self._warn = warn
-        self._errors = ErrorRelay()
-        self._backward = BackwardTracker()
+        self._watch = BackwardWatch(BackwardTracker(), ErrorRelay())
         self._ways: dict[PaddleLayer, set[bool]] = {}  # whether each part has run in chunks, in its calls so far
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         # Never muted: upstream's recompute must find in backward the chunks that dropout drew for in forward.
         with (
-            self._errors.unwrapping(),
-            self._backward.tracking(),
+            self._watch.errors.unwrapping(),
+            self._watch.calls.tracking(),
             LAYER_CALL.subscribed(self._on_layer_call, always=True),
         ):
             yield
@@ -109,7 +113,7 @@ class BlockChunking:
         if len(chunks) < 2 or not self._may_chunk(mlp):
             return call.run()
         function = TokenFunction(mlp, lambda _, hidden: call_layer(mlp, hidden), {"hidden": 1}, mlp.parameters())
-        return run_in_chunks(function, {"hidden": hidden}, chunks, self._errors)
+        return run_in_chunks(function, {"hidden": hidden}, chunks, self._watch)
 
     def _run_attention(self, call: LayerCall) -> object:
         layer = call.layer
@@ -117,7 +121,7 @@ class BlockChunking:
         wants_weights = by_keyword(layer.forward, call.args, call.kwargs).get("output_attentions")
         if style is None or wants_weights or not self._may_chunk(layer):
             return call.replacing(LazyMask, LazyMask.whole).run()
-        with style.wrapping(layer, partial(ChunkedAttention, layer, style, self._chunks.of, self._errors)):
+        with style.wrapping(layer, partial(ChunkedAttention, layer, style, self._chunks.of, self._watch)):
             return call.run()
 
     def _may_chunk(self, part: PaddleLayer) -> bool:
@@ -127,9 +131,9 @@ class BlockChunking:
             obstacle = f"{type(self._blocks[part]).__name__}.forward is your own code"
         ways = self._ways.setdefault(part, set())
         ways.add(obstacle is None)
-        if len(ways) > 1 and self._backward.current:
+        if len(ways) > 1 and self._watch.calls.current:
             message = f"Cannot recompute {name} in chunks: your code was in it for only some of its calls in this step."
-            raise self._errors.noted(BlockChunkError(f"{message} Set block_chunk_size=0."))
+            raise self._watch.errors.noted(BlockChunkError(f"{message} Set block_chunk_size=0."))
         if obstacle:
             self._warn(f"block_chunk_size leaves {name} whole: {obstacle}.")
         return obstacle is None
@@ -147,7 +151,9 @@ class BlockChunking:
         samples, length = options.pop("input_shape")
         cached = options.pop("past_key_values_length")
         is_plain = padding is not None and list(padding.shape) == [samples, cached + length]
-        if is_plain and not options.get("or_mask_function") and len(self._chunks.of(samples, length)) > 1:
+        # Upstream fills in a sliding window row by row, in Python. That is too slow to repeat for each block.
+        is_causal = not (options.get("or_mask_function") or options.get("sliding_window_size"))
+        if is_plain and is_causal and len(self._chunks.of(samples, length)) > 1:
             return LazyMask(partial(make, **options), padding.detach(), length)
         mask: Tensor = make(*args, **kwargs)
         return mask

@@ -4,17 +4,19 @@ One PyLayer stands for all chunks, and saves only the function's inputs. It save
 be offloaded, or dropped by a block that is recomputed.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_trainer.compat.autograd import parameters_aliased
-from paddle_trainer.compat.backward import ErrorRelay
+from paddle_trainer.compat.backward import BackwardTracker, ErrorRelay
 from paddle_trainer.compat.layer_state import set_on_all, tree
 from paddle_trainer.compat.patching import Role, muted
+from paddle_trainer.compat.storage import EmptiedTensor
 from paddle_trainer.levers.replay.fingerprints import HALF
 from paddle_trainer.levers.replay.replay import LayerCall, Replay
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
@@ -26,6 +28,13 @@ _TOKENS = 1  # the axis of a result
 
 class BlockChunkError(ValueError):
     """A block cannot run in chunks, or would get another gradient. The message says why."""
+
+
+class BackwardWatch(NamedTuple):
+    """What a pass keeps up, so that a chunked call can tell how it is differentiated, and raise from there."""
+
+    calls: BackwardTracker
+    errors: ErrorRelay
 
 
 @dataclass(frozen=True)
@@ -51,16 +60,18 @@ class TokenFunction:
         return LayerCall(lambda _, **given: self.run(tokens, **given), self.layer, (), inputs)
 
 
-def run_in_chunks(function: TokenFunction, tensors: Tensors, chunks: Sequence[range], errors: ErrorRelay) -> Tensor:
+def run_in_chunks(function: TokenFunction, tensors: Tensors, chunks: Sequence[range], watch: BackwardWatch) -> Tensor:
     """Return the function's result for all tokens."""
-    call = _ChunkedCall(function, tensors, chunks, errors)
+    call = _ChunkedCall(function, tensors, chunks, watch)
     if not (paddle.is_grad_enabled() and call.needs_gradient):
         with paddle.no_grad():
             return _joined([function.call_for(tokens, tensors).run() for tokens in chunks], _TOKENS)
     # Paddle never frees the arguments of a PyLayer that raised, so the work is done before.
     results = [call.forward(tensors)]
     variables = [*(tensors[name] for name in call.differentiated), *call.trained]
-    tied = _AllChunks.apply(call, lambda: tensors.values(), results.pop, *variables)  # noqa: PLW0108
+    with _as_written():
+        link = paddle.add_n([_Variable.apply(call, index, variable) for index, variable in enumerate(variables)])
+    tied = _AllChunks.apply(call, lambda: tensors.values(), results.pop, link)  # noqa: PLW0108
     copy: Tensor = tied.clone()  # Paddle mishandles a hook on a PyLayer's own output
     return copy
 
@@ -96,10 +107,13 @@ class _ChunkedCall:
     whole row: its hooks fire once, and data parallelism finds it ready once.
     """
 
-    def __init__(self, function: TokenFunction, tensors: Tensors, chunks: Sequence[range], errors: ErrorRelay) -> None:
+    def __init__(
+        self, function: TokenFunction, tensors: Tensors, chunks: Sequence[range], watch: BackwardWatch
+    ) -> None:
+        self.gradients: dict[int, Tensor | None] = {}  # by the place among the variables, until backward takes them
         self._function = function
         self._chunks = chunks
-        self._errors = errors
+        self._watch = watch
         self._names = list(tensors)
         self.differentiated = [name for name, tensor in tensors.items() if not tensor.stop_gradient]
         self.trained = [parameter for parameter in function.parameters if not parameter.stop_gradient]
@@ -117,15 +131,18 @@ class _ChunkedCall:
         self._replay.keep_present_settings()
         return _joined(pieces, _TOKENS)
 
-    def gradients(self, saved: Sequence[Tensor], result_gradient: Tensor) -> list[Tensor | None]:
-        """Return the gradients of the `differentiated` inputs and of the `trained` parameters."""
+    def backward(self, saved: Sequence[Tensor], result_gradient: Tensor) -> None:
+        """Find the `gradients` of the variables: the `differentiated` inputs, and then the `trained` parameters."""
         if paddle.is_grad_enabled():
             raise self._error("its gradient is differentiated again")
+        backward = self._watch.calls.current
+        if backward and backward.retains_graph:  # Paddle crashes when it comes to a PyLayer for the second time
+            raise self._error("the step keeps its graph, and chunks can be differentiated only once")
         tensors = dict(zip(self._names, saved, strict=True))
         gradients = self._replay.repeat(partial(self._replay_chunks, tensors, result_gradient.detach()))
         if gradients is None:
             raise self._error("it gave another result in backward, so something has changed since forward")
-        return gradients
+        self.gradients = dict(enumerate(gradients))
 
     def _replay_chunks(self, tensors: Tensors, result_gradient: Tensor) -> list[Tensor | None]:
         axes = self._function.axes
@@ -159,7 +176,7 @@ class _ChunkedCall:
 
     def _error(self, why: str) -> BlockChunkError:
         name = type(self._function.layer).__name__
-        return self._errors.noted(BlockChunkError(f"Cannot run {name} in chunks: {why}. Set block_chunk_size=0."))
+        return self._watch.errors.noted(BlockChunkError(f"Cannot run {name} in chunks: {why}. Set block_chunk_size=0."))
 
 
 def _as_written() -> Any:
@@ -178,15 +195,37 @@ def _joined(pieces: list[Any], axis: int) -> Tensor:
     return joined
 
 
+class _Variable(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Hands one variable its gradient. Its result only makes backward come here after `_AllChunks`.
+
+    Under `paddle.grad`, a PyLayer must return the gradients that are wanted and no others, and is not told which those
+    are. One with a single input is run only if that is wanted.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _ChunkedCall, index: int, _variable: Tensor) -> object:
+        ctx.take_gradient = lambda: call.gradients.pop(index)
+        return paddle.zeros([1], "float32")
+
+    @staticmethod
+    def backward(ctx: Any, _link: Tensor) -> object:
+        return ctx.take_gradient()
+
+
 class _AllChunks(paddle.autograd.PyLayer):  # type: ignore[misc]
     """Stands for a chunked call in the graph. It gets tensors from functions, or they would count as its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, call: _ChunkedCall, get_inputs: Call, take_result: Call, *variables: Tensor) -> object:
+    def forward(ctx: Any, call: _ChunkedCall, get_inputs: Call, take_result: Call, _link: Tensor) -> object:
         ctx.call = call
         ctx.save_for_backward(*(tensor.detach() for tensor in get_inputs()))
         return take_result()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> object:
-        return tuple(ctx.call.gradients(ctx.saved_tensor(), gradient))
+        with contextlib.ExitStack() as on_failure:  # after which Paddle would keep both arguments for ever
+            on_failure.callback(ctx.save_for_backward)
+            on_failure.callback(EmptiedTensor, gradient)
+            ctx.call.backward(ctx.saved_tensor(), gradient)
+            on_failure.pop_all()
+        return paddle.zeros([1], "float32")

@@ -1,5 +1,6 @@
 """The lever `block_chunk_size`."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -71,7 +72,11 @@ class ChunkedBlocksLever(Lever):
 
     def applied(self, value: int, target: Target) -> Context:
         from paddle_trainer.levers.chunked_blocks.blocks import BlockChunking, BlockChunks
+        from paddle_trainer.levers.known_code.provenance import may_keep_its_graph
 
+        if target.trainer and may_keep_its_graph(target.trainer):
+            target.warn("block_chunk_size leaves the blocks whole: your step mentions retain_graph or create_graph.")
+            return contextlib.nullcontext()
         return BlockChunking(target.model, BlockChunks(value), target.warn).applied()
 
     def saving(self, value: int, work: Workload, memory: StepMemory) -> Saving:
