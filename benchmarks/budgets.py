@@ -1,11 +1,14 @@
 """Checks `memory_budget` on a device that holds just the budget. From the repository's root:
 
-    python -m benchmarks.budgets [holds] [fastest] [--first SEED] [--count N]
+    python -m benchmarks.budgets [holds] [fastest] [--first SEED] [--count N] [--first-timed SEED]
 
 `holds` trains seeded random workloads on devices of random sizes. Seeds below 4000 served to develop the margin, so
-those that it runs by default did not. `fastest` times every choice that fits, and compares the best with the pick.
+those that it runs by default did not. `fastest` times the mixes of all levers that fit ten such workloads, and
+compares the best with the pick. Seeds below 7000 served to develop the prices.
 """
 
+import gc
+import heapq
 import itertools
 import logging
 import math
@@ -19,8 +22,11 @@ from typing import NamedTuple
 import paddle
 
 from benchmarks.runners import open_runners, parser_of
+from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.device_errors import CachingOff
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Fit
 from paddle_trainer.planning.planner import Planner
@@ -219,83 +225,141 @@ def holds(run, options):
     return not failures and min(shares, default=1) >= LEAST_SHARE
 
 
-TIMED = (
-    Workload(width=48, layers=3, words=300, batch=4, length=96, share=0.45),
-    Workload(width=16, layers=2, words=4000, batch=4, length=96, share=0.4),
-    Workload(width=32, layers=3, words=2000, batch=1, length=256, share=0.5),
-    Workload(family="BERT", width=48, layers=3, batch=8, length=48, share=0.3),
-    Workload(family="GPT", width=32, layers=2, words=2000, batch=2, length=160, share=0.35),
-)
+JOBS, JOBS_WITHIN, WITHIN = 10, 9, 1.1
 ROUNDS = 3
-IN_THE_RUNNING = 1.4  # times the least time of a first try
+IN_THE_RUNNING = 1.25  # times the least time of a first try
+ROOMY = 1 << 30
+STEADY = {"is_mixed": False, "accumulation": 1, "evaluation": "none", "has_slow_loader": False, "is_traced": False}
 
 
-def pick(workload):
-    device.set_device_capacity(workload.capacity)
-    return workload.trainer().plan_memory().fit("100%")
+class Timing(NamedTuple):
+    passes: float  # seconds of this thread
+    update: float
+    fits: bool
+
+
+def time_mix(workload, choice, *, is_cached=True, steps=2):
+    """Only offloading needs the small device. Any other mix counts as fitting if its tensors do, whatever its gaps."""
+    counters, marks, timings = paddle.base.libpaddle, [], []
+    caching_off = CachingOff(get_recorder())
+
+    def begin(state, **_):
+        if state.global_step and is_cached:
+            caching_off.stop()
+        counters.device_memory_stat_reset_peak_value("Allocated", 0)
+        marks[:] = [time.thread_time()]
+
+    def end(*_, **__):
+        fits = counters.device_memory_stat_peak_value("Allocated", 0) <= workload.capacity
+        timings.append(Timing(marks[1] - marks[0], time.thread_time() - marks[1], fits))
+
+    gc.collect()
+    device.set_device_capacity(ROOMY)
+    caching_off.start()  # so that what the first step makes and keeps leaves no gaps
+    trainer = workload.trainer(max_steps=1 + steps, **choice)
+    events = {"on_step_begin": begin, "on_optimizer_begin": lambda *_, **__: marks.append(time.thread_time())}
+    trainer.add_callback(callback(**events, on_step_end=end))
+    if choice.offload_activations:
+        device.set_device_capacity(workload.capacity)
+    try:
+        trainer.train()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        paddle.set_grad_enabled(True)
+        return Timing(math.inf, 0, fits=False)
+    finally:
+        caching_off.stop()
+    return min(timings[1:])  # the first has checks of its own
+
+
+def one_step_further(workload, choice):
+    """Yield the mixes that differ from this one by the next value of one lever."""
+    rows = choice.micro_batch_size
+    tokens = rows * workload.length
+    ladders = {
+        "micro_batch_size": sorted({math.ceil(workload.batch / n) for n in range(1, workload.batch + 1)}, reverse=True),
+        "loss_chunk_size": [size for size in (512, 256, 128, 64, 32, 16) if size < 2 * tokens],
+        "recompute_layers": range(1, workload.layers + 1),
+        "block_chunk_size": [],
+        "offload_activations": [True],
+        "offload_optimizer_state": [],
+    }
+    if workload.family == "BERT":
+        del ladders["loss_chunk_size"]
+    for lever in LEVERS:
+        in_use = lever.lightness(choice.get(lever.setting))
+        further = [value for value in ladders.get(lever.setting, ()) if lever.lightness(value) > in_use]
+        if further:
+            yield choice.with_values(**{lever.setting: further[0]})
 
 
 def time_all(workload, picked):
-    """Each choice whose tensors fit the device, with the least CPU time of its forward and backward.
+    """Return the time of the pick and of each rival that fits, as multiples of the plain step's.
 
-    That leaves no room for gaps, so it takes in every choice that could fit. They take turns in one process.
+    No forecast has a part in finding the rivals. A lever only adds work, so a mix is taken further unless it fits, or
+    is already slower than one that does. Those that come close then take turns with the pick.
     """
-    counters = paddle.base.libpaddle
-    first = workload.trainer(max_steps=1)
-    first.train()  # which makes the gradients and the optimizer's state
+    gc.freeze()
+    plain = Choice(micro_batch_size=workload.batch)
+    plain_update = time_mix(workload, plain).update
 
-    def measure(choice):
-        """Inside `train`: elsewhere a step cannot be redone, so its micro-batches take an extra forward pass."""
-        started, steps = [], []
+    def seconds(choice, timing):
+        if choice.offload_optimizer_state:
+            return timing.passes + max(timing.update - plain_update, 0)
+        return timing.passes
 
-        def begin(*_, **__):
-            counters.device_memory_stat_reset_peak_value("Allocated", 0)
-            started.append(time.thread_time())
+    def time_pick():
+        return seconds(picked.choice, time_mix(workload, picked.choice, is_cached=picked.is_cached))
 
-        def end(*_, **__):
-            steps.append((time.thread_time() - started[-1], counters.device_memory_stat_peak_value("Allocated", 0)))
+    best, fitting, seen = time_pick(), {}, {plain}
+    queue = [(0, 0, plain)]
+    while queue and queue[0][0] < best:
+        choice = heapq.heappop(queue)[-1]
+        timing = time_mix(workload, choice, steps=1 + bool(choice.offload_activations))
+        taken = seconds(choice, timing)
+        if timing.fits:
+            fitting[choice], best = taken, min(best, taken)
+        elif not choice.offload_activations:
+            for further in set(one_step_further(workload, choice)) - seen:
+                seen.add(further)
+                heapq.heappush(queue, (taken, len(seen), further))
+    finalists = sorted((each for each in fitting if fitting[each] <= IN_THE_RUNNING * best), key=fitting.get)[:4]
+    rounds = []
+    for _ in range(ROUNDS):
+        timings = {choice: time_mix(workload, choice) for choice in (plain, *finalists)}
+        rounds.append({choice: seconds(choice, timing) for choice, timing in timings.items()} | {None: time_pick()})
+    least = {choice: min(each[choice] for each in rounds) for choice in rounds[0]}
+    plain_time = least.pop(plain)
+    return least.pop(None) / plain_time, {choice: taken / plain_time for choice, taken in least.items()}, len(seen)
 
-        stack.Trainer(
-            model=first.model,
-            args=stack.arguments("output", per_device_train_batch_size=workload.batch, **choice),
-            train_dataset=first.train_dataset,
-            data_collator=models.collate,
-            optimizers=(first.optimizer, first.lr_scheduler),
-            callbacks=[callback(on_step_begin=begin, on_optimizer_begin=end)],
-        ).train()
-        return min(steps[1:])  # the first has checks of its own
 
-    sizes = sorted({math.ceil(workload.batch / parts) for parts in range(1, workload.batch + 1)}, reverse=True)
-    chunks = [None] if workload.family == "BERT" else [None, 16, 32, 64, 128, 256, 512]
-    plain, seconds = Choice(micro_batch_size=workload.batch), {}
-    for size, chunk in itertools.product(sizes, chunks):
-        if chunk and chunk >= 2 * size * workload.length:  # the one before it held all tokens already
+def jobs_that_need_a_lever(run, first_seed):
+    """Yield each with its pick, which has finished a run on the small device."""
+    for seed in itertools.count(first_seed):
+        workload = replace(Workload.draw(seed), only_rows=False, **STEADY)
+        if not run(time_mix, workload, Choice(), steps=1).fits:
+            yield seed, workload, run(train_on_budget, workload)
+
+
+def fastest(run, options):
+    print(f"\nThe pick against the mixes that fit, in times of the plain step. Target: {JOBS_WITHIN} within 10%.")
+    within = 0
+    for seed, workload, outcome in itertools.islice(jobs_that_need_a_lever(run, options.first_timed), JOBS):
+        print(f"  {seed} {workload} on {format_bytes(workload.capacity)}")
+        if isinstance(outcome, str) or not (outcome.has_finished and outcome.fit):
+            print(f"       NO PICK THAT FINISHED: {outcome}")
             continue
-        for count in range(workload.layers + 1):
-            choice = Choice(micro_batch_size=size, loss_chunk_size=chunk, recompute_layers=count)
-            taken, peak = measure(choice)
-            if peak <= workload.capacity:
-                seconds[choice] = taken
-                break  # to recompute more only adds work
-    close = [choice for choice, taken in seconds.items() if taken <= IN_THE_RUNNING * min(seconds.values())]
-    finalists = dict.fromkeys((plain, picked, *close))
-    rounds = [{choice: measure(choice)[0] for choice in finalists} for _ in range(ROUNDS)]
-    least = {choice: min(each[choice] for each in rounds) for choice in finalists}
-    return {choice: least.get(choice, seconds.get(choice)) / least[plain] for choice in (picked, *seconds)}
-
-
-def fastest(run, _options):
-    print("\nThe pick against every choice that fits, in times of the plain step. Target: within 10% of the fastest.")
-    worst = 0
-    for workload in TIMED:
-        fit = run(pick, workload)
-        times = run(time_all, workload, fit.choice)
-        best = min(times, key=times.get)
-        worst = max(worst, times[fit.choice] / times[best] - 1)
-        print(f"  {workload} on {format_bytes(workload.capacity)}: {times[fit.choice] / times[best] - 1:+.1%}")
-        print(f"       picked {fit.choice}: forecast {fit.slowdown:.2f}, measured {times[fit.choice]:.2f}")
-        print(f"       fastest of {len(times)}: {best}, {times[best]:.2f}", flush=True)
-    return worst <= 0.1
+        fit = outcome.fit
+        taken, rivals, count = run(time_all, workload, fit)
+        best = min(rivals, key=rivals.get, default=fit.choice)
+        behind = taken / min(rivals.get(best, taken), taken)
+        within += behind <= WITHIN
+        cache = "" if fit.is_cached else ", no cache"
+        print(f"       {behind - 1:+.1%} picked {fit.choice}{cache}: forecast {fit.slowdown:.2f}, measured {taken:.2f}")
+        print(f"       fastest of {count}: {best}, {rivals.get(best, taken):.2f}", flush=True)
+    print(f"{within} of {JOBS} are within 10%.")
+    return within >= JOBS_WITHIN
 
 
 PARTS = {"holds": holds, "fastest": fastest}
@@ -305,6 +369,7 @@ def main():
     parser = parser_of(__doc__, PARTS)
     parser.add_argument("--first", type=int, default=4000, metavar="SEED")
     parser.add_argument("--count", type=int, default=50, metavar="N", help="of workloads that the budget accepts")
+    parser.add_argument("--first-timed", type=int, default=7000, metavar="SEED")
     options = parser.parse_args()
     with open_runners([device.NAME]) as runners:
         results = [part(runners[device.NAME], options) for part in options.parts]

@@ -16,7 +16,7 @@ from rich.console import Console
 
 from paddle_trainer.commands import BAD_INPUT, CommandError
 from paddle_trainer.installation import BrokenStackError
-from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.choice import MOVING, Choice
 from paddle_trainer.log import FeatureOffError
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.config import ConfigError, load, read_config
@@ -29,6 +29,7 @@ _Answer = dict[str, Any]  # as `--json` prints it
 _DOES_NOT_FIT = 1
 _LARGEST_COUNT = 1 << 24
 _MOST_GPUS = 1 << 16
+_OFFLOADED = {"optimizer": "optimizer state", "activations": "activations, roughly"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recompute", action="store_true", help="upstream's gradient checkpointing, of every layer")
     for lever in forecast_levers():
         add(_flag(lever.setting), metavar="N", type=_count, help=f"as {lever.setting} does")
+    for setting in MOVING:
+        add(_flag(setting), action="store_true", help=f"as {setting} does")
     add = parser.add_argument_group("layout (with --budget and --cards alone, it lists those that fit)").add_argument
     add("--cards", metavar="N", type=_gpu_count, help="in all (default: as few as the layout takes)")
     add("--sharding", choices=STAGES)
@@ -116,7 +119,7 @@ def _budget(text: str) -> str:
 
 def _read_job(options: argparse.Namespace) -> Job:
     """Read the job from the flags and the file. Flags win over a file of arguments."""
-    lever_settings = [lever.setting for lever in forecast_levers()]
+    lever_settings = [*(lever.setting for lever in forecast_levers()), *MOVING]
     names = {*lever_settings, *(field.name for field in dataclasses.fields(Job))} - {"config"}
     settings = {name: value for name, value in vars(options).items() if name in names and value}
     path = options.config.expanduser()
@@ -148,6 +151,10 @@ def _notes_on_idle_flags(options: argparse.Namespace, job: Job) -> Iterator[str]
         yield "--accumulation changes the peak only in a pipeline and under sharding stage3."
     if (job.choice.micro_batch_size or 0) >= job.batch_size:
         yield "micro_batch_size changes nothing: it holds the whole batch."
+    if (job.choice.block_chunk_size or 0) >= (job.choice.micro_batch_size or job.batch_size) * job.seq_len:
+        yield "block_chunk_size changes nothing: it holds all the tokens."
+    if job.choice.offload_optimizer_state and job.upstream_offload:
+        yield f"offload_optimizer_state changes nothing beside {job.upstream_offload}."
     if job.recompute and job.choice.recompute_layers:
         yield "recompute_layers changes nothing: recompute takes every layer."
 
@@ -217,6 +224,8 @@ def _rows(answer: _Answer) -> list[tuple[str, str, str, str]]:
         rows.append(("Peak of tensors", peak, "an upper bound" if answer["upper_bounds"] else ""))
         rows.append(("Margin", margin, ""))
         rows.append(("In all", peak + margin, ""))
+    for part, size in answer["offloaded"].items():
+        rows.append(("Offloaded", size, f"of {_OFFLOADED[part]}"))
     return [(name, format_bytes(size), "", source) for name, size, source in rows]
 
 
@@ -239,6 +248,8 @@ def _offers(title: str, *offers: _Answer | None) -> list[str]:
     for offer in filter(None, offers):
         needed = format_bytes(offer["peak_bytes"] + offer["margin_bytes"])
         lines.append(f"{needed:>12}  {json.dumps(offer['arguments'])}")
+        if offer["offloaded"]:
+            lines.append(f"{format_bytes(sum(offer['offloaded'].values())):>12}  more is offloaded")
     if not lines:
         return []
     return [title, *lines]

@@ -8,6 +8,9 @@ from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Value
 from paddle_trainer.levers.pricing import Workload
 
+# These move bytes and change no operator. So they need no probes, and what they save is calculated.
+OFFLOAD_ACTIVATIONS, OFFLOAD_STATE = MOVING = ("offload_activations", "offload_optimizer_state")
+
 
 class Choice(Mapping[str, int]):
     """The levers that are on, as a mapping from each one's setting to its value. It never changes.
@@ -34,6 +37,9 @@ class Choice(Mapping[str, int]):
 
     def in_whole_batches(self) -> "Choice":
         return self.with_values(micro_batch_size=None)
+
+    def without_moving(self) -> "Choice":
+        return self.with_values(**dict.fromkeys(MOVING))
 
     def levers(self) -> list[Lever]:
         """List the levers that are on."""
@@ -77,10 +83,10 @@ Candidates = Mapping[str, Sequence[Value]]  # by setting, from the fastest to th
 
 
 def candidates_for(work: Workload, asked: Mapping[str, Value]) -> Candidates:
-    """List what a forecast may pick for each lever. The values of one that the user has set start with theirs."""
+    """List what may be picked for each lever that probes show. Those of one that the user has set start with theirs."""
     candidates = {}
     for lever in LEVERS:
-        if lever.is_forecast:
+        if lever.is_forecast and lever.setting not in MOVING:
             candidates[lever.setting] = _values_from(asked.get(lever.setting), lever, work)
     return candidates
 

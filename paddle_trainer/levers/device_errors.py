@@ -76,6 +76,20 @@ class CachingOff:
             self._printing.close()
 
     @classmethod
+    @contextlib.contextmanager
+    def paused(cls) -> Iterator[None]:
+        """Let the allocator cache inside, whoever has turned that off."""
+        started = list(cls._started)
+        cls.stop_all()
+
+        def start_again() -> None:
+            for each in started:
+                each.start()
+
+        with followed_by(start_again):
+            yield
+
+    @classmethod
     def stop_all(cls) -> None:
         for each in list(cls._started):
             each.stop()

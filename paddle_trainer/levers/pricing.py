@@ -83,6 +83,10 @@ class Effort(NamedTuple):
     operators: float = 0
     bytes_written: float = 0
     multiplications: float = 0
+    bytes_moved: float = 0  # off the device and back
+
+    def times(self, count: float) -> "Effort":
+        return Effort(*(part * count for part in self))
 
     def plus(self, other: "Effort") -> "Effort":
         return Effort(*(own + added for own, added in zip(self, other, strict=True)))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers.chunked_blocks.blocks import block_config
 from paddle_trainer.levers.chunked_loss.head import find_head
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.recompute.blocks import repeated_blocks
@@ -28,6 +29,7 @@ def workload_of(model: PaddleLayer, layout: Layout | None = None, *, can_chunk: 
         blocks=list(blocks),
         words=words,
         can_chunk=can_chunk,
+        config=block_config(model),
     )
     return Workload(
         model=described,

@@ -2,6 +2,8 @@
 
 import textwrap
 
+from paddle_trainer.layout import SHARDING_OFFLOAD, Layout
+
 
 class PlanningError(RuntimeError):
     """No forecast can be made or trusted, or training cannot fit its budget. The message says why."""
@@ -9,6 +11,13 @@ class PlanningError(RuntimeError):
 
 class ProbeTooLargeError(PlanningError):
     """Even a probe ran out of memory."""
+
+
+def unsupported_mode(layout: Layout) -> str | None:
+    """Name what rules a forecast out, in words that follow "with"."""
+    if layout.upstream_offload == SHARDING_OFFLOAD:
+        return "an offloaded optimizer that updates on the host"
+    return layout.planning_refusal
 
 
 def in_brief(error: BaseException) -> str:

@@ -41,8 +41,14 @@ class Arena:
         """Note that a pass has run. Memory `will_grow` if the optimizer has yet to make its state."""
         self._has_run_a_pass = True
         if will_grow:
+            self.do_without()
+
+    def do_without(self) -> None:
+        """Give up the cache until the next `lay_out`. A pass then has no gaps."""
+        if not self._uncached.is_started:
             self._stop_caching()
-            self._laid_out = None
+        self._laid_out = None
+        self.is_whole = True
 
     def lay_out(self, chunks: CacheLayout | None) -> None:
         """Reserve the chunks, unless they are still as they were left. They are None if there is no forecast."""

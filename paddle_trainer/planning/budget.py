@@ -6,9 +6,10 @@ The ceiling holds without a forecast. There is none where probes would run the u
 import contextlib
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from paddle_trainer.analysis.wording import count_of
-from paddle_trainer.arguments import option
+from paddle_trainer.arguments import option, outer_settings
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import accumulate_in_place
 from paddle_trainer.compat.errors import is_out_of_memory
@@ -18,7 +19,7 @@ from paddle_trainer.fitting.controller import LeverController, Promise
 from paddle_trainer.fitting.ranks import Ranks
 from paddle_trainer.host.resident import trim_heap
 from paddle_trainer.layout import Layout
-from paddle_trainer.levers.choice import Choice, asked_values
+from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice, asked_values
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_known_code
@@ -26,17 +27,17 @@ from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
-from paddle_trainer.planning import PlanningError
+from paddle_trainer.planning import PlanningError, unsupported_mode
 from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.planning.arena import Arena
-from paddle_trainer.planning.chooser import PACKED, Fit, ways_to_hold_less
+from paddle_trainer.planning.chooser import PACKED, Fit, NothingFitsError, rounded_up, ways_to_hold_less
 from paddle_trainer.planning.failures import failures_as
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
 from paddle_trainer.planning.margin import Room, measure_room
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.planner import Planner
 from paddle_trainer.planning.samples import item_bytes, sequence_length
-from paddle_trainer.planning.steady import steady_without_probes
+from paddle_trainer.planning.steady import Steady, can_offload_state, steady_without_probes
 from paddle_trainer.protocols import Batch, Call, UpstreamTrainer
 from paddle_trainer.units import format_bytes
 
@@ -98,14 +99,19 @@ class TrainerBudget:
     def _deciding_arguments(self) -> tuple[object, ...]:
         args = self._trainer.args
         sizes = args.per_device_train_batch_size, args.per_device_eval_batch_size, args.gradient_accumulation_steps
-        return option(args, "memory_budget"), asked_values(args), *sizes
+        return _budgets(self._trainer), asked_values(args), *sizes
+
+
+def _budgets(trainer: UpstreamTrainer) -> list[str]:
+    """List the trainer's own budget, and those of the `MemoryBudget` blocks that it is in."""
+    own = option(trainer.args, "memory_budget")
+    if own is None:
+        return []
+    return [own, *outer_settings.budgets]
 
 
 def _limit(trainer: UpstreamTrainer, room: Room) -> float:
-    limit = math.inf
-    budget = option(trainer.args, "memory_budget")
-    if budget is not None:
-        limit = room.resolve(budget)
+    limit: float = min(map(room.resolve, _budgets(trainer)), default=math.inf)
     if room.available is not None:
         limit = min(limit, room.available)
     return limit
@@ -136,8 +142,9 @@ class _BudgetedRun:
         self._limit = int(_limit(trainer, room))
         self._parameters = trainer.model.parameters()
         self._why_no_pick: str | None = None
+        self._least: str | None = None  # the budget that would do, if nothing fits by the forecast
         self._first_step: int | None = None
-        asked = room.resolve(option(trainer.args, "memory_budget"))
+        asked = min(map(room.resolve, _budgets(trainer)))
         if self._limit < asked:
             sizes = format_bytes(asked), format_bytes(self._limit), room.device
             logger.warning("memory_budget is %s, but only %s is available on %s. Keeping to that.", *sizes)
@@ -155,20 +162,20 @@ class _BudgetedRun:
         is_first_batch = self._first_step is None
         if is_first_batch:
             self._first_step = self._trainer.state.global_step
-            self._make_pick(controller, batch)
+            with _stopping_all_ranks(), self._explaining(batch):
+                self._make_pick(controller, batch)
         promised = self._follow_pick(controller, batch, is_new=is_first_batch)
         if self._arena:
-            self._arena.lay_out(self.pick.cache_layout if self.pick and promised else None)
+            if self.pick and promised and not self.pick.fit.is_cached:
+                self._arena.do_without()
+            else:
+                self._arena.lay_out(self.pick.cache_layout if self.pick and promised else None)
             accumulate_in_place(self._parameters)  # or the gradients would move into a large chunk, and split it
             if not self._arena.is_whole:
                 promised = 0
         controller.promise = Promise(controller.choice, promised)
-        try:
+        with self._explaining(batch):
             yield
-        except Exception as error:
-            if is_out_of_memory(error):
-                self._explain(error, batch)
-            raise
         if is_first_batch:
             with _stopping_all_ranks():
                 self._refuse_steady_state(has_gradients=True)
@@ -192,12 +199,30 @@ class _BudgetedRun:
             controller.record("budget", batch)
 
     def _probe(self, controller: LeverController, batch: Batch) -> None:
+        lightest = None
         try:  # If a failure is the job's own, its first pass will raise it again.
             with failures_as(PlanningError, "No forecast ({})."), controller.cap.holding(offloads=False, trains=True):
-                self.pick = Pick(self._trainer, batch, self._limit)
+                planner = Planner(self._trainer, batch)
+                self.pick = Pick(self._trainer, planner, self._limit)
+        except NothingFitsError as error:
+            self._why_no_pick, self._least, lightest = str(error), rounded_up(error.least.bytes), error.least.choice
         except PlanningError as error:
             self._why_no_pick = str(error)
         controller.close()  # the probes have loaded libraries, which take room
+        if lightest is not None:
+            self._try_lightest(controller, planner, lightest)
+
+    def _try_lightest(self, controller: LeverController, planner: Planner, lightest: Choice) -> None:
+        """Raise if even the lightest pass runs out of memory. No retry would then help, whatever the forecast says."""
+        start = controller.start
+        controller.start_from(lightest.with_values(offload_optimizer_state=start.offload_optimizer_state))
+        try:
+            planner.run_one_part(lightest, controller.applied)
+        except Exception as error:
+            if is_out_of_memory(error) or not any(lever.is_refusal(error) for lever in lightest.levers()):
+                raise
+        controller.start_from(start)
+        controller.close()
 
     def _against_probes(self, controller: LeverController) -> str | None:
         layout = Layout.of_trainer(self._trainer)
@@ -233,6 +258,15 @@ class _BudgetedRun:
             return 0
         return pick.promise(batch)
 
+    @contextlib.contextmanager
+    def _explaining(self, batch: Batch) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._explain(error, batch)
+            raise
+
     def _explain(self, error: Exception, batch: Batch) -> None:
         if self._is_first_step:
             self._refuse_steady_state(has_gradients=False)
@@ -242,26 +276,44 @@ class _BudgetedRun:
             error.args = (f"{error} {PACKED}",)
 
     def _refuse_steady_state(self, *, has_gradients: bool) -> None:
-        """Raise if what stays between steps cannot fit. That is known before the optimizer makes its state."""
-        layout, room = Layout.of_trainer(self._trainer), self._room
-        if layout.planning_refusal or not self._has_librarys_optimizer:
+        """Raise if what must stay between steps cannot fit. That is known before the optimizer makes its state."""
+        trainer, room = self._trainer, self._room
+        layout = Layout.of_trainer(trainer)
+        if unsupported_mode(layout) or not self._has_librarys_optimizer:
             return
+        count = partial(steady_without_probes, trainer, has_gradients=has_gradients)
         try:
-            steady = steady_without_probes(self._trainer, has_gradients=has_gradients)
+            steady = count(offloads=False)
+            offloaded = count(offloads=True) if can_offload_state(trainer) else None
         except PlanningError:  # the optimizer does not tell
             return
-        if steady.total + room.overhead <= self._limit:
+        if offloaded and option(trainer.args, OFFLOAD_STATE) is not False:
+            steady = offloaded
+        sizes = _lasting_sizes(steady, layout)
+        needed = sum(sizes.values()) + room.overhead
+        if needed <= self._limit:
             return
-        sizes = {"weights": steady.parameters, "gradients": steady.gradients, "optimizer state": steady.optimizer}
         parts = [f"{name} {format_bytes(size)}" for name, size in sizes.items() if size]
         if room.overhead:
             parts.append(f"{format_bytes(room.overhead)} {room.overhead_is}")
-        remedies = ["a larger budget", *ways_to_hold_less(steady, layout)]
-        raise PlanningError(
-            f"memory_budget is {format_bytes(self._limit)}, but training needs "
-            f"{format_bytes(steady.total + room.overhead)} before any batch: {', '.join(parts)}. No smaller pass "
-            f"can help. What would: {'; '.join(remedies)}."
-        )
+        on_host = ", with the optimizer's state on the host" if steady is offloaded else ""
+        remedies = ["a larger budget", *ways_to_hold_less(steady, layout, offloaded)]
+        sentences = [
+            f"memory_budget is {format_bytes(self._limit)}, but training needs {format_bytes(needed)} before any "
+            f"batch{on_host}: {', '.join(parts)}. No smaller pass can help. What would: {'; '.join(remedies)}."
+        ]
+        if self._least:
+            sentences.append(f"With a batch, the least budget that would do is {self._least}.")
+        raise PlanningError(" ".join(sentences))
+
+
+def _lasting_sizes(steady: Steady, layout: Layout) -> dict[str, int]:
+    sizes = {"weights": steady.parameters, "gradients": steady.gradients}
+    if layout.offloads_optimizer and steady.state_on_host:
+        sizes[f"the update under {layout.upstream_offload}"] = steady.optimizer + steady.optimizer_scratch
+    elif not steady.state_on_host:
+        sizes["optimizer state"] = steady.optimizer
+    return sizes
 
 
 class Pick:
@@ -270,14 +322,14 @@ class Pick:
     Making one raises `PlanningError` if there is no forecast, or nothing fits by it.
     """
 
-    def __init__(self, trainer: UpstreamTrainer, first_batch: Batch, limit: int) -> None:
+    def __init__(self, trainer: UpstreamTrainer, planner: Planner, limit: int) -> None:
         self._trainer = trainer
         self._limit = limit
         self._parameters = trainer.model.parameters()
         self._frozen = self._frozen_now()
         self._too_long = math.inf  # the shortest length for which no micro-batch size was found
-        self._planner = Planner(trainer, first_batch)
-        self._adopt(self._planner.fit(limit), self._planner.forecast.shape)
+        self._planner = planner
+        self._adopt(planner.fit(limit), planner.forecast.shape)
 
     def follow(self, batch: Batch) -> bool:
         """Take fewer rows at a time if this batch is the largest so far. Return whether the choice has changed."""
@@ -300,6 +352,10 @@ class Pick:
         size = sum(math.prod(leaf.shape) * item_bytes(leaf) for leaf in leaves(batch) if isinstance(leaf, ARRAYS))
         is_larger = size > self._planner.samples.bytes_of(self._shape) or length > self._shape.length
         if is_larger or not self._is_forecast(length) or self._frozen_now() != self._frozen:
+            return 0
+        if self.fit.offload_activations:  # the cap has work to do
+            return 0
+        if length <= (self.fit.block_chunk_size or 0):  # its blocks may run whole, and keep more than a longer row's
             return 0
         recorder = get_recorder()
         # What waits on the host, as in pinned memory, has yet to be copied.
@@ -324,18 +380,22 @@ class Pick:
         text += f", for a batch of {self._shape.rows}"
         if fit.choice.in_whole_batches():
             text += f", with {fit.choice.in_whole_batches()}"
-        peak, margin = format_bytes(fit.peak), format_bytes(fit.margin)
-        return f"{text}. Forecast: {peak} of tensors, margin {margin}, {fit.slowdown:.2f} times the time."
+        tensors = f"{format_bytes(fit.peak)} of tensors"
+        if fit.offload_activations:
+            tensors += " that cannot leave"
+        elif not fit.is_cached:
+            text += ", and the allocator's cache off"
+        return f"{text}. Forecast: {tensors}, margin {format_bytes(fit.margin)}, {fit.slowdown:.2f} times the time."
 
     def _adopt(self, fit: Fit, shape: Shape) -> None:
         forecast = self._planner.forecast
         self.fit = fit
         self.choice = Choice.of(self._trainer.args).with_values(**fit.choice)  # with what no forecast shows
         self.cache_layout: CacheLayout | None = None
-        if forecast.room.can_be_laid_out:
+        if forecast.room.can_be_laid_out and fit.is_cached and not fit.offload_activations:
             self.cache_layout = self._planner.cache_layout(fit, shape)
         self._shape = shape
-        self._rise = max(forecast.timeline(fit.choice, shape).peak, forecast.steady.optimizer_scratch)
+        self._rise = max(forecast.timeline(fit.choice, shape).peak, forecast.steady_under(fit.choice).optimizer_scratch)
 
     def _frozen_now(self) -> list[bool]:
         return [parameter.stop_gradient for parameter in self._parameters]

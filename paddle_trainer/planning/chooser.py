@@ -4,14 +4,22 @@ import bisect
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Value
-from paddle_trainer.levers.choice import Candidates, Choice, candidates_for, ever_lighter_passes
+from paddle_trainer.levers.choice import (
+    OFFLOAD_ACTIVATIONS,
+    OFFLOAD_STATE,
+    Candidates,
+    Choice,
+    candidates_for,
+    ever_lighter_passes,
+)
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.forecast import Forecast, Shape
@@ -31,10 +39,11 @@ class Fit:
     """A choice that fits. Each lever's setting is an attribute too, which is None or 0 if that lever is off."""
 
     choice: Choice
-    peak: int  # of tensors
+    peak: int  # of tensors. With `offload_activations`, of those that cannot leave.
     margin: int
-    slowdown: float  # the time of forward and backward, as a multiple of the whole batch's with no lever
+    slowdown: float  # the time of forward, backward and copies, as a multiple of the whole batch's with no lever
     evaluation_rows: int | None = None  # in a micro-batch of evaluation, if that must be smaller than training's
+    is_cached: bool = True  # False if it fits only with the allocator's cache off, and so with no gaps
 
     def __getattr__(self, setting: str) -> Any:
         if setting not in [lever.setting for lever in LEVERS]:
@@ -45,6 +54,23 @@ class Fit:
 class LeastBudget(NamedTuple):
     bytes: int
     choice: Choice
+
+
+class NothingFitsError(PlanningError):
+    """No choice is forecast to fit. The message says what would help."""
+
+    least: LeastBudget  # for training
+
+
+class _Option(NamedTuple):
+    """A way to run a step."""
+
+    choice: Choice
+    is_cached: bool = True
+
+    @property
+    def only_rearranges(self) -> bool:
+        return self.is_cached and not self.choice.offload_activations
 
 
 class Chooser:
@@ -73,38 +99,45 @@ class Chooser:
         self._levers = [lever for lever in LEVERS if lever.setting in self._candidates]
         # Each value of these needs probes of its own, which are slow. So the search skips as many as it can.
         self._probed = [lever.setting for lever in self._levers if not lever.has_formula]
+        self._may_offload = asked.get(OFFLOAD_ACTIVATIONS) is not False
+        self._places_of_state = [asked.get(OFFLOAD_STATE)]
+        can_state_leave = on_all_ranks(forecast.steady_offloaded is not None)
+        if asked.get(OFFLOAD_STATE) is None and can_state_leave:
+            self._places_of_state.append(True)
         self._times: dict[Choice, int] = {}
 
     def fastest(self, limit: int) -> Fit | None:
-        """Return the fastest choice that fits. A value that the user has set is changed only if nothing else fits."""
-        untouched = Choice(**{setting: values[0] for setting, values in self._candidates.items()})
-        if self._excess(untouched, limit) <= 0:  # so a budget that is large enough changes nothing
-            return self._fit(untouched)
+        """Return the fastest choice that fits.
+
+        A value that the user has set is changed only if nothing else fits, and the state leaves only after that.
+        """
         as_asked = dict(self._candidates)
         for setting, values in self._candidates.items():
             if self._asked.get(setting) is not None:
                 as_asked[setting] = values[:1]
-        choice = self._search(as_asked, limit)
-        if choice is None and as_asked != self._candidates:
-            choice = self._search(self._candidates, limit)
-        if choice is None:
-            return None
-        return self._fit(self._heaviest_as_fast(choice, limit))
+        searches = [as_asked]
+        if as_asked != self._candidates:
+            searches.append(dict(self._candidates))
+        for state, candidates in itertools.product(self._places_of_state, searches):
+            option = self._search(candidates | {OFFLOAD_STATE: [state]}, limit)
+            if option:
+                return self._fit(self._heaviest_as_fast(option, limit), limit)
+        return None
 
     def least(self, *, with_evaluation: bool = True) -> LeastBudget:
         """Return the smallest budget that would be accepted. A lever can also raise the peak, so each is tried off."""
-        forecast = self._forecast
-        if not with_evaluation:
-            forecast = replace(forecast, evaluation=None)
         ends = {setting: [values[0], values[-1]] for setting, values in self._candidates.items()}
-        budgets = [LeastBudget(self._need(forecast, choice), choice) for choice in _combinations(ends)]
+        budgets = []
+        for choice in _combinations(ends | {OFFLOAD_STATE: self._places_of_state}):
+            for option in (self._without_gaps(choice), *self._offloading(choice)):
+                budgets.append(LeastBudget(self._need(option, with_evaluation=with_evaluation), option.choice))
         return min(budgets, key=lambda budget: budget.bytes)
 
     def refusal(self, limit: int, layout: Layout) -> str:
         """Say, after `fastest` has found nothing, what the least budget is and what else would help."""
-        forecast = self._forecast
         least = self.least()
         for_training = self.least(with_evaluation=False)
+        forecast = self._forecast_of(self._without_gaps(for_training.choice))
         peak = forecast.peak(least.choice)  # if there is no forecast at all, this raises with the reason
         subject = "one sample" if least.choice.micro_batch_size == 1 else "the batch"
         if forecast.shape.length > 1:
@@ -112,44 +145,71 @@ class Chooser:
         if least.choice.in_whole_batches():
             subject += f" with {least.choice.in_whole_batches()}"
         sentences = [
-            f"Nothing fits a budget of {format_bytes(limit)}. The least that would is {_rounded_up(least.bytes)}: "
+            f"Nothing fits a budget of {format_bytes(limit)}. The least that would is {rounded_up(least.bytes)}: "
             f"{subject} needs {format_bytes(peak)} of tensors and a margin of {format_bytes(least.bytes - peak)}."
         ]
         if self._is_packed:
             sentences.append(PACKED)
         if for_training.bytes < least.bytes:
             sentences.append(
-                f"Without evaluation, {_rounded_up(for_training.bytes)} would do. If predictions are the cause, shrink "
+                f"Without evaluation, {rounded_up(for_training.bytes)} would do. If predictions are the cause, shrink "
                 "them with preprocess_logits_for_metrics, or set eval_accumulation_steps."
             )
         if for_training.bytes > limit:
             shorter = _shorter_samples(forecast, for_training.choice, limit)
-            remedies = [*shorter, *ways_to_hold_less(forecast.steady, layout)]
+            steady = forecast.steady_under(for_training.choice)
+            remedies = [*shorter, *ways_to_hold_less(steady, layout, forecast.steady_offloaded)]
             sentences.append(f"What else would help: {'; '.join(remedies)}.")
         return " ".join(sentences)
 
-    def _search(self, candidates: Candidates, limit: int) -> Choice | None:
-        """Try choices from the fastest on. Of two that are equally fast, the lighter comes first."""
+    def _search(self, candidates: Candidates, limit: int) -> _Option | None:
+        """Try options from the fastest on. Of two that are equally fast, the lighter comes first."""
+        untouched = _Option(Choice(**{setting: values[0] for setting, values in candidates.items()}))
+        if self._excess(untouched, limit) <= 0:  # so a budget that is large enough changes nothing
+            return untouched
         starts = {}
         for setting, values in candidates.items():
             starts[setting] = [values[0]]
             if setting not in self._probed:
                 starts[setting] += reversed(values[1:])
-        order = itertools.count()
-        queue = sorted((self._time(choice), next(order), choice) for choice in _combinations(starts))
+        queue: list[tuple[int, int, _Option]] = []
+        seen: set[_Option] = set()
+
+        def add(options: Iterable[_Option]) -> None:
+            for option in options:
+                if option not in seen:
+                    seen.add(option)
+                    heapq.heappush(queue, (self._time(option, limit), len(seen), option))
+
+        add(map(_Option, _combinations(starts)))
         while queue:
-            _, _, choice = heapq.heappop(queue)
-            excess = self._excess(choice, limit)
+            _, _, option = heapq.heappop(queue)
+            excess = self._excess(option, limit)
             if excess <= 0:
-                return choice
-            for lighter in self._next_to_probe(choice, candidates, excess, limit):
-                heapq.heappush(queue, (self._time(lighter), next(order), lighter))
+                return option
+            if option.only_rearranges:
+                add([self._without_gaps(option.choice), *self._offloading(option.choice)])
+                add(map(_Option, self._next_to_probe(option.choice, candidates, excess, limit)))
         return None
+
+    def _without_gaps(self, choice: Choice) -> _Option:
+        """Turn the allocator's cache off, where that is possible."""
+        return _Option(choice, is_cached=not self._forecast.is_laid_out and not choice.offload_activations)
+
+    def _offloading(self, choice: Choice) -> list[_Option]:
+        """The cap keeps the cache where it has room for the gaps, and otherwise turns it off."""
+        if not self._may_offload:
+            return []
+        choice = choice.with_values(offload_activations=True)
+        return [_Option(choice), _Option(choice, is_cached=False)]
 
     def _next_to_probe(self, choice: Choice, candidates: Candidates, excess: int, limit: int) -> Iterator[Choice]:
         """Move each probed lever as far as it takes to lose `excess` bytes, if each of its values saves the same."""
         lightest = choice.with_values(**{setting: candidates[setting][-1] for setting in self._probed})
-        if lightest == choice or self._excess(lightest, limit) > 0:
+        if lightest == choice:
+            return
+        if self._excess(self._without_gaps(lightest), limit) > 0:
+            yield lightest  # which may yet fit with the rest offloaded
             return
         for setting in self._probed:
             values = candidates[setting]
@@ -157,61 +217,79 @@ class Chooser:
             if not further:
                 continue
             at_its_end = choice.with_values(**{setting: further[-1]})
-            saved = max(excess - self._excess(at_its_end, limit), self._activations_saved(choice, at_its_end), excess)
+            excess_at_end = self._excess(self._without_gaps(at_its_end), limit)
+            saved = max(excess - excess_at_end, self._activations_saved(choice, at_its_end), excess)
             steps = math.ceil(len(further) * excess / saved)
             yield choice.with_values(**{setting: further[steps - 1]})
 
-    def _heaviest_as_fast(self, choice: Choice, limit: int) -> Choice:
+    def _heaviest_as_fast(self, option: _Option, limit: int) -> _Option:
+        if option.choice.offload_activations:  # a heavier pass would move more
+            return option
         for lever in self._levers:
+            choice = option.choice
             if lever.setting in choice:
                 values = lever.equally_fast(choice[lever.setting], self._candidates[lever.setting])
-                heavier = [choice.with_values(**{lever.setting: value}) for value in values]
+                heavier = [option._replace(choice=choice.with_values(**{lever.setting: value})) for value in values]
                 fitting = bisect.bisect(heavier, 0, key=lambda each: self._excess(each, limit))
-                choice = [choice, *heavier][fitting]
-        return choice
+                option = [option, *heavier][fitting]
+        return option
 
-    def _fit(self, choice: Choice) -> Fit:
+    def _fit(self, option: _Option, limit: int) -> Fit:
+        choice, forecast = option.choice, self._forecast_of(option)
         slowdown = 1.0
-        if self._forecast.splits(choice) or choice.in_whole_batches():
+        if forecast.splits(choice) or choice.in_whole_batches() or not option.is_cached:
             # The plain pass may be too large even to probe.
-            times = map(self._time, [Choice(), *ever_lighter_passes(self._candidates), choice])
+            plainest = [*map(_Option, [Choice(), *ever_lighter_passes(self._candidates)]), option]
+            times = (self._time(each, limit) for each in plainest)
             plain_time = next(time for time in times if time < _NEVER)
-            slowdown = round(self._time(choice) / plain_time, 2)
-        return Fit(choice, self._forecast.peak(choice), self._forecast.margin(choice), slowdown)
+            slowdown = round(self._time(option, limit) / plain_time, 2)
+        return Fit(choice, forecast.peak(choice), forecast.margin(choice), slowdown, is_cached=option.is_cached)
 
-    def _excess(self, choice: Choice, limit: int) -> int:
-        forecast = self._forecast
+    def _forecast_of(self, option: _Option) -> Forecast:
+        return replace(self._forecast, is_cached=option.is_cached)
+
+    def _excess(self, option: _Option, limit: int) -> int:
+        forecast = self._forecast_of(option)
 
         def own_excess() -> int:
-            of_tensors = forecast.peak(choice) - limit
+            of_tensors = forecast.peak(option.choice) - limit
             if of_tensors > 0 and forecast.room.device != "cpu":
                 return of_tensors  # a lower bound will do, since a device's margin is slow to work out
-            return of_tensors + forecast.margin(choice)
+            return of_tensors + forecast.margin(option.choice)
 
         return self._agreed(own_excess, without_forecast=_NEVER)
 
-    def _need(self, forecast: Forecast, choice: Choice) -> int:
+    def _need(self, option: _Option, *, with_evaluation: bool) -> int:
+        choice, forecast = option.choice, self._forecast_of(option)
+        if not with_evaluation:
+            forecast = replace(forecast, evaluation=None)
         return self._agreed(lambda: forecast.peak(choice) + forecast.margin(choice), without_forecast=_NEVER)
 
     def _activations_saved(self, choice: Choice, lighter: Choice) -> int:
         timeline = self._forecast.timeline
         return self._agreed(lambda: timeline(choice).activations - timeline(lighter).activations, without_forecast=0)
 
-    def _time(self, choice: Choice) -> int:
-        if choice not in self._times:
-            self._times[choice] = self._forecast_time(choice)
-        return self._times[choice]
+    def _time(self, option: _Option, limit: int) -> int:
+        if not option.only_rearranges:  # its choice has been probed by now
+            return self._priced(option, limit)
+        if option.choice not in self._times:
+            self._times[option.choice] = self._time_from_the_ends(option.choice, limit)
+        return self._times[option.choice]
 
-    def _forecast_time(self, choice: Choice) -> int:
+    def _time_from_the_ends(self, choice: Choice, limit: int) -> int:
         """Only the ends of a probed lever's range are probed. Each value in between adds the same."""
         for setting in self._probed:
             values = self._candidates[setting]
             place = _place_of(choice.get(setting), values)
             if 0 < place < len(values) - 1:
-                fastest = self._time(choice.with_values(**{setting: values[0]}))
-                slowest = self._time(choice.with_values(**{setting: values[-1]}))
+                fastest = self._time(_Option(choice.with_values(**{setting: values[0]})), limit)
+                slowest = self._time(_Option(choice.with_values(**{setting: values[-1]})), limit)
                 return fastest + (slowest - fastest) * place // (len(values) - 1)
-        return self._agreed(lambda: self._pace.nanoseconds(self._forecast, choice), without_forecast=_NEVER)
+        return self._priced(_Option(choice), limit)
+
+    def _priced(self, option: _Option, limit: int) -> int:
+        price = partial(self._pace.nanoseconds, self._forecast_of(option), option.choice, limit)
+        return self._agreed(price, without_forecast=_NEVER)
 
     def _agreed(self, figure: Callable[[], int], *, without_forecast: int) -> int:
         try:
@@ -244,12 +322,15 @@ def _shorter_samples(forecast: Forecast, choice: Choice, limit: int) -> Iterator
             yield f"shorter samples, of at most {longest} tokens, fit"
 
 
-def ways_to_hold_less(steady: Steady, layout: Layout) -> Iterator[str]:
-    """Name what would shrink the tensors that stay between steps, which no lever can."""
+def ways_to_hold_less(steady: Steady, layout: Layout, offloaded: Steady | None) -> Iterator[str]:
+    """Name what would shrink the tensors that stay between steps. `offloaded` has the state on the host."""
+    if offloaded and offloaded.state_on_host > steady.state_on_host:
+        yield f"offload_optimizer_state=True frees {format_bytes(steady.optimizer - offloaded.optimizer)}"
     for_training = steady.gradients + steady.optimizer
     if for_training > steady.parameters / 10:
-        yield f"LoRA or frozen layers free up to {format_bytes(for_training)} of gradients and optimizer state"
-    if steady.optimizer and (layout.may_shard or layout.world_size == 1):
+        what = "gradients" if steady.state_on_host else "gradients and optimizer state"
+        yield f"LoRA or frozen layers free up to {format_bytes(for_training)} of {what}"
+    if steady.optimizer and not steady.state_on_host and (layout.may_shard or layout.world_size == 1):
         cards = max(layout.data_degree, 2)
         freed = format_bytes(steady.optimizer - steady.optimizer // cards)
         yield f'sharding="stage1" over {cards} GPUs frees up to {freed} of optimizer state on each'
@@ -257,7 +338,7 @@ def ways_to_hold_less(steady: Steady, layout: Layout) -> Iterator[str]:
         yield '16-bit weights (bf16=True, fp16_opt_level="O2") shrink the weights, gradients and activations'
 
 
-def _rounded_up(size: int) -> str:
+def rounded_up(size: int) -> str:
     """Format a size so that, given as a budget, the text is not less than it."""
     raised = (format_bytes(size + size * step // 1000) for step in itertools.count())
     return next(text for text in raised if parse_budget(text).of(0) >= size)

@@ -41,7 +41,7 @@ def levers_in_evaluation(trainer: UpstreamTrainer, choice: Choice) -> Choice:
     """Return the part of a choice that changes the operators of evaluation. Equal `probe_kind`s of it share probes."""
     needs_logits = not _is_loss_only(trainer)
     idle = [lever.setting for lever in choice.levers() if not lever.has_effect(trains=False, needs_logits=needs_logits)]
-    return choice.with_values(**dict.fromkeys(idle)).in_whole_batches()
+    return choice.with_values(**dict.fromkeys(idle)).in_whole_batches().without_moving()
 
 
 def forecast_evaluation(trainer: UpstreamTrainer, step: ProbeStep, choice: Choice) -> list["EvaluationForecast"]:

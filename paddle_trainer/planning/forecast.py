@@ -16,7 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.offload.lever import BESIDE_A_CACHE, SPARE, TEMPORARIES
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocator import CacheLayout, Requests, aligned, largest_of, reserved_by
 from paddle_trainer.planning.formula import Dimensions, Formula
@@ -27,6 +29,9 @@ from paddle_trainer.trace.records import Breakdown
 TOLERANCE = 0.02  # formulas that miss a probe by a larger share are not trusted
 TILE = 128  # flash attention rounds lengths up to a multiple of this
 PLAIN = Choice()
+BLOCK_CHUNK = "block_chunk_size"
+# Dimensions of a pass whose blocks run in chunks. A collator may make several rows of one sample.
+CHUNK_POSITIONS, CHUNK_SHARE, ROWS_OF_A_SAMPLE = "chunk's positions", "chunk's share", "rows of a sample"
 _MOST_ROWS = 1 << 40
 _SHORTER_LENGTHS = (0.96, 0.9)  # a batch that is a little shorter has other proportions, and can leave larger gaps
 
@@ -62,12 +67,20 @@ class Timeline(NamedTuple):
         return max(int(self.levels[self.turn]), 0)
 
 
+class MovedActivations(NamedTuple):
+    """What leaves the device and comes back."""
+
+    tensors: int = 0
+    bytes: int = 0
+
+
 class SizedChange(NamedTuple):
     """An allocation or a free, at any size."""
 
     tensor: Hashable
     sign: int  # 1 allocates, and -1 frees
     size: Formula
+    operator: str = ""  # that allocates it, as the profiler names it
 
 
 class PassForecast:
@@ -101,6 +114,11 @@ class PassForecast:
         self._formula_numbers = np.array([formulas.setdefault(change.size, len(formulas)) for change in changes])
         self._formulas = list(formulas)
         self._signs = np.array([change.sign for change in changes])
+        grows = np.array(list(map(_grows_with_the_batch, formulas)))[self._formula_numbers]
+        self._is_activation = grows & (self._signs > 0) & (np.arange(len(changes)) < turn)
+        made = {changes[index].tensor for index in np.flatnonzero(self._is_activation)}
+        saved = made & {change.tensor for change in changes[turn:] if change.sign < 0}
+        self._is_saved = np.array([change.tensor in saved for change in changes])
 
     def under(self, lever_values: Dimensions) -> "PassForecast":
         """Return the same pass at other values of the levers that size its tensors."""
@@ -108,30 +126,72 @@ class PassForecast:
         other.dimensions = {**self.dimensions, **lever_values}
         return other
 
-    def timeline(self, shape: Shape) -> Timeline:
-        return Timeline(np.concatenate([[0], self._replay(shape).cumsum()]), self.turn)
+    def with_changes(self, changes: Sequence[SizedChange], more_dimensions: Dimensions) -> "PassForecast":
+        """Return the same pass with other formulas."""
+        dimensions = {**self.dimensions, **more_dimensions}
+        return PassForecast(
+            changes, self.turn, error=self.error, alignment=self.alignment, dimensions=dimensions, limits=self.limits
+        )
+
+    def timeline(self, shape: Shape, *, offloads: bool = False) -> Timeline:
+        """If it `offloads`, what forward makes of the batch and backward frees is there only at those two moments."""
+        sizes = self._replay(shape)
+        levels = sizes.cumsum()
+        if offloads:
+            levels = np.where(self._is_saved, 0, sizes).cumsum() + np.where(self._is_saved, np.abs(sizes), 0)
+        return Timeline(np.concatenate([[0], levels]), self.turn)
+
+    def chunk_positions(self, shape: Shape) -> int:
+        """Count the positions of a row that a block takes at a time."""
+        if BLOCK_CHUNK not in self.dimensions:
+            return shape.length
+        rows = shape.rows * self.dimensions.get(ROWS_OF_A_SAMPLE, 1)
+        rows = min(rows, self.dimensions.get("micro_batch_size", rows))
+        return min(max(int(self.dimensions[BLOCK_CHUNK] // rows), 1), shape.length)
+
+    def allocated(self, shape: Shape) -> NDArray[np.float64]:
+        """Return the size of each allocation."""
+        sizes = self._replay(shape)
+        return np.asarray(sizes[sizes > 0])
+
+    def saved(self, shape: Shape) -> NDArray[np.float64]:
+        """Return the size of each tensor that can be offloaded, the oldest first."""
+        return np.asarray(self._replay(shape)[self._is_saved & self._is_activation])
+
+    def largest_activation(self, shape: Shape) -> int:
+        return int(self._replay(shape)[self._is_activation].max(initial=0))
 
     def requests(self, shape: Shape) -> Requests:
         return list(zip(self._tensor_numbers, map(int, self._replay(shape)), strict=True))
 
     def _replay(self, shape: Shape) -> NDArray[np.float64]:
         """Return the bytes that each change adds."""
+        positions = self.chunk_positions(shape)
         dimensions = {**self.dimensions, **shape.dimensions}
+        dimensions |= {CHUNK_POSITIONS: positions, CHUNK_SHARE: positions / shape.length}
         for name, limit in self.limits.items():
             dimensions[name] = min(dimensions[name], limit.at(dimensions))
         sizes = np.array([aligned(formula.at(dimensions), self.alignment) for formula in self._formulas], float)
         return np.asarray(sizes[self._formula_numbers] * self._signs)
 
 
+def _grows_with_the_batch(size: Formula) -> bool:
+    """A chunk counts as a batch of its own. A weight's copy or gradient does not grow."""
+    of_a_batch = {*Shape(1, 1).dimensions, CHUNK_POSITIONS, *(lever.setting for lever in LEVERS)}
+    return any(of_a_batch.intersection(term.dimensions) for term in size.terms)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
     """The memory of a training step under any choice of levers.
 
-    Sizes are bytes. A question raises `PlanningError` if its answer would not be trusted.
+    Sizes are bytes. A question raises `PlanningError` if its answer would not be trusted. `offload_activations` fills
+    whatever room there is, so with it the peak is that of the tensors that cannot leave.
     """
 
     shape: Shape  # for a question that gives none
     steady: Steady
+    steady_offloaded: Steady | None = None  # with `offload_optimizer_state`, if the state can leave
     room: Room
     passes: Callable[[Choice], PassForecast]  # it is given a micro-batch size only if `splits_backbone`
     input_bytes: Callable[[Shape], int]  # of all the batches that are held
@@ -144,17 +204,18 @@ class Forecast:
     data_rows: Callable[[int], int | None] = int
     splits_backbone: bool = False  # if not, each micro-batch has a weighted loss and a backward pass of its own
     is_laid_out: bool = False  # the device's cache, as a budget does it
+    is_cached: bool = True  # if not, each tensor goes back to the device as it is freed, which leaves no gaps
     evaluation: Callable[[Choice], int] | None = None  # the room that it takes, if the margin is to cover that
 
     def peak(self, choice: Choice = PLAIN, shape: Shape | None = None) -> int:
         """Return the bytes of tensors at the peak of a steady training step."""
         shape = shape or self.shape
-        return self._steady(choice).total + self._rise(choice, shape) + self._inputs(choice, shape)
+        return self._resting(choice, shape) + self._rise(choice, shape)
 
     def breakdown(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Breakdown:
         """Return the parts of `peak`, as a trace would give them."""
         shape = shape or self.shape
-        steady = self._steady(choice)
+        steady = self.steady_under(choice)
         timeline = self.timeline(choice, shape)
         activations = timeline.activations
         if timeline.peak < steady.optimizer_scratch:  # the peak is in the optimizer's step
@@ -175,9 +236,23 @@ class Forecast:
         in_training = self._rise(choice, shape)
         highest = max(in_training, self._evaluation_rise(choice))
         gaps = 0
-        if self.room.device != "cpu":
+        if choice.offload_activations:
+            in_pass = self.timeline(choice, shape).peak + self._kept_free(choice, shape)
+            resting = self._resting(choice, shape)
+            highest = max(highest, math.ceil((resting + in_pass) / (1 - SPARE)) - resting)
+        elif self.room.device != "cpu" and self.is_cached:
             gaps = max(self._reserved(choice, shape) - highest, 0)
         return highest - in_training + self.room.margin(highest, gaps)
+
+    def offloaded(self, choice: Choice, limit: int, shape: Shape | None = None) -> MovedActivations:
+        """Return roughly which activations leave in the fullest pass, to stay under `limit`."""
+        shape = shape or self.shape
+        one_pass, its_shape = self.highest_pass(choice, shape)
+        nearly_full = (limit - self.room.overhead - self.room.stranded) * (1 - SPARE)
+        level = self._resting(choice, shape) + one_pass.timeline(its_shape).activations
+        totals = one_pass.saved(its_shape).cumsum()
+        count = int(np.searchsorted(totals, level + self._kept_free(choice, shape) - nearly_full))
+        return MovedActivations(count, int(totals[: count + 1].max(initial=0)))
 
     def largest_batch(
         self, limit: int, choice: Choice = PLAIN, length: int | None = None, *, margin: bool = True
@@ -203,15 +278,15 @@ class Forecast:
         if self.can_resize:
             lengths += [max(int(shape.length * share), 1) for share in _SHORTER_LENGTHS]
         passes = [self.requests(choice, Shape(shape.rows, length)) for length in dict.fromkeys(lengths)]
-        between_passes = max(self._steady(choice).optimizer_scratch, self._evaluation_rise(choice))
+        between_passes = max(self.steady_under(choice).optimizer_scratch, self._evaluation_rise(choice))
         return CacheLayout.of(passes, self._inputs(choice, shape), between_passes)
 
     def timeline(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Timeline:
-        one_pass, its_shape = self._highest_pass(choice, shape or self.shape)
-        return one_pass.timeline(its_shape)
+        one_pass, its_shape = self.highest_pass(choice, shape or self.shape)
+        return one_pass.timeline(its_shape, offloads=bool(choice.offload_activations))
 
     def requests(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Requests:
-        one_pass, its_shape = self._highest_pass(choice, shape or self.shape)
+        one_pass, its_shape = self.highest_pass(choice, shape or self.shape)
         return one_pass.requests(its_shape)
 
     def batch_rows(self, data_rows: int) -> int:
@@ -227,19 +302,40 @@ class Forecast:
         shape = shape or self.shape
         return self.part(choice, shape) != shape
 
-    def _highest_pass(self, choice: Choice, shape: Shape) -> tuple[PassForecast, Shape]:
+    def steady_under(self, choice: Choice) -> Steady:
+        steady = self.steady
+        if choice.offload_optimizer_state and self.steady_offloaded:
+            steady = self.steady_offloaded
+        if self._may_split(choice):
+            return steady.reducing_after_backward()
+        return steady
+
+    def highest_pass(self, choice: Choice, shape: Shape) -> tuple[PassForecast, Shape]:
         """Return the pass in which the step peaks, and the shape that it sees."""
         if not (self.splits_backbone and self.splits(choice, shape)):
             shape = self.part(choice, shape)
             choice = choice.in_whole_batches()
         one_pass = self.passes(choice)
+        if BLOCK_CHUNK in choice and one_pass.chunk_positions(shape) == shape.length:  # such rows run whole
+            one_pass = self.passes(choice.with_values(block_chunk_size=None))
         if one_pass.error > TOLERANCE:
             raise PlanningError(doubt(one_pass.error))
         return one_pass, shape
 
+    def _resting(self, choice: Choice, shape: Shape) -> int:
+        return self.steady_under(choice).total + self._inputs(choice, shape)
+
+    def _kept_free(self, choice: Choice, shape: Shape) -> int:
+        """Return the room that the cap keeps while it offloads."""
+        one_pass, its_shape = self.highest_pass(choice, shape)
+        room = TEMPORARIES * one_pass.largest_activation(its_shape) + self.steady.largest_parameter
+        if self.room.device != "cpu" and self.is_cached:
+            return BESIDE_A_CACHE * room
+        return room
+
     def _rise(self, choice: Choice, shape: Shape) -> int:
         """Return the most that a pass, or the optimizer's step, adds to the steady memory."""
-        return max(self.timeline(choice, shape).peak, self._steady(choice).optimizer_scratch)
+        return max(self.timeline(choice, shape).peak, self.steady_under(choice).optimizer_scratch)
 
     def _evaluation_rise(self, choice: Choice) -> int:
         if self.evaluation is None:
@@ -254,11 +350,6 @@ class Forecast:
         # Left alone, the cache can lose any one chunk to a small tensor that outlives the step.
         requests = self.requests(choice, shape)
         return reserved_by(requests) + largest_of(requests)
-
-    def _steady(self, choice: Choice) -> Steady:
-        if self._may_split(choice):
-            return self.steady.reducing_after_backward()
-        return self.steady
 
     def _inputs(self, choice: Choice, shape: Shape) -> int:
         keeps_batches = self._may_split(choice)

@@ -39,10 +39,10 @@ class Formula:
 
     def at(self, dimensions: Dimensions) -> int:
         """Return the size for these values of the dimensions."""
-        size = 0.0
-        for term in self.terms:
-            size += term.coefficient * math.prod(dimensions[name] for name in term.dimensions)
-        return max(round(size), 0)
+        return max(round(self.exactly_at(dimensions)), 0)
+
+    def exactly_at(self, dimensions: Dimensions) -> float:
+        return sum(term.coefficient * math.prod(dimensions[name] for name in term.dimensions) for term in self.terms)
 
     def __add__(self, other: "Formula") -> "Formula":
         return Formula.sum_of(self.terms + other.terms)

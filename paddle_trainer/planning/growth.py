@@ -45,7 +45,8 @@ def fit_recordings(probes: Mapping[Shape, Recording]) -> PassForecast:
 
     def replay_with(formulas: Mapping[Allocation, Formula], error: float = 0) -> PassForecast:
         changes = [
-            SizedChange(change.allocation, change.sign, formulas[change.allocation]) for change in reference.changes
+            SizedChange(change.allocation, change.sign, formulas[change.allocation], change.allocation.operator)
+            for change in reference.changes
         ]
         return PassForecast(changes, reference.turn, error=error, alignment=alignment)
 

@@ -43,6 +43,8 @@ class MemoryPlan:
         self.micro_batch_size = choice.micro_batch_size if self._own.splits(choice) else None
         self.loss_chunk_size = choice.loss_chunk_size
         self.recompute_layers = choice.recompute_layers
+        self.block_chunk_size = choice.block_chunk_size
+        self.state_on_host = self._own.steady_under(choice).state_on_host  # of the optimizer's
         self.evaluation_peak = evaluation_peak
         self.notes = list(notes)
         if self.micro_batch_size:
@@ -84,7 +86,7 @@ class MemoryPlan:
         return self._forecast(recompute).largest_batch(limit, self._whole, self._length(seq_len), margin=margin)
 
     def fit(self, budget: int | str) -> Fit:
-        """Return the fastest choice of levers that fits without offloading: what `memory_budget` would pick.
+        """Return the fastest choice of levers that fits: what `memory_budget` would pick.
 
         It may run more probes. If nothing fits, `PlanningError` gives the least that would.
         """
@@ -131,6 +133,8 @@ class MemoryPlan:
             f"Margin on top: {format_bytes(margin)}",
             f"  {room.describe(margin)}",
         ]
+        if self.state_on_host:
+            lines.append(f"On the host: {format_bytes(self.state_on_host)} of optimizer state")
         if self.evaluation_peak is not None:
             lines.append(f"Evaluation during training: {format_bytes(self.evaluation_peak)} of tensors")
         for recompute in sorted(self._forecasts):

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,30 +13,47 @@ from paddle_trainer.compat.attention import MASK_ALIGNMENT
 from paddle_trainer.compat.autograd import has_gradient_hooks
 from paddle_trainer.compat.checkpointing import has_recompute
 from paddle_trainer.compat.layer_state import tree
+from paddle_trainer.compat.optimizers import innermost
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.fitting.ranks import Ranks
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
-from paddle_trainer.levers.base import Value
-from paddle_trainer.levers.choice import Choice, asked_values, candidates_for, ever_lighter_passes
+from paddle_trainer.levers.base import Context, Value
+from paddle_trainer.levers.choice import (
+    OFFLOAD_ACTIVATIONS,
+    OFFLOAD_STATE,
+    Choice,
+    asked_values,
+    candidates_for,
+    ever_lighter_passes,
+)
 from paddle_trainer.levers.chunked_loss.head import can_chunk
 from paddle_trainer.levers.known_code.provenance import obstacle_among, unknown_code
+from paddle_trainer.levers.optimizer_state.hosting import is_hosted
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.levers.workloads import workload_of
-from paddle_trainer.planning import PlanningError, ProbeTooLargeError
+from paddle_trainer.planning import PlanningError, ProbeTooLargeError, unsupported_mode
 from paddle_trainer.planning.allocator import CacheLayout
-from paddle_trainer.planning.chooser import Chooser, Fit
+from paddle_trainer.planning.chooser import Chooser, Fit, NothingFitsError
 from paddle_trainer.planning.forecast import TOLERANCE, Forecast, Shape, doubt
 from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.prober import Prober
 from paddle_trainer.planning.probes import probe_shapes
-from paddle_trainer.planning.steady import Steady, batches_held, sizes_to_come, steady_after_probes
+from paddle_trainer.planning.steady import (
+    Steady,
+    batches_held,
+    can_offload_state,
+    notes_on_steady,
+    sizes_to_come,
+    steady_after_probes,
+)
 from paddle_trainer.protocols import Batch, UpstreamTrainer
 
 _ALIGNED = "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
+_OFFLOADS = "The peaks are those without offload_activations, which keeps a pass within whatever room there is."
 _UNALIGNED = (
     "Attention is forecast with its matrix of scores. A batch whose length is a multiple of 8, as a collator's "
     "pad_to_multiple_of=8 makes it, keeps none and needs less."
@@ -53,7 +70,7 @@ class Planner:
         self._layout = Layout.of_trainer(trainer)
         self._asked = asked_values(trainer.args)
         self._prober = prober = Prober(trainer, in_train=in_train)
-        self._evaluation_peak: int | None = None
+        self._evaluation_rise: int | None = None
         self._has_other_recompute = False
         self._evaluation_splits_backbone = not in_train and _splits_backbone(trainer, "prediction_step")
         splits_backbone = not in_train and _splits_backbone(trainer, "training_step")
@@ -65,16 +82,21 @@ class Planner:
             first_pass = prober.training_pass(first_choice)
             self._error = first_pass.error
             # Now, because further probes add to what a trainer keeps, such as DPO's metrics.
-            steady = steady_after_probes(trainer, probes.set_aside, first_pass.alignment, self.notes)
+            count_steady = partial(steady_after_probes, trainer, probes.set_aside, first_pass.alignment)
+            steady = count_steady()
+            offloaded = count_steady(offloads=True) if can_offload_state(trainer) else None
+            if offloaded and is_hosted(innermost(trainer.optimizer)):  # it never comes back
+                self._asked[OFFLOAD_STATE] = True
+            self.notes += notes_on_steady(trainer)
             if not in_train:
                 self._probe_other_recompute(first_choice)
-                self._probe_evaluation(first_choice, steady)
+                self._probe_evaluation(first_choice)
             batches_in_step = probes.step.batches
         del probes
         gc.collect()  # the wrappers' buffers
         self.samples = prober.samples
-        self.forecast = self._make_forecast(steady, batches_in_step, splits_backbone=splits_backbone)
-        self._pace = Pace(trainer.model, self._layout.precision)
+        self.forecast = self._make_forecast(steady, offloaded, batches_in_step, splits_backbone=splits_backbone)
+        self._pace = Pace(trainer.model, self._layout.precision, accumulation=trainer.args.gradient_accumulation_steps)
 
     @property
     def is_reliable(self) -> bool:
@@ -83,11 +105,18 @@ class Planner:
     def plan(self, fit: Fit | None = None) -> MemoryPlan:
         """Make a plan of the trainer as its arguments have it, or under a budget's choice."""
         prober = self._prober
-        choice = Choice.of(self._trainer.args).forecast_part()
+        choice = Choice(**self._asked)
         forecast = self.forecast
         if fit:
             choice = fit.choice
             forecast = self._under_budget(fit)
+        notes = list(self.notes)
+        if choice.offload_activations:
+            notes.append(_OFFLOADS)
+            choice = choice.with_values(offload_activations=None)
+        evaluation_peak = None
+        if self._evaluation_rise is not None:
+            evaluation_peak = self.forecast.steady_under(choice.in_whole_batches()).total + self._evaluation_rise
         forecasts = {prober.uses_recompute: forecast}
         if self._has_other_recompute:
             switched = partial(prober.training_pass, switches_recompute=True)
@@ -104,8 +133,8 @@ class Planner:
             seq_len=self.samples.length,
             error=self._error,
             fit=self.fit,
-            evaluation_peak=self._evaluation_peak,
-            notes=self.notes,
+            evaluation_peak=evaluation_peak,
+            notes=notes,
         )
 
     def fit(self, limit: int) -> Fit:
@@ -118,8 +147,17 @@ class Planner:
             fit = chooser.fastest(limit)
             if fit is None:
                 refusal = chooser.refusal(limit, self._layout)
-                raise PlanningError(" ".join([refusal, *self._levers_left_alone(), *self._prober.failures()]))
+                error = NothingFitsError(" ".join([refusal, *self._levers_left_alone(), *self._prober.failures()]))
+                error.least = chooser.least(with_evaluation=False)
+                raise error
             return self._with_evaluation_rows(fit, limit, ranks)
+
+    def run_one_part(self, choice: Choice, applying: Callable[[], Context]) -> None:
+        """Run one micro-batch at its full size, and keep nothing of it. `applying` puts the choice's levers on."""
+        with self._prober.probing() as probes:
+            step, batch = probes.step, self.samples.batch(self.forecast.part(choice))
+            with applying():
+                step(batch)
 
     def refit(self, limit: int, fit: Fit, shape: Shape) -> Fit | None:
         """Fit a larger batch in the middle of training, where nothing can be probed: the same levers, on fewer rows."""
@@ -127,6 +165,7 @@ class Planner:
         kept: dict[str, Value] = {lever.setting: fit.choice.get(lever.setting, 0) for lever in LEVERS}
         if not forecast.splits(fit.choice):
             kept["micro_batch_size"] = self._asked["micro_batch_size"]
+        kept[OFFLOAD_ACTIVATIONS] = self._asked[OFFLOAD_ACTIVATIONS]
         forecast = replace(forecast, shape=shape, passes=self._prober.known_pass)
         return Chooser(forecast, self._pace, self._work, kept).fastest(limit)
 
@@ -174,15 +213,17 @@ class Planner:
                 self._has_other_recompute = True
                 self._error = max(self._error, other.error)
 
-    def _probe_evaluation(self, choice: Choice, steady: Steady) -> None:
+    def _probe_evaluation(self, choice: Choice) -> None:
         if self._trainer.eval_dataset is None:
             return
         try:
-            self._evaluation_peak = steady.total + max(rise.peak for rise in self._prober.evaluation_rises(choice))
+            self._evaluation_rise = max(rise.peak for rise in self._prober.evaluation_rises(choice))
         except PlanningError as error:
             self.notes.append(f"No forecast for evaluation: {error}.")
 
-    def _make_forecast(self, steady: Steady, batches_in_step: int, *, splits_backbone: bool) -> Forecast:
+    def _make_forecast(
+        self, steady: Steady, offloaded: Steady | None, batches_in_step: int, *, splits_backbone: bool
+    ) -> Forecast:
         args, samples = self._trainer.args, self.samples
         in_loader = batches_held(
             args.dataloader_num_workers, are_tensors=samples.are_tensors, wait_on_host=samples.wait_on_host
@@ -200,6 +241,7 @@ class Planner:
         return Forecast(
             shape=Shape(samples.batch_size, samples.length or 1),
             steady=steady,
+            steady_offloaded=offloaded,
             room=measure_room(sizes_to_come(self._trainer, steady)),
             passes=self._prober.training_pass,
             input_bytes=lambda shape: held * samples.bytes_of(shape),
@@ -217,6 +259,7 @@ class Planner:
         forecast = replace(
             self.forecast,
             is_laid_out=self.forecast.room.can_be_laid_out,
+            is_cached=fit is None or fit.is_cached,
             may_split_later=not self._layout.micro_batch_refusal,
         )
         if not self._evaluates_in_training:
@@ -228,13 +271,13 @@ class Planner:
     def _levers_left_alone(self) -> Iterator[str]:
         for lever in LEVERS:
             value = self._asked[lever.setting]
-            if lever.is_forecast and not lever.may_change(value):
+            if not lever.may_change(value):
                 yield f"{lever.setting}={value} is left as you set it."
 
     @property
     def _evaluates_in_training(self) -> bool:
         strategy = getattr(self._trainer.args, "evaluation_strategy", "no")
-        return self._evaluation_peak is not None and getattr(strategy, "value", strategy) != "no"
+        return self._evaluation_rise is not None and getattr(strategy, "value", strategy) != "no"
 
     def _with_evaluation_rows(self, fit: Fit, limit: int, ranks: Ranks) -> Fit:
         """Give evaluation smaller micro-batches if it needs them, so that its predictions do not shrink training's."""
@@ -281,6 +324,6 @@ def _refuse_unsupported(trainer: UpstreamTrainer) -> None:
         raise PlanningError("Probes run the model, and this trainer has none.")
     if is_static(trainer.model):  # its operators run on the executor's threads, in no fixed order
         raise PlanningError("Memory cannot be forecast for a model compiled with to_static. Plan before compiling it.")
-    mode = Layout.of_trainer(trainer).planning_refusal
+    mode = unsupported_mode(Layout.of_trainer(trainer))
     if mode:
         raise PlanningError(f"Memory cannot be forecast with {mode}.")

@@ -23,8 +23,15 @@ from paddle_trainer.levers.micro_batch.splitting import count_rows
 from paddle_trainer.nesting import copied
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import Recording, record
+from paddle_trainer.planning.block_chunks import (
+    HALF,
+    QUARTER,
+    at_any_share,
+    blocks_in_two_parts,
+    with_only_earlier_results,
+)
 from paddle_trainer.planning.failures import failures_as
-from paddle_trainer.planning.forecast import TILE, PassForecast, Shape
+from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_SHARE, ROWS_OF_A_SAMPLE, TILE, PassForecast, Shape
 from paddle_trainer.planning.formula import Formula
 from paddle_trainer.planning.growth import fit_formula, fit_recordings
 from paddle_trainer.planning.samples import Samples
@@ -33,6 +40,7 @@ from paddle_trainer.protocols import Batch, PaddleLayer
 from paddle_trainer.units import KIB
 
 Run = Callable[[Batch], object]  # takes a batch through the pass
+FitPass = Callable[[Run, Samples], PassForecast]  # probes it
 
 # The levers whose values size tensors. A formula has each one as a dimension, under the name of its setting.
 CHUNK = "loss_chunk_size"
@@ -48,7 +56,7 @@ _LARGE_CHUNK = 34
 def probe_kind(choice: Choice) -> Choice:
     """Return one choice for all that run the same operators as this one, and so share its probes."""
     any_value = {lever.setting: 1 for lever in choice.levers() if lever.has_formula}
-    return choice.with_values(**any_value).forecast_part()
+    return choice.with_values(**any_value).forecast_part().without_moving()
 
 
 def fit_choice(
@@ -58,9 +66,11 @@ def fit_choice(
 
     A micro-batch size means that the backbone runs in parts. Accumulation and sharding keep gradients meanwhile.
     """
-    fit: Callable[[Run, Samples], PassForecast] = _fit_pass
+    fit: FitPass = _fit_pass
     if CHUNK in choice:
         fit = partial(_fit_chunked_loss, model)
+    if BLOCK_CHUNK in choice:
+        fit = partial(_fit_chunked_blocks, model, fit)
     with levers_without_formulas(choice, model):
         if _PART in choice:
             return _fit_backbone_in_parts(fit, run, samples, keeps_gradients=keeps_gradients)
@@ -72,7 +82,7 @@ def levers_without_formulas(choice: Choice, model: PaddleLayer) -> Iterator[None
     """Apply the levers that are probed just as they run, once for each value."""
     target = Target(model, warn=lambda _: None)  # the real pass will warn
     with contextlib.ExitStack() as stack:
-        for lever in reversed(choice.forecast_part().levers()):
+        for lever in reversed(probe_kind(choice).levers()):
             if not lever.has_formula:
                 stack.enter_context(lever.applied(choice[lever.setting], target))
         yield
@@ -179,7 +189,7 @@ class _ChunksForAnyLabels(TwoChunks):
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.most_tokens: list[int] = []  # in any loss of each pass so far
+        self.most_tokens = [0]  # in any loss of each pass so far
 
     def counted(self, labels: Indices, ignored: int) -> Indices:
         self.most_tokens[-1] = max(self.most_tokens[-1], len(labels))
@@ -219,9 +229,26 @@ def _fit_chunked_loss(model: PaddleLayer, run: Run, samples: Samples) -> PassFor
     return fitted
 
 
-def _fit_backbone_in_parts(
-    fit: Callable[[Run, Samples], PassForecast], run: Run, samples: Samples, *, keeps_gradients: bool
-) -> PassForecast:
+def _fit_chunked_blocks(model: PaddleLayer, fit: FitPass, run: Run, samples: Samples) -> PassForecast:
+    """Probe with each row cut in half. One more pair of probes then shows what follows a chunk's length."""
+
+    def run_cut(share: float, batch: Batch) -> object:
+        with blocks_in_two_parts(model, lambda length: round(share * length)):
+            return run(batch)
+
+    fitted = fit(partial(run_cut, HALF), samples)
+    shape = max(probe_shapes(samples), key=math.prod)
+    batch = samples.batch(shape)
+    with _as_in_real_batches(samples), contextlib.ExitStack() as stack:
+        if CHUNK in fitted.dimensions:  # as in the probes so far
+            stack.enter_context(chunked_loss(model, _ChunksForAnyLabels(_SMALL_CHUNK)))
+        halved, quartered = (_record_batch(partial(run_cut, share), batch).sizes for share in (HALF, QUARTER))
+    probed = {**fitted.dimensions, **shape.dimensions}
+    changes = with_only_earlier_results(at_any_share(fitted.changes, halved, quartered), CHUNK_SHARE, probed)
+    return fitted.with_changes(changes, {ROWS_OF_A_SAMPLE: max(count_rows(batch) / shape.rows, 1)})
+
+
+def _fit_backbone_in_parts(fit: FitPass, run: Run, samples: Samples, *, keeps_gradients: bool) -> PassForecast:
     """Probe with parts of two sizes. Each allocation follows the batch's rows, or a part's, or neither.
 
     The operators repeat for each part, so probes of different sizes would not match. A probe therefore runs just two
@@ -252,12 +279,4 @@ def _growing_with(fitted: PassForecast, setting: str, probed: int, slopes: Mappi
     for index, change in enumerate(changes):
         if change.tensor in slopes:
             changes[index] = change._replace(size=change.size + slopes[change.tensor] * steps)
-    dimensions = {**fitted.dimensions, setting: probed}
-    return PassForecast(
-        changes,
-        fitted.turn,
-        error=fitted.error,
-        alignment=fitted.alignment,
-        dimensions=dimensions,
-        limits=fitted.limits,
-    )
+    return fitted.with_changes(changes, {setting: probed})

@@ -9,6 +9,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from paddle_trainer.levers import LEVERS
 from tests.support import stack
 from tests.support.modes import SMALLEST_SHARDED
 
@@ -123,7 +124,7 @@ def real_peak(config, arguments):
     length, rank = arguments.pop("max_length"), arguments.pop("lora", None) and arguments.pop("lora_rank")
     if "tensor_parallel_output" in arguments:  # upstream's scripts hand it on to the model
         config = config | {"tensor_parallel_output": arguments.pop("tensor_parallel_output")}
-    has_levers = arguments.keys() & {"loss_chunk_size", "recompute_layers", "micro_batch_size"}
+    has_levers = arguments.keys() & {lever.setting for lever in LEVERS}
     settings = (stack.arguments if has_levers else stack.stock_arguments)("output", max_steps=2, **arguments)
     model, peaks = _whole_model(config, settings, rank), []
     counter = f"{'host' if paddle.get_device() == 'cpu' else 'device'}_memory_stat"

@@ -64,7 +64,7 @@ def refusal(kind):
 @pytest.mark.parametrize(
     ("kind", "phrases"),
     [
-        ("weights", ["8.0 MiB", "weights 5.0 MiB", "gradients 5.0 MiB", "optimizer state 10.0 MiB", "LoRA"]),
+        ("weights", ["8.0 MiB", "weights 5.0 MiB", "gradients 5.0 MiB", "state on the host", "LoRA"]),
         ("row", ["one sample of length 500", "The least that would", "shorter samples", "operator's own"]),
     ],
 )

@@ -19,6 +19,7 @@ from tests.support import device, models, stack
 from tests.support.training import callback, records
 
 BLOCKS = 6
+NOT_OFFLOADED = {"offload_activations": False}
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Staircase:
         made = [(0, tokens * self.block * (BLOCKS - count) + tokens * count), (1, logits)]
         return [*made, *((tensor, -size) for tensor, size in made)]
 
-    def timeline(self, shape):
+    def timeline(self, shape, offloads):
         from paddle_trainer.planning.forecast import Timeline
 
         return Timeline(np.cumsum([0, *(size for _, size in self.requests(shape))], dtype=float), 1)
@@ -54,7 +55,7 @@ def search_and_try_all(seed):
     rows, block, words = draw.choice([1, 3, 8, 12]), draw.randrange(10, 300), draw.randrange(50, 9000)
     per_part, per_chunk, per_block = (draw.randrange(1, 500) for _ in range(3))
 
-    def time(_, choice):
+    def time(_, choice, limit=None):
         parts = -(-rows // (choice.micro_batch_size or rows))
         chunks = choice.loss_chunk_size and 1024 // choice.loss_chunk_size
         return 5000 + parts * (per_part + per_block * choice.recompute_layers) + per_chunk * (chunks or 0)
@@ -68,10 +69,10 @@ def search_and_try_all(seed):
     )
     work = workload_of(models.llama(num_hidden_layers=BLOCKS))
     candidates = candidates_for(work, {}) | {"micro_batch_size": range(1, rows + 1)}
-    assert [len(values) for values in candidates.values()] == [rows, 9, BLOCKS + 1]
+    assert [len(values) for values in candidates.values()] == [rows, 9, BLOCKS + 1, 1]
     every = (Choice(**dict(zip(candidates, values, strict=True))) for values in itertools.product(*candidates.values()))
     needs = {choice: forecast.peak(choice) + forecast.margin(choice) for choice in every}
-    chooser, least = Chooser(forecast, SimpleNamespace(nanoseconds=time), work, {}), min(needs.values())
+    chooser, least = Chooser(forecast, SimpleNamespace(nanoseconds=time), work, NOT_OFFLOADED), min(needs.values())
     assert (chooser.least()[0], chooser.fastest(least - 1)) == (least, None)
     for limit in draw.sample(sorted(needs.values()), 5):
         picked = chooser.fastest(limit).choice
@@ -127,10 +128,10 @@ def test_a_row_that_needs_both_other_levers_gets_them_and_the_same_gradients(on_
 @stack.needs_paddlenlp_3
 def test_sizes_that_the_user_set_are_kept(on_device):
     sizes = {"micro_batch_size": 2, "loss_chunk_size": 24}
-    found = on_device(fit, 9 * MIB, batch=4, **sizes)
+    found = on_device(fit, 9 * MIB, batch=4, **sizes, **NOT_OFFLOADED)
     assert sizes.items() <= found.choice.items()
     assert found.recompute_layers  # though one row at a time would fit without
-    assert "recompute_layers=0 is left as you set it" in on_device(fit, 4 * MIB, recompute_layers=0)
+    assert "recompute_layers=0 is left as you set it" in on_device(fit, 4 * MIB, recompute_layers=0, **NOT_OFFLOADED)
 
 
 @pytest.mark.slow

@@ -180,12 +180,21 @@ def as_for_the_test_device(function, *args, **kwargs):
 
 @stack.needs_paddlenlp_3
 def test_the_levers_that_it_offers_fit_a_card_of_that_size(isolated, on_device):
-    found = isolated(as_for_the_test_device, answer, LLAMA, *SHAPE, "--budget", "84MiB")
+    arguments = BATCH | {"offload_activations": False}
+    found = isolated(as_for_the_test_device, answer, LLAMA, "--budget", "84MiB", arguments=arguments)
     assert (found["status"], found["fits"]) == (1, False)
     peak = on_device(real_peak_within, 84 * 2**20, found["fit"]["arguments"])
     assert peak == pytest.approx(found["fit"]["peak_bytes"], rel=ONE_CARD)
     with pytest.raises((MemoryError, OSError)):
         on_device(real_peak_within, 84 * 2**20, {})
+
+
+@stack.needs_paddlenlp_3
+def test_offloaded_activations_fit_a_card_of_the_size_that_it_gives(isolated, on_device):
+    found = isolated(as_for_the_test_device, answer, LLAMA, *SHAPE, "--offload-activations")
+    needed = found["peak_bytes"] + found["margin_bytes"]
+    peak = on_device(real_peak_within, needed, {"offload_activations": True})
+    assert found["peak_bytes"] <= peak <= needed < found["peak_bytes"] + found["offloaded"]["activations"]
 
 
 @stack.needs_paddlenlp_3

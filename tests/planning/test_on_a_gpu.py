@@ -13,6 +13,7 @@ from paddle.nn import functional
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.loaders import keeps_batches_on_host
 from paddle_trainer.planning.budget import Pick
+from paddle_trainer.planning.planner import Planner
 from paddle_trainer.units import GIB, MIB
 from tests.fitting import cases
 from tests.planning.common import CLAIMED, counted_peak, llama_trainer
@@ -102,7 +103,7 @@ def promises_by_length():
 
     trainer = attending_trainer(rows(96))
     trainer.create_optimizer_and_scheduler(1)
-    pick = Pick(trainer, batch(96), 100 * GIB)
+    pick = Pick(trainer, Planner(trainer, batch(96)), 100 * GIB)
     return [bool(pick.promise(batch(length))) for length in (96, 95, 88)]
 
 
@@ -161,7 +162,7 @@ def promised_beside_ballast():
     trainer = trainer_with_pinned_batches()
     trainer.create_optimizer_and_scheduler(1)
     pinned = next(iter(trainer.get_train_dataloader()))
-    pick = Pick(trainer, pinned, GIB // 2)
+    pick = Pick(trainer, Planner(trainer, pinned), GIB // 2)
     _ballast = paddle.ones([8 * MIB])  # so that the promise rests on what is alive now
     before_the_copy = pick.promise(pinned)
     return before_the_copy, pick.promise(trainer._prepare_input(pinned))

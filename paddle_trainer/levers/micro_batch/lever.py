@@ -45,7 +45,7 @@ class MicroBatchLever(Lever):
         """Each part is priced as a pass of its own. A backbone in parts also runs forward twice."""
         if work.splitting != "backbone":
             return Effort()
-        return Effort(*(part * _SECOND_FORWARD for part in plain))
+        return plain.times(_SECOND_FORWARD)
 
     def check(self, value: int, trainer: UpstreamTrainer) -> None:
         from paddle_trainer.levers.micro_batch.splitting import UnsplittableError

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from paddle_trainer.levers.base import Context, Lever, Target, Value
-from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
+from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
+
+# The room that the cap keeps, and that a forecast must leave it. benchmarks/cap.py checks these.
+TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
+SPARE = 0.05  # of the room for tensors
+BESIDE_A_CACHE = 2  # times the room that is kept free otherwise
+_HOOKS = 0.5  # of an operator's own time, for what it saves. benchmarks/budgets.py checks the picks that follow.
 
 
 class OffloadLever(Lever):
@@ -14,7 +20,7 @@ class OffloadLever(Lever):
 
     setting = "offload_activations"
     advice = "{settings} moves activations off the device when it is nearly full{saving}."
-    is_forecast = False  # a probe is too small to fill the device
+    is_forecast = False  # a probe is too small to fill the device, so what it saves is calculated
     needs_known_code = False
     is_last_resort = True
     replaces = "recompute_layers"  # a block's replay needs room of its own
@@ -30,6 +36,10 @@ class OffloadLever(Lever):
     def saving(self, value: int, work: Workload, memory: StepMemory) -> Saving:
         return Saving(memory.body)
 
+    def added_effort(self, value: int, work: Workload, plain: Effort) -> Effort:
+        """The copies are not among it, since how much must move depends on the limit."""
+        return Effort(operators=_HOOKS * plain.operators)
+
     def may_change(self, asked: Value) -> bool:
         return asked is not False
 
@@ -37,5 +47,5 @@ class OffloadLever(Lever):
         return self.values(work)[-1]
 
     def next_value(self, work: Workload) -> Value:
-        """Copies block, so any other lever is faster, and is advised instead."""
+        """What it saves depends on the limit, so the other levers are advised instead."""
         return None

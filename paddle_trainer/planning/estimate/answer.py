@@ -37,6 +37,10 @@ _MORE_UNFUSED = (
     *("use_fused_dropout_add", "fused_softmax_with_triangular"),
 )
 _NO_LOSS = "The model returns no loss. Your criterion is counted as a cross-entropy on logits for words, or as nothing."
+_OFFLOADS = (
+    "offload_activations fills whatever room there is. The peak is that of the tensors that cannot leave, and the "
+    "margin has the room that it keeps free."
+)
 
 
 def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) -> Answer:
@@ -63,9 +67,9 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
             possible = list(filter(estimator.can_be_split, job.layouts()))
             fitting = estimator.first_that_fit(possible, limit)
             job = fitting[0] if fitting else min(possible, key=estimator.least)
-            layouts["layouts"] = [_offer(estimator, each) for each in fitting]
+            layouts["layouts"] = [_offer(estimator, each, limit) for each in fitting]
         answer = _question(job, whole_model.parameters, is_upper_bound=is_upper_bound)
-        answer |= _memory(estimator, job)
+        answer |= _memory(estimator, job, limit)
         if limit is not None:
             answer |= _verdict(estimator, job, limit, answer)
 
@@ -164,15 +168,16 @@ def _question(job: Job, parameters: int, *, is_upper_bound: bool) -> Answer:
     }
 
 
-def _memory(estimator: Estimator, job: Job) -> Answer:
+def _memory(estimator: Estimator, job: Job, limit: int | None) -> Answer:
     """Give the peak and its parts or, if no small model tells them, only the weights and their state."""
     steady = estimator.least_steady(job)
     try:
-        return _peak(estimator, job)
+        return _peak(estimator, job) | {"offloaded": estimator.offloaded(job, limit)}
     except UnknownPassError as error:
         return {
             **dict.fromkeys(("measured", "peak_bytes", "margin_bytes", "margin")),
             "breakdown": {part: getattr(steady, part) for part in ("parameters", "gradients", "optimizer")},
+            "offloaded": {"optimizer": steady.state_on_host} if steady.state_on_host else {},
             "missing": ["activations", "temporaries", "inputs", "other"],
             "why_missing": str(error),
             "notes": [],
@@ -188,6 +193,10 @@ def _peak(estimator: Estimator, job: Job) -> Answer:
     notes = []
     if not formulas.has_own_loss:
         notes.append(_NO_LOSS)
+    if job.choice.offload_activations:
+        notes.append(_OFFLOADS)
+    if job.choice.offload_optimizer_state and job.device == "cpu":
+        notes.append("offload_optimizer_state changes nothing on a CPU.")
     if job.pipeline_parallel > 1:
         notes.append(f"The fullest GPU has stage {rank.stage} of the pipeline.")
     if job.sharding == "stage3" and peak <= rank.unsharded_bytes + breakdown.inputs + breakdown.other:
@@ -223,10 +232,15 @@ def _verdict(estimator: Estimator, job: Job, limit: int, answer: Answer) -> Answ
         verdict["fits"] = False
     fitted = estimator.with_levers_that_fit(job, limit)
     if fitted:
-        verdict["fit"] = _offer(estimator, fitted)
+        verdict["fit"] = _offer(estimator, fitted, limit)
     return verdict
 
 
-def _offer(estimator: Estimator, job: Job) -> Answer:
+def _offer(estimator: Estimator, job: Job, limit: int) -> Answer:
     peak = estimator.peak(job)
-    return {"arguments": job.arguments, "peak_bytes": peak, "margin_bytes": estimator.needed(job) - peak}
+    return {
+        "arguments": job.arguments,
+        "peak_bytes": peak,
+        "margin_bytes": estimator.needed(job) - peak,
+        "offloaded": estimator.offloaded(job, limit),
+    }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Chooser
 from paddle_trainer.planning.estimate import upstream
@@ -74,7 +74,7 @@ class Estimator:
         return Steady(*(size // job.pipeline_parallel for size in steady_of(job, rank, buffers=0)))
 
     def least(self, job: Job) -> int:
-        """Return a lower bound on `needed`, under any levers."""
+        """Return a lower bound on `needed`, under any levers that act on a pass."""
         steady = self.least_steady(job)
         return steady.total + steady.optimizer_scratch + self.room.overhead
 
@@ -84,6 +84,14 @@ class Estimator:
     def needed(self, job: Job) -> int:
         """Return the most that any GPU needs, margin included."""
         return max(forecast.peak(job.choice) + forecast.margin(job.choice) for _, forecast in self.ranks(job))
+
+    def offloaded(self, job: Job, limit: int | None) -> dict[str, int]:
+        """Weigh what the fullest GPU has on the host. With no limit, that is all that could go there."""
+        forecast = self.ranks(job)[0].forecast
+        sizes = {"optimizer": forecast.steady_under(job.choice).state_on_host}
+        if job.choice.offload_activations:
+            sizes["activations"] = replace(forecast, is_cached=True).offloaded(job.choice, limit or 0).bytes
+        return {part: size for part, size in sizes.items() if size}
 
     def ranks(self, job: Job, *, routes_evenly: bool = True) -> list[RankForecast]:
         """List the GPUs that may be the fullest, and that one first."""
@@ -111,13 +119,18 @@ class Estimator:
 
     def with_levers_that_fit(self, job: Job, limit: int) -> Job | None:
         """Choose levers as `plan.fit` does. They may change which GPU is the fullest, so each is checked."""
-        if job.pipeline_parallel > 1 or self.least(job) > limit:
+        offloaded = job if OFFLOAD_STATE in job.forbidden else job.with_state_offloaded()
+        if self.least(offloaded) > limit:
             return None
-        self._progress("Trying micro-batches, loss chunks and recompute")
+        if job.pipeline_parallel > 1:
+            return offloaded if self.needed(offloaded) <= limit else None
+        self._progress("Trying the levers")
         model = self.lazy_model(job)
         described = msgspec.structs.replace(model.workload.model, can_chunk=self.formulas(job).has_own_loss)
         work = replace(model.workload, model=described, can_recompute=not job.recompute)
-        chooser = Chooser(self.ranks(job)[0].forecast, model.pace, work, job.choice)
+        chooser = Chooser(
+            self.ranks(job)[0].forecast, model.pace, work, {**dict.fromkeys(job.forbidden, False), **job.choice}
+        )
         fit = chooser.fastest(limit)
         while fit is not None:
             choice = fit.choice
@@ -197,10 +210,9 @@ class Estimator:
                     weights[name] = weight._replace(is_trained=name in trained)
             buffers = sum(size.at(formulas.dimensions) for segment in segments for size in segment.buffers)
             for rank in fullest_ranks(job, stage, weights):
-                steady = steady_of(job, rank, buffers)
-                yield RankForecast(rank, self._forecast(job, rank, steady, routes_evenly=routes_evenly))
+                yield RankForecast(rank, self._forecast(job, rank, buffers, routes_evenly=routes_evenly))
 
-    def _forecast(self, job: Job, rank: RankWeights, steady: Steady, *, routes_evenly: bool) -> Forecast:
+    def _forecast(self, job: Job, rank: RankWeights, buffers: int, *, routes_evenly: bool) -> Forecast:
         @functools.cache
         def pass_of_kind(kind: Choice) -> PassForecast:
             return pass_of(job, rank, self.formulas(replace(job, choice=kind), routes_evenly=routes_evenly))
@@ -208,16 +220,22 @@ class Estimator:
         batches = BATCHES_HELD[job.device]
         if job.pipeline_parallel > 1:  # it takes a whole step's batches at once
             batches += job.accumulation - 1
+        offloaded = None
+        if job.with_state_offloaded().state_switch == OFFLOAD_STATE:
+            offloaded = steady_of(job.with_state_offloaded(), rank, buffers)
         return Forecast(
             shape=Shape(job.batch_size, job.seq_len),
-            steady=steady,
+            steady=steady_of(job, rank, buffers),
+            steady_offloaded=offloaded,
+            is_cached=not job.choice.offload_activations,  # the cap does without it where it must
             room=self.room,
             passes=lambda choice: pass_of_kind(probe_kind(choice)).under(choice),
             input_bytes=lambda shape: batches * _BYTES_OF_A_TOKEN * shape.rows * shape.length,
         )
 
     def _probed(self, job: Job, routes_evenly: bool) -> ModelFormulas:
-        key = job.tensor_parallel, job.recompute, probe_kind(job.choice.in_whole_batches()), routes_evenly
+        kind = probe_kind(job.choice.in_whole_batches())
+        key = job.tensor_parallel, job.recompute, job.chunks_mlps, kind, routes_evenly
         if key not in self._probes:
             model = self.lazy_model(job)
             self._progress("Probing small models")

@@ -10,7 +10,8 @@ from typing import Any
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever
-from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.choice import MOVING, OFFLOAD_STATE, Choice
+from paddle_trainer.planning import unsupported_mode
 from paddle_trainer.planning.estimate.config import ConfigError, ModelConfig, whole
 
 STAGES = ("stage1", "stage2", "stage3")
@@ -45,8 +46,8 @@ _NOT_MODELLED = (
 
 
 def forecast_levers() -> list[Lever]:
-    """List the levers that a job may set."""
-    return [lever for lever in LEVERS if lever.is_forecast]
+    """List the levers that a job may give a number. It may also switch on those that are `MOVING`."""
+    return [lever for lever in LEVERS if lever.is_forecast and lever.setting not in MOVING]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,8 @@ class Job:
     lora_targets: tuple[str, ...] = ()
     recompute: bool = False  # upstream's own gradient checkpointing
     choice: Choice = field(default_factory=Choice)
+    forbidden: tuple[str, ...] = ()  # the levers that a file of arguments sets to 0 or false
+    upstream_offload: str | None = None  # upstream's own switch for the optimizer's state
     cards: int = 1
     sharding: str | None = None
     shards: int | None = None  # None for all the copies of the model
@@ -93,6 +96,23 @@ class Job:
         """Whether several passes add up their gradients."""
         return self.accumulation > 1 or (self.choice.micro_batch_size or self.batch_size) < self.batch_size
 
+    @property
+    def state_switch(self) -> str | None:
+        """The argument that takes the optimizer's state off the device, if one does."""
+        if self.device == "cpu":
+            return None
+        if self.choice.offload_optimizer_state and not self.upstream_offload:
+            return OFFLOAD_STATE
+        return self.upstream_offload
+
+    @property
+    def chunks_mlps(self) -> bool:
+        """Sharding stage 3 hooks every layer, and an MLP with hooks runs whole."""
+        return bool(self.choice.block_chunk_size) and self.sharding != "stage3"
+
+    def with_state_offloaded(self) -> "Job":
+        return replace(self, choice=self.choice.with_values(offload_optimizer_state=True))
+
     @cached_property
     def layout(self) -> Layout:
         return Layout.read(self.arguments, self.cards)
@@ -114,6 +134,8 @@ class Job:
         if self.pipeline_parallel > 1:
             arguments["pipeline_parallel_degree"] = self.pipeline_parallel
         arguments |= {name: True for name, switch in _SWITCHES.items() if getattr(self, switch)}
+        if self.upstream_offload:
+            arguments[self.upstream_offload] = True
         return arguments | dict(self.choice)
 
     def refusal(self) -> str | None:
@@ -159,8 +181,11 @@ class Job:
             yield "On CPUs there are only data parallel and sharding stage1."
         if self.choice.micro_batch_size and self.layout.micro_batch_refusal:
             yield f"micro_batch_size does not work with {self.layout.micro_batch_refusal}."
-        if self.choice and self.pipeline_parallel > 1:
-            yield f"{' and '.join(self.choice)} cannot be forecast in a pipeline."
+        in_passes = self.choice.with_values(offload_optimizer_state=None)
+        if in_passes and self.pipeline_parallel > 1:
+            yield f"{' and '.join(in_passes)} cannot be forecast in a pipeline."
+        if self.upstream_offload and self.optimizer != "adamw":
+            yield f"{self.upstream_offload} is forecast for adamw only."
 
 
 def _complexity(job: Job) -> tuple[bool, bool, int]:
@@ -187,6 +212,12 @@ def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
     counts = _COUNTS | {lever.setting: lever.setting for lever in forecast_levers()}
     settings: dict[str, Any] = {setting: whole(name, on[name]) for name, setting in counts.items() if name in on}
     settings |= {setting: True for name, setting in _SWITCHES.items() if name in on}
+    settings |= {name: True for name in MOVING if name in on}
+    forbidden = tuple(lever.setting for lever in LEVERS if values.get(lever.setting) == 0)
+    if forbidden:
+        settings["forbidden"] = forbidden
+    if layout.upstream_offload:
+        settings["upstream_offload"] = layout.upstream_offload
     if layout.precision != "float32":
         settings["precision"] = layout.precision
         settings["amp_level"] = "O2" if layout.casts_parameters else "O1"
@@ -203,12 +234,13 @@ def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
 
 
 def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
-    if layout.planning_refusal:
-        raise ConfigError(f"memory cannot be forecast with {layout.planning_refusal}")
+    mode = unsupported_mode(layout)
+    if mode:
+        raise ConfigError(f"memory cannot be forecast with {mode}")
     for name in _NOT_FORECAST:
         if name in on:
             raise ConfigError(f'memory cannot be forecast with "{name}"')
-    for name in (*_SWITCHES, *_PRECISIONS.values(), "lora"):
+    for name in (*_SWITCHES, *_PRECISIONS.values(), *MOVING, "lora"):
         if on.get(name, True) not in (True, 1):
             raise ConfigError(f'"{name}" must be true or false, not {on[name]!r:.40}')
     if on.get("sharding") and not layout.sharding_stage:

@@ -15,7 +15,8 @@ from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ConfigError, ModelConfig, size_of, sizes_of
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.upstream import TENSOR_DEGREE, build
-from paddle_trainer.planning.pace import Pace, Rates
+from paddle_trainer.planning.pace import Pace
+from paddle_trainer.planning.rates import Rates
 from paddle_trainer.protocols import PaddleLayer
 
 _FEW_POSITIONS = 211
@@ -23,7 +24,8 @@ _EXTRA_POSITIONS = range(3)  # some tables of positions have a row or two more
 # These add or save parameters, or change what attention keeps.
 _SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "use_qk_norm")
 # Round figures for a data-centre GPU. They only rank the choices that fit.
-_GPU_RATES = Rates(operator=10_000, byte=1e-3, multiplication=1e-4)
+_LINK_BYTES_A_SECOND = 25e9  # each way, as PCIe 4.0 with 16 lanes gives
+_GPU_RATES = Rates(operator=10_000, byte=1e-3, multiplication=1e-4, moved_byte=2e9 / _LINK_BYTES_A_SECOND)
 _GPU_RATES_IN_HALF = _GPU_RATES._replace(multiplication=1e-5)
 
 
@@ -117,7 +119,7 @@ def build_lazy_model(job: Job) -> LazyModel:
     with as_a_rank(job):
         model, settings = build(job, values | few_positions)
         workload = workload_of(model)
-        pace = Pace(model, job.precision, _rates(job))
+        pace = Pace(model, job.precision, _rates(job), job.accumulation)
     sizes = {key: value for key, value in settings.items() if key in ROLES and type(value) is int}
     for key in sizes.keys() & SHAPE_KEYS["positions"]:
         sizes[key] = true_sizes.get(sizes[key], sizes[key])

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import paddle
 
-from paddle_trainer.compat.optimizers import ParameterShape, state_sizes
+from paddle_trainer.planning.block_chunks import with_only_earlier_results
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import Weight, WeightName
 from paddle_trainer.planning.estimate.segments import ModelFormulas, Segment, SegmentChange
 from paddle_trainer.planning.estimate.small_model import WeightMark, WeightUse
-from paddle_trainer.planning.forecast import PassForecast, SizedChange
+from paddle_trainer.planning.forecast import CHUNK_POSITIONS, PassForecast, SizedChange
 from paddle_trainer.planning.formula import Formula
+from paddle_trainer.planning.hosted_state import HostedState, ParameterState
 from paddle_trainer.planning.probes import CHUNK
 from paddle_trainer.planning.steady import Steady, clip_copies_gradients
 from paddle_trainer.units import FLOAT32_BYTES
@@ -78,27 +79,37 @@ def fullest_ranks(job: Job, stage: int, weights: Mapping[WeightName, Weight]) ->
 def steady_of(job: Job, rank: RankWeights, buffers: int) -> Steady:
     weights = rank.weights
     parameters = sum(_own_share(job, weight, weight.bytes) for weight in weights.values())
-    state = 0
-    for name in rank.updated:
-        state += _own_share(job, weights[name], _state_bytes(job.optimizer, weights[name]))
-    trained = [weight for weight in weights.values() if weight.is_trained]
+    states = [_own_state(job, weights[name]) for name in rank.updated]
+    state = sum(each.total for each in states)
+    largest = max((weight.bytes for weight in weights.values()), default=0)
+    gradients, scratch = _gradients_of(job, rank)
+    steady = Steady(parameters, gradients, state, buffers, scratch, largest_parameter=largest)
+    if job.state_switch:
+        largest_updated = max((weights[name].bytes for name in rank.updated), default=0)
+        steady = steady.with_state_on_host(HostedState.of(job.state_switch, states, largest_updated))
+    if job.layout.sharding_stage < 2:
+        return steady.with_all_reduce(job.layout, recomputes=job.recompute)
+    at_first = [steady.optimizer_scratch]
+    if job.state_switch:  # the wrappers make their master weights on the device
+        at_first.append(sum(each.master for each in states))
+    if job.sharding == "stage3":  # the model is whole at first
+        at_first.append(rank.unsharded_bytes - parameters - gradients - steady.optimizer)
+    return steady._replace(optimizer_scratch=max(at_first))
 
+
+def _gradients_of(job: Job, rank: RankWeights) -> tuple[int, int]:
+    """Weigh the gradients that stay between steps, and those that are there in the update besides."""
+    trained = [weight for weight in rank.weights.values() if weight.is_trained]
     if job.sharding == "stage2":
-        return Steady(parameters, _bucketed_gradients(job, rank), state, buffers, optimizer_scratch=0)
-    if job.sharding == "stage3":
-        gradients = sum(_own_share(job, weight, _gradient_bytes(job, weight)) for weight in trained)
-        dropped = 0  # after each update, and made again in the pass
-        if not job.accumulates:
-            sharded = [weight for weight in trained if _is_sharded(job, weight)]
-            dropped = sum(_own_share(job, weight, _gradient_bytes(job, weight)) for weight in sharded)
-        gradients -= dropped
-        while_loading = rank.unsharded_bytes - parameters - gradients - state  # the model is whole at first
-        return Steady(parameters, gradients, state, buffers, max(dropped, while_loading))
-    gradients = sum(_gradient_bytes(job, weight) for weight in trained)
-    scratch = 0
+        return _bucketed_gradients(job, rank), 0
+    gradients = sum(_own_share(job, weight, _gradient_bytes(job, weight)) for weight in trained)
+    if job.sharding == "stage3" and not job.accumulates:  # it drops these after each update
+        sharded = [weight for weight in trained if _is_sharded(job, weight)]
+        dropped = sum(_own_share(job, weight, _gradient_bytes(job, weight)) for weight in sharded)
+        return gradients - dropped, dropped
     if not (job.sharding or job.layout.split_model_modes) and _default_clip_copies():  # their own clips work in place
-        scratch = gradients
-    return Steady(parameters, gradients, state, buffers, scratch).with_all_reduce(job.layout, recomputes=job.recompute)
+        return gradients, gradients
+    return gradients, 0
 
 
 def pass_of(job: Job, rank: RankWeights, formulas: ModelFormulas) -> PassForecast:
@@ -113,6 +124,9 @@ def pass_of(job: Job, rank: RankWeights, formulas: ModelFormulas) -> PassForecas
     if CHUNK in formulas.dimensions:
         limits[CHUNK] = Formula.of(1, "rows", "length")
     changes = forwards + backward
+    if CHUNK_POSITIONS in formulas.dimensions:
+        dimensions = {**formulas.dimensions, "rows": job.batch_size, "length": job.seq_len}
+        changes = with_only_earlier_results(changes, CHUNK_POSITIONS, dimensions)
     return PassForecast(changes, len(forwards), error=formulas.error, dimensions=formulas.dimensions, limits=limits)
 
 
@@ -127,10 +141,17 @@ def _own_share(job: Job, weight: Weight, size: int) -> int:
     return size
 
 
+def _own_state(job: Job, weight: Weight) -> ParameterState:
+    state = _state_of(job.optimizer, weight)
+    if _is_sharded(job, weight):
+        return state.share(job.sharding_degree)
+    return state
+
+
 @functools.cache
-def _state_bytes(optimizer_name: str, weight: Weight) -> int:
+def _state_of(optimizer_name: str, weight: Weight) -> ParameterState:
     optimizer = _OPTIMIZERS[optimizer_name](parameters=[paddle.create_parameter([1], "float32")], multi_precision=True)
-    return sum(state_sizes(optimizer, [ParameterShape("weight", [weight.elements], weight.dtype)], is_cuda=True))
+    return ParameterState.of(optimizer, weight.elements, weight.dtype, is_cuda=True)
 
 
 @functools.cache
@@ -183,7 +204,7 @@ def _join(
                 received.append(SizedChange(tensor, 1, entry.size))
             elif entry.is_shared:  # a gradient, which arrives just before it is used
                 yield SizedChange(tensor, 1, entry.size)
-            yield SizedChange(tensor, entry.sign, entry.size)
+            yield SizedChange(tensor, entry.sign, entry.size, entry.allocation.operator)
 
     forward = [change for block in blocks for change in changes_of(block, segments[block].forward)]
     backward = [change for block in reversed(blocks) for change in changes_of(block, segments[block].backward)]

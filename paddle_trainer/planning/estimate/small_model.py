@@ -19,14 +19,17 @@ from paddle_trainer.compat.half_on_cpu import CpuOnlyCopy, cast_weights
 from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.compat.profiler import is_kernel
 from paddle_trainer.compat.storage import bytes_of, storage_of
+from paddle_trainer.levers.chunked_blocks.blocks import block_chunking_refusal
 from paddle_trainer.levers.chunked_loss.head import chunked_loss, find_head
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.planning.allocations import BEFORE_THE_PASS, Allocation, MemoryChange, mark, record
+from paddle_trainer.planning.block_chunks import blocks_in_two_parts
 from paddle_trainer.planning.estimate.config import ConfigError, sizes_of
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import BlockStacks, WeightName
 from paddle_trainer.planning.estimate.upstream import build
 from paddle_trainer.planning.estimate.widths import SPECIAL_TOKENS
+from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_POSITIONS
 from paddle_trainer.planning.probes import CHUNK, TwoChunks, levers_without_formulas
 from paddle_trainer.protocols import PaddleLayer, Tensor
 
@@ -70,6 +73,8 @@ def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[
     buffers = _buffers(model, stacks)
     batch = _batch(model, values, dimensions["rows"], dimensions["length"])
     one_pass = _MarkedPass(model, stacks, parameters, sizes_of(values, "vocabulary"), is_half=job.is_half)
+    if not job.chunks_mlps:  # only stage 3 and pipelines need these marks
+        _mark_uses_of_weights(model, parameters)
     with (
         recompute_set(model, job.recompute),
         levers_without_formulas(job.choice, model),
@@ -79,6 +84,11 @@ def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[
             if not find_head(model):
                 raise ConfigError(f"{job.config.architecture} has no logit for each word, so its loss has no chunks")
             stack.enter_context(chunked_loss(model, TwoChunks(dimensions[CHUNK])))
+        if BLOCK_CHUNK in job.choice:
+            refusal = block_chunking_refusal(model)
+            if refusal:
+                raise ConfigError(refusal)
+            stack.enter_context(blocks_in_two_parts(model, lambda _: dimensions[CHUNK_POSITIONS]))
         recording = record(partial(one_pass.run, batch))
     for parameter in parameters.values():  # their hooks keep them alive
         lazy_weights.FREE_MEMORY(parameter)
@@ -128,7 +138,7 @@ def _batch(model: PaddleLayer, values: Mapping[str, Any], rows: int, length: int
 
 
 class _MarkedPass:
-    """Runs forward and backward as in a trainer's steady step, and marks each block and each use of a weight."""
+    """Runs forward and backward as in a trainer's steady step, and marks each block and each gradient."""
 
     def __init__(
         self,
@@ -146,12 +156,6 @@ class _MarkedPass:
         self._is_in_forward = True
         for number, block in enumerate(stacks.blocks):
             block.register_forward_pre_hook(partial(self._mark_block, number))
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        for layer in model.sublayers(include_self=True):
-            own = tuple(names[id(parameter)] for parameter in own_parameters(layer))
-            if own:
-                layer.register_forward_pre_hook(partial(_mark_before_layer, own))
-                layer.register_forward_post_hook(partial(_mark_after_layer, own))
         for name, parameter in parameters.items():
             if not parameter.stop_gradient:
                 lazy_weights.AFTER_GRADIENT(parameter, partial(_mark_and_free_gradient, name, parameter))
@@ -184,6 +188,15 @@ class _MarkedPass:
         if self._is_in_forward:  # and not in a checkpointed block's second run
             mark(BlockMark(number))
             _mark_at_gradient_of(inputs, BlockMark(number))
+
+
+def _mark_uses_of_weights(model: PaddleLayer, parameters: Mapping[WeightName, Tensor]) -> None:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    for layer in model.sublayers(include_self=True):
+        own = tuple(names[id(parameter)] for parameter in own_parameters(layer))
+        if own:
+            layer.register_forward_pre_hook(partial(_mark_before_layer, own))
+            layer.register_forward_post_hook(partial(_mark_after_layer, own))
 
 
 def _mark_before_layer(weights: tuple[WeightName, ...], _: PaddleLayer, inputs: object) -> None:

@@ -17,6 +17,7 @@ from paddle_trainer.levers.chunked_loss.token_losses import PIECES
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, size_of
 from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_POSITIONS
 from paddle_trainer.planning.formula import Dimensions, Formula
 from paddle_trainer.planning.probes import CHUNK
 
@@ -30,6 +31,7 @@ _VALUES = {
     "groups": (11, 2, 3),
     "head size": (2, 5, 3),
     CHUNK: (13, 17, 19),
+    CHUNK_POSITIONS: (19, 29, 43),
 }
 _OTHER_VALUES = [
     *((53, 59, 61), (67, 71, 73), (79, 83, 89), (97, 101, 103), (107, 109, 113), (127, 131, 137)),
@@ -70,6 +72,8 @@ class Widths:
         self._dimension("lora rank", job.lora or 1)
         if CHUNK in job.choice:
             self.true_dimensions[CHUNK] = job.choice[CHUNK]
+        if BLOCK_CHUNK in job.choice:
+            self.true_dimensions[CHUNK_POSITIONS] = 1  # a pass works it out from its shape
 
     def small_dimensions(self) -> SmallDimensions:
         others = iter(_OTHER_VALUES)
@@ -151,6 +155,8 @@ class RatioSolver:
         self._log_ratios = self._powers @ np.log([first[name] / second[name] for name in first])
         shifted = [Formula.of(1, name) + Formula.of(offset) for offset in _OFFSETS for name in first]
         added = [Formula.of(1, one) + Formula.of(1, other) for one, other in itertools.combinations(first, 2)]
+        if CHUNK_POSITIONS in first:
+            shifted.insert(0, Formula.of(1, "length") - Formula.of(1, CHUNK_POSITIONS))  # the earlier chunks
         sums = [Formula.of(1), *shifted, *added, *(each * each for each in shifted)]
         self._log_ratios_of_sums = {each: math.log(each.at(first) / each.at(second)) for each in sums}
         self._solved: dict[tuple[int, int], Formula | None] = {}
