@@ -22,6 +22,7 @@ import numpy as np
 from recipes import ObjectDetection, Recipe, Segmentation, TextDetection
 
 TIMES_THE_BATCH, MOST_TIME = 4, 1.3
+OFFLINE = os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1"}  # or PaddleOCR's import of it looks for a new version
 
 
 class Run(NamedTuple):
@@ -38,7 +39,7 @@ def train(recipe: Recipe, batch: int, steps: int, budget: int | None = None) -> 
         folder = Path(name)
         command += [Path(__file__).with_name("clocked.py"), *recipe.prepare(folder, batch, steps)]
         with (folder / "log").open("w") as log:
-            process = subprocess.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log)
+            process = subprocess.Popen(list(map(str, command)), cwd=folder, env=OFFLINE, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RuntimeError((folder / "log").read_text()[-1500:])

@@ -39,13 +39,16 @@ class BudgetKeeper:
         self._log = BudgetLog()
         self._limit: ProgramCap | None = None
         self._layers = Subscriber(role=None)
+        self._holding = contextlib.ExitStack()
+        self._is_holding = False
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator["BudgetKeeper"]:
         if not saved_tensors.are_available():
             raise RuntimeError("A MemoryBudget cannot begin inside saved_tensors_hooks. Put it around them.")
         with (
-            self._offloader.holding_saved_tensors(),
+            saved_tensors.nestable(),
+            self._holding,
             self._state.following(),
             contextlib.closing(self._recomputation),
             contextlib.closing(self._layers),
@@ -55,6 +58,7 @@ class BudgetKeeper:
             entry_points.BACKWARD.add(graphs, self._on_backward)
             entry_points.COMPILED_CALL.add(graphs, self._on_compiled_call)
             entry_points.STATIC_RUN.add(graphs, self._compiled.run_static_graph)
+            self._hold_saved_tensors(True)
             try:
                 yield self
             finally:
@@ -66,19 +70,28 @@ class BudgetKeeper:
         if limit:
             self._report(limit)
             limit.close()
+            self._hold_saved_tensors(True)
 
     def leave_to_the_parent(self) -> None:
         """Call it in a forked child. One that goes on to run a model measures a limit of its own."""
         limit, self._limit = self._limit, None
         if limit:
             limit.stop_watching()
+            self._hold_saved_tensors(True)
         self._layers.is_in_a_call = False
 
     def _capped(self) -> ProgramCap:
         if self._limit is None:
-            self._limit = ProgramCap(self._offloader, self._state, self._models)
+            self._limit = ProgramCap(self._offloader, self._state, self._models, self._hold_saved_tensors)
             self._log.begin(self._limit)
         return self._limit
+
+    def _hold_saved_tensors(self, holds: bool) -> None:
+        if holds and not self._is_holding:
+            self._holding.enter_context(self._offloader.holding_saved_tensors())
+        elif not holds:
+            self._holding.close()
+        self._is_holding = holds
 
     def _lasting_tensors(self) -> list[Tensor]:
         return [tensor for model in self._models for tensor in tensors_of(tree(model))]

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from paddle_trainer.arguments import outer_settings
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import gradient_of
 from paddle_trainer.compat.device import can_stop_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
+from paddle_trainer.compat.growing_operators import DemandOf, watch_operators
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.host.disk import folder_on_disk
 from paddle_trainer.host.resident import trim_heap
@@ -17,10 +18,11 @@ from paddle_trainer.levers.offload.cap import Cap, Ceiling
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.optimizer_state.offloader import StateOffloader
 from paddle_trainer.planning.margin import measure_room
-from paddle_trainer.protocols import PaddleLayer
+from paddle_trainer.protocols import Call, PaddleLayer
 from paddle_trainer.units import format_bytes
 
 CANNOT_HELP = "The memory budget cannot help"
+_SMALL_PASS = 1 / 16  # of the free memory. What is saved before the cap wakes cannot move.
 
 
 def measure_ceiling() -> Ceiling:
@@ -32,9 +34,19 @@ def measure_ceiling() -> Ceiling:
 
 
 class ProgramCap:
-    """A `Cap` whose passes follow one another with no gap. `models` may gain more as the program goes on."""
+    """A `Cap` whose passes follow one another with no gap. `models` may gain more as the program goes on.
 
-    def __init__(self, offloader: Offloader, state: StateOffloader, models: Collection[PaddleLayer]) -> None:
+    Hooks on saved tensors would slow a small model by several percent. So after a pass that took little of the free
+    memory, the cap rests, and calls `hold_saved_tensors(False)`. It wakes before any operator that would take more.
+    """
+
+    def __init__(
+        self,
+        offloader: Offloader,
+        state: StateOffloader,
+        models: Collection[PaddleLayer],
+        hold_saved_tensors: Callable[[bool], None],
+    ) -> None:
         recorder = get_recorder()
         self.device = recorder.device
         self.ceiling = measure_ceiling()
@@ -42,6 +54,10 @@ class ProgramCap:
         self.cap = Cap(None, self.ceiling, folder=self.folder, offload_state=state.move_out, on_failure=self._explain)
         self._offloader = offloader
         self._models = models
+        self._hold_saved_tensors = hold_saved_tensors
+        self._tensor_count = recorder.tensor_count
+        self._low_count = -math.inf  # a pass is small while the count of tensors stays below this
+        self._is_pass_small = self._is_resting = False
         self._has_ended_a_pass = False
         for model in models:
             self.cap.note_parameters_of(model)
@@ -50,7 +66,7 @@ class ProgramCap:
         if recorder.reserved and can_stop_caching():
             self._first_step_uncached.start()
         self.cap.begin_pass(offloader, offloads=True, trains=True)
-        self._watch = self.cap.watch_operators()
+        self._watch = watch_operators(self._on_operator)
 
     def before_model(self) -> None:
         if self._has_ended_a_pass:
@@ -58,8 +74,25 @@ class ProgramCap:
 
     def next_pass(self) -> None:
         self._has_ended_a_pass = True
+        was_small = self._is_pass_small and self._tensor_count() < self._low_count
         self.cap.end_pass()
         self.cap.begin_pass(self._offloader, offloads=True, trains=True)
+        self._low_count = self._tensor_count() + _SMALL_PASS * self.cap.spare_bytes()
+        self._is_pass_small = True
+        self._rest(was_small)
+
+    def _on_operator(self, demand_of: DemandOf, operator: Call, /, *args: object, **kwargs: object) -> object:
+        if self._is_pass_small and self._tensor_count() + demand_of(args, kwargs).result >= self._low_count:
+            self._is_pass_small = False
+            self._rest(False)
+        if self._is_resting:
+            return operator(*args, **kwargs)
+        return self.cap.on_operator(demand_of, operator, *args, **kwargs)
+
+    def _rest(self, is_resting: bool) -> None:
+        if is_resting != self._is_resting:
+            self._is_resting = is_resting
+            self._hold_saved_tensors(not is_resting)
 
     def stop_watching(self) -> None:
         self._watch.close()
@@ -71,7 +104,7 @@ class ProgramCap:
             yield
         finally:
             self.stop_watching()  # a call inside this one has put it back
-            self._watch = self.cap.watch_operators()
+            self._watch = watch_operators(self._on_operator)
 
     def close(self) -> None:
         self.stop_watching()

@@ -7,13 +7,15 @@ from shapes alone. It is 0 where that takes a tensor's values, or the arguments 
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import paddle
 
 from paddle_trainer.compat import operators
-from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.compat.patching import EntryPoint, Subscriber
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.protocols import Call
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -26,6 +28,7 @@ class Demand(NamedTuple):
     workspace: int = 0  # it is freed at once, and the gradient takes it again
 
 
+DemandOf = Callable[[Args, Kwargs], Demand]
 _UNKNOWN = Demand()
 
 
@@ -126,7 +129,7 @@ def _named(*names: str, methods: tuple[str, ...] = ()) -> EntryPoint:
 
 
 _ARITHMETIC = ("__add__", "__sub__", "__mul__", "__truediv__")
-GROWING: dict[EntryPoint, Callable[[Args, Kwargs], Demand]] = {
+GROWING: dict[EntryPoint, DemandOf] = {
     operators.MATMUL: _product,
     operators.LINEAR: _product,
     _named("bmm"): _product,
@@ -139,3 +142,11 @@ GROWING: dict[EntryPoint, Callable[[Args, Kwargs], Demand]] = {
     _named("bilinear_interp", "nearest_interp", "bicubic_interp"): _resized,
     _named("einsum", "expand", "gather", "index_select", "one_hot", "full", "unfold"): _unknown,
 }
+
+
+def watch_operators(hook: Call) -> Subscriber:
+    """Turn each call of one into `hook(demand_of, operator, ...)`, until the result is closed."""
+    subscriber = Subscriber(role=None)
+    for named, demand_of in GROWING.items():
+        named.add(subscriber, partial(hook, demand_of))
+    return subscriber

@@ -11,6 +11,7 @@ import pytest
 from paddle import nn
 
 from paddle_trainer import MemoryBudget
+from paddle_trainer.compat import saved_tensors
 from paddle_trainer.units import KIB, MIB
 from tests.budget import loops
 from tests.support import device
@@ -277,3 +278,23 @@ def test_a_compiled_graph_that_exceeds_the_budget_gets_the_one_that_would_do(on_
 def test_a_bad_argument_is_refused(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         MemoryBudget(*arguments)
+
+
+def tiny_batches_and_then_large_ones():
+    model, hooked = loops.deep(48, width=8), []
+
+    def note_hooks(*_):
+        hooked.append(bool(saved_tensors._stack.hooks))
+
+    model[-1].register_forward_post_hook(note_hooks)
+    weights = loops.train(model, loops.batches([4, 4, 4, 4, 8192, 4, 4, 8192], width=8))
+    return weights, hooked
+
+
+def test_it_rests_after_small_passes_and_wakes_in_time(on_device):
+    stock = on_device(run, tiny_batches_and_then_large_ones)
+    found = on_device(run, tiny_batches_and_then_large_ones, "12MiB")
+    (weights, hooked), (expected, _) = found.weights, stock.weights
+    assert hooked == [True, True, False, False, True, True, False, True]
+    assert found.most_taken <= 12 * MIB < stock.most_taken / 3
+    assert_identical(weights, expected)

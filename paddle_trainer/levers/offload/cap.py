@@ -20,7 +20,6 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import paddle
@@ -30,10 +29,9 @@ from paddle_trainer.compat import link, saved_tensors
 from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.device import can_stop_caching, is_caching
 from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
-from paddle_trainer.compat.growing_operators import GROWING, Args, Demand, Kwargs
+from paddle_trainer.compat.growing_operators import Args, DemandOf, Kwargs, watch_operators
 from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.parallel import is_static
-from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.host.limits import host_limits, own_memory, rlimits
 from paddle_trainer.host.resident import HEAP_BYTES, keep_large_blocks_out_of_the_heap, resident_bytes, trim_heap
@@ -130,6 +128,10 @@ class Cap:
         """Tell whether so many bytes would fit, once all activations have left."""
         return (self._pass.tensors_before or self._tensors()) + size <= self._nearly_full
 
+    def spare_bytes(self) -> float:
+        """Return what is free now, beyond the room that is kept for one operator."""
+        return self._free_bytes() - self._needed(0)
+
     def close(self) -> None:
         self._uncached.stop()
 
@@ -148,7 +150,7 @@ class Cap:
             if offloader:
                 stack.enter_context(offloader.holding_saved_tensors())
             if not self._is_static:
-                stack.enter_context(contextlib.closing(self.watch_operators()))
+                stack.enter_context(contextlib.closing(watch_operators(self.on_operator)))
             self.make_room()
             yield
 
@@ -217,16 +219,7 @@ class Cap:
 
     # The turns that Python gets.
 
-    def watch_operators(self) -> Subscriber:
-        """Take a turn around each operator that can make a large tensor, until the result is closed."""
-        subscriber = Subscriber(role=None)
-        for operators, demand_of in GROWING.items():
-            operators.add(subscriber, partial(self._on_operator, demand_of))
-        return subscriber
-
-    def _on_operator(
-        self, demand_of: Callable[[Args, Kwargs], Demand], operator: Call, /, *args: object, **kwargs: object
-    ) -> object:
+    def on_operator(self, demand_of: DemandOf, operator: Call, /, *args: object, **kwargs: object) -> object:
         size, workspace = demand_of(args, kwargs)
         if size:
             self._note_size(size)

@@ -145,7 +145,7 @@ class Offloader:
 
     `lasting_tensors` gives those that outlive a pass, whose views are no use to move. `on_save` gets the size of each
     tensor that is saved. `make_room` gets the bytes that reading one is about to allocate, and returns how many more
-    may be fetched ahead. Give a tracker of `backward` that goes on tracking if that may come after the hooks have left.
+    may be fetched ahead. If backward may come after the hooks have left, give a tracker that is at work until then.
     """
 
     def __init__(
@@ -163,6 +163,7 @@ class Offloader:
         self._on_save = on_save
         self._make_room = make_room
         self._backward = backward or BackwardTracker()
+        self._tracking = contextlib.nullcontext if backward else self._backward.tracking
         # Most steps move nothing, so activations are sorted by their storages only when needed. The oldest come first.
         self._unsorted: list[weakref.ref[_Activation]] = []
         self._most_unsorted = _MANY
@@ -173,16 +174,17 @@ class Offloader:
     @contextlib.contextmanager
     def holding_saved_tensors(self) -> Iterator[None]:
         """Take over what is saved for backward. Put it around forward and backward."""
-        token = _current.set(self)
+        outer = _current.get()
+        _current.set(self)
         try:
             with (
                 saved_tensors.nestable(),
-                self._backward.tracking(),
+                self._tracking(),
                 saved_tensors.taken_over(self._pack, self._unpack, only_store=True),
             ):
                 yield
         finally:
-            _current.reset(token)
+            _current.set(outer)  # `reset` would fail in another of asyncio's tasks
 
     @property
     def is_in_backward(self) -> bool:
