@@ -139,7 +139,8 @@ def without_layers():
     weights = [paddle.randn([WIDTH, WIDTH]) / 8 for _ in range(40)]
     for weight in weights:
         weight.stop_gradient = False
-    for hidden in batches():
+    for batch in batches():
+        hidden = batch
         for weight in weights:
             hidden = paddle.tanh(hidden @ weight)
         hidden.square().mean().backward()

@@ -191,6 +191,24 @@ def keep_busy(seconds):
     _plugin().KeepBusy(ctypes.c_void_p(stream), ctypes.c_double(seconds))
 
 
+def slow_the_link(bytes_a_second):
+    """From now on our copies to and from the host return at once, and take their time on their stream."""
+    from paddle_trainer.compat import link
+    from paddle_trainer.compat.storage import bytes_of
+
+    if CARD:
+        return
+    make_asynchronous()
+    copy, plugin = link.CopyStream.copy, _plugin()
+    stream = ctypes.c_void_p(link._stream_of(f"{NAME}:0").stream_base.raw_stream)
+
+    def slow_copy(self, source, target):
+        plugin.KeepBusy(stream, ctypes.c_double(bytes_of(source) / bytes_a_second))
+        return copy(self, source, target)
+
+    link.CopyStream.copy = slow_copy
+
+
 def trap():
     """Poison the device, as an index out of range does on CUDA.
 
