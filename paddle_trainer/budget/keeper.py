@@ -5,6 +5,7 @@ until the program does: a launcher imports Paddle too, and a script may choose i
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,16 @@ class BudgetKeeper:
         self._layers = Subscriber(role=None)
         self._holding = contextlib.ExitStack()
         self._is_holding = False
+        self._thread = threading.get_ident()
+
+    @property
+    def follows_this_thread(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether its thread has run a model."""
+        return self._limit is not None
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator["BudgetKeeper"]:

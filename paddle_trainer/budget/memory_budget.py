@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import threading
 from collections.abc import Iterator
+from functools import cached_property
 
 from paddle_trainer.arguments import outer_settings
 from paddle_trainer.budget.keeper import BudgetKeeper
@@ -29,6 +31,8 @@ class MemoryBudget:
     def __enter__(self) -> "MemoryBudget":
         if self in _open.budgets:
             raise RuntimeError("This MemoryBudget is already open")
+        if _open.keeper and _open.keeper.is_at_work and not _open.keeper.follows_this_thread:
+            raise RuntimeError("A MemoryBudget is at work in another thread. It follows one thread of a process.")
         _open.change_to([*_open.budgets, self])
         return self
 
@@ -44,8 +48,7 @@ class _OpenBudgets:
         self.keeper: BudgetKeeper | None = None  # None while a Trainer does its job
         self.trainers_at_work = 0
         self._keeping = contextlib.ExitStack()
-        self._backward = BackwardTracker()  # a graph may outlast its block, and must still be freed as it is read
-        self._until_exit: contextlib.ExitStack | None = None
+        self._trackers: dict[int, BackwardTracker] = {}  # by thread
 
     def change_to(self, budgets: list[MemoryBudget]) -> None:
         earlier = self.budgets
@@ -63,30 +66,34 @@ class _OpenBudgets:
         outer_settings.recompute_layers = next(reversed(asked), None)
 
     def follow_changes(self) -> None:
-        if self.trainers_at_work or not self.budgets:
-            self.keeper = None
-            self._keeping.close()
-        elif self.keeper:
+        is_needed = self.budgets and not self.trainers_at_work
+        if is_needed and self.keeper and self.keeper.follows_this_thread:
             self.keeper.start_anew()
-        else:
-            self._prepare_for_exit()
-            self.keeper = self._keeping.enter_context(BudgetKeeper(self._backward).keeping())
+            return
+        self.keeper = None
+        self._keeping.close()
+        if is_needed:
+            self.keeper = self._keeping.enter_context(BudgetKeeper(self._lasting_tracker()).keeping())
 
-    def _prepare_for_exit(self) -> None:
+    def _lasting_tracker(self) -> BackwardTracker:
+        """A graph may outlast its block, and must still be freed as backward reads it."""
+        thread = threading.get_ident()
+        if thread not in self._trackers:
+            self._trackers[thread] = BackwardTracker()
+            self._until_exit.enter_context(self._trackers[thread].tracking())
+        return self._trackers[thread]
+
+    @cached_property
+    def _until_exit(self) -> contextlib.ExitStack:
         """Paddle must not be left with hooks of Python's when the interpreter ends."""
-        if self._until_exit is None:
-            self._until_exit = contextlib.ExitStack()
-            self._until_exit.enter_context(outlasting_other_threads())
-            self._until_exit.enter_context(self._backward.tracking())
-            self._until_exit.callback(self.change_to, [])
-            atexit.register(self._until_exit.close)
+        stack = contextlib.ExitStack()
+        stack.enter_context(outlasting_other_threads())
+        stack.callback(self.change_to, [])
+        atexit.register(stack.close)
+        return stack
 
 
 _open = _OpenBudgets()
-
-
-def is_budget_open() -> bool:
-    return bool(_open.budgets)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ Paddle has room for one pair of hooks, for all threads. Ours hands each tensor t
 
 import contextlib
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import paddle
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.compat.storage import HAS_MEMORY, second_handle, storage_of
+from paddle_trainer.log import logger
 from paddle_trainer.protocols import Call, Tensor
 
 Pack = Callable[[Any, bool], object]  # takes what is saved, and whether an operator saves it, and not a PyLayer
@@ -154,6 +156,7 @@ class _HookStack:
         by_operator = sys._getframe(1).f_code.co_name != "save_for_backward"
         if threading.get_ident() != self._thread:
             self._has_met_other_threads = True
+            _warn_of_other_threads()
             return self._handed_over(_Packed(SavedTensor.unpack, SavedTensor(saved, by_operator)), by_operator)
         hooks = self.hooks[-1]
         try:
@@ -181,6 +184,14 @@ class _HookStack:
 
 
 _stack = _HookStack()
+
+
+@functools.cache
+def _warn_of_other_threads() -> None:
+    logger.warning(
+        "Another thread saves tensors for backward, and those stay where they are. If that thread trains, open the "
+        "budget there, with `paddle_trainer.MemoryBudget`."
+    )
 
 
 def are_taken_over() -> bool:

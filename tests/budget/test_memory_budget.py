@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -298,3 +299,33 @@ def test_it_rests_after_small_passes_and_wakes_in_time(on_device):
     assert hooked == [True, True, False, False, True, True, False, True]
     assert found.most_taken <= 12 * MIB < stock.most_taken / 3
     assert_identical(weights, expected)
+
+
+def in_a_thread(program):
+    name = paddle.get_device()
+
+    def on_the_same_device():
+        paddle.set_device(name)
+        return program()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(on_the_same_device).result()
+
+
+def test_a_thread_that_trains_is_told_to_open_a_budget_and_then_keeps_to_it(on_device, capsys):
+    unfollowed = on_device(run, partial(in_a_thread, loops.batch_norm_and_dropout), "5MiB")
+    assert capsys.readouterr().err.count("If that thread trains, open the budget there") == 1
+
+    found = on_device(run, partial(in_a_thread, partial(inside, "90%", loops.batch_norm_and_dropout)), "5MiB")
+    assert found.most_taken <= 5 * MIB < unfollowed.most_taken
+    assert_identical(found.weights, unfollowed.weights)
+
+
+def budgets_in_two_threads():
+    loops.batch_norm_and_dropout()
+    in_a_thread(partial(inside, "90%", loops.gan))
+
+
+def test_two_threads_cannot_share_it(on_device):
+    with pytest.raises(RuntimeError, match="at work in another thread"):
+        on_device(run, budgets_in_two_threads, "1GiB")

@@ -64,10 +64,10 @@ def test_the_first_advice_after_an_oom_finishes_the_run(tmp_path, device_environ
 UNDER_A_ULIMIT = """
 from paddle.io import DataLoader, Dataset
 class Rows(Dataset):
-    def __len__(self): return 3 * 16384
+    def __len__(self): return 2 * 16384
     def __getitem__(self, index): return numpy.full(64, index % 7, "float32")
 model = loops.smooth(60)  # its activations take 240 MiB
-model(paddle.ones([64, 64])).mean().backward()
+paddle.ones([64, 64]) @ paddle.ones([64, 64])  # this loads a library, which would abort under the limit
 if len(sys.argv) > 1:
     limit = psutil.Process().memory_info().data + (160 << 20)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
