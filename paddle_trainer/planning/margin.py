@@ -55,7 +55,8 @@ class Room:
             return parsed.of(0)
         if self.capacity is None or self.available is None:
             raise PlanningError(f'{self.device} does not tell its capacity. Give a size such as "20GiB", not {budget}.')
-        return min(parsed.of(self.capacity), self.available)
+        whole = max(self.capacity, self.available)  # the pages of libraries are resident, and count against no rlimit
+        return min(parsed.of(whole), self.available)
 
 
 def measure_room(to_come: Sequence[int] = ()) -> Room:
