@@ -148,6 +148,8 @@ class Digest:
     def lever_value(self, setting: str, stage: str = "train") -> int:
         """Return the last value that was chosen for a lever, or else the one that was asked for. 0 means off."""
         chosen = 0
+        if setting == "offload_optimizer_state" and self.most_offloaded.optimizer:  # it may leave at any moment
+            return True
         if stage in self.choices:
             chosen = chosen_values(self.choices[stage]).get(setting, 0)
         return chosen or self.argument(setting)
@@ -258,9 +260,14 @@ class Digest:
     def _add_offload(self, batch: records.Offload) -> None:
         step = self._offloaded
         if batch.step == step.step:
-            batch = replace(batch, activations=step.activations + batch.activations, wall=step.wall + batch.wall)
+            batch = replace(
+                batch,
+                activations=step.activations + batch.activations,
+                optimizer=step.optimizer + batch.optimizer,
+                wall=step.wall + batch.wall,
+            )
         self._offloaded = batch
-        self.most_offloaded = max(self.most_offloaded, batch, key=lambda each: each.activations)
+        self.most_offloaded = max(self.most_offloaded, batch, key=lambda each: each.activations + each.optimizer)
 
     def _add_aside(self, aside: records.Aside) -> None:
         if aside.callback is None:

@@ -123,7 +123,9 @@ def _assemble(
 
     outcome = {name: getattr(fullest, name) for name in Outcome.__struct_fields__}
     outcome |= {name: getattr(ending, name) for name in _OF_THE_ENDING}
-    outcome["offload"] = max((rank.offload for rank in summaries), key=lambda moved: moved.activation_bytes)
+    outcome["offload"] = max(
+        (rank.offload for rank in summaries), key=lambda moved: moved.activation_bytes + moved.optimizer_bytes
+    )
     return Summary(
         **outcome,
         run=header.run,
@@ -185,7 +187,9 @@ def summarize_rank(digest: Digest) -> RankSummary:
         time=_phase_seconds(digest, stalled),
         time_apart=SecondsApart(**{name: time / SECOND for name, time in digest.apart.items()}),
         offload=Offloaded(
-            activation_bytes=digest.most_offloaded.activations, seconds=digest.most_offloaded.wall / SECOND
+            activation_bytes=digest.most_offloaded.activations,
+            optimizer_bytes=digest.most_offloaded.optimizer,
+            seconds=digest.most_offloaded.wall / SECOND,
         ),
         steps=_step_figures(digest, sum(stalled.values())),
         stages=dict(digest.stages),

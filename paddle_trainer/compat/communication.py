@@ -124,6 +124,16 @@ def around_waits(hook: Call) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def around_collectives(hook: Call) -> Iterator[None]:
+    """Inside, each method of a process group that takes tensors goes through `hook`."""
+    with contextlib.closing(Subscriber(None)) as subscriber:
+        if paddle.distributed.get_world_size() > 1:
+            for group_class, name in _group_methods(_GROUP_METHODS):
+                subscriber.subscribe(group_class, name, hook)
+        yield
+
+
 def after_gradient_is_stored(parameter: Tensor, method: Callable[[], None]) -> None:
     """Call a method after `DataParallel`'s own hook. Paddle cannot remove such a hook, so it keeps no object alive."""
     reference = weakref.WeakMethod(method)

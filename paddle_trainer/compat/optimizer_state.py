@@ -16,7 +16,7 @@ from paddle_trainer.compat.optimizers import gradient_clip_of, parameters_of
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.storage import flat_view, storage_of
-from paddle_trainer.nesting import tensors_in
+from paddle_trainer.nesting import leaves, tensors_in
 from paddle_trainer.protocols import Optimizer, Tensor
 
 _FEATURE = "offloading the optimizer's state"
@@ -56,6 +56,13 @@ FILE_READ = EntryPoint("paddle.framework.io:_pack_loaded_dict", feature=_FEATURE
 LOAD_ARRAY = EntryPoint(
     "paddle.framework.io:_ndarray_to_tensor", "paddle.framework.io:_tuple_to_tensor", feature=_FEATURE
 )
+# It fills tensors that exist. PaddleFormers' default format goes through it.
+LOAD_INTO = EntryPoint("paddle.distributed:load_state_dict", feature=_FEATURE, optional=True)
+# PaddleNLP's `use_async_save` takes its snapshot with this, which copies nothing that is pinned already.
+PIN = EntryPoint("paddle:Tensor.pin_memory", feature=_FEATURE)
+# Upstream's loaders of checkpoints put tensors on the device with these.
+EMPTY = EntryPoint("paddle:empty", feature=_FEATURE)
+COPY_TO_PLACE = EntryPoint("paddle:Tensor._copy_to", feature=_FEATURE)
 
 # Each of these updates every element by itself, in one kernel that has the optimizer's name. Paddle 2 lacks some.
 _ELEMENTWISE = (
@@ -171,6 +178,20 @@ def accumulator_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -
     return dict(zip(("name", "param", "dtype", "fill_value", "shape", "type", "device"), args, strict=False)) | kwargs
 
 
+def loading_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:
+    """Name the arguments of a call of `LOAD_INTO`, and have it read its files into host memory if it can."""
+    signature = inspect.signature(paddle.distributed.load_state_dict)
+    arguments = dict(signature.bind(*args, **kwargs).arguments)
+    if "offload" in signature.parameters:
+        arguments["offload"] = True
+    return arguments
+
+
+def targets_in(state_dict: object) -> list[Tensor]:
+    """List the tensors that `LOAD_INTO` will fill."""
+    return list(tensors_in([getattr(leaf, "local_tensor", leaf) for leaf in leaves(state_dict)]))
+
+
 def gradients_in(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """Find the pairs, or the group, among the arguments of `APPLY_GRADIENTS`."""
     return args[2] if args[2:] else kwargs["params_grads"]
@@ -241,6 +262,11 @@ def copying_clip(optimizer: Optimizer, gradients: object) -> object:
     if type(clip) in (paddle.nn.ClipGradByValue, paddle.nn.ClipGradByNorm):
         return clip
     return None
+
+
+def copies_gradients(optimizer: Optimizer, gradients: object) -> bool:
+    """Tell whether Paddle alone would copy all gradients in an update. Momentum takes its decay out of that way."""
+    return bool(copying_clip(optimizer, gradients) or vars(optimizer).get("regularization"))
 
 
 def is_paddles(optimizer: object) -> bool:

@@ -53,6 +53,13 @@ def gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
         yield getattr(parameter, "bw_storage", None)  # the shard under stage 3
 
 
+def densely_trained(model: PaddleLayer) -> list[Tensor]:
+    """List the parameters whose gradients are as large as they are, which a sparse embedding's is not."""
+    layers = model.sublayers(include_self=True)
+    sparse = {id(parameter) for layer in layers if vars(layer).get("_sparse") for parameter in layer.parameters()}
+    return [each for each in model.parameters() if not each.stop_gradient and id(each) not in sparse]
+
+
 def clear_gradients(trainer: UpstreamTrainer) -> None:
     """Drop what backward has added since the last update. Sharding stage 3's own way works only after a step."""
     wrapper = trainer.model_wrapped

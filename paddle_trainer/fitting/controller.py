@@ -17,6 +17,7 @@ from paddle_trainer.arguments import adapting_setting, option
 from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.fitting.state_offload import StateOffload
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Target
@@ -54,6 +55,7 @@ class LeverController:
         session: Session,
         choice: Choice,
         ceiling: Callable[[], Ceiling],
+        state: StateOffload,
         *,
         trains: bool,
     ) -> None:
@@ -64,6 +66,7 @@ class LeverController:
         self.promise = Promise(choice, 0)
         self._trainer = trainer
         self._ceiling = ceiling
+        self._state = state
         self._cap: Cap | None = None
         self._workloads: dict[str | None, Workload] = {}  # by the user's code that had been found
         self._refused: dict[str, str] = {}  # the settings that turned out not to work, each with why
@@ -104,6 +107,7 @@ class LeverController:
                 self._ceiling(),
                 folder=Path(trainer.args.output_dir),
                 program_state=vars(trainer).values(),
+                offload_state=self._state.move_out,
             )
         return self._cap
 
@@ -166,6 +170,7 @@ class LeverController:
             user_code=self.user_code,
             has_room_for=lambda size: self.cap.has_room_for(size),  # noqa: PLW0108  the cap is made when first needed
             offloading=partial(self._capped, can_retreat, offloads=True),
+            offload_state=self._state.move_out,
             warn=partial(self.log_once, logging.WARNING),
         )
 
@@ -173,6 +178,8 @@ class LeverController:
     def _capped(self, can_retreat: Callable[[], bool], *, offloads: bool) -> Iterator[None]:
         cap = self.cap
         promised = self.promise.bytes if self.promise.choice == self.choice else 0
+        if self.trains:
+            self._state.is_promised = promised > 0
         try:
             with cap.holding(offloads=offloads, trains=self.trains, promised=promised), cap.retreating(can_retreat):
                 yield
@@ -232,10 +239,7 @@ class LeverController:
     def recover(self, error: Exception, batch: Batch) -> bool:
         """Change the choice after a failed pass. Return whether another attempt would then do better."""
         if is_out_of_memory(error):
-            lighter = self.lighter_choice(batch)
-            if lighter is not None:
-                self.retreat(lighter, error, batch)
-            return lighter is not None
+            return self._recover_from_oom(error, batch)
         for lever in self.choice.levers():
             if lever.is_refusal(error) and self._may_change(lever):
                 self._refuse(lever, str(error))
@@ -243,16 +247,37 @@ class LeverController:
                 return True
         return False
 
+    def is_hopeless(self) -> bool:
+        """Tell whether a step of training would run out of memory however light its pass."""
+        return self.trains and self._state.floor().is_hopeless
+
+    def _recover_from_oom(self, error: Exception, batch: Batch) -> bool:
+        """Make the pass lighter. The optimizer's state leaves only if no lighter pass is left, or none would fit."""
+        if not self.adapts or self.is_hopeless():
+            return False
+        lighter = self.lighter_choice(batch)
+        if (lighter is None or not self._state.floor().fits) and self._state.move_out():
+            self._note_retry(error)
+            self._log(logging.WARNING, "Out of memory. Trying again with offload_optimizer_state=True.")
+            self.record("out_of_memory", batch)
+            return True
+        if lighter is not None:
+            self.retreat(lighter, error, batch)
+        return lighter is not None
+
     def retreat(self, lighter: Choice, error: Exception, batch: Batch) -> None:
         """Move to a lighter choice after an OOM, and keep the present one to come back to."""
         self._earlier.append(self.choice)
         self._backoff.failed(row_width(batch))
+        self._note_retry(error)
+        self.choice = lighter
+        self._announce(logging.WARNING, "Out of memory. Trying again with", "out_of_memory", batch)
+
+    def _note_retry(self, error: Exception) -> None:
         recorder = existing_recorder()
         if recorder:
             recorder.count_error(error)
         self.session.retry_pass()
-        self.choice = lighter
-        self._announce(logging.WARNING, "Out of memory. Trying again with", "out_of_memory", batch)
 
     def note_success(self, batches: list[Batch]) -> None:
         """Count a step that went well, and take the last move back if that is due."""

@@ -34,6 +34,7 @@ from paddle_trainer.fitting.micro_batches import (
     Way,
 )
 from paddle_trainer.fitting.ranks import GradientExchange
+from paddle_trainer.fitting.state_offload import StateOffload
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
@@ -60,10 +61,11 @@ class BudgetSteering(Protocol):
 class Fitter:
     """Hooks the levers into a trainer. Each hook is named after the trainer's method."""
 
-    def __init__(self, trainer: UpstreamTrainer, session: Session, budget: BudgetSteering) -> None:
+    def __init__(self, trainer: UpstreamTrainer, session: Session, budget: BudgetSteering, state: StateOffload) -> None:
         self._trainer = trainer
         self._session = session
         self._budget = budget
+        self._state = state
         self._settings = ("memory_budget", "auto_micro_batch", *(lever.setting for lever in LEVERS))
         self._in_train = False
         self._has_gradient_hooks = False
@@ -174,7 +176,7 @@ class Fitter:
         if controller is None or not (controller.start == asked or controller.adapts or self._training_attempts):
             self._end_training()
             self.check()
-            controller = LeverController(self._trainer, self._session, asked, self._budget.ceiling, trains=True)
+            controller = self._new_controller(asked, trains=True)
             self._training = controller
         return controller
 
@@ -186,9 +188,12 @@ class Fitter:
         controller = self._evaluation
         if controller is None or not (controller.start == start or self._evaluation_attempts):
             self.check()
-            controller = LeverController(self._trainer, self._session, start, self._budget.ceiling, trains=False)
+            controller = self._new_controller(start, trains=False)
             self._evaluation = controller
         return controller
+
+    def _new_controller(self, choice: Choice, *, trains: bool) -> LeverController:
+        return LeverController(self._trainer, self._session, choice, self._budget.ceiling, self._state, trains=trains)
 
     def _note_gradient_hook(self) -> None:
         self._has_gradient_hooks = True

@@ -397,9 +397,10 @@ class _BackboneSizes:
 
     def shrink(self, error: Exception, rows: int) -> bool:
         half = self._half_of(rows)
-        if half:
-            self._controller.retreat(self._controller.choice.with_values(micro_batch_size=half), error, self.batch)
-        return half is not None
+        if half is None or self._controller.is_hopeless():
+            return False
+        self._controller.retreat(self._controller.choice.with_values(micro_batch_size=half), error, self.batch)
+        return True
 
     def _half_of(self, rows: int) -> int | None:
         rows = min(self.size or rows, rows, most_rows(self.batch))

@@ -26,6 +26,7 @@ class Target:
     user_code: str | None = None  # names the user's own code in the step, if there is any
     has_room_for: Callable[[int], bool] = lambda size: True  # so many more bytes, once all activations have left
     offloading: Callable[[], Context] = contextlib.nullcontext  # holds a pass under the job's memory limit
+    offload_state: Callable[[], bool] = lambda: False  # moves the optimizer's state to the host, for good
     warn: Callable[[str], None] = logger.warning
 
 

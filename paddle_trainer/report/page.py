@@ -14,7 +14,7 @@ from paddle_trainer.analysis.figures import LineFigures, Summary
 from paddle_trainer.analysis.wording import in_words
 from paddle_trainer.analysis.wording.phrases import describe_place, limit_name
 from paddle_trainer.report.charts import chart_data
-from paddle_trainer.report.sentences import advice_after
+from paddle_trainer.report.sentences import advice_after, describe_offload
 from paddle_trainer.trace.frames import file_name, is_plumbing
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import SECOND, format_bytes, format_seconds
@@ -68,6 +68,7 @@ def _environment() -> jinja2.Environment:
         "is_plumbing": is_plumbing,
         "library_path": _library_path,
         "limit_name": limit_name,
+        "offload": describe_offload,
         "place": lambda at: describe_place(at.stage, at.step, at.phase),
         "shares": _shares,
         "words": in_words,

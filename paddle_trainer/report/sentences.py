@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from paddle_trainer.analysis.figures import Finding, Outcome, Summary
 from paddle_trainer.analysis.wording import Message, in_words, say, say_all
 from paddle_trainer.analysis.wording.phrases import describe_place
-from paddle_trainer.units import format_seconds
+from paddle_trainer.units import format_bytes, format_seconds
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
@@ -38,6 +38,15 @@ def describe_ending(summary: Summary) -> str:
     if last.seconds_ago is not None and not summary.status_doubt:
         words += f"; last moved {format_seconds(last.seconds_ago)} ago"
     return words
+
+
+def describe_offload(summary: Summary) -> str | None:
+    moved = summary.offload
+    sizes = {"activations": moved.activation_bytes, "optimizer state": moved.optimizer_bytes}
+    parts = [f"{format_bytes(size)} of {name}" for name, size in sizes.items() if size]
+    if not parts:
+        return None
+    return f"up to {' and '.join(parts)} in a step, in {format_seconds(moved.seconds)}"
 
 
 def describe_finding(finding: Finding) -> str:

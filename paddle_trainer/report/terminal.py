@@ -16,6 +16,7 @@ from paddle_trainer.report.sentences import (
     advice_after,
     describe_ending,
     describe_finding,
+    describe_offload,
     describe_status,
     listed,
     seconds_by_phase,
@@ -78,7 +79,7 @@ def _overview(summary: Summary, screen: Screen) -> Lines:
         *section("", [summary.status_doubt], most_lines=3),
         *section("Steps", [_steps(summary)]),
         *section("Peak", [_tensor_peak(summary), _other_peaks(summary)]),
-        *section("Offload", [_offload(summary)]),
+        *section("Offload", [describe_offload(summary)]),
         *section("Headroom", [_room(room, settings.device) for room in summary.pressing_headroom()]),
         *section("Note", [" ".join(note for topic, note in summary.notes.items() if topic != "trace")]),
     ]
@@ -121,13 +122,6 @@ def _other_peaks(summary: Summary) -> str:
         peak.rss_bytes and f"{_size(peak.rss_bytes, is_exact=peak.rss_exact)} resident",
         peak.workers_bytes and f"{_size(peak.workers_bytes)} more in workers",
     )
-
-
-def _offload(summary: Summary) -> str | None:
-    moved = summary.offload
-    if not moved.activation_bytes:
-        return None
-    return f"up to {format_bytes(moved.activation_bytes)} of activations in a step, in {format_seconds(moved.seconds)}"
 
 
 def _room(room: Headroom | None, device: str) -> str:

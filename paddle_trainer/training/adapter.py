@@ -12,6 +12,7 @@ from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_in_stages
 from paddle_trainer.compat.trainers import around_callback_events, batches_set_aside
 from paddle_trainer.fitting.fitter import Fitter
+from paddle_trainer.fitting.state_offload import StateOffload
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.planning.budget import TrainerBudget
@@ -31,7 +32,7 @@ from paddle_trainer.units import format_bytes
 # Each method that may be hooked, with the parts that hook it, from the outermost in. A part is an attribute of the
 # adapter. It has a method of the same name, and is left out unless it `is_on`.
 HOOKS = {
-    "train": ("open_budget", "takeover", "announcement", "budget", "loop", "fitter"),
+    "train": ("open_budget", "takeover", "announcement", "budget", "loop", "state_offload", "fitter"),
     "evaluate": ("open_budget", "takeover", "loop"),
     "predict": ("open_budget", "takeover", "loop"),
     "training_step": ("fitter", "passes"),
@@ -39,8 +40,9 @@ HOOKS = {
     "evaluation_loop": ("predictions", "fitter"),
     "prediction_step": ("predictions", "fitter", "loss_events", "passes"),
     "preprocess_logits_for_metrics": ("predictions",),
-    "_maybe_log_save_evaluate": ("loop",),
-    "_save_checkpoint": ("loop",),
+    "_maybe_log_save_evaluate": ("state_offload", "loop"),
+    "_load_optimizer_and_scheduler": ("state_offload",),
+    "_save_checkpoint": ("loop", "state_offload"),
     "log": ("predictions", "loop"),
 }
 _REASONS_TO_PAUSE = ("should_log", "should_evaluate", "should_save", "should_save_hf")
@@ -66,7 +68,8 @@ class TrainerAdapter:
         self.predictions = PredictionWatch(trainer, self.session, self._tracker)
         self.loss_events = LossEvents(trainer, self.passes.outside_phases)
         self.budget = TrainerBudget(trainer)
-        self.fitter = Fitter(trainer, self.session, self.budget)
+        self.state_offload = StateOffload(trainer, self.session, self.budget.ceiling)
+        self.fitter = Fitter(trainer, self.session, self.budget, self.state_offload)
         self._hooks: dict[str, list[tuple[AdapterPart, Call]]] = {}
         for name, attributes in HOOKS.items():
             parts = [getattr(self, attribute) for attribute in attributes]

@@ -18,6 +18,7 @@ from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.units import MIB, format_bytes
 from tests.analysis import test_real_findings as faults
 from tests.analysis.helpers import finding
+from tests.fitting import test_state_in_trainers as saving
 from tests.support import models, stack, tuning
 from tests.support.device import set_device_capacity
 from tests.support.isolation import REPOSITORY
@@ -282,7 +283,13 @@ def test_logits_that_do_not_fit_are_named_and_the_advised_setting_finishes_the_r
             "auto_micro_batch",
             marks=slow,
         ),
-        case("state", DEVICE, train, {"config": {"hidden_size": 256}, "length": 32, "capacity": 14}, "lora"),
+        case(
+            "state",
+            DEVICE,
+            train,
+            {"config": {"hidden_size": 256}, "length": 32, "capacity": 14},
+            "offload_optimizer_state",
+        ),
         case(
             "evaluation",
             DEVICE,
@@ -324,6 +331,78 @@ def test_after_running_out_the_first_remedy_finishes_the_run(run, where, job, ke
     assert found.remedies[0].id == first
     for remedy in found.remedies:
         assert run(where, job, **keywords | applying(remedy)).status == "finished", remedy
+
+
+STATE, BLOCKS = "offload_optimizer_state", "block_chunk_size"
+MOSTLY_STATE = {"config": saving.WIDE, "length": 16}  # 7.8 MiB of weights
+LONG_ROW = {
+    "config": {"num_hidden_layers": 2, "max_position_embeddings": 1024},
+    "length": 1024,
+    "max_steps": 1,
+} | ONE_ROW
+
+
+def remedy_named(summary, name, setting):
+    return next(remedy for remedy in finding(summary, name).remedies if setting in remedy.settings)
+
+
+def all_settings(summary):
+    return {setting for found in summary.findings for remedy in found.remedies for setting in remedy.settings}
+
+
+@pytest.mark.parametrize(("job", "setting"), [(MOSTLY_STATE, STATE), (LONG_ROW, BLOCKS)], ids=["state", "blocks"])
+def test_offloading_the_state_and_chunking_blocks_lower_the_peak(run, job, setting):
+    before = run(DEVICE, train, **job)
+    remedy = remedy_named(before, "dominant_part", setting)
+    after = run(DEVICE, train, **job | applying(remedy))
+    assert after.peak.tensor_bytes < 0.6 * before.peak.tensor_bytes
+    assert remedy.text not in finding(after, "dominant_part").advice
+    if setting in all_settings(after):
+        again = run(DEVICE, train, **job | applying(remedy_named(after, "dominant_part", setting)))
+        assert again.peak.tensor_bytes < 0.96 * after.peak.tensor_bytes
+
+
+@pytest.mark.parametrize(
+    ("job", "phase", "position", "setting"),
+    [
+        case("in the update", MOSTLY_STATE | {"capacity": 22}, "optimizer", 0, STATE),
+        case("before the update", MOSTLY_STATE | {"capacity": 22, "length": 256}, "forward", 0, STATE, marks=slow),
+        case(
+            "beside a pass", MOSTLY_STATE | {"capacity": 34, "length": 256} | ONE_ROW, "forward", 1, STATE, marks=slow
+        ),
+        case("a long row", LONG_ROW | {"capacity": 16}, "forward", 1, BLOCKS),
+    ],
+)
+def test_offloading_the_state_and_chunking_blocks_finish_a_run_that_ran_out(run, job, phase, position, setting):
+    failed = run(DEVICE, train, **job)
+    remedy = finding(failed, "out_of_memory").remedies[position]
+    assert failed.last.phase == phase and setting in remedy.settings
+    assert run(DEVICE, train, **job | applying(remedy)).status == "finished"
+
+
+@slow
+@stack.needs_paddlenlp_3
+def test_a_checkpoint_that_does_not_fit_resumes_as_advised(on_device, tmp_path):
+    on_device(saving.train, tmp_path / "roomy", **saving.SAVING)
+    job = {"capacity": saving.SMALL_DEVICE, "checkpoint": tmp_path / "roomy/checkpoint-2", "skip_memory_metrics": False}
+    with pytest.raises((MemoryError, OSError)):
+        on_device(saving.train, tmp_path / "small", **job)
+    remedy = finding(summarize(tmp_path / "small"), "out_of_memory").remedies[0]
+    assert remedy.id == STATE
+    assert len(on_device(saving.train, tmp_path / "advised", **job | applying(remedy))["losses"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("where", "keywords"),
+    [
+        case("on a CPU", CPU, {}, marks=slow),
+        case("little state", DEVICE, {"lora": True}, marks=slow),
+        case("the gradients do not fit", DEVICE, {"capacity": 15}),
+    ],
+)
+def test_offloading_the_state_is_not_advised_where_it_would_not_help(run, where, keywords):
+    summary = run(where, train, **MOSTLY_STATE | keywords)
+    assert any(found.remedies for found in summary.findings) and STATE not in all_settings(summary)
 
 
 def test_after_a_recovery_the_advice_is_to_start_from_what_fitted(run):

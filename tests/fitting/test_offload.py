@@ -19,7 +19,7 @@ from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.levers.offload import stores
 from paddle_trainer.levers.offload.offloader import Offloader
-from paddle_trainer.report.terminal import _offload
+from paddle_trainer.report.sentences import describe_offload
 from paddle_trainer.trace.records import Limit, Offload
 from paddle_trainer.units import MIB
 from tests.fitting import cases
@@ -350,7 +350,7 @@ def test_only_a_batch_that_would_not_fit_is_moved(on_device, tmp_path):
     summary = summarize(tmp_path)
     assert (summary.offload.activation_bytes, summary.offload.optimizer_bytes) == (moved.activations, 0)
     assert 0 < summary.offload.seconds < summary.stages["train"].seconds
-    assert "MiB of activations in a step" in _offload(summary)
+    assert "MiB of activations in a step" in describe_offload(summary)
 
 
 def train_large_head(output_dir, capacity=None):

@@ -293,6 +293,27 @@ def test_a_checkpoint_is_the_stock_one_and_is_never_whole_on_the_device(on_devic
     assert rise < 4.1 * MIB and stock_rise > 12 * MIB
 
 
+def load_inside_and_train_outside(path, offloads):
+    """The file is read while the state must leave, and given to an optimizer that nobody follows."""
+    with fresh():
+        model = Words()
+        model, adam = paddle.amp.decorate(model, plain(optimizer.AdamW)(model.parameters()), "O2", "bfloat16")
+        if not path.exists():
+            run(model, adam, range(1))
+            return paddle.save(adam.state_dict(), str(path))
+        with always().following() if offloads else contextlib.nullcontext():
+            loaded = paddle.load(str(path))
+        adam.set_state_dict(loaded)
+        run(model, adam, range(3))
+        return outcome(model, adam), bytes_on_device(adam)
+
+
+def test_state_that_was_loaded_to_the_host_serves_an_optimizer_that_keeps_its_own_on_the_device(on_device, tmp_path):
+    path = tmp_path / "state.pdopt"
+    on_device(load_inside_and_train_outside, path, False)
+    assert on_device(load_inside_and_train_outside, path, True) == on_device(load_inside_and_train_outside, path, False)
+
+
 def train_what_cannot_move(offloads):
     said = messages(logging.WARNING)
     with fresh(always() if offloads else None):

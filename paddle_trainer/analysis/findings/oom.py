@@ -17,6 +17,7 @@ from paddle_trainer.analysis.findings.step_memory import traced_workload
 from paddle_trainer.analysis.headroom import tightest
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.phrases import place_phrase
+from paddle_trainer.levers.optimizer_state.sizes import adam_bytes
 from paddle_trainer.levers.pricing import logits_bytes
 from paddle_trainer.trace.frames import scripts_line, users_line
 from paddle_trainer.trace.records import Breakdown, Failure, Frame, Limit
@@ -25,11 +26,10 @@ _PHASES_WITHOUT_A_BATCH = ("callback", "load", "save")
 _WORTH_NAMING = 0.05  # of the memory that ran out
 _MOST_HOLDERS = 3
 _MOST_HOLDERS_IN_WORDS = 2
-_STATE_PER_PARAMETER = 8  # Adam's two moments, in float32
-_MASTER_WEIGHT = 4
 _LOSS_LAYER = re.compile("criterion|loss")
 _WELL_WITHIN = 0.95  # of a device: the driver takes a share that may be unknown
 _ROOM_FOR_A_PASS = 2  # times its activations: for backward's temporaries, the allocator's gaps and longer samples
+_STATE = "offload_optimizer_state"
 _RECOVER = Advice("recover", {"auto_micro_batch": True})
 
 
@@ -174,7 +174,7 @@ def _ways_to_finish(digest: Digest, rank: RankSummary, failure: Failure, limit: 
     elif failure.phase == "load" and failure.step:
         return [Advice("load_apart")]
     elif failure.phase == "load" or (failure.phase == "optimizer" and _is_resuming(digest, failure)):
-        return [Advice("weights_only")]
+        return [*_state_to_host(digest, failure, limit), Advice("weights_only")]
     elif failure.stage == "train":
         advice = _ways_to_train(digest, failure, limit)
     else:
@@ -195,24 +195,37 @@ def _ways_to_train(digest: Digest, failure: Failure, limit: Limit | None) -> lis
             return [Advice("load_less", one_sample)]
         return [Advice("shorten_rows")]
     state = _whole_state(digest, failure)
+    to_host = _state_to_host(digest, failure, limit)
     if failure.phase in ("optimizer", "save"):
-        return remedies.shrink_state(digest, state)
+        return [*to_host, *remedies.shrink_state(digest, state)]
     room = None
     if limit:
         room = limit.bytes - limit.taken - sum(astuple(state))
     is_unsharded = not (digest.layout.sharding_stage or digest.layout.offloads_optimizer)
     if room and room < 0 and is_unsharded and not digest.steps.count:
-        advice = remedies.shrink_state(digest, state)
+        advice = [*to_host, *remedies.shrink_state(digest, state)]
         if _could_recover(digest):  # whether the pass would then fit is unknown
             advice[0] = replace(advice[0], also_set=_RECOVER.settings)
         return advice
     if failure.parts and largest_part(failure.parts) == "other":
         return [Advice("find_holder")]
-    return _ways_to_fit_the_pass(digest, failure, room)
+    return _ways_to_fit_the_pass(digest, failure, room, moves_state=bool(to_host))
 
 
-def _ways_to_fit_the_pass(digest: Digest, failure: Failure, room: int | None) -> list[Advice]:
-    least = remedies.least_memory(digest, failure.shape)
+def _state_to_host(digest: Digest, failure: Failure, limit: Limit | None) -> list[Advice]:
+    """Advise offloading the optimizer's state, if that is worth it and leaves room for the weights and gradients."""
+    if not (failure.on_device and remedies.next_settings(traced_workload(digest, failure.shape)).get(_STATE)):
+        return []
+    state = _whole_state(digest, failure)
+    staying = sum(astuple(state)) - state.optimizer
+    room = limit.bytes - limit.taken if limit else math.inf
+    if state.optimizer < _WORTH_NAMING * max(staying, _tensor_bytes(failure)) or staying > _WELL_WITHIN * room:
+        return []
+    return [Advice(f"lever.{_STATE}", {_STATE: True})]
+
+
+def _ways_to_fit_the_pass(digest: Digest, failure: Failure, room: int | None, *, moves_state: bool) -> list[Advice]:
+    least = remedies.least_memory(digest, failure.shape, {_STATE: True} if moves_state else None)
     if least is None:
         advice = [Advice("shorten_rows")]
     elif _could_recover(digest):
@@ -248,8 +261,15 @@ def _whole_state(digest: Digest, failure: Failure) -> Breakdown:
         return Breakdown(**asdict(failure.parts) | no_batch)
     model = digest.header.model
     gradients = model.parameter_bytes * model.trainable_parameters // max(model.parameters, 1)
-    optimizer = (_STATE_PER_PARAMETER + _MASTER_WEIGHT * digest.layout.casts_parameters) * model.trainable_parameters
+    optimizer = 0 if _may_make_state_on_host(digest) else adam_bytes(model, digest.layout)
     return Breakdown(parameters=model.parameter_bytes, gradients=gradients, optimizer=optimizer, other=0, **no_batch)
+
+
+def _may_make_state_on_host(digest: Digest) -> bool:
+    arguments = digest.header.arguments
+    if digest.header.device == "cpu" or arguments.get(_STATE) is False:
+        return False
+    return any(map(arguments.get, (_STATE, "auto_micro_batch", "memory_budget")))
 
 
 def _is_chunking_enough(digest: Digest, failure: Failure, chunk: int, room: int) -> bool:

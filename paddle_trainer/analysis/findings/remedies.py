@@ -51,13 +51,14 @@ def shrink_state(digest: Digest, parts: Breakdown) -> list[Advice]:
     return _best(_for_the_state(digest, parts), parts.parameters) or [Advice("smaller_model")]
 
 
-def least_memory(digest: Digest, shape: tuple[int, ...] | None) -> Advice | None:
-    """Advise every lever at its lightest, for when nothing says how much is too much."""
+def least_memory(digest: Digest, shape: tuple[int, ...] | None, more: SettingValues | None = None) -> Advice | None:
+    """Advise every lever at its lightest, and `more`, for when nothing says how much is too much."""
     work = traced_workload(digest, shape)
     settings: dict[str, int | str] = {}
     if _needs_smaller_batches(work) and _share_in_flight(digest, 1) < 1:
         settings |= smaller_batches(digest, 1)
     settings |= lightest_settings(work)
+    settings |= more or {}
     if not settings:
         return None
     return Advice("least_memory", settings)

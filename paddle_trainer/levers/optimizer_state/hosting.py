@@ -16,7 +16,6 @@ from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of, second_handle
 from paddle_trainer.levers.optimizer_state.pieces import check_host_room, float32_on_host, move_to_device, move_to_host
 from paddle_trainer.levers.optimizer_state.update import Update, piece_bytes_of
-from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, Optimizer, Tensor
 
 _MARK = "keeps_state_on_host"  # an attribute, so that a copy of the optimizer has it too
@@ -84,13 +83,10 @@ def _add_master_weight(call: Call, optimizer: Optimizer, parameter: Tensor) -> o
 
 
 def set_state(call: Call, optimizer: Optimizer, state_dict: dict[str, object]) -> None:
-    if not state.computes_on_device():
-        call(optimizer, state_dict)
-    elif is_hosted(optimizer):
+    if _needs_us(optimizer):
         _set_hosted_state(call, optimizer, state_dict)
     else:
         call(optimizer, state_dict)
-        _accept_master_weights(optimizer)
 
 
 def _set_hosted_state(call: Call, optimizer: Optimizer, state_dict: dict[str, object]) -> None:
@@ -102,17 +98,6 @@ def _set_hosted_state(call: Call, optimizer: Optimizer, state_dict: dict[str, ob
     for tensor in counters:
         move_to_device(tensor)
     host(optimizer)
-
-
-def _accept_master_weights(optimizer: Optimizer) -> None:
-    """Paddle takes master weights as they come, and they may come from the host."""
-    on_host = [tensor for tensor in tensors_in(state.master_weights(optimizer)) if is_on_host(tensor)]
-    if on_host and state.trains_on_device(optimizer):
-        if state.why_state_stays(optimizer):
-            for tensor in on_host:
-                move_to_device(tensor)
-        else:
-            host(optimizer)
 
 
 # Updates

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from paddle_trainer.levers.base import Context, Lever, Target, Value
+from paddle_trainer.levers.optimizer_state.sizes import adam_bytes
 from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
 
 
@@ -20,11 +21,25 @@ class OptimizerStateLever(Lever):
             return [None, True]
         return [None]
 
-    def value_after_oom(self, work: Workload) -> Value:
-        return None
-
     def applied(self, value: int, target: Target) -> Context:
+        target.offload_state()
         return contextlib.nullcontext()
 
     def saving(self, value: int, work: Workload, memory: StepMemory) -> Saving:
-        return Saving(0)
+        """The state is what rests beside the weights and gradients, and is taken to be no larger than Adam's."""
+        gradients = max(moment.unmade_gradients for moment in memory.moments)
+        beside = max(memory.resting - work.model.parameter_bytes - gradients, 0)
+        return Saving(min(beside, adam_bytes(work.model, work.layout) / work.layout.sharding_degree))
+
+    def value_after_oom(self, work: Workload) -> Value:
+        """A move of the other levers is taken back later, and this one never is. So the controller makes it apart."""
+        return None
+
+    def next_value(self, work: Workload) -> Value:
+        if work.in_use.get(self.setting):
+            return None
+        return self.values(work)[-1]
+
+    def lightest_value(self, work: Workload) -> Value:
+        """It does nothing for a pass, so advice names it only where the state's size is known."""
+        return None

@@ -29,19 +29,19 @@ from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.levers.optimizer_state import hosting
 from paddle_trainer.levers.optimizer_state.loading import StateLoader
-from paddle_trainer.levers.optimizer_state.pieces import traffic
+from paddle_trainer.levers.optimizer_state.pieces import move_to_device, traffic
+from paddle_trainer.levers.optimizer_state.sizes import ADAM_BYTES
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, Optimizer, Tensor
-
-_ADAM_BYTES = 8  # for each weight. It is the guess for state that only the user's code could tell the size of.
 
 
 class StateOffloader:
     """Follows optimizers, and moves their state to the host when told to.
 
-    `must_leave` is asked before so many bytes of state would be made on the device, or loaded onto it. Once it has said
-    yes, or `move_out` has been called, all state lives on the host.
+    `must_leave` is asked before so many bytes of state would be made on the device, or loaded onto it. They include
+    the copy of the gradients that the update would make. Once it has said yes, or `move_out` has been called, all state
+    lives on the host.
     """
 
     def __init__(self, must_leave: Callable[[int], bool]) -> None:
@@ -80,7 +80,6 @@ class StateOffloader:
         if hosting.is_updating() or not state.computes_on_device():
             return False
         self.is_on = True
-        hosting.set_hooks()  # what is loaded from now on may outlive `following`
         return sum(map(self._host, list(self._optimizers))) > 0
 
     def is_leaving_before(self, size: int) -> bool:
@@ -109,40 +108,46 @@ class StateOffloader:
             parameters = parameters_of(optimizer)
         else:
             parameters = [parameter for parameter, _ in state.pairs_in(gradients)]
-        with self._deciding(optimizer, parameters):
+        with self._deciding(optimizer, parameters, gradients):
             return hosting.apply_gradients(call, optimizer, *args, **kwargs)  # `call` may be older than its hooks
 
     def _on_making(self, call: Call, optimizer: Optimizer, block: object, parameters: object) -> object:
         """Some loaders of checkpoints make the state themselves."""
         if self._has_decided:
             return call(optimizer, block, parameters)
-        with self._deciding(optimizer, list(tensors_in(parameters))):
+        with self._deciding(optimizer, list(tensors_in(parameters)), None):
             return call(optimizer, block, parameters)
 
     def _on_setting(self, call: Call, optimizer: Optimizer, state_dict: dict[str, object]) -> None:
         self.follow(optimizer)
         if self.is_on:
             self._host(optimizer)
-            hosting.set_state(call, optimizer, state_dict)
-        else:
-            call(optimizer, state_dict)
+        hosting.set_state(call, optimizer, state_dict)
+        if self.is_on and state.trains_on_device(optimizer) and not hosting.is_hosted(optimizer):
+            for master in state.master_weights(optimizer).values():  # Paddle keeps these where they were loaded to
+                move_to_device(master)
 
     @contextlib.contextmanager
-    def _deciding(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
+    def _deciding(self, optimizer: Optimizer, parameters: Sequence[Tensor], gradients: object) -> Iterator[None]:
         had_decided, self._has_decided = self._has_decided, True
         try:
             if state.is_paddles(optimizer) and state.computes_on_device() and not hosting.is_hosted(optimizer):
-                self._before_state_of(optimizer, parameters)
+                self._before_state_of(optimizer, parameters, gradients)
             yield
         finally:
             self._has_decided = had_decided
 
-    def _before_state_of(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    def _before_state_of(self, optimizer: Optimizer, parameters: Sequence[Tensor], gradients: object) -> None:
         self.follow(optimizer)
         seen = self._optimizers[optimizer]
         new = [parameter for parameter in parameters if parameter.name not in seen and not parameter.stop_gradient]
         seen.update(parameter.name for parameter in new)
-        if self.is_on or (new and self.is_leaving_before(_bytes_to_come(optimizer, new))):
+        if new and not self.is_on:
+            size = bytes_to_come(optimizer, new)
+            if state.copies_gradients(optimizer, gradients):
+                size += sum(map(bytes_of, new))
+            self.is_leaving_before(size)
+        if self.is_on:
             self._host(optimizer)
 
     # Moving
@@ -165,12 +170,12 @@ class StateOffloader:
             logger.log(level, "%s", message)
 
 
-def _bytes_to_come(optimizer: Optimizer, parameters: Sequence[Tensor]) -> int:
-    """Count the state that these parameters will add to the device. Loaded state only changes hands."""
+def bytes_to_come(optimizer: Optimizer, parameters: Sequence[Tensor], shards: int = 1) -> int:
+    """Count the state that these parameters will add to each of `shards` devices. Loaded state only changes hands."""
     parameters = [parameter for parameter in parameters if not state.accumulators_of(optimizer, parameter)]
     if state.makes_state_in_known_code(optimizer):
         size = sum(state_sizes(optimizer, parameters, is_cuda=current_device().is_cuda))
     else:
-        size = _ADAM_BYTES * sum(math.prod(parameter.shape) for parameter in parameters)
+        size = ADAM_BYTES * sum(math.prod(parameter.shape) for parameter in parameters)
     loaded = sum(bytes_of(tensor) for tensor in state.loaded_state(optimizer) if not is_on_host(tensor))
-    return max(size - loaded, 0)
+    return max(size // shards - loaded, 0)
