@@ -69,7 +69,9 @@ class TextDetection:
             part["dataset"].update(data_dir=".", label_file_list=["labels.txt"])
             part["loader"]["num_workers"] = 0
         config["Train"]["loader"]["batch_size_per_card"] = batch
-        for transform in config["Train"]["dataset"]["transforms"]:
+        transforms = config["Train"]["dataset"]["transforms"]
+        transforms[:] = [each for each in transforms if "IaaAugment" not in each]  # no seed reaches its generator
+        for transform in transforms:
             if "EastRandomCropData" in transform:
                 transform["EastRandomCropData"]["size"] = [self.side, self.side]
         (folder / "job.yml").write_text(yaml.safe_dump(config))

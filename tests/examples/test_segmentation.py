@@ -33,3 +33,15 @@ def test_paddleseg_trains_unchanged(tmp_path):
     assert (parts.gradients, parts.optimizer) == pytest.approx((size, size), rel=0.01)  # one velocity for each weight
     assert abs(parts.other) < 0.02 * summary.peak.tensor_bytes
     assert summary.layers[0].activation_bytes == pytest.approx(parts.activations, rel=0.02)
+
+
+def test_paddleseg_keeps_to_a_budget_with_identical_weights():
+    from benchmarks.toolkits.recipes import Segmentation
+    from benchmarks.toolkits.runs import train
+
+    recipe = Segmentation("PP-LiteSeg", side=128)
+    roomy = train(recipe, batch=16, steps=2)
+    budget = roomy.peak - 150  # MiB, of the 240 that its activations take
+    ours = train(recipe, batch=16, steps=2, budget=budget)
+    assert ours.peak <= budget
+    assert ours.weights == roomy.weights

@@ -114,7 +114,7 @@ class Cap:
         self._is_tight = False  # too much so for a cache beside offloading
         self._retreats: list[Callable[[], bool]] = []
         self._uncached = CachingOff(self._recorder)
-        self._host_store = HostStore()
+        self._store: Store | None = None
         self._rlimits = rlimits() if self._is_cpu else {}
         if self._rlimits and host_limits()[0].kind in self._rlimits:
             keep_large_blocks_out_of_the_heap()
@@ -133,6 +133,7 @@ class Cap:
         return self._free_bytes() - self._needed(0)
 
     def close(self) -> None:
+        self._store = None
         self._uncached.stop()
 
     @contextlib.contextmanager
@@ -163,12 +164,13 @@ class Cap:
         self.offloader = offloader
         if offloader:
             offloader.begin_pass()
-        if offloads and self._is_cpu:
-            self._pass.store = FileStore(self._folder)
-        elif offloads:
-            self._host_store.begin_pass()
-            self._pass.store = self._host_store
-            self._pass.keeps_cache = has_moved and not self._is_tight
+        if not has_moved:
+            self._store = None  # which gives back its file, or its pool
+        if offloads:
+            self._store = self._store or (FileStore(self._folder) if self._is_cpu else HostStore())
+            self._store.begin_pass()
+            self._pass.store = self._store
+            self._pass.keeps_cache = has_moved and not (self._is_tight or self._is_cpu)
 
     def end_pass(self) -> None:
         self._pass.store = None

@@ -99,6 +99,13 @@ class FileStore:
         self._folder = folder
         self._length = 0
         self._gaps: defaultdict[int, list[int]] = defaultdict(list)  # by size. Passes repeat theirs.
+        self._count = 0  # of the tensors that it holds
+
+    def begin_pass(self) -> None:
+        """Write over the last pass's tensors. New pages for a file take several times as long to fill."""
+        if not self._count:
+            self._length = 0
+            self._gaps.clear()
 
     @cached_property
     def _own_file(self) -> OwnFile:
@@ -127,8 +134,13 @@ class FileStore:
             self._transfer(io.FileIO.readinto, target, start)
             return Transfer()
 
-        weakref.finalize(fetch, self._gaps[size].append, start)
+        self._count += 1
+        weakref.finalize(fetch, self._give_back, start, size)
         return Stored(Transfer(), fetch)
+
+    def _give_back(self, start: int, size: int) -> None:
+        self._gaps[size].append(start)
+        self._count -= 1
 
     def _transfer(self, move: Callable[[io.FileIO, memoryview], int | None], flat: Tensor, start: int) -> None:
         """Write or read all of a tensor. One system call moves at most 2 GiB."""
