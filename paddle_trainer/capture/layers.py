@@ -100,6 +100,10 @@ class LayerStep:
         self.abandon()
         if profile is None or not profile.can_be_differentiated:
             return
+        if profile.has_met_offloading:
+            self.due = None
+            self._explain("Layers are not measured, because tensors were offloaded in that step.")
+            return
         if not self._program.has_unlike_passes:
             self.due = None
         layers = profile.records(step, shape)
@@ -187,6 +191,7 @@ class LayerProfile:
     ) -> None:
         """`wrapper` is the model as the trainer calls it. With `in_stages`, nothing is measured until `resume_*`."""
         self.can_be_differentiated = False
+        self._earlier_offloads = recorder.offloads
         self._model = model
         self._recorder = recorder
         self._meter = meter
@@ -213,6 +218,11 @@ class LayerProfile:
         self._stack_room = contextlib.ExitStack()
         self._stack_room.enter_context(MoreRecursion(_MORE_FRAMES_FOR_EACH * sys.getrecursionlimit()))
         self._follow_calls()
+
+    @property
+    def has_met_offloading(self) -> bool:
+        """Then the counter has fallen for tensors that are still alive, and layers would be charged too little."""
+        return self._recorder.offloads > self._earlier_offloads
 
     def _follow_calls(self) -> None:
         self._subscriptions.enter_context(LAYER_CALL.subscribed(self.call, always=True))

@@ -132,6 +132,7 @@ class Recorder:
         self.device = device
         self.process = process
         self.out_of_memory_errors = 0
+        self.offloads = 0  # the times that tensors have been moved off the device
         self._tensor_gauge, self._reserved_gauge = open_gauges(device)
         self.tensors, self.tensor_quality = _meter_of(self._tensor_gauge)
         self.reserved, self.reserved_quality = _meter_of(self._reserved_gauge)

@@ -59,6 +59,8 @@ def test_the_first_advice_after_an_oom_finishes_the_run(tmp_path, device_environ
     summary = summarize(tmp_path)
     assert summary.status == "finished"
     assert getattr(summary.offload, moved) > 10 * MIB
+    if moved == "activation_bytes":
+        assert not summary.layers and "tensors were offloaded" in summary.notes["layers"]
 
 
 UNDER_A_ULIMIT = """

@@ -39,9 +39,9 @@ def test_paddleseg_keeps_to_a_budget_with_identical_weights():
     from benchmarks.toolkits.recipes import Segmentation
     from benchmarks.toolkits.runs import train
 
-    recipe = Segmentation("PP-LiteSeg", side=128)
+    recipe = Segmentation("PP-LiteSeg", side=160)
     roomy = train(recipe, batch=16, steps=2)
-    budget = roomy.peak - 150  # MiB, of the 240 that its activations take
+    budget = roomy.peak - 180  # MiB, of the 350 that its activations take
     ours = train(recipe, batch=16, steps=2, budget=budget)
     assert ours.peak <= budget
     assert ours.weights == roomy.weights

@@ -304,6 +304,7 @@ class Cap:
             if not offloader.move_oldest(self._tensors() - highest, store):
                 self._stop_caching()
                 return
+            self._recorder.offloads += 1
         if self._tensors() + needed > highest and not offloader.is_in_backward:
             offloader.copy_ahead(needed, store)
 
@@ -342,12 +343,14 @@ class Cap:
         self._stop_caching()
         has_moved = self.offloader.move_oldest(size, self._pass.store)
         if has_moved:
+            self._recorder.offloads += 1
             self._release_cache()
         return has_moved
 
     def _offload_state_as_last_resort(self) -> bool:
         if any(is_possible() for is_possible in self._retreats) or not self._offload_state():
             return False
+        self._recorder.offloads += 1
         self._release_cache()
         return True
 
