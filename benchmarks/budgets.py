@@ -101,7 +101,11 @@ class Workload:
 
     def model(self):
         sizes = {"vocab_size": self.words, "hidden_size": self.width, "intermediate_size": 3 * self.width}
-        sizes |= {"num_hidden_layers": self.layers, "num_attention_heads": 2, "max_position_embeddings": 512}
+        sizes |= {
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": 2,
+            "max_position_embeddings": max(self.length, 512),
+        }
         library = stack.upstream("transformers")
         return {
             "BERT": lambda: models.bert(dropout=0.1, **sizes),
@@ -229,6 +233,7 @@ JOBS, JOBS_WITHIN, WITHIN = 10, 9, 1.1
 ROUNDS = 3
 IN_THE_RUNNING = 1.25  # times the least time of a first try
 ROOMY = 1 << 30
+LONG_ROW = 576  # every fifth seed's job has one, so that blocks may run in chunks
 STEADY = {"is_mixed": False, "accumulation": 1, "evaluation": "none", "has_slow_loader": False, "is_traced": False}
 
 
@@ -281,12 +286,11 @@ def one_step_further(workload, choice):
         "micro_batch_size": sorted({math.ceil(workload.batch / n) for n in range(1, workload.batch + 1)}, reverse=True),
         "loss_chunk_size": [size for size in (512, 256, 128, 64, 32, 16) if size < 2 * tokens],
         "recompute_layers": range(1, workload.layers + 1),
-        "block_chunk_size": [],
+        "block_chunk_size": [512, 256, 128, 64, 32] if workload.length == LONG_ROW else [],
         "offload_activations": [True],
-        "offload_optimizer_state": [],
     }
     if workload.family == "BERT":
-        del ladders["loss_chunk_size"]
+        del ladders["loss_chunk_size"], ladders["block_chunk_size"]
     for lever in LEVERS:
         in_use = lever.lightness(choice.get(lever.setting))
         further = [value for value in ladders.get(lever.setting, ()) if lever.lightness(value) > in_use]
@@ -314,6 +318,8 @@ def time_all(workload, picked):
 
     best, fitting, seen = time_pick(), {}, {plain}
     queue = [(0, 0, plain)]
+    if picked.offload_optimizer_state:  # which is a last resort, and so no rival of the other levers
+        queue.append((0, -1, plain.with_values(offload_optimizer_state=True)))
     while queue and queue[0][0] < best:
         choice = heapq.heappop(queue)[-1]
         timing = time_mix(workload, choice, steps=1 + bool(choice.offload_activations))
@@ -338,6 +344,8 @@ def jobs_that_need_a_lever(run, first_seed):
     """Yield each with its pick, which has finished a run on the small device."""
     for seed in itertools.count(first_seed):
         workload = replace(Workload.draw(seed), only_rows=False, **STEADY)
+        if seed % 5 == 0:
+            workload = replace(workload, batch=1, length=LONG_ROW)
         if not run(time_mix, workload, Choice(), steps=1).fits:
             yield seed, workload, run(train_on_budget, workload)
 

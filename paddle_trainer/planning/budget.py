@@ -7,6 +7,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.arguments import option, outer_settings
@@ -24,13 +25,13 @@ from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_known_code
 from paddle_trainer.levers.micro_batch.splitting import count_rows
-from paddle_trainer.levers.offload.cap import Ceiling
+from paddle_trainer.levers.offload.cap import Cap, Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
 from paddle_trainer.planning import PlanningError, unsupported_mode
 from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.planning.arena import Arena
-from paddle_trainer.planning.chooser import PACKED, Fit, NothingFitsError, rounded_up, ways_to_hold_less
+from paddle_trainer.planning.chooser import PACKED, Fit, LeastBudget, NothingFitsError, rounded_up, ways_to_hold_less
 from paddle_trainer.planning.failures import failures_as
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
 from paddle_trainer.planning.margin import Room, measure_room
@@ -57,9 +58,7 @@ class TrainerBudget:
 
     def ceiling(self) -> Ceiling:
         """Measure the budget or, without one, all that the device has left."""
-        trim_heap()
-        room = measure_room()
-        return Ceiling(_limit(self._trainer, room), room.overhead, is_budget=self.is_on)
+        return _measure_ceiling(self._trainer)
 
     def plan(self) -> MemoryPlan:
         """Make a plan with the choice that the budget has made, or that it would make."""
@@ -117,6 +116,12 @@ def _limit(trainer: UpstreamTrainer, room: Room) -> float:
     return limit
 
 
+def _measure_ceiling(trainer: UpstreamTrainer) -> Ceiling:
+    trim_heap()
+    room = measure_room()
+    return Ceiling(_limit(trainer, room), room.overhead, is_budget=bool(_budgets(trainer)))
+
+
 @contextlib.contextmanager
 def _stopping_all_ranks() -> Iterator[None]:
     """Raise on every rank if the block raises on any."""
@@ -142,7 +147,7 @@ class _BudgetedRun:
         self._limit = int(_limit(trainer, room))
         self._parameters = trainer.model.parameters()
         self._why_no_pick: str | None = None
-        self._least: str | None = None  # the budget that would do, if nothing fits by the forecast
+        self._least: LeastBudget | None = None  # if nothing fits by the forecast
         self._first_step: int | None = None
         asked = min(map(room.resolve, _budgets(trainer)))
         if self._limit < asked:
@@ -199,29 +204,33 @@ class _BudgetedRun:
             controller.record("budget", batch)
 
     def _probe(self, controller: LeverController, batch: Batch) -> None:
-        lightest = None
+        # Not the controller's cap, which would move the optimizer's state for good to make room for a mere probe.
+        cap = Cap(self._trainer.model, _measure_ceiling(self._trainer), folder=Path(self._trainer.args.output_dir))
         try:  # If a failure is the job's own, its first pass will raise it again.
-            with failures_as(PlanningError, "No forecast ({})."), controller.cap.holding(offloads=False, trains=True):
+            with (
+                failures_as(PlanningError, "No forecast ({})."),
+                contextlib.closing(cap),
+                cap.holding(offloads=False, trains=True),
+            ):
                 planner = Planner(self._trainer, batch)
-                self.pick = Pick(self._trainer, planner, self._limit)
-        except NothingFitsError as error:
-            self._why_no_pick, self._least, lightest = str(error), rounded_up(error.least.bytes), error.least.choice
+                try:  # in here, or the cap would take a refusal that quotes a probe's OOM for that OOM
+                    self.pick = Pick(self._trainer, planner, self._limit)
+                except NothingFitsError as error:
+                    self._why_no_pick, self._least = str(error), error.least
         except PlanningError as error:
             self._why_no_pick = str(error)
         controller.close()  # the probes have loaded libraries, which take room
-        if lightest is not None:
-            self._try_lightest(controller, planner, lightest)
+        if self._least and self._least.bytes > self._limit:  # or else only evaluation is in the way
+            self._start_from_lightest(controller, planner, self._least.choice)
 
-    def _try_lightest(self, controller: LeverController, planner: Planner, lightest: Choice) -> None:
-        """Raise if even the lightest pass runs out of memory. No retry would then help, whatever the forecast says."""
-        start = controller.start
-        controller.start_from(lightest.with_values(offload_optimizer_state=start.offload_optimizer_state))
+    def _start_from_lightest(self, controller: LeverController, planner: Planner, lightest: Choice) -> None:
+        """A forecast alone refuses no job, so try its lightest pass. If that runs out of memory, no retry helps."""
+        controller.start_from(lightest)
         try:
             planner.run_one_part(lightest, controller.applied)
         except Exception as error:
             if is_out_of_memory(error) or not any(lever.is_refusal(error) for lever in lightest.levers()):
                 raise
-        controller.start_from(start)
         controller.close()
 
     def _against_probes(self, controller: LeverController) -> str | None:
@@ -303,7 +312,7 @@ class _BudgetedRun:
             f"batch{on_host}: {', '.join(parts)}. No smaller pass can help. What would: {'; '.join(remedies)}."
         ]
         if self._least:
-            sentences.append(f"With a batch, the least budget that would do is {self._least}.")
+            sentences.append(f"With a batch, the least budget that would do is {rounded_up(self._least.bytes)}.")
         raise PlanningError(" ".join(sentences))
 
 

@@ -22,7 +22,7 @@ from paddle_trainer.levers.choice import (
 )
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.planning.forecast import Forecast, Shape
+from paddle_trainer.planning.forecast import BLOCK_CHUNK, Forecast, Shape
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.steady import Steady
 from paddle_trainer.units import format_bytes, parse_budget
@@ -105,6 +105,7 @@ class Chooser:
         if asked.get(OFFLOAD_STATE) is None and can_state_leave:
             self._places_of_state.append(True)
         self._times: dict[Choice, int] = {}
+        self._ruled_out: dict[tuple[int, int], int] = {}
 
     def fastest(self, limit: int) -> Fit | None:
         """Return the fastest choice that fits.
@@ -119,7 +120,7 @@ class Chooser:
         if as_asked != self._candidates:
             searches.append(dict(self._candidates))
         for state, candidates in itertools.product(self._places_of_state, searches):
-            option = self._search(candidates | {OFFLOAD_STATE: [state]}, limit)
+            option = self._search_whole_blocks_first(candidates | {OFFLOAD_STATE: [state]}, limit)
             if option:
                 return self._fit(self._heaviest_as_fast(option, limit), limit)
         return None
@@ -132,6 +133,12 @@ class Chooser:
             for option in (self._without_gaps(choice), *self._offloading(choice)):
                 budgets.append(LeastBudget(self._need(option, with_evaluation=with_evaluation), option.choice))
         return min(budgets, key=lambda budget: budget.bytes)
+
+    def least_for_training(self) -> LeastBudget:
+        """Return the smallest budget without evaluation, and the fastest choice that fits it."""
+        least = self.least(with_evaluation=False)
+        fit = self.fastest(least.bytes) if least.bytes < _NEVER else None
+        return least._replace(choice=fit.choice) if fit else least
 
     def refusal(self, limit: int, layout: Layout) -> str:
         """Say, after `fastest` has found nothing, what the least budget is and what else would help."""
@@ -162,11 +169,22 @@ class Chooser:
             sentences.append(f"What else would help: {'; '.join(remedies)}.")
         return " ".join(sentences)
 
-    def _search(self, candidates: Candidates, limit: int) -> _Option | None:
-        """Try options from the fastest on. Of two that are equally fast, the lighter comes first."""
+    def _search_whole_blocks_first(self, candidates: Candidates, limit: int) -> _Option | None:
+        """Blocks in chunks double the probes, so they are left out if the time that they add rules them out."""
         untouched = _Option(Choice(**{setting: values[0] for setting, values in candidates.items()}))
         if self._excess(untouched, limit) <= 0:  # so a budget that is large enough changes nothing
             return untouched
+        sizes = candidates[BLOCK_CHUNK]
+        if len(sizes) > 1:
+            option = self._search({**candidates, BLOCK_CHUNK: sizes[:1]}, limit)
+            added = partial(self._pace.least_added, self._forecast, Choice(block_chunk_size=sizes[1]), limit)
+            in_chunks = self._time(untouched, limit) + self._agreed(added, without_forecast=0)
+            if option and self._time(option, limit) <= in_chunks < _NEVER:
+                return option
+        return self._search(candidates, limit)
+
+    def _search(self, candidates: Candidates, limit: int) -> _Option | None:
+        """Try options from the fastest on. Of two that are equally fast, the lighter comes first."""
         starts = {}
         for setting, values in candidates.items():
             starts[setting] = [values[0]]
@@ -253,11 +271,24 @@ class Chooser:
 
         def own_excess() -> int:
             of_tensors = forecast.peak(option.choice) - limit
-            if of_tensors > 0 and forecast.room.device != "cpu":
-                return of_tensors  # a lower bound will do, since a device's margin is slow to work out
-            return of_tensors + forecast.margin(option.choice)
+            excess = of_tensors + forecast.margin(option.choice, with_gaps=False)
+            if excess > 0:  # a lower bound will do, since a device's gaps are slow to work out
+                return excess
+            if option.only_rearranges:
+                return self._excess_with_gaps(option.choice, excess, limit)
+            return forecast.excess_on_host(option.choice, limit) or excess
 
         return self._agreed(own_excess, without_forecast=_NEVER)
+
+    def _excess_with_gaps(self, choice: Choice, without_gaps: int, limit: int) -> int:
+        """Many sizes of chunk give the same peak. Once the gaps have ruled one out, the slower ones are not tried."""
+        if (limit, without_gaps) not in self._ruled_out:
+            forecast = self._forecast_of(_Option(choice))
+            excess = forecast.peak(choice) + forecast.margin(choice) - limit
+            if excess <= 0:
+                return excess
+            self._ruled_out[limit, without_gaps] = excess
+        return self._ruled_out[limit, without_gaps]
 
     def _need(self, option: _Option, *, with_evaluation: bool) -> int:
         choice, forecast = option.choice, self._forecast_of(option)

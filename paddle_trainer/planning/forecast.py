@@ -117,7 +117,7 @@ class PassForecast:
         grows = np.array(list(map(_grows_with_the_batch, formulas)))[self._formula_numbers]
         self._is_activation = grows & (self._signs > 0) & (np.arange(len(changes)) < turn)
         made = {changes[index].tensor for index in np.flatnonzero(self._is_activation)}
-        saved = made & {change.tensor for change in changes[turn:] if change.sign < 0}
+        saved = made - {change.tensor for change in changes[:turn] if change.sign < 0}
         self._is_saved = np.array([change.tensor in saved for change in changes])
 
     def under(self, lever_values: Dimensions) -> "PassForecast":
@@ -134,7 +134,7 @@ class PassForecast:
         )
 
     def timeline(self, shape: Shape, *, offloads: bool = False) -> Timeline:
-        """If it `offloads`, what forward makes of the batch and backward frees is there only at those two moments."""
+        """If it `offloads`, what forward makes of the batch and keeps is there only as it is made and freed."""
         sizes = self._replay(shape)
         levels = sizes.cumsum()
         if offloads:
@@ -230,7 +230,7 @@ class Forecast:
             other=steady.other,
         )
 
-    def margin(self, choice: Choice = PLAIN, shape: Shape | None = None) -> int:
+    def margin(self, choice: Choice = PLAIN, shape: Shape | None = None, *, with_gaps: bool = True) -> int:
         """Return what the process or the GPU needs on top of `peak`."""
         shape = shape or self.shape
         in_training = self._rise(choice, shape)
@@ -240,7 +240,7 @@ class Forecast:
             in_pass = self.timeline(choice, shape).peak + self._kept_free(choice, shape)
             resting = self._resting(choice, shape)
             highest = max(highest, math.ceil((resting + in_pass) / (1 - SPARE)) - resting)
-        elif self.room.device != "cpu" and self.is_cached:
+        elif self.room.device != "cpu" and self.is_cached and with_gaps:
             gaps = max(self._reserved(choice, shape) - highest, 0)
         return highest - in_training + self.room.margin(highest, gaps)
 
@@ -253,6 +253,12 @@ class Forecast:
         totals = one_pass.saved(its_shape).cumsum()
         count = int(np.searchsorted(totals, level + self._kept_free(choice, shape) - nearly_full))
         return MovedActivations(count, int(totals[: count + 1].max(initial=0)))
+
+    def excess_on_host(self, choice: Choice, limit: int) -> int:
+        """Return by how much the activations that must leave exceed the host's room, or 0."""
+        if not choice.offload_activations or self.room.on_host is None:
+            return 0
+        return max(self.offloaded(choice, limit).bytes + self.steady_under(choice).state_on_host - self.room.on_host, 0)
 
     def largest_batch(
         self, limit: int, choice: Choice = PLAIN, length: int | None = None, *, margin: bool = True

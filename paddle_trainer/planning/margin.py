@@ -10,6 +10,7 @@ import paddle
 from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.compat.device import can_stop_caching
+from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.trace.records import EXACT, Limit
@@ -32,6 +33,7 @@ class Room:
     overhead_is: str  # in words that follow its size
     stranded: int = 0  # in the gaps of chunks that live tensors hold on to
     can_be_laid_out: bool = False  # the device's cache
+    on_host: int | None = None  # what an accelerator may offload to its host. None where that is unknown, or a disk.
 
     def margin(self, rise: int, gaps: int) -> int:
         """Return the margin of a step that rises by so many bytes, between which a device's allocator leaves `gaps`."""
@@ -76,7 +78,10 @@ def measure_room(to_come: Sequence[int] = ()) -> Room:
     stranded = gaps - _bytes_that_find_a_gap(recorder, to_come, gaps)
     # Laying a cache out takes a tensor as large as a step, which only a reset can take out of Paddle's peak again.
     can_be_laid_out = recorder.tensor_quality == EXACT and recorder.sees_retries and can_stop_caching()
-    return Room(str(device), capacity, available, overhead.bytes, overhead.words, stranded, can_be_laid_out)
+    on_host = None
+    if not device.is_cpu:
+        on_host = min(map(_own_part, host_limits())).available - resident_bytes()
+    return Room(str(device), capacity, available, overhead.bytes, overhead.words, stranded, can_be_laid_out, on_host)
 
 
 def room_on_any_gpu() -> Room:

@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.pricing import Effort
 from paddle_trainer.levers.workloads import matrices_of, workload_of
@@ -23,11 +24,11 @@ _UNCACHED_OPERATORS = 10  # what one costs without the allocator's cache, on a d
 class Pace:
     """Prices the passes of one model. `rates` are for a device that this machine does not have."""
 
-    def __init__(self, model: PaddleLayer, precision: str, rates: Rates | None = None, accumulation: int = 1) -> None:
+    def __init__(self, model: PaddleLayer, layout: Layout, rates: Rates | None = None, accumulation: int = 1) -> None:
         self._accumulation = accumulation
-        self._precision = precision
+        self._precision = layout.precision
         self._rates = rates
-        self._work = workload_of(model)
+        self._work = workload_of(model, layout)
         self._multiplications_per_token = 0
         for weight in matrices_of(model):
             products = 2 if weight.stop_gradient else 3  # one in forward, and in backward one for each gradient
@@ -36,6 +37,13 @@ class Pace:
     def nanoseconds(self, forecast: Forecast, choice: Choice, limit: int) -> int:
         """Forecast forward and backward of one batch in all its parts, with its share of the state's visits."""
         return round(self._rates_for(forecast, limit).of(self.effort(forecast, choice, limit)))
+
+    def least_added(self, forecast: Forecast, choice: Choice, limit: int) -> int:
+        """Return a lower bound, which needs no probe, on the nanoseconds that a choice's levers add to a batch."""
+        work = self._work.of_batch(*forecast.shape)
+        efforts = [lever.added_effort(choice[lever.setting], work, Effort()) for lever in choice.levers()]
+        rates = self._rates_for(forecast, limit)
+        return round(sum(rates.of(effort._replace(bytes_written=0)) for effort in efforts))
 
     def effort(self, forecast: Forecast, choice: Choice, limit: int) -> Effort:
         if not forecast.splits(choice):

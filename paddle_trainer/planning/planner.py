@@ -96,7 +96,7 @@ class Planner:
         gc.collect()  # the wrappers' buffers
         self.samples = prober.samples
         self.forecast = self._make_forecast(steady, offloaded, batches_in_step, splits_backbone=splits_backbone)
-        self._pace = Pace(trainer.model, self._layout.precision, accumulation=trainer.args.gradient_accumulation_steps)
+        self._pace = Pace(trainer.model, self._layout, accumulation=trainer.args.gradient_accumulation_steps)
 
     @property
     def is_reliable(self) -> bool:
@@ -148,7 +148,7 @@ class Planner:
             if fit is None:
                 refusal = chooser.refusal(limit, self._layout)
                 error = NothingFitsError(" ".join([refusal, *self._levers_left_alone(), *self._prober.failures()]))
-                error.least = chooser.least(with_evaluation=False)
+                error.least = chooser.least_for_training()
                 raise error
             return self._with_evaluation_rows(fit, limit, ranks)
 

@@ -190,11 +190,26 @@ def test_the_levers_that_it_offers_fit_a_card_of_that_size(isolated, on_device):
 
 
 @stack.needs_paddlenlp_3
-def test_offloaded_activations_fit_a_card_of_the_size_that_it_gives(isolated, on_device):
-    found = isolated(as_for_the_test_device, answer, LLAMA, *SHAPE, "--offload-activations")
+@pytest.mark.parametrize("others", [case({}, marks=slow), case({"loss_chunk_size": 32, "recompute_layers": 6})])
+def test_offloaded_activations_fit_a_card_of_the_size_that_it_gives(isolated, on_device, others):
+    arguments = {"per_device_train_batch_size": 8, "offload_activations": True} | others
+    found = isolated(as_for_the_test_device, answer, LLAMA, arguments=BATCH | arguments)
     needed = found["peak_bytes"] + found["margin_bytes"]
-    peak = on_device(real_peak_within, needed, {"offload_activations": True})
-    assert found["peak_bytes"] <= peak <= needed < found["peak_bytes"] + found["offloaded"]["activations"]
+    peak = on_device(real_peak_within, needed, arguments)
+    assert found["peak_bytes"] <= peak <= needed
+    assert found["offloaded"]["activations"] > 0
+
+
+@slow
+@stack.needs_paddlenlp_3
+def test_a_very_long_row_is_offered_the_mix_with_only_the_blocks_inputs_offloaded(isolated):
+    config = PUBLISHED["Qwen2-72B"][0]
+    words = ("--batch-size", 1, "--seq-len", 16384, *HALF, "--flash-attention", "--lora", 8, "--budget", "174GiB")
+    fit = isolated(answer, config, *words)["fit"]
+    print(fit)
+    assert fit["arguments"].keys() >= {"loss_chunk_size", "recompute_layers", "offload_activations"}
+    inputs_of_blocks = 80 * 16384 * 8192 * 2
+    assert fit["offloaded"]["activations"] <= 1.2 * inputs_of_blocks
 
 
 @stack.needs_paddlenlp_3

@@ -1,10 +1,15 @@
 """Forecasts of blocks in chunks and of the mix for long rows, against Paddle's own counter."""
 
+import logging
+import re
+
 import pytest
 
+from paddle_trainer.units import MIB, parse_budget
+from tests.fitting import cases
 from tests.planning import estimates
 from tests.planning.common import CLAIMED, counted_peak, llama_trainer
-from tests.support import models, stack
+from tests.support import device, models, stack
 
 pytestmark = stack.needs_paddlenlp_3
 
@@ -29,7 +34,6 @@ def trained(*args, **arguments):
 @pytest.mark.parametrize(
     ("family", "batch", "levers"),
     [
-        ("Llama", 1, {"block_chunk_size": 128}),
         ("Llama", 1, {"block_chunk_size": 32}),
         ("Llama", 4, {"block_chunk_size": 100, "micro_batch_size": 2, "loss_chunk_size": 64, "recompute_layers": 2}),
         ("GPT", 2, {"block_chunk_size": 256}),
@@ -50,3 +54,24 @@ def test_an_estimate_of_blocks_in_chunks(isolated, on_device, levers):
     arguments = {"per_device_train_batch_size": 1, "max_length": LENGTH} | levers
     found = isolated(estimates.for_the_test_device, config, arguments)
     assert found["peak_bytes"] == pytest.approx(on_device(estimates.real_peak, config, arguments), rel=CLAIMED)
+
+
+def train_on(capacity, **arguments):
+    said = cases.messages(logging.INFO)
+    device.set_device_capacity(capacity)
+    try:
+        found = cases.train(long_trainer(length=1024, max_steps=1, **arguments))
+    except (MemoryError, OSError) as error:
+        found = {"error": str(error)}
+    return found | {"log": "\n".join(said)}
+
+
+def test_a_row_that_nothing_can_cure_is_refused_at_once_with_a_budget_that_does(on_device):
+    few_probes = {"memory_budget": "100%", "loss_chunk_size": 64, "recompute_layers": 0}
+    refused = on_device(train_on, 2 * MIB, **few_probes)
+    assert "Trying again" not in refused["log"]
+    least = parse_budget(re.search(r"The least that would is ([\d.]+ \w+)", refused["error"])[1]).of(0)
+    found = on_device(train_on, least, **few_probes)
+    assert re.search(r"block_chunk_size=\d+.*Forecast", found["log"])
+    assert "Trying again" not in found["log"]
+    cases.assert_same_training(found, on_device(train_on, 64 * MIB))

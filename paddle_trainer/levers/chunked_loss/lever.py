@@ -14,9 +14,12 @@ _SIZES_AFTER_OOM = (1024, 256, 64, 16, 4)  # each retry wastes a pass, so these 
 _ADVISED_CHUNKS = 8  # more would save little, and take time
 _SPARE_ROOM = 4  # a precaution leaves room for so many chunks
 # Effort that a pass's allocations do not show. benchmarks/budgets.py checks the picks that follow from these.
-_OPERATORS_OF_A_CHUNK = 25
+_OPERATORS_OF_A_PASS = 200  # to follow the logits from the head to the loss
+_OPERATORS_OF_A_CHUNK = 50
 _LOGIT_WRITES = 3  # a chunk works in place
 _PROBED_CHUNKS = 2
+_OPERATORS_OF_A_SLAB = 100
+_SLAB_WRITES = 5
 
 
 class ChunkedLossLever(Lever):
@@ -68,7 +71,10 @@ class ChunkedLossLever(Lever):
         logit_rows = _LOGIT_WRITES * work.tokens - _PROBED_CHUNKS * size
         weight_rows = (further_chunks + 1) * work.width * (1 + work.trains_head)
         written = FLOAT32_BYTES * work.model.words * (logit_rows + weight_rows)
-        return Effort(operators=further_chunks * _OPERATORS_OF_A_CHUNK, bytes_written=written)
+        effort = Effort(operators=_OPERATORS_OF_A_PASS + further_chunks * _OPERATORS_OF_A_CHUNK, bytes_written=written)
+        if work.trains_head and work.layout.precision != "float32":
+            return effort.plus(_effort_of_slabs(size, work))
+        return effort
 
     def check(self, value: int, trainer: UpstreamTrainer) -> None:
         from paddle_trainer.levers.chunked_loss.head import UnchunkableError, chunking_refusal
@@ -129,6 +135,16 @@ class ChunkedLossLever(Lever):
 
     def _tokens_at_once(self, work: Workload, tokens: int) -> int:
         return min(work.in_use.get(self.setting) or tokens, tokens)
+
+
+def _effort_of_slabs(size: int, work: Workload) -> Effort:
+    """A head in half precision gets its gradient in backward, from logits that are made again for a slab of words."""
+    slabs = math.ceil(2 * (work.tokens + work.width) / size)
+    return Effort(
+        operators=slabs * _OPERATORS_OF_A_SLAB,
+        bytes_written=_SLAB_WRITES * logits_bytes(work.model, work.tokens),
+        multiplications=work.tokens * work.model.words * work.width,
+    )
 
 
 def _can_chunk(work: Workload) -> bool:

@@ -10,6 +10,7 @@ from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
 from paddle_trainer.protocols import UpstreamTrainer
 
 _SECOND_FORWARD = 1 / 3  # of forward and backward together
+_OPERATORS_OF_A_PART = 50  # to cut it out and weigh its loss
 
 
 class MicroBatchLever(Lever):
@@ -44,7 +45,7 @@ class MicroBatchLever(Lever):
     def added_effort(self, value: int, work: Workload, plain: Effort) -> Effort:
         """Each part is priced as a pass of its own. A backbone in parts also runs forward twice."""
         if work.splitting != "backbone":
-            return Effort()
+            return Effort(operators=_OPERATORS_OF_A_PART)
         return plain.times(_SECOND_FORWARD)
 
     def check(self, value: int, trainer: UpstreamTrainer) -> None:

@@ -9,7 +9,7 @@ from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
 TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
 SPARE = 0.05  # of the room for tensors
 BESIDE_A_CACHE = 2  # times the room that is kept free otherwise
-_HOOKS = 0.5  # of an operator's own time, for what it saves. benchmarks/budgets.py checks the picks that follow.
+_HOOKS = 1.0  # of an operator's own time, for what it saves. benchmarks/budgets.py checks the picks that follow.
 
 
 class OffloadLever(Lever):

@@ -119,7 +119,7 @@ def build_lazy_model(job: Job) -> LazyModel:
     with as_a_rank(job):
         model, settings = build(job, values | few_positions)
         workload = workload_of(model)
-        pace = Pace(model, job.precision, _rates(job), job.accumulation)
+        pace = Pace(model, job.layout, _rates(job), job.accumulation)
     sizes = {key: value for key, value in settings.items() if key in ROLES and type(value) is int}
     for key in sizes.keys() & SHAPE_KEYS["positions"]:
         sizes[key] = true_sizes.get(sizes[key], sizes[key])
