@@ -55,6 +55,7 @@ def test_one_card(isolated, on_device, model, precision, arguments):
     [
         case("bf16-O2-master-grad", {"sharding": "stage2"}),
         case("bf16-O2", {"sharding": "stage3"}),
+        case("bf16-O2", {"sharding": "stage2", "offload_optimizer_state": True}),
         case("fp32", TENSOR),
         case("fp32", {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 4}),
     ],

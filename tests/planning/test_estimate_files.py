@@ -102,6 +102,7 @@ def test_a_question_that_is_refused(isolated, tmp_path, capsys, config, words, c
         ('{"model_name_or_path": "Qwen/Qwen2-7B"}', "is no local folder"),
         ('{"model_name_or_path": ".", "sharding": "stage4"}', "must be one of"),
         ('{"model_name_or_path": ".", "sharding": "stage2 offload"}', "an offloaded optimizer"),
+        ('{"model_name_or_path": ".", "sharding": "stage3", "offload_optim": true}', "offload_optim under sharding"),
         ({"architectures": None}, "--architecture"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
     ],

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -122,3 +123,21 @@ def test_weights_and_gradients_that_cannot_fit_are_refused_with_no_retry(on_devi
     found = on_device(train_on, 7 * MIB, memory_budget="100%")
     assert re.search(r"needs \d\.\d MiB before any batch, with the optimizer's state on the host", found["error"])
     assert "Trying again" not in found["log"]
+
+
+def resume_on(capacity, checkpoint=None):
+    said = cases.messages(logging.INFO)
+    device.set_device_capacity(capacity)
+    saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    trainer = wide_trainer(memory_budget="100%", **ONLY_ROWS, **saving)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return Path(trainer.args.output_dir, "checkpoint-1").resolve(), "\n".join(said)
+
+
+@pytest.mark.slow
+def test_state_that_a_checkpoint_has_loaded_counts_once(on_device):
+    checkpoint, _ = on_device(resume_on, 64 * MIB)
+    _, log = on_device(resume_on, 24 * MIB, str(checkpoint))
+    assert "Forecast" in log and "host" not in log
+    _, log = on_device(resume_on, 15 * MIB, str(checkpoint))
+    assert "offload_optimizer_state=True. Forecast" in log

@@ -184,6 +184,9 @@ class Job:
         in_passes = self.choice.with_values(offload_optimizer_state=None)
         if in_passes and self.pipeline_parallel > 1:
             yield f"{' and '.join(in_passes)} cannot be forecast in a pipeline."
+        mode = unsupported_mode(self.layout)
+        if mode:
+            yield f"Memory cannot be forecast with {mode}."
         if self.upstream_offload and self.optimizer != "adamw":
             yield f"{self.upstream_offload} is forecast for adamw only."
 
