@@ -4,7 +4,7 @@
 
 `holds` trains seeded random workloads on devices of random sizes. Seeds below 4000 served to develop the margin, so
 those that it runs by default did not. `fastest` times the mixes of all levers that fit ten such workloads, and
-compares the best with the pick. Seeds below 7000 served to develop the prices.
+compares the best with the pick. Seeds below 8000 served to develop the prices.
 """
 
 import gc
@@ -377,7 +377,7 @@ def main():
     parser = parser_of(__doc__, PARTS)
     parser.add_argument("--first", type=int, default=4000, metavar="SEED")
     parser.add_argument("--count", type=int, default=50, metavar="N", help="of workloads that the budget accepts")
-    parser.add_argument("--first-timed", type=int, default=7000, metavar="SEED")
+    parser.add_argument("--first-timed", type=int, default=8000, metavar="SEED")
     options = parser.parse_args()
     with open_runners([device.NAME]) as runners:
         results = [part(runners[device.NAME], options) for part in options.parts]
