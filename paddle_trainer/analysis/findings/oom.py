@@ -221,7 +221,8 @@ def _state_to_host(digest: Digest, failure: Failure, limit: Limit | None) -> lis
     room = limit.bytes - limit.taken if limit else math.inf
     if state.optimizer < _WORTH_NAMING * max(staying, _tensor_bytes(failure)) or staying > _WELL_WITHIN * room:
         return []
-    return [Advice(f"lever.{_STATE}", {_STATE: True})]
+    also_set = _RECOVER.settings if _could_recover(digest) else {}  # later passes also have the gradients beside them
+    return [Advice(f"lever.{_STATE}", {_STATE: True}, also_set=also_set)]
 
 
 def _ways_to_fit_the_pass(digest: Digest, failure: Failure, room: int | None, *, moves_state: bool) -> list[Advice]:
