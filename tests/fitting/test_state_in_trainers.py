@@ -116,6 +116,7 @@ def case(layout, precision, *marks, **keywords):
         case("single", "bf16-O2-master-grad", unified_checkpoint=True),
         case("single", "fp32", slow, unified_checkpoint=True),
         case("single", "fp16-O1", slow),
+        case("single", "fp32", slow, optim="adamw_mini"),
         case("data", "fp32", slow),
         case("stage1", "fp32", slow),
         case("stage1", "bf16-O2-master-grad", slow, unified_checkpoint=True),
