@@ -566,3 +566,19 @@ def test_ranks_and_half_precision_get_the_same_update(start_on_device, tmp_path,
         assert cases.distance(update, expected[0]) < tolerance
         assert most_queries == 7 < expected[1]
         assert any("leaves LlamaMLP whole" in line for line in said) == (mode.layout == "stage3")
+
+
+def train_in_sequence_parallel(output_dir, mode, **arguments):
+    said, rows = cases.messages(), models.causal_rows(16, 16)
+    config = {"sequence_parallel": True, "seq_length": 16}
+    trainer = mode.trainer(output_dir, config=config, rows=rows, **test_modes.LIKE_SGD | arguments)
+    return test_modes.outcome(trainer)[0], said
+
+
+@stack.needs_paddlenlp_3
+@pytest.mark.slow
+def test_ranks_that_share_a_samples_tokens_run_whole(start_on_device, tmp_path):
+    run = partial(Mode("tensor").run, start_on_device, train_in_sequence_parallel)
+    for (update, said), expected in zip(run(tmp_path / "chunked", block_chunk_size=14), run(tmp_path), strict=True):
+        assert cases.distance(update, expected[0]) < 1e-5
+        assert any("the ranks share a sample's tokens" in line for line in said)
