@@ -1,4 +1,7 @@
 import collections
+import contextlib
+import logging
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -281,3 +284,37 @@ def release_beside_a_loader():
 def test_the_cache_can_be_released_while_a_loader_allocates(on_device):
     reserved, retries = on_device(release_beside_a_loader)
     assert reserved < MIB and not retries
+
+
+def train_inside_budgets(own, *outer):
+    from paddle_trainer import MemoryBudget
+
+    said = cases.messages(logging.INFO)
+    with contextlib.ExitStack() as blocks:
+        for budget in outer:
+            blocks.enter_context(MemoryBudget(budget))
+        llama_trainer(batch=1, max_steps=1, memory_budget=own).train()
+    return "\n".join(said)
+
+
+@pytest.mark.parametrize("budgets", [("40MiB", "20MiB", "30MiB"), ("20MiB", "30MiB")])
+def test_the_least_of_the_trainers_budget_and_those_around_it_holds(on_device, budgets):
+    assert "memory_budget of 20.0 MiB: micro-batches" in on_device(train_inside_budgets, *budgets)
+
+
+def fit_beside_a_host_with(room):
+    from paddle_trainer.planning import PlanningError
+    from paddle_trainer.planning.planner import Planner
+
+    planner = Planner(llama_trainer(model=models.llama(num_hidden_layers=4), batch=1, **ONLY_ROWS))
+    forecast = planner.forecast
+    planner.forecast = replace(forecast, room=replace(forecast.room, on_host=room))
+    try:
+        return dict(planner.fit(int(0.95 * forecast.peak())).choice)
+    except PlanningError:
+        return {}
+
+
+def test_activations_are_offloaded_only_to_a_host_that_has_room_for_them(on_device):
+    assert "offload_activations" in on_device(fit_beside_a_host_with, 100 * MIB)
+    assert "offload_activations" not in on_device(fit_beside_a_host_with, 1000)

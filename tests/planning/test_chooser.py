@@ -136,11 +136,13 @@ def test_sizes_that_the_user_set_are_kept(on_device):
 
 @pytest.mark.slow
 @stack.needs_paddlenlp_3
-def test_the_least_budget_that_a_refusal_gives_finishes_the_run(on_device):
-    refusal = on_device(fit, 3 * MIB)
-    assert re.search(r"at most \d+ tokens.*LoRA.* up to [\d.]+ .iB.*sharding.* up to [\d.]+ .iB", refusal)
+@pytest.mark.parametrize("offloads", [None, False])
+def test_the_least_budget_that_a_refusal_gives_finishes_the_run(on_device, offloads):
+    refusal = on_device(fit, 3 * MIB, offload_optimizer_state=offloads)
+    assert re.search(r"at most \d+ tokens.*LoRA.* up to [\d.]+ .iB", refusal)
+    assert bool(re.search(r"state=True frees.*sharding.* up to [\d.]+ .iB", refusal)) == (offloads is False)
     least = parse_budget(re.search(r"The least that would is ([\d.]+ \w+)", refusal)[1]).of(0)
-    [line] = on_device(train, least, memory_budget="100%")[1]
+    [line] = on_device(train, least, memory_budget="100%", offload_optimizer_state=offloads)[1]
     assert "Forecast:" in line  # the probes that did not fit have left room for one that does
 
 

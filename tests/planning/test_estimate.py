@@ -207,7 +207,6 @@ def test_a_very_long_row_is_offered_the_mix_with_only_the_blocks_inputs_offloade
     config = PUBLISHED["Qwen2-72B"][0]
     words = ("--batch-size", 1, "--seq-len", 16384, *HALF, "--flash-attention", "--lora", 8, "--budget", "174GiB")
     fit = isolated(answer, config, *words)["fit"]
-    print(fit)
     assert fit["arguments"].keys() >= {"loss_chunk_size", "recompute_layers", "offload_activations"}
     inputs_of_blocks = 80 * 16384 * 8192 * 2
     assert fit["offloaded"]["activations"] <= 1.2 * inputs_of_blocks
