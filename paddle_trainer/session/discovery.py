@@ -17,6 +17,7 @@ from paddle_trainer.compat.layer_state import has_parameters, sublayers_of, tree
 from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import is_static, unwrapped
 from paddle_trainer.compat.pipelines import pipeline_of, stage_of
+from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.trace.records import Model
 from paddle_trainer.trace.settings import for_trace
@@ -173,9 +174,13 @@ class FoundProgram:
     def describe_arguments(self) -> dict[str, object]:
         names = sorted({type(optimizer).__name__ for optimizer in self.optimizers.all()})
         found = self.settings | outer_settings.as_arguments() | {"optimizer": " + ".join(names) or None}
-        if any(map(is_static, self._roots.all())):
+        if self._has_a_compiled_model():
             found["to_static"] = True
         return for_trace(found)
+
+    @harmless
+    def _has_a_compiled_model(self) -> bool:
+        return any(map(is_static, self._roots.all()))
 
     def describe_software(self) -> dict[str, str]:
         return {}

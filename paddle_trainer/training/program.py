@@ -22,7 +22,7 @@ from paddle_trainer.trace.settings import ALWAYS_KEPT, changed_fields, for_trace
 # Where upstream's trainers keep the rest of a job's arguments. `zero_padding` is among the first.
 _ARGUMENT_GROUPS = ("data_args", "gen_args", "model_args", "dpo_config", "kto_config", "args")
 _MODEL_CONFIG = (
-    *("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
+    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
     *("recompute", "recompute_granularity", "use_flash_attention"),
 )
 

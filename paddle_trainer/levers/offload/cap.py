@@ -36,17 +36,13 @@ from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.host.limits import host_limits, own_memory, rlimits
 from paddle_trainer.host.resident import HEAP_BYTES, keep_large_blocks_out_of_the_heap, resident_bytes, trim_heap
 from paddle_trainer.levers.device_errors import CachingOff
+from paddle_trainer.levers.offload.lever import BESIDE_A_CACHE, SPARE, TEMPORARIES
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.levers.replay.snapshots import tensors_of
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 from paddle_trainer.units import format_bytes
-
-# benchmarks/cap.py checks these.
-_TEMPORARIES = 4  # tensors as large as the largest, which an operator and its gradient may make before our next turn
-_SPARE = 0.05  # of the room for tensors
-_BESIDE_A_CACHE = 2  # times the room that is kept free otherwise
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ class Cap:
         counter = self._device.allocated() if self._is_cpu else self._device.reserved()
         self._count = counter.current
         self._tensors_at_start = (self._recorder.live_bytes() or 0) - self._recorder.tensor_count()
-        self._nearly_full = ceiling.bytes * (1 - _SPARE) + ceiling.overhead * _SPARE
+        self._nearly_full = ceiling.bytes * (1 - SPARE) + ceiling.overhead * SPARE
         self._is_static = model is not None and is_static(model)
         self._largest_parameter = 0
         self._pass = _CappedPass()
@@ -208,7 +204,7 @@ class Cap:
         """Return the least that leaves room for the `coming` bytes and their gradient, and for `more` that stay."""
         self._note_size(coming)
         in_use = self._level() + self._needed(0) + more
-        return math.ceil((in_use - self._ceiling.overhead * _SPARE) / (1 - _SPARE))
+        return math.ceil((in_use - self._ceiling.overhead * SPARE) / (1 - SPARE))
 
     def _lasting_tensors(self) -> list[Tensor]:
         tensors = []
@@ -285,12 +281,12 @@ class Cap:
             raise
         if not current.keeps_cache:
             return 0
-        spare = min(self._free_bytes() - needed, self._nearly_full - self._tensors() - _BESIDE_A_CACHE * needed)
+        spare = min(self._free_bytes() - needed, self._nearly_full - self._tensors() - BESIDE_A_CACHE * needed)
         return min(spare / 2, needed)  # with all of it, the next gradient would send them back
 
     def _needed(self, coming: int) -> int:
         current = self._pass
-        needed = coming + _TEMPORARIES * max(current.largest, current.largest_before) + current.workspace
+        needed = coming + TEMPORARIES * max(current.largest, current.largest_before) + current.workspace
         if current.trains:  # backward makes each gradient anew before it adds it
             needed += self._largest_parameter
         return needed
@@ -299,7 +295,7 @@ class Cap:
         offloader, store = self.offloader, self._pass.store
         if not (offloader and store):
             return
-        highest = self._nearly_full - _BESIDE_A_CACHE * needed
+        highest = self._nearly_full - BESIDE_A_CACHE * needed
         while self._tensors() > highest:
             if not offloader.move_oldest(self._tensors() - highest, store):
                 self._stop_caching()
@@ -358,7 +354,7 @@ class Cap:
         if not self._is_cpu:
             return self._nearly_full - self._ceiling.overhead - self._count()
         own = own_memory()
-        under_rlimits = (limit * (1 - _SPARE) - own.against(kind) for kind, limit in self._rlimits.items())
+        under_rlimits = (limit * (1 - SPARE) - own.against(kind) for kind, limit in self._rlimits.items())
         return min([self._nearly_full - own.resident, *under_rlimits])
 
     def _tensors(self) -> int:
