@@ -203,8 +203,10 @@ class LeverController:
             value = lever.value_after_oom(work)
             if value and lever.is_next_value_cheap(work):
                 return self.choice.with_values(**{lever.setting: value})
-            if value and self._is_due(lever, moves) and not self._has_replaced(lever):
+            if value and self._is_due(lever, moves):
                 moves[lever] = value
+        if self._has_replaced_a_lever():  # then what does not fit is one block's own tensors
+            moves = {lever: value for lever, value in moves.items() if lever.shrinks_a_block}
         if not moves:
             return None
         memory = StepMemory.counted(work)
@@ -221,9 +223,9 @@ class LeverController:
         replaced = [each for each in self.choice.levers() if each.setting == lever.replaces]
         return any(self._may_change(each) and each not in moves for each in replaced)
 
-    def _has_replaced(self, lever: Lever) -> bool:
-        replaced = {each.replaces for each in self.choice.levers()} - self.choice.keys()
-        return lever.setting in replaced and any(lever.setting in earlier for earlier in self._earlier)
+    def _has_replaced_a_lever(self) -> bool:
+        replaced = {lever.replaces for lever in self.choice.levers()} - self.choice.keys()
+        return any(replaced & earlier.keys() for earlier in self._earlier)
 
     def take_precautions(self, batch: Batch) -> None:
         """Turn on what a batch is sure to need, before one that could not be redone."""

@@ -49,6 +49,7 @@ class Lever(abc.ABC):
     needs_known_code = True  # if so, it is chosen for the user only while none of their code runs in the step
     is_last_resort = False  # if so, it is on for any pass that could not be run again with a lighter choice
     replaces: str | None = None  # the setting whose place it takes, once that is at its end
+    shrinks_a_block = False  # whether it makes the tensors of one sample in one block smaller
 
     # What a lever must define
 

@@ -31,7 +31,7 @@ REFUSALS = UnsplittableError, RecomputeError, UnchunkableError
 
 def always_nearly_full():
     """No headroom is ever enough. So whatever can be offloaded is, and whatever can be split is split to one row."""
-    cap._TEMPORARIES = 1 << 40
+    cap.TEMPORARIES = 1 << 40
 
 
 def assert_identical(found, expected):

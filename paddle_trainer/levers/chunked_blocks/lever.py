@@ -63,6 +63,7 @@ class ChunkedBlocksLever(Lever):
     advice = "{settings} runs each block's MLP and attention on that many tokens at a time{saving}."
     is_lighter_when_smaller = True
     has_formula = True
+    shrinks_a_block = True
     needs_known_code = False  # a part that holds the user's code runs whole
 
     def values(self, work: Workload) -> Sequence[Value]:
