@@ -3,7 +3,7 @@
     python -m benchmarks.long_rows [head] [rows]
 
 Every run has a fresh process and one thread. Times are the processor's. Tracing is off. `rows` takes
-about 30 minutes and 7 GiB.
+about 30 minutes and 10 GiB.
 """
 
 import itertools
