@@ -4,10 +4,12 @@ Run it in a Python that has the toolkits' requirements. PaddleSeg comes from its
 
 The limit lies halfway between the stock program's peaks of resident memory at a small batch and at one sample more.
 So that batch is the largest that fits. The stock program also trains the large batch, with no limit, for its weights.
+For the time, it trains as many samples in small batches while ours runs, each on one core.
 """
 
 import argparse
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.toolkits.recipes import ObjectDetection, Recipe, Segmentation, TextDetection
@@ -18,19 +20,17 @@ TIMES_THE_BATCH, MOST_TIME = 4, 1.3
 
 def compare(name: str, recipe: Recipe, batch: int, steps: int) -> bool:
     large = TIMES_THE_BATCH * batch
-    fitting, one_more, roomy = (train(recipe, size, steps) for size in (batch, batch + 1, large))
+    with ThreadPoolExecutor(2) as pool:
+        roomy, fitting, one_more = pool.map(lambda size: train(recipe, size, steps), (large, batch, batch + 1))
+        limit = (fitting.peak + one_more.peak) // 2
+        beside = pool.submit(train, recipe, batch, TIMES_THE_BATCH * steps)
+        ours = train(recipe, large, steps, budget=limit)
+    stock_seconds = beside.result().seconds
+    is_identical, time = ours.weights == roomy.weights, ours.seconds / stock_seconds
     print(f"{name}, sides of {recipe.side}:")
     print(f"  stock: {fitting.peak} MiB at a batch of {batch}, {one_more.peak} at {batch + 1}, {roomy.peak} at {large}")
-    limit = (fitting.peak + one_more.peak) // 2
-    try:
-        ours = train(recipe, large, steps, budget=limit)
-    except RuntimeError as error:
-        print(f"  ours failed at {large}: {error}", flush=True)
-        return False
-    is_identical, time = ours.weights == roomy.weights, ours.seconds / fitting.seconds
     print(f"  ours: {ours.peak} of {limit} MiB at {large}, with {'identical' if is_identical else 'OTHER'} weights")
-    print(f"  time for each sample: {time:.2f} times stock's {fitting.seconds:.3f} s at {batch} (target {MOST_TIME}),")
-    print(f"  and {ours.seconds / roomy.seconds:.2f} times stock's at {large}", flush=True)
+    print(f"  time for each sample: {time:.2f} times stock's {stock_seconds:.2f} s (target {MOST_TIME})", flush=True)
     return max(ours.peak, fitting.peak) <= limit < one_more.peak and is_identical and time <= MOST_TIME
 
 

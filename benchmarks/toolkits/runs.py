@@ -15,7 +15,8 @@ import numpy as np
 
 from benchmarks.toolkits.recipes import Recipe
 
-OFFLINE = os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1"}  # or PaddleOCR's import of it looks for a new version
+# PaddleOCR imports albumentations, which would ask the network for a new version.
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
 
 
 class Run(NamedTuple):
@@ -32,7 +33,7 @@ def train(recipe: Recipe, batch: int, steps: int, budget: int | None = None) -> 
         folder = Path(name)
         command += [Path(__file__).with_name("clocked.py"), *recipe.prepare(folder, batch, steps)]
         with (folder / "log").open("w") as log:
-            process = subprocess.Popen(list(map(str, command)), cwd=folder, env=OFFLINE, stdout=log, stderr=log)
+            process = subprocess.Popen(list(map(str, command)), cwd=folder, env=ENVIRONMENT, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RuntimeError((folder / "log").read_text()[-1500:])
