@@ -156,6 +156,7 @@ class BudgetKeeper:
         with limit.explaining(), recomputing, self._compiled.around_backward():
             result = call(*args)
         self._next_pass(limit)
+        limit.rest_if_small()
         return result
 
     def _on_compiled_call(self, call: Call, /, *args: object, **kwargs: object) -> object:

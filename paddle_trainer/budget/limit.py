@@ -74,9 +74,12 @@ class ProgramCap:
 
     def next_pass(self) -> None:
         self._has_ended_a_pass = True
-        was_small = self._is_pass_small and self._tensor_count() < self._low_count
         self.cap.end_pass()
         self.cap.begin_pass(self._offloader, offloads=True, trains=True)
+
+    def rest_if_small(self) -> None:
+        """Call it after backward alone. A graph may go on growing through any number of predictions."""
+        was_small = self._is_pass_small and self._tensor_count() < self._low_count
         self._low_count = self._tensor_count() + _SMALL_PASS * self.cap.spare_bytes()
         self._is_pass_small = True
         self._rest(was_small)

@@ -99,6 +99,20 @@ def teacher_and_student():
     return learnt(student)
 
 
+def a_teacher_at_each_of_many_small_steps():
+    teacher, cell = smooth(1), smooth(1)
+    optimizer = paddle.optimizer.SGD(1e-2, parameters=cell.parameters())
+    for batch in batches([64] * 2):
+        hidden, loss = batch, 0
+        for _ in range(150):
+            with paddle.no_grad():
+                target = teacher(hidden)
+            hidden = cell(hidden)
+            loss += (hidden - target).square().mean()
+        update(optimizer, loss)
+    return learnt(cell)
+
+
 def two_losses_of_one_graph():
     stem, body = deep(2), deep()
     optimizer = paddle.optimizer.SGD(1e-2, parameters=stem.parameters() + body.parameters())
@@ -198,6 +212,7 @@ ALL = [
     gan,
     gradient_penalty,
     teacher_and_student,
+    a_teacher_at_each_of_many_small_steps,
     two_losses_of_one_graph,
     mixed_precision,
     high_level_api,
