@@ -144,7 +144,7 @@ def plan_pinned(arguments):
 
 def train_pinned(arguments):
     trained = cases.train(trainer_with_pinned_batches(**arguments))
-    return counted_peak(), trained
+    return paddle.device.max_memory_allocated(), trained  # `auto_micro_batch` resets the counter beneath this
 
 
 @pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 3, "auto_micro_batch": True}])

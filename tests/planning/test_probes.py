@@ -271,6 +271,7 @@ def test_collators_that_pack_or_add_rows(isolated, collate, length, arguments):
 def train_packed_on_a_budget(batch):
     device.set_device_capacity(12 * MIB)
     arguments = {"batch": batch, "gradient_accumulation_steps": 16 // batch, "memory_budget": "100%"}
+    arguments["block_chunk_size"] = 0  # with which the long row would fit
     return llama_trainer(models.causal_rows(64, 64), extras={"data_collator": pack}, **arguments).train().global_step
 
 

@@ -7,7 +7,7 @@ from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import BATCH_PARTS, RankSummary, largest_part
 from paddle_trainer.analysis.findings.diagnosis import Advice, SettingValues
 from paddle_trainer.analysis.findings.own_loops import shrink_peak_of_loop
-from paddle_trainer.analysis.findings.step_memory import traced_step_memory, traced_workload
+from paddle_trainer.analysis.findings.step_memory import bucket_bytes, traced_step_memory, traced_workload
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
 from paddle_trainer.trace.records import Breakdown, Peak
@@ -183,7 +183,8 @@ def _for_the_state(digest: Digest, parts: Breakdown) -> Iterator[Advice]:
     """Yield advice whose saving is only a guess, since it depends on sizes that a trace lacks, such as LoRA's rank."""
     model, layout = digest.header.model, digest.layout
     if layout.may_shard:
-        yield Advice("shard", {"sharding": "stage1"}, Saving(parts.optimizer * (1 - 1 / layout.data_degree)))
+        saved = parts.optimizer * (1 - 1 / layout.data_degree) + bucket_bytes(digest, parts)
+        yield Advice("shard", {"sharding": "stage1"}, Saving(saved))
     if 2 * model.trainable_parameters > model.parameters:
         yield Advice("lora", saving=Saving(parts.gradients + parts.optimizer))
     elif digest.header.device != "cpu" and model.parameter_bytes > 3 * model.parameters and not layout.casts_parameters:

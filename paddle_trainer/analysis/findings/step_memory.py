@@ -69,7 +69,7 @@ def traced_step_memory(digest: Digest, peak: Peak) -> StepMemory:
         moments=[Moment(0, in_pass, recomputable, parts.gradients)],
         logits=logits,
         body=body,
-        buckets=_buckets(digest, parts),
+        buckets=bucket_bytes(digest, parts),
         outside_passes=max(digest.steps.phase_peak(phase) for phase in ("data", "optimizer", "other")),
         other_stages=max((other.bytes for other in digest.peaks.values() if other.stage != "train"), default=0),
     )
@@ -82,7 +82,7 @@ def traced_step_memory(digest: Digest, peak: Peak) -> StepMemory:
     return replace(memory, unshrinkable=_unshrinkable(digest, parts, memory.head_gradient))
 
 
-def _buckets(digest: Digest, parts: Breakdown) -> float:
+def bucket_bytes(digest: Digest, parts: Breakdown) -> float:
     if not digest.layout.may_shard or digest.splits_batches:
         return 0
     model = digest.header.model

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from paddle_trainer.levers.base import Context, Lever, Target, Value
-from paddle_trainer.levers.optimizer_state.sizes import adam_bytes
+from paddle_trainer.levers.optimizer_state.sizes import PIECES_AT_ONCE, adam_bytes, piece_bytes
 from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
 
 
@@ -29,7 +29,8 @@ class OptimizerStateLever(Lever):
         """The state is what rests beside the weights and gradients, and is taken to be no larger than Adam's."""
         gradients = max(moment.unmade_gradients for moment in memory.moments)
         beside = max(memory.resting - work.model.parameter_bytes - gradients, 0)
-        return Saving(min(beside, adam_bytes(work.model, work.layout) / work.layout.sharding_degree))
+        state = min(beside, adam_bytes(work.model, work.layout) / work.layout.sharding_degree)
+        return Saving(max(state - PIECES_AT_ONCE * piece_bytes(0), 0))  # the smallest pieces that visit
 
     def value_after_oom(self, work: Workload) -> Value:
         """A move of the other levers is taken back later, and this one never is. So the controller makes it apart."""
