@@ -30,7 +30,6 @@ SMOLLM2 = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
-    "max_position_embeddings": 8192,
 }
 RUNG = 1.25  # from each length that is tried to the next
 ROOMY = 16 * GIB
@@ -100,7 +99,8 @@ class Run(NamedTuple):
 def two_steps(length, layers, capacity, arguments):
     """Returns None if the device is too small."""
     device.set_device_capacity(capacity)
-    model = models.llama(num_hidden_layers=layers, recompute=arguments.get("recompute", False), **SMOLLM2)
+    recompute = arguments.get("recompute", False)
+    model = models.llama(num_hidden_layers=layers, max_position_embeddings=8192, recompute=recompute, **SMOLLM2)
     paddle.device.empty_cache()
     said, ends = messages(logging.INFO), [time.process_time()]
     clock = callback(on_step_end=lambda *_, **__: ends.append(time.process_time()))

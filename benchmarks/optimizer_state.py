@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import paddle
 
+from benchmarks.long_rows import SMOLLM2
 from benchmarks.runners import open_runners, parser_of
 from paddle_trainer import MemoryBudget
 from paddle_trainer.compat.errors import is_out_of_memory
@@ -35,14 +36,6 @@ STEPS, SAVED_STEP, LENGTH = 4, 2, 32
 TIMES_THE_DEVICE = 1.5
 COPIES_OF_THE_WEIGHTS = 4  # with the gradients and Adam's two moments
 ROOMY = 8 * GIB
-SMOLLM2 = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 BUDGET = {"memory_budget": "100%"}
 # The settings of each way, and by what share a loss may differ.
 TRAINERS_WAYS = [

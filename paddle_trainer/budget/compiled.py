@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import paddle
 
-from paddle_trainer.budget.limit import CANNOT_HELP, measure_ceiling
+from paddle_trainer.arguments import outer_settings
+from paddle_trainer.budget.limit import CANNOT_HELP
 from paddle_trainer.budget.reporting import say_once
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.device import in_dynamic_mode
 from paddle_trainer.levers.offload.cap import Ceiling
+from paddle_trainer.planning.margin import measure_ceiling
 from paddle_trainer.protocols import Call
 from paddle_trainer.units import format_bytes
 
@@ -59,7 +61,7 @@ class CompiledGraphs:
         say_once("compiled", logging.WARNING, self._why_not())
         if self._ceiling is None:
             with in_dynamic_mode():  # or our own tensors would become a part of the program's graph
-                self._ceiling = measure_ceiling()
+                self._ceiling = measure_ceiling(outer_settings.budgets)
 
     def _why_not(self) -> str:
         return f"{CANNOT_HELP} inside {self._kind}, where no tensor can move. Dynamic mode has no such limit."

@@ -1,4 +1,4 @@
-"""The open budgets in bytes, and the cap that holds a program to them on one device."""
+"""The cap that holds a program to the open budgets on one device."""
 
 import contextlib
 import math
@@ -12,25 +12,16 @@ from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
 from paddle_trainer.compat.growing_operators import DemandOf, watch_operators
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.host.disk import folder_on_disk
-from paddle_trainer.host.resident import trim_heap
 from paddle_trainer.levers.device_errors import CachingOff, caching_after_device_error
-from paddle_trainer.levers.offload.cap import Cap, Ceiling
+from paddle_trainer.levers.offload.cap import Cap
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.optimizer_state.offloader import StateOffloader
-from paddle_trainer.planning.margin import measure_room
+from paddle_trainer.planning.margin import measure_ceiling
 from paddle_trainer.protocols import Call, PaddleLayer
 from paddle_trainer.units import format_bytes
 
 CANNOT_HELP = "The memory budget cannot help"
 _SMALL_PASS = 1 / 16  # of the free memory. What is saved before the cap wakes cannot move.
-
-
-def measure_ceiling() -> Ceiling:
-    """Return the tightest of the open budgets, or what the current device has left, if that is less."""
-    trim_heap()
-    room = measure_room()
-    limits = [room.available or math.inf, *map(room.resolve, outer_settings.budgets)]
-    return Ceiling(min(limits), room.overhead, is_budget=True)
 
 
 class ProgramCap:
@@ -49,7 +40,7 @@ class ProgramCap:
     ) -> None:
         recorder = get_recorder()
         self.device = recorder.device
-        self.ceiling = measure_ceiling()
+        self.ceiling = measure_ceiling(outer_settings.budgets)
         self.folder = folder_on_disk()
         self.cap = Cap(None, self.ceiling, folder=self.folder, offload_state=state.move_out, on_failure=self._explain)
         self._offloader = offloader

@@ -18,7 +18,6 @@ from paddle_trainer.compat.optimizers import gradient_clip_of, has_stepped, inne
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.fitting.controller import LeverController, Promise
 from paddle_trainer.fitting.ranks import Ranks
-from paddle_trainer.host.resident import trim_heap
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice, asked_values
 from paddle_trainer.levers.device_errors import is_device_error
@@ -34,7 +33,7 @@ from paddle_trainer.planning.arena import Arena
 from paddle_trainer.planning.chooser import PACKED, Fit, LeastBudget, NothingFitsError, rounded_up, ways_to_hold_less
 from paddle_trainer.planning.failures import failures_as
 from paddle_trainer.planning.forecast import TOLERANCE, Shape
-from paddle_trainer.planning.margin import Room, measure_room
+from paddle_trainer.planning.margin import measure_ceiling, measure_room
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.planning.planner import Planner
 from paddle_trainer.planning.samples import item_bytes, sequence_length
@@ -58,7 +57,7 @@ class TrainerBudget:
 
     def ceiling(self) -> Ceiling:
         """Measure the budget or, without one, all that the device has left."""
-        return _measure_ceiling(self._trainer)
+        return measure_ceiling(_budgets(self._trainer))
 
     def plan(self) -> MemoryPlan:
         """Make a plan with the choice that the budget has made, or that it would make."""
@@ -73,7 +72,7 @@ class TrainerBudget:
             planner.notes.append("memory_budget picks nothing for this job. It offloads what does not fit.")
         elif planner.is_reliable:
             try:
-                fit = planner.fit(int(_limit(trainer, planner.forecast.room)))
+                fit = planner.fit(int(planner.forecast.room.limit(_budgets(trainer))))
             except PlanningError as refusal:
                 planner.notes.append(str(refusal))
         return planner.plan(fit)
@@ -109,19 +108,6 @@ def _budgets(trainer: UpstreamTrainer) -> list[str]:
     return [own, *outer_settings.budgets]
 
 
-def _limit(trainer: UpstreamTrainer, room: Room) -> float:
-    limit: float = min(map(room.resolve, _budgets(trainer)), default=math.inf)
-    if room.available is not None:
-        limit = min(limit, room.available)
-    return limit
-
-
-def _measure_ceiling(trainer: UpstreamTrainer) -> Ceiling:
-    trim_heap()
-    room = measure_room()
-    return Ceiling(_limit(trainer, room), room.overhead, is_budget=bool(_budgets(trainer)))
-
-
 @contextlib.contextmanager
 def _stopping_all_ranks() -> Iterator[None]:
     """Raise on every rank if the block raises on any."""
@@ -144,7 +130,7 @@ class _BudgetedRun:
         self.pick: Pick | None = None
         self._trainer = trainer
         self._room = room
-        self._limit = int(_limit(trainer, room))
+        self._limit = int(room.limit(_budgets(trainer)))
         self._parameters = trainer.model.parameters()
         self._why_no_pick: str | None = None
         self._least: LeastBudget | None = None  # if nothing fits by the forecast
@@ -205,7 +191,8 @@ class _BudgetedRun:
 
     def _probe(self, controller: LeverController, batch: Batch) -> None:
         # Not the controller's cap, which would move the optimizer's state for good to make room for a mere probe.
-        cap = Cap(self._trainer.model, _measure_ceiling(self._trainer), folder=Path(self._trainer.args.output_dir))
+        ceiling = measure_ceiling(_budgets(self._trainer))
+        cap = Cap(self._trainer.model, ceiling, folder=Path(self._trainer.args.output_dir))
         try:  # If a failure is the job's own, its first pass will raise it again.
             with (
                 failures_as(PlanningError, "No forecast ({})."),

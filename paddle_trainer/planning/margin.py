@@ -1,5 +1,6 @@
 """What a process needs beyond its tensors, and the limit that both must fit."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.compat.device import can_stop_caching
 from paddle_trainer.host.limits import host_limits
-from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes
+from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
+from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.trace.records import EXACT, Limit
 from paddle_trainer.units import FLOAT32_BYTES, MIB, format_bytes, parse_budget, whole_number
@@ -59,6 +61,20 @@ class Room:
             raise PlanningError(f'{self.device} does not tell its capacity. Give a size such as "20GiB", not {budget}.')
         whole = max(self.capacity, self.available)  # the pages of libraries are resident, and count against no rlimit
         return min(parsed.of(whole), self.available)
+
+    def limit(self, budgets: Sequence[str]) -> float:
+        """Return the tightest of the budgets, or what is available, if that is less."""
+        limit: float = min(map(self.resolve, budgets), default=math.inf)
+        if self.available is not None:
+            limit = min(limit, self.available)
+        return limit
+
+
+def measure_ceiling(budgets: Sequence[str]) -> Ceiling:
+    """Measure the limit under these budgets or, without any, all that the current device has left."""
+    trim_heap()
+    room = measure_room()
+    return Ceiling(room.limit(budgets), room.overhead, is_budget=bool(budgets))
 
 
 def measure_room(to_come: Sequence[int] = ()) -> Room:
