@@ -24,7 +24,7 @@ SOURCES = [
     ast.parse(path.read_text("utf-8"))
     for folder in ("analysis", "report")
     for path in (REPOSITORY / "paddle_trainer" / folder).rglob("*.py")
-    if path.name != "english.py"
+    if path.parent.name != "english"
 ]
 
 

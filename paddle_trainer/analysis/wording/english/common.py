@@ -1,0 +1,57 @@
+"""The terms and phrases that many findings use."""
+
+Template = str | tuple[str, str]  # the singular and the plural
+
+SENTENCES: dict[str, Template] = {
+    "paragraph": "{sentences:spaces}",
+    "separator.spaces": " ",
+    "separator.commas": ", ",
+    "separator.semicolons": "; ",
+    "separator.and": " and ",
+    "same_advice": "Follow the advice for {finding}.",
+    "place.step": "at step {step:,}, {within}",
+    "place.stage": "during {stage:stage}, {within}",
+    "place.stage_after_step": "during {stage:stage} after step {step:,}, {within}",
+    "place.before_training": "before the first step",
+    "place.callback_before_training": "before the first step, in a callback",
+    "place.building": "while building or loading the model",
+    "place.first_batch": "while loading the first batch",
+    "place.resuming": "while loading a checkpoint to resume",
+    "place.loading_best": "while loading the best checkpoint, after step {step:,}",
+    "phase": "in {phase}",
+    "phase.data": "while loading data",
+    "phase.forward_backward": "in forward or backward",
+    "phase.optimizer": "in the optimizer",
+    "phase.other": "between phases",
+    "phase.log": "while logging",
+    "phase.save": "while saving",
+    "phase.callback": "in a callback",
+    "stage.eval": "evaluation",
+    "stage.test": "prediction",
+    "part.optimizer": "optimizer state",
+    "part.other": "other tensors that the program holds",
+    "memory.device": "device memory",
+    "memory.host": "host memory",
+    "room": "{free:bytes} free of {limit:bytes} {kind:limit}",
+    "limit": "{kind:limit}",
+    "limit.device": "device memory",
+    "limit.physical": "physical memory",
+    "limit.cgroup": "cgroup limit",
+    "limit.rlimit_as": "address space (ulimit -v)",
+    "limit.rlimit_data": "data limit (ulimit -d)",
+    "in_line": " in {line:frame}",
+    "then_in_line": ", in {line:frame}",
+    "with_batch": ", with a batch of {shape:shape}",
+    "logits": "The logits, {shape:shape} x {words:,}, take {size:bytes}, and the loss holds two copies.",
+    "missing_steps": ("The figures lack 1 step.", "The figures lack {count:,} steps."),
+    "doubt.trace_stopped": "The trace does not show how the run ended. {reason}",
+    "doubt.other_host": (
+        "Cannot tell from here whether it still runs: it was traced on {host}, which is another host or container, has "
+        "rebooted, or hides it. This file was last written {silence:duration} ago."
+    ),
+    "likewise": ("Likewise on 1 other rank.", "Likewise on {count:,} other ranks."),
+    "peers_lost_it": (
+        "1 other rank then lost it in a collective.",
+        "{count:,} other ranks then lost it in a collective.",
+    ),
+}

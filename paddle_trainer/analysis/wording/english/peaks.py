@@ -1,0 +1,103 @@
+"""High peaks, and the settings and changes of code that lower them."""
+
+from paddle_trainer.analysis.wording.english.common import Template
+
+SENTENCES: dict[str, Template] = {
+    "setting": "{name}={value}",
+    "setting.of_loader": "{name}={value} in the DataLoader",
+    "setting.of_run": "paddle-trainer run --memory-budget {value}",
+    "setting.batch_size": "A batch size of {value}",
+    "settings": "{first} with {rest:and}",
+    "saving": " and saves {size:bytes}",
+    "also_set": "Add {settings}.",
+    "dominant_part": "The largest part of the peak is {part:part}: {size:bytes}, {share:.0%}.",
+    "near_limit.device": "Tensors reached {size:bytes}, leaving {room}.",
+    "near_limit.host": "Resident memory reached {size:bytes}, leaving {room}.",
+    "near_limit.taken": "Another {size:bytes} counted against it.",
+    "fragmentation": "The allocator reserved {reserved:bytes} for at most {tensors:bytes} of tensors.",
+    "fragmentation.retries": (
+        "It ran short, released its cache and retried at least 1 time.",
+        "It ran short, released its cache and retried at least {count:,} times.",
+    ),
+    "predictions": (
+        "Predictions pile up in {memory:memory} during {stage:stage}: {size:bytes} for {samples}, and {peak:bytes} at "
+        "the peak, or more if later samples are longer."
+    ),
+    "predictions.samples": ("1 sample", "{count:,} samples"),
+    "predictions.samples_so_far": ("1 sample so far", "{count:,} samples so far"),
+    "predictions.do_not_fit": "That does not fit: there is {room}.",
+    "predictions.moved": "eval_accumulation_steps only moves them there.",
+    "idle.recompute": "recompute did nothing: backward ran no layer again.",
+    "idle.micro_batch_size": (
+        "micro_batch_size did nothing: a batch has only 1 sample.",
+        "micro_batch_size did nothing: a batch has only {count:,} samples.",
+    ),
+    "idle.use_flash_attention": (
+        "use_flash_attention did nothing: a CPU has no such kernel, and keeps the attention scores."
+    ),
+    "imbalance": "Rank {rank} peaked at {peak:bytes}{batch}, and the others at {usual:bytes}.",
+    "imbalance.part": "It differs most in the part {part}: {size:bytes} more.",
+}
+
+ADVICE: dict[str, Template] = {
+    "accumulate": "{settings} keeps the samples of a step{saving}.",
+    "evaluate_fewer": "{settings} evaluates fewer samples at a time.",
+    "fewer_workers": "{settings} makes fewer copies of the data.",
+    "halve_batch": "{settings} halves the activations.",
+    "halve_batch.accumulate": (
+        "{settings} halves the activations. Call the optimizer after every second batch, and a step keeps its samples."
+    ),
+    "least_memory": "{settings} needs the least memory.",
+    "load_less": "{settings} loads less at a time.",
+    "more_workers": "{settings} shortens the wait, if the collator returns numpy arrays.",
+    "more_workers.on_rank": "{settings} loads more at once.",
+    "no_workers": "{settings} loads in the main process, where a fault shows its traceback.",
+    "predictions_to_host": "{settings} moves them to host memory instead.",
+    "recover": "{settings} makes room as memory fills up.",
+    "release_gradients": "{settings} frees the gradients between steps{saving}.",
+    "resume": "{settings} in the call of train() goes on from there.",
+    "save_less": "{settings} saves only the weights, so a resumed run loses its moments.",
+    "shard": "{settings} splits the optimizer's state.",
+    "what_fitted": "{settings} starts from what fitted, without the attempts that failed.",
+    "works_here": "{settings} does work on this model.",
+    "our_arguments": "First import TrainingArguments from paddle_trainer, or mix TracingArguments into your own.",
+    "our_arguments.formers": (
+        "First import TrainingArguments from paddle_trainer.formers, or mix TracingArguments into your own."
+    ),
+    # Changes of code, for the peak
+    "drop": "Leave it out.",
+    "flash_attention": (
+        "use_flash_attention=True in the model's configuration keeps no attention scores, on Ampere or later."
+    ),
+    "freeze": "Layers with trainable=False need no gradients and no optimizer state.",
+    "half_precision": 'Loading the model with dtype="{dtype}" halves it.',
+    "less_state": "Momentum keeps half of Adam's state, and SGD none.",
+    "load_apart": (
+        "The checkpoint's tensors are held beside the model's. For the best one, leave out load_best_model_at_end, "
+        "and load it in a new process."
+    ),
+    "lora": "LoRA, or freezing layers, does without most of the gradients and the optimizer's state.",
+    "more_memory": "Give the job more memory, or keep less data in the process.",
+    "more_memory.to_save": "Saving copies the weights and the optimizer's state to the host: give the job more memory.",
+    "no_grad": "Evaluate under `with paddle.no_grad():`, so that no activations are kept.",
+    "no_grad.callback": "If {callback} runs the model, do so under paddle.no_grad(), and on fewer samples at a time.",
+    "no_grad.any_callback": (
+        "If the callback runs the model, do so under paddle.no_grad(), and on fewer samples at a time."
+    ),
+    "pad_to_multiple": "pad_to_multiple_of={length} in the collator leaves two lengths, so that blocks are used again.",
+    "recompute": "Calling each {block} through paddle.distributed.fleet.utils.recompute trades time for them.",
+    "run_under_budget": "Put {settings} before the same command. It offloads what does not fit, and changes no result.",
+    "reduce_logits": (
+        "Give the Trainer a preprocess_logits_for_metrics that keeps only what compute_metrics needs, such as "
+        "lambda logits, labels: logits.argmax(-1)."
+    ),
+    "shorten_rows": "No setting would save much more, so shorten the longest samples.",
+    "shorten_rows.outlier": "Truncate or drop the longest samples.",
+    "shorten_rows.on_rank": "Cap the samples' length, or spread long samples over the ranks.",
+    "smaller_inputs": "Smaller inputs need fewer activations.",
+    "smaller_model": "Little but the model itself is left: only a smaller or quantized one needs less.",
+    "smaller_model.weights": "It is the weights: build them in half precision, or split them over GPUs.",
+    "weights_only": (
+        "Resume with more memory, or load only the checkpoint's weights into the model and start a fresh run."
+    ),
+}
