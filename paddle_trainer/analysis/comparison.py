@@ -50,15 +50,15 @@ class StepSample:
 
 
 def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> StepSample | None:
-    """Sample the steps after the warm-up, but for the one that measured the layers. Returns None for too few."""
+    """Sample the steps after the warm-up, but for those that measured the layers. Returns None for too few."""
     warm_up = max(WARM_UP_STEPS, count // _WARM_UP_SHARE)
     steady_from, steady_steps = first_step + warm_up, max(count - warm_up, 1)
     by_number: dict[int, StepBlock] = {}
-    layer_step = None
+    measured: set[int] = set()
     for record in records:
-        if isinstance(record, Layer):
-            layer_step = record.step
-        elif isinstance(record, Step | Timing) and record.step >= steady_from and record.step != layer_step:
+        if isinstance(record, Layer) or (isinstance(record, Step) and record.measured):
+            measured.add(record.step)
+        elif isinstance(record, Step | Timing) and record.step >= steady_from and record.step not in measured:
             number, block = (record.step - steady_from) * _BLOCKS // steady_steps, StepBlock.of(record)
             by_number[number] = by_number[number].absorb(block) if number in by_number else block
     blocks = [block for block in by_number.values() if block.wall > 0]

@@ -80,8 +80,10 @@ class Digest:
         self.peaks: dict[str, records.Peak] = {}  # by stage
         self.peak_with_a_batch: records.Peak | None = None  # the latest of training. One while loading has none.
         self.predictions: dict[str, records.Predictions] = {}  # by stage, the largest
-        self.layers: dict[str, records.Layer] = {}
+        self.layers: dict[str, records.Layer] = {}  # of the step that `trace_layer_step` names, as are the lines
         self.lines: list[records.Line] = []
+        self.peak_passes: dict[tuple[str, bool], records.PeakPass] = {}  # by stage, and whether it is cut short
+        self.inputs: dict[str, records.Inputs] = {}  # by stage
         self.searches: deque[records.Holders] = deque(maxlen=_SEARCHES)
         self.pauses = Pauses()
         self.callbacks: dict[str, CallbackFigures] = {}
@@ -145,6 +147,20 @@ class Digest:
         parts = replace(training.parts, other=training.parts.other + size - training.bytes)
         return replace(training, step=step.step, phase=phase, bytes=size, parts=parts, shape=step.shape)
 
+    def pass_to_show(self) -> records.PeakPass | None:
+        """Return the measured pass that ran out of memory, or else the highest in the stage of the peak."""
+        passes: dict[tuple[str, bool], records.PeakPass] = {}
+        root = next(iter(self.layers.values()), None)
+        if root:
+            passes["train", False] = records.PeakPass(
+                stage="train", step=root.step, layers=list(self.layers.values()), lines=self.lines, shape=root.shape
+            )
+        passes |= self.peak_passes
+        wanted = [(peak.stage, False) for peak in sorted(self.peaks.values(), key=lambda peak: -peak.bytes)]
+        if self.failure and self.failure.cause == "out_of_memory":
+            wanted = [(self.failure.stage, True), (self.failure.stage, False), *wanted]
+        return next((passes[key] for key in (*wanted, ("train", False)) if key in passes), None)
+
     def lever_value(self, setting: str, stage: str = "train") -> int:
         """Return the last value that was chosen for a lever, or else the one that was asked for. 0 means off."""
         chosen = 0
@@ -202,6 +218,10 @@ class Digest:
                 self.header = replace(self.header, model=record.model, arguments=record.arguments)
             case records.Lines():
                 self.lines = record.lines
+            case records.PeakPass():
+                self._add_peak_pass(record)
+            case records.Inputs():
+                self.inputs[record.stage] = record
             case records.Holders():
                 self.searches.append(record)
             case records.Aside():
@@ -257,6 +277,14 @@ class Digest:
         if peak.stage == "train" and peak.shape and peak.parts.inputs:
             self.peak_with_a_batch = peak
 
+    def _add_peak_pass(self, measured: records.PeakPass) -> None:
+        key = measured.stage, measured.is_cut_short
+        if not measured.continues:
+            self.peak_passes[key] = measured
+        elif key in self.peak_passes:
+            first = self.peak_passes[key]
+            self.peak_passes[key] = replace(first, layers=[*first.layers, *measured.layers])
+
     def _add_offload(self, batch: records.Offload) -> None:
         step = self._offloaded
         if batch.step == step.step:
@@ -305,6 +333,8 @@ class Digest:
 
     def _add_failure(self, failure: records.Failure) -> None:
         self.settle()
+        if self.failure is None:  # a pass that an earlier one cut short says nothing of this one
+            self.peak_passes.pop((failure.stage, True), None)
         self.failure = self.failure or failure  # a later one is most likely its consequence
         self.room.limits = failure.limits or self.room.limits
         self._observe(failure.rss, failure.reserved)

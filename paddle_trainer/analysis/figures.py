@@ -52,6 +52,7 @@ class Parts(Struct, kw_only=True, frozen=True):
     temporaries: int
     inputs: int
     other: int
+    ema: int = 0  # moving averages of the weights
 
 
 class PhaseSeconds(Struct, kw_only=True, frozen=True):
@@ -165,7 +166,7 @@ class HolderFigures(Struct, kw_only=True, frozen=True):
     count: int
 
 
-Evidence = int | float | str | list[HolderFigures]
+Evidence = int | float | str | tuple[int, ...] | list[HolderFigures]
 
 
 class Remedy(Struct, kw_only=True, frozen=True):
@@ -243,7 +244,10 @@ class Summary(Outcome, kw_only=True, frozen=True):
     settings: RunSettings
     sources: dict[str, str]
     notes: dict[str, str]  # why figures are missing, by topic
+    layer_stage: str | None  # with the next three, the pass that the layers and lines are of
     layer_step: int | None
+    layer_batch_shape: tuple[int, ...] | None
+    layers_cut_short: bool  # it ran out of memory
     layers: list[LayerFigures]  # in the model's order
     lines: list[LineFigures]  # the largest first
     callbacks: list[CallbackFigures]  # the slowest first
@@ -285,6 +289,15 @@ class Summary(Outcome, kw_only=True, frozen=True):
         if ran_out or only_host_is_tight:
             return [*host, device]
         return [device, *host]
+
+
+def shown_parts(parts: Parts | Breakdown) -> dict[str, int]:
+    """Return the parts by name, with `other` last. Only a program that keeps a moving average has `ema`."""
+    sizes: dict[str, int] = asdict(parts)
+    if not parts.ema:
+        del sizes["ema"]
+    sizes["other"] = sizes.pop("other")
+    return sizes
 
 
 def largest_part(parts: Breakdown) -> str:

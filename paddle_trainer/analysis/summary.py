@@ -120,6 +120,7 @@ def _assemble(
     if stall:
         diagnoses = [stall, *diagnoses]
     program = kind_of_program(header)
+    shown = digest.pass_to_show()
 
     outcome = {name: getattr(fullest, name) for name in Outcome.__struct_fields__}
     outcome |= {name: getattr(ending, name) for name in _OF_THE_ENDING}
@@ -139,9 +140,12 @@ def _assemble(
         ),
         sources=header.sources,
         notes=_notes(digest),
-        layer_step=next((layer.step for layer in digest.layers.values()), None),
-        layers=list(map(layer_figures, digest.layers.values())),
-        lines=group_lines(digest.lines),
+        layer_stage=shown.stage if shown else None,
+        layer_step=shown.step if shown else None,
+        layer_batch_shape=shown.shape if shown else None,
+        layers_cut_short=bool(shown and shown.is_cut_short),
+        layers=list(map(layer_figures, shown.layers)) if shown else [],
+        lines=group_lines(shown.lines) if shown else [],
         callbacks=sorted(digest.callbacks.values(), key=lambda callback: -callback.seconds),
         findings=[word_finding(diagnosis, program) for diagnosis in sorted(diagnoses, key=gravity)],
         world_size=header.world_size,

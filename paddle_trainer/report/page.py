@@ -10,11 +10,11 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs
 
-from paddle_trainer.analysis.figures import LineFigures, Summary
+from paddle_trainer.analysis.figures import LineFigures, Summary, shown_parts
 from paddle_trainer.analysis.wording import in_words
 from paddle_trainer.analysis.wording.phrases import describe_place, limit_name
 from paddle_trainer.report.charts import chart_data
-from paddle_trainer.report.sentences import advice_after, describe_offload
+from paddle_trainer.report.sentences import advice_after, describe_measured_pass, describe_offload
 from paddle_trainer.trace.frames import file_name, is_plumbing
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import SECOND, format_bytes, format_seconds
@@ -68,9 +68,11 @@ def _environment() -> jinja2.Environment:
         "is_plumbing": is_plumbing,
         "library_path": _library_path,
         "limit_name": limit_name,
+        "measured_pass": describe_measured_pass,
         "offload": describe_offload,
         "place": lambda at: describe_place(at.stage, at.step, at.phase),
         "shares": _shares,
+        "shown_parts": shown_parts,
         "words": in_words,
     }
     return environment
@@ -92,8 +94,8 @@ def _library_path(file: str) -> str:
     return file_name(file)
 
 
-def _shares(parts: Struct) -> list[_Share]:
-    amounts: dict[str, float] = asdict(parts)
+def _shares(parts: Struct | dict[str, float]) -> list[_Share]:
+    amounts: dict[str, float] = parts if isinstance(parts, dict) else asdict(parts)
     total = sum(amounts.values())
     if not total:
         return [_Share(name, amount, 0) for name, amount in amounts.items()]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import asdict
 
 from paddle_trainer.analysis.figures import Finding, Outcome, Summary
-from paddle_trainer.analysis.wording import Message, in_words, say, say_all
+from paddle_trainer.analysis.wording import Message, describe_shape, in_words, say, say_all
 from paddle_trainer.analysis.wording.phrases import describe_place
 from paddle_trainer.units import format_bytes, format_seconds
 
@@ -15,6 +15,17 @@ STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 def listed(*facts: object) -> str:
     """Join facts with commas, leaving out those that are empty, None, 0 or False."""
     return ", ".join(str(fact) for fact in facts if fact)
+
+
+def describe_measured_pass(summary: Summary) -> str:
+    """Say which pass the layers and lines are of, as in "at step 7, batch 8 x 512"."""
+    place = f"at step {summary.layer_step:,}"
+    if summary.layer_stage != "train":
+        place = "in evaluation" if summary.layer_stage == "eval" else "in prediction"
+        if summary.layer_step:
+            place += f" after step {summary.layer_step:,}"
+    shape = summary.layer_batch_shape
+    return listed(place, shape and f"batch {describe_shape(shape)}", summary.layers_cut_short and "up to the OOM")
 
 
 def describe_status(outcome: Outcome) -> str:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from msgspec.structs import asdict
 from rich.text import Text
 
-from paddle_trainer.analysis.figures import DEVICE, Finding, Headroom, LayerFigures, RankSummary, Summary
+from paddle_trainer.analysis.figures import DEVICE, Finding, Headroom, LayerFigures, RankSummary, Summary, shown_parts
 from paddle_trainer.analysis.layers import group_layers
 from paddle_trainer.analysis.wording import count_of, describe_shape, say
 from paddle_trainer.analysis.wording.phrases import describe_place, room_phrase
@@ -16,6 +15,7 @@ from paddle_trainer.report.sentences import (
     advice_after,
     describe_ending,
     describe_finding,
+    describe_measured_pass,
     describe_offload,
     describe_status,
     listed,
@@ -27,6 +27,7 @@ from paddle_trainer.units import format_bytes, format_seconds
 HEIGHT = 48
 _LABEL = 10
 _MOST_LAYERS = 4
+_BESIDE_THE_COLUMNS = 40  # the room for the title of the layers
 _MOST_LINES = 3
 _MOST_RANKS = 4
 _MOST_MISSING_RANKS = 3
@@ -150,7 +151,8 @@ def _memory(summary: Summary, screen: Screen) -> Lines:
     parts, total = summary.breakdown, summary.peak.tensor_bytes
     if not parts or not total:
         return []
-    rows = (_share(screen, part, format_bytes(size), size / total, "cyan") for part, size in asdict(parts).items())
+    sizes = shown_parts(parts)
+    rows = (_share(screen, part, format_bytes(size), size / total, "cyan") for part, size in sizes.items())
     return [Text("Tensors at the peak", "bold"), *screen.table("<11 >11 >5 <0", rows)]
 
 
@@ -181,8 +183,12 @@ def _layers(summary: Summary, screen: Screen) -> Lines:
     groups = group_layers(summary.layers)
     groups.sort(key=lambda group: (-group.own_activation_bytes, -group.parameter_bytes))
     rows = [_layer_row(group, screen) for group in groups[:_MOST_LAYERS]]
-    header = (f"Largest layers, at step {summary.layer_step:,}", "own activations", "parameters", "forward")
-    return screen.table("<39 >17 >13 >11", [], header) + screen.table("<44 >12 >13 >11", rows)
+    title = f"Largest layers, {describe_measured_pass(summary)}"
+    above: Lines = []
+    if len(title) > _BESIDE_THE_COLUMNS:
+        above, title = [Text(line.plain, "bold") for line in screen.paragraph("", title, 0, most_lines=2)], ""
+    header = screen.table("<40 >16 >13 >11", [], (title, "own activations", "parameters", "forward"))
+    return above + header + screen.table("<44 >12 >13 >11", rows)
 
 
 def _layer_row(group: LayerFigures, screen: Screen) -> Row:

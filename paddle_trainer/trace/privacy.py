@@ -13,7 +13,19 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from paddle_trainer.trace.code_names import CodeNames
-from paddle_trainer.trace.records import Failure, Header, Holder, Holders, Layer, Lines, Record, Setup, Stack, Stall
+from paddle_trainer.trace.records import (
+    Failure,
+    Header,
+    Holder,
+    Holders,
+    Layer,
+    Lines,
+    PeakPass,
+    Record,
+    Setup,
+    Stack,
+    Stall,
+)
 from paddle_trainer.trace.settings import public_settings
 from paddle_trainer.trace.vocabulary import is_field_name, looks_like_code
 
@@ -43,6 +55,7 @@ class _Redactor:
             Setup: self._redact_setup,
             Layer: self._redact_layer,
             Lines: self._redact_lines,
+            PeakPass: self._redact_peak_pass,
             Holders: self._redact_holders,
             Failure: self._redact_failure,
             Stall: _redact_stall,
@@ -60,7 +73,10 @@ class _Redactor:
     def _redact_layer(self, record: Layer) -> Layer:
         return replace(record, name=self._public_layer_path(record.name))
 
-    def _redact_lines(self, record: Lines) -> Lines:
+    def _redact_peak_pass(self, record: PeakPass) -> Lines | PeakPass:
+        return self._redact_lines(replace(record, layers=list(map(self._redact_layer, record.layers))))
+
+    def _redact_lines(self, record: Lines | PeakPass) -> Lines | PeakPass:
         lines = [
             replace(line, text=self._public_code(line.text), layer=self._public_layer_path(line.layer))
             for line in record.lines

@@ -54,6 +54,7 @@ class Breakdown(Struct, array_like=True, frozen=True, gc=False):
     temporaries: int
     inputs: int
     other: int
+    ema: int = 0  # moving averages of the weights
 
 
 class _Named(Struct, kw_only=True, omit_defaults=True, frozen=True):
@@ -163,6 +164,25 @@ class LongRow(_Named, frozen=True):
     others: int  # their median length
 
 
+class UnusualField(_Named, frozen=True):
+    """A field of a batch, or an input of a call, that is far larger than it usually is."""
+
+    name: str
+    shape: tuple[int, ...]
+    usual: tuple[int, ...]  # the median, by the number of elements
+    ordinary: tuple[int, ...]  # the largest that has run and is not unusual
+
+
+class SharedMemory(_Named, frozen=True):
+    """/dev/shm, and the batches that a loader's workers pass through it."""
+
+    bytes: int
+    free: int
+    batch_bytes: int | None = None  # of the largest that a worker had made
+    batches: int = 0  # in flight at a time, on one rank
+    ranks: int = 1  # on this host
+
+
 class Record(_Named, tag_field="kind", frozen=True):
     """One line of a trace."""
 
@@ -260,6 +280,7 @@ class Step(Record, tag="step", frozen=True, gc=False):
     log: int = 0  # time spent logging since the step before
     retries: int = 0
     merged: bool = False  # compute_loss was bypassed, so `forward` holds backward too
+    measured: bool = False  # it was slowed down by measuring a pass for a PeakPass
 
 
 class Timing(Record, tag="timing", frozen=True, gc=False):
@@ -314,6 +335,27 @@ class Lines(Record, tag="lines", frozen=True):
     step: int
     at_peak: bool  # the pass peaks in forward, and they are those of that moment. Otherwise, of forward's end.
     lines: list[Line]
+
+
+class PeakPass(Record, tag="peak_pass", frozen=True):
+    """The layers and lines of a pass that peaked above those measured before it in its stage, or ran out of memory."""
+
+    stage: str
+    step: int
+    layers: list[Layer]
+    lines: list[Line] = []
+    shape: tuple[int, ...] | None = None
+    is_cut_short: bool = False  # by the Failure before it
+    continues: bool = False  # it has only more layers of the record before, which would have been too long
+
+
+class Inputs(Record, tag="inputs", frozen=True):
+    """What is unusual about a stage's batches. It replaces the stage's record before it."""
+
+    stage: str
+    running: UnusualField | None = None  # in the pass that has begun, for the post-mortem of a kill
+    at_peak: UnusualField | None = None  # in the pass with the highest tensor peak
+    peak: int = 0  # of that pass
 
 
 class Holders(Record, tag="holders", frozen=True):
@@ -427,6 +469,8 @@ class Failure(Record, tag="failure", frozen=True):
     holders: list[Holder] = []
     long_row: LongRow | None = None
     is_resumed: bool = False
+    unusual: UnusualField | None = None
+    shared_memory: SharedMemory | None = None
 
 
 class Stall(Record, tag="stall", frozen=True):
@@ -492,6 +536,8 @@ AnyRecord = (
     | Peak
     | Layer
     | Lines
+    | PeakPass
+    | Inputs
     | Holders
     | Aside
     | Limits

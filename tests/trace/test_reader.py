@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from paddle_trainer import read_trace
 from paddle_trainer.cli import main
 from paddle_trainer.trace.reader import TraceError, find_run
-from paddle_trainer.trace.records import AnyRecord, Position, Step
+from paddle_trainer.trace.records import AnyRecord, Breakdown, Position, Step
 from paddle_trainer.trace.writer import TraceWriter
 from paddle_trainer.units import MIB, format_bytes
 from tests.support.programs import run_python
@@ -76,6 +76,8 @@ def test_a_version_1_trace_opens_with_every_field_as_it_was_written(path, kinds)
             return all(agrees(getattr(value, name), item) for name, item in written.items() if name != "kind")
         if isinstance(value, list):
             return all(agrees(*pair) for pair in zip(value, written, strict=True))
+        if isinstance(value, Breakdown):  # it has gained a part
+            return plain(value) == [*written, 0]
         return plain(value) == written
 
     trace = read_trace(path)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import paddle
-from msgspec.structs import asdict
 
+from paddle_trainer.analysis.figures import shown_parts
 from paddle_trainer.compat.half_on_cpu import half_precision
 from paddle_trainer.compat.simulated_gpu import fused_kernels, recompute_on_cpu
 from paddle_trainer.planning import PlanningError
@@ -204,7 +204,7 @@ def _peak(estimator: Estimator, job: Job) -> Answer:
     answer = {
         "measured": {"device": "cpu", "precision": job.precision, "layers": formulas.depths, "error": formulas.error},
         "peak_bytes": peak,
-        "breakdown": asdict(breakdown),
+        "breakdown": shown_parts(breakdown),
         "margin_bytes": margin,
         "margin": estimator.room.describe(margin),
         "missing": [],

@@ -29,6 +29,7 @@ SENTENCES: dict[str, Template] = {
     "stage.eval": "evaluation",
     "stage.test": "prediction",
     "part.optimizer": "optimizer state",
+    "part.ema": "a moving average of the weights",
     "part.other": "other tensors that the program holds",
     "memory.device": "device memory",
     "memory.host": "host memory",

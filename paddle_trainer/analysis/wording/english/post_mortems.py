@@ -10,6 +10,7 @@ SENTENCES: dict[str, Template] = {
     "oom.batch": "with a batch of {shape:shape}",
     "oom.request": "asking for {size:bytes}",
     "oom.long_sample": "Sample {index} of the batch has {length:,} tokens, and the others about {others:,}.",
+    "unusual_input": "The input `{name}` was {shape:shape}, about {times:,} times its usual size of {usual:shape}.",
     "oom.resumed": (
         "The run was resumed, and needs more than a fresh one: its first step copies the loaded optimizer state."
     ),
@@ -39,6 +40,10 @@ SENTENCES: dict[str, Template] = {
 
 ADVICE: dict[str, Template] = {
     "keep_terminal": "Its terminal closed. Start the job under nohup, tmux or a scheduler.",
+    "limit_input": (
+        "Limit `{name}` to {shape:shape}, the largest ordinary size that has run: scale down, cut, split or skip what "
+        "is larger."
+    ),
     "more_cpu_time": "It used up its limit of CPU time: raise `ulimit -t`.",
     "numpy_batches": "Workers crash when the collator makes Paddle tensors: return numpy arrays from it.",
     "read_log": "Look in the job's log for a time limit, a pre-emption, a kill by hand or a crash in native code.",
