@@ -174,7 +174,9 @@ class Remedy(Struct, kw_only=True, frozen=True):
 
     id: str
     text: str
-    settings: dict[str, int | str] = {}  # the training arguments that the text names, if it is no change of code
+    settings: dict[
+        str, int | str | list[int]
+    ] = {}  # the arguments or keys that the text names, if it is no change of code
     saves_bytes: int | None = None  # off the tensor peak, where that can be told within a tenth
 
 

@@ -3,6 +3,7 @@
 import os
 import platform
 import secrets
+import sys
 import time
 from pathlib import Path
 from typing import Protocol
@@ -56,7 +57,7 @@ def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = 
         world_size=paddle.distributed.get_world_size(),
         started=0,
         process=this_process(),
-        software=versions | program.describe_software(),
+        software=versions | program.describe_software() | {"platform": sys.platform},
         device=str(recorder.device),
         device_name=recorder.device.name(),
         has_trainer=program.has_trainer,

@@ -468,6 +468,7 @@ class Failure(Record, tag="failure", frozen=True):
     callback: str | None = None  # in the phase of that name
     holders: list[Holder] = []
     long_row: LongRow | None = None
+    share_done: float | None = None  # of a forward pass that ran out of memory, by the trained parameters it had used
     is_resumed: bool = False
     unusual: UnusualField | None = None
     shared_memory: SharedMemory | None = None

@@ -36,7 +36,7 @@ def test_the_header_describes_the_run_and_holds_no_secret(isolated, tmp_path, mo
     assert "secret" not in trace.path.read_text()
     header = trace.header
     assert (header.version, header.device, header.model.name, header.model.parameters) == ((1, 2), "cpu", "Mlp", 643)
-    assert {"paddle", stack.UPSTREAM, "python", "paddle-trainer"} == set(header.software)
+    assert {"paddle", stack.UPSTREAM, "python", "paddle-trainer", "platform"} == set(header.software)
     assert (header.arguments["eval_accumulation_steps"], header.arguments["per_device_train_batch_size"]) == (7, 4)
     assert psutil.virtual_memory().total in [limit.bytes for limit in header.limits]
     tensors = "sampled" if stack.OLD_PADDLE else "exact"
