@@ -3,6 +3,7 @@
 import math
 
 from paddle_trainer.compat.pipelines import pipeline_of, shared_with_earlier_stages, stage_count_of, stage_of
+from paddle_trainer.compat.toolkits import architecture_of
 from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import ModelPart
 
@@ -58,9 +59,9 @@ def model_part(model: PaddleLayer, tensor_degree: int) -> ModelPart | None:
 
 
 def model_name(model: PaddleLayer) -> str:
-    """Name a model by its class. An adapter's name includes the model inside: "LoRAModel(LlamaForCausalLM)"."""
+    """Name a model by its architecture. An adapter's name includes the model inside: "LoRAModel(LlamaForCausalLM)"."""
     children = dict(model.named_children())
     name = type(model).__name__
     if name.endswith("Model") and list(children) == ["model"]:
         return f"{name}({type(children['model']).__name__})"
-    return name
+    return architecture_of(model) or name

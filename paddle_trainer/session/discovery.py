@@ -17,6 +17,7 @@ from paddle_trainer.compat.layer_state import has_parameters, sublayers_of, tree
 from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import is_static, unwrapped
 from paddle_trainer.compat.pipelines import pipeline_of, stage_of
+from paddle_trainer.compat.toolkits import running_toolkits, settings_of_reader
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.trace.records import Model
@@ -93,6 +94,7 @@ class FoundProgram:
                 self.optimizers.add(each)
             elif isinstance(each, paddle.io.DataLoader):
                 self.has_workers |= getattr(each, "num_workers", 0) > 0
+                self.settings |= settings_of_reader(each) or {}
 
     def _add_models(self, layers: list[PaddleLayer]) -> None:
         layers = [layer for layer in (*self._roots.all(), *layers) if type(layer) is not _Models]
@@ -183,7 +185,7 @@ class FoundProgram:
         return any(map(is_static, self._roots.all()))
 
     def describe_software(self) -> dict[str, str]:
-        return {}
+        return running_toolkits()
 
 
 _NO_MODEL = _Models([])

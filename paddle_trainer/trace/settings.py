@@ -53,7 +53,10 @@ _LONGEST = 200  # characters. A longer list of numbers is more likely data, such
 _LARGEST = 2**64
 OTHER_SETTINGS = "<other>"  # together, those whose names are data
 # We choose these, and findings read them.
-_OUR_OWN_NAMES = (OTHER_SETTINGS, *ALWAYS_KEPT, "evaluates_with_gradients", "recompute_layers", "trace_stall_seconds")
+_OUR_OWN_NAMES = (
+    *(OTHER_SETTINGS, *ALWAYS_KEPT, "evaluates_with_gradients", "recompute_layers", "trace_stall_seconds"),
+    *("first_bs", "largest_image_pixels", "logit_channels"),
+)
 _DEEPEST = 4
 
 

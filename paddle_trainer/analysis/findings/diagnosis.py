@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from paddle_trainer.analysis.figures import Evidence, Finding, Remedy, Severity
 from paddle_trainer.analysis.wording import Message, say, say_all
-from paddle_trainer.analysis.wording.programs import ProgramKind
+from paddle_trainer.analysis.wording.settings import ProgramKind, SettingName, Value
 from paddle_trainer.levers.pricing import Saving
 
-SettingValues = Mapping[str, int | str]  # by the names that our Trainer has for them
+SettingValues = Mapping[str, Value]  # by the names that our Trainer has for them
 EvidenceByName = Mapping[str, Evidence | None]
 _NO_SAVING = Saving(0)
 
@@ -47,13 +47,14 @@ def word_finding(diagnosis: Diagnosis, program: ProgramKind) -> Finding:
     remedies = []
     prerequisites = []
     for advice in diagnosis.advice:
-        key = program.advice.get(advice.key, advice.key)
+        key = program.advice.get(advice.key, program.kinds.get(advice.kind, advice.key))
         settings = [*advice.settings, *advice.also_set]
         if key is not None and all(setting in program.settings for setting in settings):
             remedies.append(_word_remedy(advice, key, program))
             prerequisites += [program.settings[setting].requires for setting in settings]
     for key in dict.fromkeys(filter(None, prerequisites)):
         remedies.append(_word_remedy(Advice(key), key, program))
+    remedies = list({remedy.text: remedy for remedy in remedies}.values())  # several may have come to the same words
     return Finding(
         id=diagnosis.id,
         severity=diagnosis.severity,
@@ -75,21 +76,22 @@ def _word_remedy(advice: Advice, key: str, program: ProgramKind) -> Remedy:
     if advice.also_set:
         text = say_all([text, Message("also_set", settings=_settings_phrase(advice.also_set, program))])
     names = [program.settings[setting].name for setting in advice.settings]
-    values = {**advice.settings, **advice.also_set}
-    return Remedy(
-        id=next(iter(names), advice.kind),
-        text=text,
-        settings={program.settings[setting].name: value for setting, value in values.items()},
-        saves_bytes=saves_bytes,
-    )
+    keys: dict[str, Value] = {}
+    for setting, value in {**advice.settings, **advice.also_set}.items():
+        keys |= program.settings[setting].keys_for(value)
+    return Remedy(id=next(iter(names), key.partition(".")[0]), text=text, settings=keys, saves_bytes=saves_bytes)
 
 
 def _settings_phrase(settings: SettingValues, program: ProgramKind) -> Message | None:
-    phrases = []
-    for setting, value in settings.items():
-        named = program.settings[setting]
-        literal = json.dumps(value) if isinstance(value, str) else value
-        phrases.append(Message(named.form, name=named.name, value=literal))
+    phrases = [_setting_phrase(program.settings[setting], value) for setting, value in settings.items()]
     if len(phrases) > 1:
         return Message("settings", first=phrases[0], rest=phrases[1:])
     return next(iter(phrases), None)
+
+
+def _setting_phrase(named: SettingName, value: Value) -> Message:
+    keys = []
+    for name, own_value in named.keys_for(value).items():
+        literal = json.dumps(own_value) if isinstance(own_value, str | list) else own_value
+        keys.append(Message(named.form, name=name, value=literal))
+    return Message(named.within, keys=keys)

@@ -8,6 +8,7 @@ from paddle_trainer.analysis.figures import BATCH_PARTS, RankSummary, largest_pa
 from paddle_trainer.analysis.findings.diagnosis import Advice, SettingValues
 from paddle_trainer.analysis.findings.own_loops import shrink_peak_of_loop
 from paddle_trainer.analysis.findings.step_memory import bucket_bytes, traced_step_memory, traced_workload
+from paddle_trainer.analysis.wording.settings import Value
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
 from paddle_trainer.trace.records import Breakdown, Peak
@@ -54,7 +55,7 @@ def shrink_state(digest: Digest, parts: Breakdown) -> list[Advice]:
 def least_memory(digest: Digest, shape: tuple[int, ...] | None, more: SettingValues | None = None) -> Advice | None:
     """Advise every lever at its lightest, and `more`, for when nothing says how much is too much."""
     work = traced_workload(digest, shape)
-    settings: dict[str, int | str] = {}
+    settings: dict[str, Value] = {}
     if _needs_smaller_batches(work) and _share_in_flight(digest, 1) < 1:
         settings |= smaller_batches(digest, 1)
     settings |= lightest_settings(work)

@@ -1,31 +1,15 @@
-"""What each kind of program calls its settings, and which advice it words differently or cannot follow.
+"""What each kind of program calls its settings, and which advice it words differently or cannot follow."""
 
-Rules name settings as our Trainer does. To serve another kind of program, add its table here.
-"""
+from dataclasses import replace
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
+from paddle_trainer.analysis.wording.settings import ProgramKind, SettingName
+from paddle_trainer.analysis.wording.toolkits import toolkit_in_charge, toolkit_settings
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.trace.records import Header
 
+__all__ = ["ProgramKind", "SettingName", "kind_of_program"]
 
-class SettingName(NamedTuple):
-    """What a program calls one setting."""
-
-    name: str
-    form: str = "setting"  # the key of the template that shows it with a value
-    requires: str | None = None  # the key of advice to follow before the program accepts it
-
-
-@dataclass(frozen=True)
-class ProgramKind:
-    """The table of one kind of program."""
-
-    settings: Mapping[str, SettingName]  # advice that names any other setting is left out
-    advice: Mapping[str, str | None] = field(default_factory=dict)  # the key to use instead, or None to leave it out
-
+_PLATFORMS_WITHOUT_WORKERS = ("darwin", "win32")  # there Paddle's loader ignores `num_workers`
 
 _UPSTREAM_SETTINGS = (
     "dataloader_num_workers",
@@ -42,6 +26,10 @@ _UPSTREAM_SETTINGS = (
 _OWN_LOOP = ProgramKind(
     settings={
         "dataloader_num_workers": SettingName("num_workers", "setting.of_loader"),
+        "eval_size": SettingName("size", "setting.size"),
+        "inference_batch_size": SettingName("batch_size", "setting.batch_size"),
+        "input_side": SettingName("input_side", "setting.input_side"),
+        "onednn": SettingName("onednn", "setting.onednn"),
         "memory_budget": SettingName("memory_budget", "setting.of_run"),
         "per_device_eval_batch_size": SettingName("batch_size", "setting.batch_size"),
         "per_device_train_batch_size": SettingName("batch_size", "setting.batch_size"),
@@ -57,6 +45,21 @@ _OWN_LOOP = ProgramKind(
     },
 )
 
+_SET_OUTSIDE_A_PROGRAM = ("input_side", "memory_budget")
+_ADVICE_FOR_TOOLKITS = {
+    "halve_batch.accumulate": "halve_batch",
+    "more_memory": "more_memory.alone",
+    "more_workers": "more_workers.in_toolkit",
+    "smaller_model.weights": "smaller_model.in_toolkit",
+}
+# A toolkit's user has no code to change.
+_CHANGES_OF_CODE: dict[str, str | None] = {
+    **dict.fromkeys(("call_less", "freeze", "less_state", "no_grad", "numpy_batches", "recompute", "slow_callback")),
+    **dict.fromkeys(("group_by_length", "pad_to_longest", "pad_to_multiple", "resume_from_checkpoint")),
+    **dict.fromkeys(("bound_cache", "drop_graph", "find_growth", "find_holder", "keep_less"), "report_to_toolkit"),
+    **dict.fromkeys(("native_memory", "stuck_line"), "report_to_toolkit"),
+}
+
 
 def _trainer(requires: str | None) -> ProgramKind:
     """Return the table of a Trainer that takes our arguments once the advice that it `requires` is followed."""
@@ -66,11 +69,26 @@ def _trainer(requires: str | None) -> ProgramKind:
     return ProgramKind(settings)
 
 
-def kind_of_program(header: Header) -> ProgramKind:
-    if not header.has_trainer:
-        return _OWN_LOOP
+def _without_trainer(header: Header) -> ProgramKind:
+    table = toolkit_settings(header.software, has_sampler="first_bs" in header.arguments)
+    if not toolkit_in_charge(header.software):
+        return replace(_OWN_LOOP, settings={**_OWN_LOOP.settings, **table})
+    outside = {setting: _OWN_LOOP.settings[setting] for setting in _SET_OUTSIDE_A_PROGRAM}
+    return ProgramKind({**outside, **table}, _ADVICE_FOR_TOOLKITS, _CHANGES_OF_CODE)
+
+
+def _with_trainer(header: Header) -> ProgramKind:
     if header.model.has_our_arguments:
         return _trainer(requires=None)
     if "paddleformers" in header.software:
         return _trainer(requires="our_arguments.formers")
     return _trainer(requires="our_arguments")
+
+
+def kind_of_program(header: Header) -> ProgramKind:
+    """Return the table of the traced program, on the system where it was traced."""
+    program = _with_trainer(header) if header.has_trainer else _without_trainer(header)
+    if header.software.get("platform") not in _PLATFORMS_WITHOUT_WORKERS:
+        return program
+    settings = {setting: named for setting, named in program.settings.items() if setting != "dataloader_num_workers"}
+    return replace(program, settings=settings, advice={**program.advice, "prepare_rows": "prepare_rows.alone"})

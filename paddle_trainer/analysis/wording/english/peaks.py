@@ -7,6 +7,20 @@ SENTENCES: dict[str, Template] = {
     "setting.of_loader": "{name}={value} in the DataLoader",
     "setting.of_run": "paddle-trainer run --memory-budget {value}",
     "setting.batch_size": "A batch size of {value}",
+    "setting.size": "A height and width of {value}",
+    "setting.input_side": "A longer side of at most {value} pixels",
+    "setting.onednn": "config.disable_mkldnn()",
+    "setting.flag": "{name} {value}",
+    "setting.override": "-o {name}={value}",
+    "setting.yaml": "{name}: {value}",
+    "keys": "{keys:spaces}",
+    "keys.after_o": "-o {keys:spaces}",
+    "keys.in_config": "{keys:and} in the config",
+    "keys.in_environment": "{keys:spaces} in the environment",
+    "keys.of_paddleocr": "PaddleOCR({keys:commas})",
+    "keys.of_paddleclas": "PaddleClas({keys:commas})",
+    "keys.of_paddlex": "{keys:commas} in predict(), or in the pipeline's config,",
+    "keys.of_text_detector": "{keys:commas} for a text detector, or else images scaled down to that,",
     "settings": "{first} with {rest:and}",
     "saving": " and saves {size:bytes}",
     "also_set": "Add {settings}.",
@@ -50,6 +64,7 @@ ADVICE: dict[str, Template] = {
     "least_memory": "{settings} needs the least memory.",
     "load_less": "{settings} loads less at a time.",
     "more_workers": "{settings} shortens the wait, if the collator returns numpy arrays.",
+    "more_workers.in_toolkit": "{settings} shortens the wait.",
     "more_workers.on_rank": "{settings} loads more at once.",
     "no_workers": "{settings} loads in the main process, where a fault shows its traceback.",
     "predictions_to_host": "{settings} moves them to host memory instead.",
@@ -63,6 +78,14 @@ ADVICE: dict[str, Template] = {
     "our_arguments": "First import TrainingArguments from paddle_trainer, or mix TracingArguments into your own.",
     "our_arguments.formers": (
         "First import TrainingArguments from paddle_trainer.formers, or mix TracingArguments into your own."
+    ),
+    "one_option_list": "If the command has -o already, add to that list: a second -o replaces the first.",
+    "paddlex_config": (
+        "That is the toolkit's config, not PaddleX's: edit a copy of the model's from paddlex/repo_apis, and name it "
+        "in Train.basic_config_path and Evaluate.basic_config_path."
+    ),
+    "report_to_toolkit": (
+        "If that code is your own addition, look there. Otherwise send this trace to the toolkit's maintainers."
     ),
     # Changes of code, for the peak
     "drop": "Leave it out.",
@@ -78,6 +101,7 @@ ADVICE: dict[str, Template] = {
     ),
     "lora": "LoRA, or freezing layers, does without most of the gradients and the optimizer's state.",
     "more_memory": "Give the job more memory, or keep less data in the process.",
+    "more_memory.alone": "Give the job more memory.",
     "more_memory.to_save": "Saving copies the weights and the optimizer's state to the host: give the job more memory.",
     "no_grad": "Evaluate under `with paddle.no_grad():`, so that no activations are kept.",
     "no_grad.callback": "If {callback} runs the model, do so under paddle.no_grad(), and on fewer samples at a time.",
@@ -96,6 +120,7 @@ ADVICE: dict[str, Template] = {
     "shorten_rows.on_rank": "Cap the samples' length, or spread long samples over the ranks.",
     "smaller_inputs": "Smaller inputs need fewer activations.",
     "smaller_model": "Little but the model itself is left: only a smaller or quantized one needs less.",
+    "smaller_model.in_toolkit": "It is the weights: choose the config of a smaller model.",
     "smaller_model.weights": "It is the weights: build them in half precision, or split them over GPUs.",
     "weights_only": (
         "Resume with more memory, or load only the checkpoint's weights into the model and start a fresh run."

@@ -75,6 +75,7 @@ ADVICE: dict[str, Template] = {
     "pad_to_longest": 'Pad each batch only to its longest sample: padding="longest" in the collator, and none before.',
     "pad_to_longest.in_loop": "Pad each batch only to its longest sample.",
     "prepare_rows": "So does preparing the samples before training.",
+    "prepare_rows.alone": "Prepare the samples before training: on this system Paddle's loader has no workers.",
     # For ranks and stalls
     "even_batches": "Give every rank the same number of batches, and let all ranks decide together to stop.",
     "move_layers.slow_stage": "Move layers off its pipeline stage, or check whether its device is throttled or shared.",
