@@ -40,7 +40,7 @@ _NUMBERING = re.compile(r"(?<=[A-Za-z])(_?[0-9]{1,2}){1,2}$")
 # A holder's path, such as `train.py:main:cache["key"].attribute`, has a file, and then names and keys.
 _FILE_OF_PATH = re.compile(r"([^:\[]+\.py:|[^.:\[]+:|)")
 _KEY_IN_PATH = re.compile(r'\["(.*?)(?:"\]|$)', re.DOTALL)
-_BETWEEN_NAMES = re.compile(r"""(\["\w+"\]|\[\*\]|'s cache|[.:])""")
+_BETWEEN_NAMES = re.compile(r"""(\["\w+"\]|\[\*\]|\[[0-9]{1,2}\]|'s cache|[.:])""")
 
 
 class _Redactor:
@@ -154,6 +154,8 @@ def _merge_holders(one: Holder, other: Holder) -> Holder:
         tensor_bytes=one.tensor_bytes + other.tensor_bytes,
         host_bytes=one.host_bytes + other.host_bytes,
         has_graph=one.has_graph or other.has_graph,
+        graph_bytes=one.graph_bytes + other.graph_bytes,
+        shares_graphs=one.shares_graphs or other.shares_graphs,
         added=(one.added or 0) + (other.added or 0) or None,
         capacity=capacity,
     )

@@ -148,11 +148,14 @@ class Holder(_Named, frozen=True):
     count: int  # its items. 0 if it is no container.
     item: str  # the type of its last item, or else its own
     shape: tuple[int, ...] | None = None  # of that
-    tensor_bytes: int = 0  # on the device that trains, without any graph
+    tensor_bytes: int = 0  # on the device that trains
     host_bytes: int = 0
     has_graph: bool = False
     added: float | None = None  # in each step: items or, if it has none, bytes
     capacity: int | None = None  # the most items that it takes, if it is bounded, as a deque with `maxlen` is
+    graph_bytes: int = 0  # the part of `tensor_bytes` that its tensors' graphs have saved, if that could be weighed
+    shares_graphs: bool = False  # other holders have graphs too, and `graph_bytes` is that of them all
+    records: int = 0  # if it is one field of a container's records: how many those are. `count` of them have it filled.
 
     def size(self, *, in_tensors: bool) -> int:
         return self.tensor_bytes if in_tensors else self.host_bytes
