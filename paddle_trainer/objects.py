@@ -7,6 +7,7 @@ are tested with `issubclass(type(value), ...)`: `isinstance` asks the object for
 import contextlib
 import gc
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -18,6 +19,7 @@ Node = TypeVar("Node")
 CONTAINERS = (list, dict, deque, set, tuple, frozenset)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TYPES_OWN_MEMBERS = vars(type)
+_MOST_RETRIES = 8
 
 
 class Member(NamedTuple):
@@ -106,12 +108,17 @@ def items_of(container: Any, most: int = sys.maxsize) -> list[Member]:
     """List a container's items or, if it has more than `most`, an evenly spread sample of them."""
     base = container_base(container)
     stride = max(-(-base.__len__(container) // most), 1)
-    # The container is copied in one call, which no other thread can interrupt.
     if base is dict:
-        pairs = list(islice(dict.items(container), 0, None, stride))
-        return [Member(key, item) for key, item in pairs]
-    items = list(islice(base.__iter__(container), 0, None, stride))
-    return [Member(None, item) for item in items]
+        return [Member(key, item) for key, item in _every_nth(dict.items, container, stride)]
+    return [Member(None, item) for item in _every_nth(base.__iter__, container, stride)]
+
+
+def _every_nth(iterate: Callable[[Any], Iterable[Any]], container: object, stride: int) -> list[Any]:
+    """Copy in one call. Another thread can change the container only if a collection of garbage runs code meanwhile."""
+    for _ in range(_MOST_RETRIES):
+        with contextlib.suppress(RuntimeError):  # it has changed
+            return list(islice(iterate(container), 0, None, stride))
+    return list(islice(iterate(container), 0, None, stride))
 
 
 def few_values_of(value: Any, most: int) -> list[Any]:
@@ -141,6 +148,19 @@ def attributes_of(value: object) -> list[Member]:
             if type(member) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):  # the slot is empty
                     attributes.append(Member(name, member.__get__(value)))
+    return attributes
+
+
+def attributes_in_all_threads(value: object) -> list[Member]:
+    """List the attributes that each thread has set on a `threading.local`. Any other value has none."""
+    if not issubclass(type(value), threading.local):
+        return []
+    attributes: list[Member] = []
+    for held in gc.get_referents(value):  # among them is a dict with a dict for each thread
+        if type(held) is dict:
+            for key, of_one_thread in items_of(held):
+                if type(key) is not str and type(of_one_thread) is dict:
+                    attributes += items_of(of_one_thread)
     return attributes
 
 

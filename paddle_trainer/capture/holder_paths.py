@@ -6,6 +6,7 @@ A path starts at a variable, or at the nearest class or function that the user w
 import functools
 import gc
 import itertools
+import socketserver
 import sys
 import types
 from collections import OrderedDict, deque
@@ -17,11 +18,12 @@ import numpy as np
 import paddle
 
 from paddle_trainer.authorship import PLUMBING_AUTHORS, Author, author_of_module
-from paddle_trainer.capture.variables import copy_of_variables
+from paddle_trainer.capture.variables import Scope
 from paddle_trainer.compat.layer_state import LAYER_ATTRIBUTE_TABLES, LAYER_PARAMETER_TABLE
 from paddle_trainer.installation import TRAINER_MODULES
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.objects import (
+    attributes_in_all_threads,
     attributes_of,
     class_attribute,
     class_name,
@@ -52,12 +54,17 @@ _OUR_NAMES_FOR_A_TRAINER = ("trainer", "_trainer")
 class NamedObject(NamedTuple):
     path: str
     value: Any
+    weight: float = 1  # how many like it it stands for, if it was reached through a sample of a container
 
 
-def programs_variables(frames: Iterable[types.FrameType]) -> list[NamedObject]:
-    """List the globals of the user's modules, and the variables of these frames."""
+def may_have_programs_objects(code: types.CodeType) -> bool:
+    return not is_plumbing(code.co_filename) or code.co_name in _PADDLES_LOOPS or "self" in code.co_varnames[:1]
+
+
+def programs_variables(scopes: Iterable[Scope]) -> list[NamedObject]:
+    """List the globals of the user's modules, and the variables of these scopes."""
     of_modules = (NamedObject(f"{home}:{name}", value) for home, name, value in _globals_of_modules(of_user=True))
-    return list(filter(_may_hold_memory, itertools.chain(of_modules, *map(_variables_of, frames))))
+    return list(filter(_may_hold_memory, itertools.chain(of_modules, *map(_variables_of, scopes))))
 
 
 def libraries_containers() -> list[NamedObject]:
@@ -71,7 +78,10 @@ def libraries_containers() -> list[NamedObject]:
 
 def named_children(parent: NamedObject) -> list[NamedObject]:
     """List what an object holds, as far as that may hold memory. Of a long container it lists a sample."""
-    return list(filter(_may_hold_memory, _children(parent.path, parent.value)))
+    children = list(filter(_may_hold_memory, _children(parent.path, parent.value)))
+    if parent.weight == 1:
+        return children
+    return [NamedObject(path, value, weight * parent.weight) for path, value, weight in children]
 
 
 def _may_hold_memory(named: NamedObject) -> bool:
@@ -101,24 +111,26 @@ def _globals_of_modules(*, of_user: bool) -> Iterator[tuple[str, str, Any]]:
         home = file.name
         if file.stem == "__init__":
             home = f"{file.parent.name}/{file.name}"
-        for name, value in list(variables.items()):
+        for name, value in variables.copy().items():
             if not str(name).startswith("__"):
                 yield home, name, value
 
 
-def _variables_of(frame: types.FrameType) -> Iterator[NamedObject]:
-    code = frame.f_code
+def _variables_of(scope: Scope) -> Iterator[NamedObject]:
+    code = scope.code
     if not is_plumbing(code.co_filename):
         home = Path(code.co_filename).name
         if code.co_name != "<module>":
             home += f":{code.co_name}"
-        for name, value in copy_of_variables(frame).items():
+        for name, value in scope.variables.items():
             if not name.startswith("__"):
                 yield NamedObject(f"{home}:{name}", value)
-    elif code.co_name in _PADDLES_LOOPS or "self" in code.co_varnames[:1]:
-        for name, value in copy_of_variables(frame).items():
+    else:
+        for name, value in scope.variables.items():
             if name in _PROGRAMS_PARTS or (name == "self" and _leads_to_the_program(value)):
                 yield NamedObject(name, value)
+            elif name == "self" and issubclass(type(value), socketserver.BaseServer):
+                yield NamedObject(class_name(value), value)
 
 
 def _leads_to_the_program(value: object) -> bool:
@@ -155,7 +167,7 @@ def _items(path: str, container: object) -> Iterator[NamedObject]:
         if len(items) <= _MOST_NAMED_KEYS and type(key) is str and key.isidentifier():
             yield NamedObject(f'{path}["{key}"]', item)
         else:
-            yield NamedObject(path + ANY_ITEM, item)
+            yield NamedObject(path + ANY_ITEM, item, max(length_of(container) / len(items), 1))
 
 
 def _attributes(path: str, value: object) -> Iterator[NamedObject]:
@@ -169,7 +181,7 @@ def _attributes(path: str, value: object) -> Iterator[NamedObject]:
         path = class_name(value)
         yield NamedObject(path, kind)
     is_layer = issubclass(kind, paddle.nn.Layer)
-    for name, held in attributes_of(value):
+    for name, held in attributes_of(value) + attributes_in_all_threads(value):
         if is_layer and name in LAYER_ATTRIBUTE_TABLES:
             yield from (NamedObject(f"{path}.{key}", item) for key, item in items_of(held, _MOST_SUBLAYERS))
         elif not (is_layer and name == LAYER_PARAMETER_TABLE):
@@ -180,9 +192,10 @@ def _members_of_class(kind: type) -> Iterator[NamedObject]:
     if _author_of_class(kind) in PLUMBING_AUTHORS:
         return
     path = class_attribute(kind, "__name__")
-    for name, member in list(class_attribute(kind, "__dict__").items()):
+    for name, member in class_attribute(kind, "__dict__").copy().items():
         if not name.startswith("__"):
             yield NamedObject(f"{path}.{name}", member)
+    yield from (NamedObject(path, base) for base in class_attribute(kind, "__bases__"))
 
 
 def _held_by_function(function: types.FunctionType) -> Iterator[NamedObject]:

@@ -4,18 +4,19 @@ A survey walks from the program's variables to every container and large value, 
 Of a long container it follows a sample, so its time does not depend on how many objects there are.
 """
 
+import math
 import re
 import sys
-import types
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import paddle
 from msgspec.structs import replace
 
 from paddle_trainer.capture.census import allocation_of
+from paddle_trainer.capture.graphs import GraphLevel, TensorsInSight, bytes_in_graphs
 from paddle_trainer.capture.holder_paths import (
     ANY_ITEM,
     CACHED_FUNCTION,
@@ -26,8 +27,9 @@ from paddle_trainer.capture.holder_paths import (
     programs_variables,
 )
 from paddle_trainer.capture.sizes import HeldMemory, estimate_held_memory
+from paddle_trainer.capture.variables import Scope
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.tensors import graph_size, has_graph
+from paddle_trainer.compat.tensors import are_of_one_pass, graph_size, has_graph
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.objects import Walker, attributes_of, class_name, container_base, items_of, length_of
@@ -42,6 +44,7 @@ _LEAST_OBJECTS_MEASURED = 32  # for each of them
 _MOST_CANDIDATES = 10
 _MOST_GRAPHS = 16
 _MOST_GRAPH_EDGES = 20_000
+_LEAST_SHARE_IN_GRAPHS = 0.25  # of all tensors, if there is no earlier survey. Less may well be native code's.
 _LONGEST_PATH = 200
 _GRAPH_SUFFIX = "'s graph"
 # By identity, since a metaclass may define how classes compare.
@@ -52,25 +55,49 @@ _NAME_OF_CAPACITY = re.compile(r"(\w*__|_)?(capacity|max_?size|maxlen|buffer_siz
 Counts = dict[str, int]  # by path: a container's items, an array's bytes, or the nodes of a tensor's graph
 
 
-class Survey:
-    """One walk over the program's objects. It keeps them alive, so drop it soon. Its `counts` may be kept."""
+class SurveyTotals(NamedTuple):
+    """What may be kept of a survey."""
 
-    def __init__(self, device: Device, frames: Iterable[types.FrameType], *, with_libraries: bool) -> None:
+    counts: Counts
+    out_of_sight: int  # the bytes that Paddle counts beyond the tensors that the survey met
+
+
+class Survey:
+    """One walk over the program's objects. It keeps them alive, so drop it soon.
+
+    It weighs graphs with the help of the run's `first` survey, and leaves out the `pass_bytes` of a pass that is open.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        scopes: Iterable[Scope],
+        *,
+        with_libraries: bool,
+        first: SurveyTotals | None = None,
+        pass_bytes: int = 0,
+    ) -> None:
         self.counts: Counts = defaultdict(int)
+        self._first = first
+        self._in_sight = TensorsInSight(device)
+        self._allocated = _allocated(device)
+        self._of_many_passes: set[str] = set()  # the paths of containers whose items have graphs of their own
         self._device = device
         self._found: defaultdict[str, list[Any]] = defaultdict(list)  # by path
         self._capacities: dict[int, int] = {}  # by the identity of a container
         self._rough: dict[int, dict[str, Holder]] = {}  # by the least number of items, and then by path
         self._graphs_counted = 0
-        self._ceiling = _all_memory(device)
+        self._ceiling = _all_memory(device, self._allocated)
         self._walker = Walker(object_of=lambda named: named.value)
-        self._count_all(programs_variables(frames), _MAX_DEPTH)
+        self._count_all(programs_variables(scopes), _MAX_DEPTH)
         if with_libraries:
             self._count_all(libraries_containers(), max_depth=1)
+        self.totals = SurveyTotals(self.counts, self._allocated - pass_bytes - round(self._in_sight.bytes))
 
     def _count_all(self, roots: list[NamedObject], max_depth: int) -> None:
-        for path, value in self._walker.walk(roots, self._children, most_objects=_MOST_VISITED, max_depth=max_depth):
-            self._count(path, value)
+        for named in self._walker.walk(roots, self._children, most_objects=_MOST_VISITED, max_depth=max_depth):
+            self._count(named.path, named.value)
+            self._in_sight.add(named)
 
     def _children(self, owner: NamedObject) -> list[NamedObject]:
         children = named_children(owner)
@@ -123,12 +150,12 @@ class Survey:
 
     def largest(self, *, in_tensors: bool, least_items: int = 0) -> list[Holder]:
         """Measure all holders roughly, and the largest of them closely."""
-        paths = [path for path in self._found if ANY_ITEM not in path and self._item_count(path) >= least_items]
         if least_items not in self._rough:
+            paths = [path for path in self._found if ANY_ITEM not in path and self._item_count(path) >= least_items]
             self._rough[least_items] = self._measure(paths, _ITEMS_FOR_A_ROUGH_SIZE)
         rough = self._rough[least_items]
         candidates: list[str] = []
-        for path in sorted(paths, key=lambda path: -rough[path].size(in_tensors=in_tensors)):
+        for path in sorted(rough, key=lambda path: -rough[path].size(in_tensors=in_tensors)):
             if len(candidates) < _MOST_CANDIDATES and not _is_item_of_any(path, candidates):
                 candidates.append(path)
         return list(self._measure(candidates, _ITEMS_FOR_A_CLOSE_SIZE).values())
@@ -139,7 +166,30 @@ class Survey:
 
     def _measure(self, paths: list[str], most_items: int) -> dict[str, Holder]:
         most_objects = max(_MOST_OBJECTS_MEASURED // max(len(paths), 1), _LEAST_OBJECTS_MEASURED)
-        return {path: self._measure_one(path, most_items, most_objects) for path in paths}
+        holders = {path: self._measure_one(path, most_items, most_objects) for path in paths}
+        return holders | self._charged_with_graphs(holders)
+
+    def _charged_with_graphs(self, holders: dict[str, Holder]) -> dict[str, Holder]:
+        """Charge the likeliest holder with the graphs. That is seldom one of losses, whose graphs backward empties."""
+        with_graphs = [path for path in holders if path in self._of_many_passes]
+        if not with_graphs:
+            return {}
+        path = max(with_graphs, key=lambda path: (math.prod(holders[path].shape or ()) > 1, holders[path].count))
+        holder = holders[path]
+        size = self._weigh_graphs(path)
+        if size <= 0:
+            return {}
+        is_shared = len(with_graphs) > 1
+        return {
+            path: replace(holder, tensor_bytes=holder.tensor_bytes + size, graph_bytes=size, shares_graphs=is_shared)
+        }
+
+    def _weigh_graphs(self, path: str) -> int:
+        now = GraphLevel(self.counts[path], self.totals.out_of_sight)
+        if self._first is None:
+            return now.out_of_sight if now.out_of_sight >= _LEAST_SHARE_IN_GRAPHS * self._allocated else 0
+        first = GraphLevel(self._first.counts.get(path, 0), self._first.out_of_sight)
+        return bytes_in_graphs(first, now) if now.items > first.items else 0
 
     def _measure_one(self, path: str, most_items: int, most_objects: int) -> Holder:
         values = self._found[path]
@@ -155,6 +205,9 @@ class Survey:
                     sample.append(tuple(item) if is_dict else item.value)  # a key takes memory too
                     last_item = item.value
         memory = estimate_held_memory(sample, count or len(values), self._device, most_objects)
+        graphs = memory.with_graphs
+        if count and len(graphs) > 1 and not are_of_one_pass(graphs[0], graphs[-1], _MOST_GRAPH_EDGES):
+            self._of_many_passes.add(path)
         return Holder(
             path=path[:_LONGEST_PATH],
             type=class_name(values[-1]),
@@ -163,7 +216,7 @@ class Survey:
             shape=_shape_of(last_item),
             tensor_bytes=min(memory.tensors, self._ceiling.tensors),
             host_bytes=min(memory.host, self._ceiling.host),
-            has_graph=memory.has_graph,
+            has_graph=bool(graphs),
             capacity=self._capacity_of(values),
         )
 
@@ -177,18 +230,21 @@ def _is_item_of_any(path: str, others: Iterable[str]) -> bool:
     return any(path.startswith(f"{other}[") for other in others)
 
 
-def _all_memory(device: Device) -> HeldMemory:
+def _allocated(device: Device) -> int:
+    try:
+        return device.allocated().current()
+    except (NotImplementedError, ValueError, RuntimeError, OSError):  # this build does not count them
+        return 0
+
+
+def _all_memory(device: Device, allocated: int) -> HeldMemory:
     """Read what the process has. An estimate from a sample may be above it, as may an array that was never written."""
     resident = resident_bytes()
-    try:
-        allocated = device.allocated().current()
-    except (NotImplementedError, ValueError, RuntimeError, OSError):  # this build does not count them
-        allocated = 0
     if device.is_cpu:  # Paddle does not count shared memory, or tensors that are made of arrays
         allocated = max(allocated, resident)
     elif allocated <= 0:
         allocated = sys.maxsize
-    return HeldMemory(tensors=allocated, host=resident, has_graph=False)
+    return HeldMemory(tensors=allocated, host=resident)
 
 
 def _declared_capacity(value: Any) -> int | None:

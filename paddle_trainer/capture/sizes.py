@@ -26,7 +26,7 @@ class HeldMemory(NamedTuple):
 
     tensors: int  # on the device
     host: int  # all else
-    has_graph: bool
+    with_graphs: tuple[Any, ...] = ()  # tensors that have one: at most one for each of the objects
 
 
 def estimate_held_memory(sample: list[Any], count: int, device: Device, most_objects: int) -> HeldMemory:
@@ -44,7 +44,7 @@ def estimate_held_memory(sample: list[Any], count: int, device: Device, most_obj
     return HeldMemory(
         tensors=_extrapolate([size.tensors for size in sizes], count),
         host=_extrapolate([size.host for size in sizes], count),
-        has_graph=any(size.has_graph for size in sizes),
+        with_graphs=tuple(tensor for size in sizes for tensor in size.with_graphs),
     )
 
 
@@ -69,7 +69,7 @@ def _held_by(value: Any) -> list[object]:
 def _memory_of(values: list[Any], device: Device, counted_addresses: set[int]) -> HeldMemory:
     """Add up the objects' own memory, without that of what they hold."""
     on_device = on_host = 0
-    pins_graph = False
+    with_graphs = []
     for value in values:
         if not is_tensor(value):
             on_host += _own_size(value)
@@ -77,8 +77,9 @@ def _memory_of(values: list[Any], device: Device, counted_addresses: set[int]) -
             on_device += _uncounted_bytes(value, device, counted_addresses)
             if not device.is_cpu:
                 on_host += _uncounted_bytes(value, Device("cpu"), counted_addresses)
-            pins_graph |= has_graph(value)
-    return HeldMemory(on_device, on_host, pins_graph)
+            if has_graph(value):
+                with_graphs.append(value)
+    return HeldMemory(on_device, on_host, tuple(with_graphs[:1]))
 
 
 def _uncounted_bytes(tensor: Any, device: Device, counted_addresses: set[int]) -> int:

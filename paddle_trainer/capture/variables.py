@@ -4,11 +4,23 @@ import dis
 import functools
 import inspect
 import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _FRAMES_COPY_THEIR_LOCALS = sys.version_info < (3, 13)
+_ARGUMENTS_OF_A_HOOK = {"frame", "event"}
+_MOST_READINGS = 3  # of a frame that is running
+
+
+class Scope(NamedTuple):
+    """A running function or module, with a copy of its variables."""
+
+    code: CodeType
+    variables: dict[str, object]
 
 
 def reads_own_locals(code: CodeType) -> bool:
@@ -35,13 +47,69 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return frame.f_globals
 
 
-def copy_of_variables(frame: FrameType) -> dict[str, object]:
-    """Copy a frame's variables. The copy is empty where reading them could change the program."""
-    if _is_of_a_function(frame) and reads_own_locals(frame.f_code):
-        return {}
-    variables = {name: value for name, value in list(variables_of(frame).items()) if type(name) is str}
-    drop_copied_locals(frame)
+def stack_from(innermost: FrameType | None) -> list[FrameType]:
+    if innermost is None:
+        return []
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
+
+
+def scopes_of(frames: Iterable[FrameType], is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
+    """Copy the variables of frames that are this thread's, or have ended."""
+    scopes = []
+    for frame in frames:
+        if is_wanted(frame.f_code) and _may_be_read(frame):
+            scopes.append(Scope(frame.f_code, _copy_of_variables(frame)))
+            drop_copied_locals(frame)
+    return scopes
+
+
+def scopes_of_all_threads(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
+    """Copy the variables of every thread, in an order that does not depend on who asks: the oldest thread's first."""
+    stacks = {thread: stack_from(frame) for thread, frame in sys._current_frames().items()}
+    known = [thread.ident for thread in threading.enumerate() if thread.ident in stacks]
+    scopes = []
+    for thread in dict.fromkeys([*known, *stacks]):
+        if thread == threading.get_ident():
+            scopes += scopes_of(stacks[thread], is_wanted)
+        else:
+            wanted = [frame for frame in stacks[thread] if is_wanted(frame.f_code) and _may_be_read(frame)]
+            scopes += [Scope(frame.f_code, _copy_from_other_thread(frame, thread)) for frame in wanted]
+    stacks.clear()  # it has this frame, and the cycle would keep every frame's variables alive
+    return scopes
+
+
+def _may_be_read(frame: FrameType) -> bool:
+    return not (_is_of_a_function(frame) and reads_own_locals(frame.f_code))
+
+
+def _copy_of_variables(frame: FrameType) -> dict[str, object]:
+    return {name: value for name, value in variables_of(frame).copy().items() if type(name) is str}
+
+
+def _copy_from_other_thread(frame: FrameType, thread: int) -> dict[str, object]:
+    """Copy the variables of a frame that may be running, unless a debugger or a profiler is looking at it.
+
+    When their hook returns, Python writes the frame's own copy back. So that is emptied only if no hook can have begun.
+    """
+    if not (_FRAMES_COPY_THEIR_LOCALS and _is_of_a_function(frame)):
+        return _copy_of_variables(frame)
+    variables: dict[str, object] = {}
+    for _ in range(_MOST_READINGS):
+        position = frame.f_lasti
+        if frame.f_trace is not None or _is_in_a_hook(thread):
+            break
+        frames_copy = frame.f_locals
+        variables = frames_copy.copy()
+        if frame.f_lasti == position:  # Python switches threads only at calls and loops, so not before the next line
+            frames_copy.clear()
+            break
     return variables
+
+
+def _is_in_a_hook(thread: int) -> bool:
+    """Tell whether a thread is running a function that was given to `sys.settrace` or `sys.setprofile`."""
+    codes = [frame.f_code for frame in stack_from(sys._current_frames().get(thread))]
+    return any(_ARGUMENTS_OF_A_HOOK.issubset(code.co_varnames[: code.co_argcount]) for code in codes)
 
 
 def drop_copied_locals(frame: FrameType) -> None:

@@ -1,6 +1,8 @@
 """Reads what Paddle does not publish of a tensor: its memory, its release and its graph."""
 
+import ctypes
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -97,10 +99,34 @@ def has_graph(tensor: Tensor) -> bool:
 
 def graph_size(tensor: Any, most: int) -> int:
     """Count the nodes of the graph behind a tensor, following at most so many edges."""
-    if tensor.grad_fn is None:
-        return 0
+    return len(_nodes_behind(tensor, most))
+
+
+def are_of_one_pass(one: Tensor, other: Tensor, most: int) -> bool:
+    """Tell whether the graphs of two tensors meet before the parameters, following at most so many edges of each."""
+    operations = {node.node_ptr() for node in _nodes_behind(one, most) if _next_nodes(node)}
+    return any(node.node_ptr() in operations for node in _nodes_behind(other, most))
+
+
+def _nodes_behind(tensor: Any, most: int) -> list[Any]:
+    last = _last_node(tensor)
+    if last is None:
+        return []
     walker = Walker(identity=lambda node: node.node_ptr())
-    return sum(1 for _ in walker.walk([tensor.grad_fn], _next_nodes, most_objects=most))
+    return list(walker.walk([last], _next_nodes, most_objects=most))
+
+
+def _last_node(tensor: Any) -> Any:
+    """Read `grad_fn`. In Paddle 2.6 to 3.3 each read leaks a reference, which would keep the graph alive for good."""
+    node = tensor.grad_fn
+    if node is None:
+        return None
+    references = sys.getrefcount(node)
+    tensor.grad_fn  # noqa: B018  a second read shows whether this Paddle leaks
+    if sys.getrefcount(node) == references + 1:
+        for _read in range(2):
+            ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(id(node)))
+    return node
 
 
 def _next_nodes(node: Any) -> list[Any]:

@@ -6,6 +6,7 @@ import inspect
 import mmap
 import os
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -16,7 +17,9 @@ import msgspec
 from msgspec.structs import replace
 
 from paddle_trainer.authorship import Author, author_of_module
-from paddle_trainer.capture.holders import Counts, Survey
+from paddle_trainer.capture.holder_paths import may_have_programs_objects
+from paddle_trainer.capture.holders import Counts, Survey, SurveyTotals
+from paddle_trainer.capture.variables import scopes_of, scopes_of_all_threads, stack_from
 from paddle_trainer.compat.device import Device, current_device
 from paddle_trainer.host.processes import worker_ids
 from paddle_trainer.log import harmless
@@ -73,20 +76,36 @@ class LeakSearch:
         self._add = add
         self._baseline = _Baseline()
         self._grown: list[Holder] = []  # at the last search
+        self._first: SurveyTotals | None = None
+        self._is_searching = threading.Lock()
         self._workers = _worker_surveys()  # now, before any is forked
 
     @harmless
     def search(self, step: int, *, in_workers: bool, is_last: bool = False) -> None:
-        """Search this process, or one of its loader's workers. It takes some tenths of a second."""
-        if not in_workers:
-            self._search_this_process(step, is_last=is_last)
-        elif self._workers:
+        """Search this process, or one of its loader's workers. It takes some tenths of a second.
+
+        Any thread may call it. It does nothing while another is searching.
+        """
+        if not self._is_searching.acquire(blocking=False):
+            return
+        try:
+            if in_workers:
+                self._search_a_worker(step)
+            else:
+                self._search_this_process(step, is_last=is_last)
+        finally:
+            self._is_searching.release()
+
+    def _search_a_worker(self, step: int) -> None:
+        if self._workers:
             answer = self._workers.ask(step)
             if answer and answer.grown:
                 self._add(answer)
 
     def _search_this_process(self, step: int, *, is_last: bool) -> None:
-        survey = Survey(current_device(), _stack(inspect.currentframe()), with_libraries=True)
+        scopes = scopes_of_all_threads(may_have_programs_objects)
+        survey = Survey(current_device(), scopes, with_libraries=True, first=self._first)
+        self._first = self._first or survey.totals
         found = self._baseline.compare(step, survey)
         if is_last:
             self._grown = _most_notable(self._completed_by_earlier_search(found, survey))
@@ -120,16 +139,16 @@ def _most_notable(holders: list[Holder]) -> list[Holder]:
     return list({holder.path: holder for holder in chosen}.values())
 
 
-def _stack(innermost: FrameType | None) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(innermost)]
-
-
 @harmless
-def largest_holders(error: BaseException, *, on_device: bool) -> list[Holder]:
-    """Find what held most memory at an OOM. The frames that the exception has left still have their variables."""
+def largest_holders(error: BaseException, *, on_device: bool, pass_bytes: int = 0) -> list[Holder]:
+    """Find what held most memory at an OOM. The frames that the exception has left still have their variables.
+
+    `pass_bytes` is what the pass or the call that failed has added to the tensors, and has not yet freed.
+    """
     try:
         left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        survey = Survey(current_device(), [*reversed(left), *_stack(inspect.currentframe())], with_libraries=False)
+        scopes = scopes_of(reversed(left), may_have_programs_objects) + scopes_of_all_threads(may_have_programs_objects)
+        survey = Survey(current_device(), scopes, with_libraries=False, pass_bytes=pass_bytes)
         found = survey.largest(in_tensors=True)
         if not on_device:
             found += survey.largest(in_tensors=False)
@@ -192,7 +211,8 @@ class _WorkerSurveys:
     @harmless
     def _answer(self, _: int, frame: FrameType | None) -> None:
         step = int.from_bytes(self._page[self._STEP], "little")
-        found = self._baseline.compare(step, Survey(Device("cpu"), _stack(frame), with_libraries=False))
+        scopes = scopes_of(stack_from(frame), may_have_programs_objects)
+        found = self._baseline.compare(step, Survey(Device("cpu"), scopes, with_libraries=False))
         answer = msgspec.json.encode(replace(found, in_worker=True, grown=_most_notable(found.grown))) + b"\0"
         self._page[self._ANSWER : self._ANSWER + len(answer)] = answer
         self._page[self._HAS_ANSWERED] = 1
@@ -200,7 +220,7 @@ class _WorkerSurveys:
 
 def _is_forked_by_a_loader() -> bool:
     """Tell who called `multiprocessing`, from the parent's stack, which a forked child still has."""
-    for frame in _stack(inspect.currentframe()):
+    for frame in stack_from(inspect.currentframe()):
         module = str(frame.f_globals.get("__name__"))
         if author_of_module(module) is not Author.OURS and module.partition(".")[0] != "multiprocessing":
             return module.startswith("paddle.io.")

@@ -108,7 +108,7 @@ def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) ->
     if culprits:
         key = "growth.holder_in_workers" if memory == "workers" else "growth.holder"
         sentences.append(Message(key, holder=holder_phrase(culprits[0]), pace=pace_phrase(culprits[0], trend)))
-        advice = advice_for(culprits[0])
+        advice = advice_for(culprits[0], trains=trend.pause != "evaluation")
     elif HolderSearches(digest, memory).with_counts and not trend.comes_in_jumps:
         sentences.append(Message("growth.native"))
         advice = Advice("native_memory")

@@ -2,7 +2,7 @@
 
 import math
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -126,16 +126,18 @@ class HolderSearches:
         return max([*digest.steps.phase_peaks, *(peak.bytes for peak in digest.peaks.values()), digest.steps.live or 0])
 
     def _charged(self, holder: Holder, search: Holders) -> Culprit:
-        return Culprit(holder, holder.size(in_tensors=self._in_tensors), compared=search.compared)
+        size = holder.size(in_tensors=self._in_tensors)
+        return Culprit(holder, size, self._in_tensors and _has_heavy_graphs(holder), search.compared)
 
     def _explain_rate(self, search: Holders, trend: Trend) -> list[Culprit]:
         rate = trend.rate / self._copies
         grown = [self._charged(holder, search) for holder in search.grown]
         named = [culprit for culprit in grown if _own_rate(culprit) >= _WORTH_NAMING * rate]
         unexplained = rate - sum(map(_own_rate, grown))
-        # No count of Python's sees into a graph, so it is charged with what nothing else explains.
+        # A graph that could not be weighed is charged with what nothing else explains.
         with_graphs = [culprit for culprit in grown if culprit.holder.has_graph]
-        if with_graphs and unexplained >= _EXPLAINS * rate:
+        are_weighed = any(culprit.pins_graph for culprit in named)
+        if with_graphs and not are_weighed and unexplained >= _EXPLAINS * rate:
             graph = max(with_graphs, key=lambda culprit: culprit.holder.count)
             pinned = trend.growth
             if graph.holder.count and graph.holder.added:
@@ -158,6 +160,10 @@ class HolderSearches:
         return []
 
 
+def _has_heavy_graphs(holder: Holder) -> bool:
+    return holder.graph_bytes > _WORTH_NAMING * holder.tensor_bytes
+
+
 def _own_rate(culprit: Culprit) -> float:
     added = culprit.holder.added or 0
     if culprit.holder.count:
@@ -178,12 +184,15 @@ def holder_phrase(culprit: Culprit) -> Message:
         what = Message("holder.container", type=holder.type, count=count, item=what)
     if holder.shape:
         what = Message("holder.shaped", what=what, shape=holder.shape)
-    if culprit.pins_graph:
+    are_weighed = _has_heavy_graphs(holder) and culprit.bytes >= holder.graph_bytes  # not if it is the host's bytes
+    if are_weighed and holder.shares_graphs:
+        return Message("holder.with_shared_graphs", path=holder.path, what=what, size=culprit.bytes)
+    if are_weighed or culprit.pins_graph:
         return Message("holder.with_graphs", path=holder.path, what=what, size=culprit.bytes, count=count)
     return Message("holder", path=holder.path, what=what, size=culprit.bytes)
 
 
-def pace_phrase(culprit: Culprit, trend: Trend) -> Message | None:
+def pace_phrase(culprit: Culprit, trend: Trend, unit: Literal["step", "call"] = "step") -> Message | None:
     """Say how fast a container gains items, if enough were counted. One in two steps may have been the one in ten."""
     added = culprit.holder.added
     if not (culprit.holder.count and added) or trend.comes_in_jumps:
@@ -191,16 +200,17 @@ def pace_phrase(culprit: Culprit, trend: Trend) -> Message | None:
     if added != round(added) and added * culprit.compared < _ENOUGH_ITEMS:
         return None
     if math.isclose(added, round(added), rel_tol=_NEARLY):
-        return Message("pace.each_step", count=round(added))
+        return Message(f"pace.each_{unit}", count=round(added))
     if math.isclose(1 / added, round(1 / added), rel_tol=_NEARLY):
-        return Message("pace.in_steps", count=round(1 / added))
-    return Message("pace.uneven", added=added)
+        return Message(f"pace.in_{unit}s", count=round(1 / added))
+    return Message(f"pace.uneven_{unit}s", added=added)
 
 
-def advice_for(culprit: Culprit) -> Advice:
+def advice_for(culprit: Culprit, *, trains: bool = True) -> Advice:
+    """Advise on a holder. `trains` is whether a backward follows the passes that fill it. None does in prediction."""
     holder, figures = culprit.holder, {"path": culprit.holder.path}
-    if culprit.pins_graph:
-        return Advice("drop_graph", figures=figures)
+    if culprit.pins_graph or _has_heavy_graphs(holder):
+        return Advice("drop_graph" if trains else "no_grad.kept_outputs", figures=figures)
     if holder.capacity:
         return Advice("keep_less.bounded", figures={"path": holder.path, "count": holder.capacity})
     if holder.path.endswith("'s cache"):

@@ -8,6 +8,7 @@ SENTENCES: dict[str, Template] = {
         "`{path}`, {what:article}, {size:bytes} with the graph that it pins",
         "`{path}`, {what:article}, {size:bytes} with the graphs that they pin",
     ),
+    "holder.with_shared_graphs": "`{path}`, {what:article}, {size:bytes} with the graphs that it and other holders pin",
     "holder.container": "{type} of {count:,} {item}",
     "holder.shaped": "{what} of {shape:shape}",
     "item": ("{type} object", "{type} objects"),  # no rule makes a plural of every class's name
@@ -18,7 +19,10 @@ SENTENCES: dict[str, Template] = {
     "item.bytes": ("byte string", "byte strings"),
     "pace.each_step": (", one more each step", ", {count:,} more each step"),
     "pace.in_steps": (", one more in 1 step", ", one more in {count:,} steps"),
-    "pace.uneven": ", {added:.1f} more each step",
+    "pace.uneven_steps": ", {added:.1f} more each step",
+    "pace.each_call": (", one more each call", ", {count:,} more each call"),
+    "pace.in_calls": (", one more in 1 call", ", one more in {count:,} calls"),
+    "pace.uneven_calls": ", {added:.1f} more each call",
     "growth.tensors": "Tensors grew by {pace}.",
     "growth.process": "The process's memory grew, outside tensors, by {pace}.",
     "growth.workers": "The loader's workers grew by {pace}.",
@@ -60,6 +64,10 @@ ADVICE: dict[str, Template] = {
     "keep_less.bounded": (
         "Let `{path}` take fewer than 1 item: so many will not fit.",
         "Let `{path}` take fewer than {count:,} items: so many will not fit.",
+    ),
+    "no_grad.kept_outputs": (
+        "Run the model under `with paddle.no_grad():`. Without it each output in `{path}` keeps its pass's "
+        "activations, even after eval()."
     ),
     "native_memory": "Look at native code that runs in each step, such as a custom operator, a decoder or a tokenizer.",
 }
