@@ -97,11 +97,12 @@ class TracedRun:
         )
         if cause == "out_of_memory":
             on_device = errors.ran_out_on_device(error)
+            pass_bytes = failure.parts.activations if failure.parts else 0
             failure = replace(
                 failure,
                 on_device=on_device,
                 requested=errors.requested_bytes(error),
-                holders=largest_holders(error, on_device=on_device) or [],
+                holders=largest_holders(error, on_device=on_device, pass_bytes=pass_bytes) or [],
                 long_row=self._long_row(),
             )
         self.add(failure)

@@ -369,6 +369,7 @@ class Holders(Record, tag="holders", frozen=True):
     grown: list[Holder] = []
     large: list[Holder] = []
     in_worker: bool = False  # one of the loader's
+    is_partial: bool = False  # some of the program's objects were out of its reach
 
 
 class Aside(Record, tag="aside", frozen=True, gc=False):
