@@ -12,6 +12,7 @@ from paddle_trainer.capture.process import ProcessWatch
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.capture.tokens import find_long_row
 from paddle_trainer.compat import errors
+from paddle_trainer.compat.failed_pass import share_done
 from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.session.advisor import Advisor
@@ -104,6 +105,7 @@ class TracedRun:
                 requested=errors.requested_bytes(error),
                 holders=largest_holders(error, on_device=on_device, pass_bytes=pass_bytes) or [],
                 long_row=self._long_row(),
+                share_done=share_done(error, self.program.model) if where.phase == "forward" else None,
             )
         self.add(failure)
 
