@@ -4,7 +4,7 @@ The same digest reads a file and follows a live run, so the two cannot disagree.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
@@ -84,7 +84,8 @@ class Digest:
         self.lines: list[records.Line] = []
         self.peak_passes: dict[tuple[str, bool], records.PeakPass] = {}  # by stage, and whether it is cut short
         self.inputs: dict[str, records.Inputs] = {}  # by stage
-        self.searches: deque[records.Holders] = deque(maxlen=_SEARCHES)
+        self.calls: records.Calls | None = None
+        self._searches: deque[records.Holders] = deque(maxlen=_SEARCHES)
         self.pauses = Pauses()
         self.callbacks: dict[str, CallbackFigures] = {}
         self.rest_before_layers: int | None = None  # tensors left by the step before they were measured
@@ -113,13 +114,41 @@ class Digest:
         return self.argument("num_workers")
 
     @property
+    def service(self) -> records.Calls | None:
+        """The calls, if they are this run's unit. They are unless it trains."""
+        is_training = "train" in self.stages or any(start.stage == "train" for start in self.open_stages)
+        return None if is_training else self.calls
+
+    @property
+    def call_count(self) -> int:
+        return sum(predictor.calls for predictor in self.calls.predictors) if self.calls else 0
+
+    @property
+    def sees_into_calls(self) -> bool:
+        """Whether a pass was followed, as it is for the main thread's layers. A predictor's tensors have no parts."""
+        return not self.service or any(peak.phase == "forward" for peak in self.peaks.values())
+
+    @property
+    def has_died_in_a_call(self) -> bool:
+        """Whether the exception that ended the run is that of the call that is on record."""
+        failed = self.calls.out_of_memory if self.calls else None
+        return bool(failed and self.failure and failed.failure.stack[:1] == self.failure.stack[:1])
+
+    @property
+    def searches(self) -> Sequence[records.Holders]:
+        """The latest searches for holders."""
+        return self.service.searches if self.service else self._searches
+
+    @property
     def stall_seconds(self) -> float:
         given = self.header.arguments.get("trace_stall_seconds")
         return given if isinstance(given, int | float) else STALL_SECONDS
 
     @property
     def last_move(self) -> int:
-        return max((move.at for move in (self.position, self.steps.last, *self.open_stages) if move), default=0)
+        return max(
+            (move.at for move in (self.position, self.steps.last, self.calls, *self.open_stages) if move), default=0
+        )
 
     @property
     def seconds_in_stages(self) -> float:
@@ -136,6 +165,8 @@ class Digest:
 
     def highest_peak(self) -> records.Peak | None:
         """Return the highest tensor peak of any stage."""
+        if not self.sees_into_calls:
+            return None
         peak = max(self.peaks.values(), key=lambda peak: peak.bytes, default=None)
         training, step = self.peaks.get("train"), self.steps.highest
         size = max(self.steps.phase_peaks)
@@ -223,7 +254,9 @@ class Digest:
             case records.Inputs():
                 self.inputs[record.stage] = record
             case records.Holders():
-                self.searches.append(record)
+                self._searches.append(record)
+            case records.Calls():
+                self._add_calls(record)
             case records.Aside():
                 self._add_aside(record)
             case records.Busy():
@@ -271,6 +304,12 @@ class Digest:
                 self._add_offload(record)
             case records.Note():
                 self.notes[record.topic] = record.message
+
+    def _add_calls(self, calls: records.Calls) -> None:
+        self.calls = calls if calls.predictors else None
+        rss = highest(*(level.rss_peak for level in calls.levels))
+        reserved = highest(*(level.reserved for level in calls.levels))
+        self._observe(rss, reserved)
 
     def _add_peak(self, peak: records.Peak) -> None:
         self.peaks[peak.stage] = peak

@@ -103,12 +103,16 @@ def last_place(digest: Digest, status: Status, stall: Stall | None) -> Place:
 
 def _last_position(digest: Digest) -> Place:
     failure, position, step = digest.failure, digest.position, digest.steps.last
+    if digest.has_died_in_a_call and digest.calls and digest.calls.out_of_memory:
+        failed = digest.calls.out_of_memory
+        return Place(stage="test", step=0, phase="forward", predictor=failed.predictor, call=failed.call.number)
     if failure:
         return Place(stage=failure.stage, step=failure.step, phase=failure.phase)
     if position and digest.open_stages:
         is_stale = step and position.step < step.step and position.at < step.at
         if not is_stale:
-            return Place(stage=position.stage, step=position.step, phase=position.phase)
+            place = Place(stage=position.stage, step=position.step, phase=position.phase)
+            return replace(place, predictor=position.predictor, call=position.call)
     stage = next(reversed(digest.open_stages), digest.last_stage)
     number = max((record.step for record in (stage, step) if record), default=0)
     if stage is None:

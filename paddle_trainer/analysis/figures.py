@@ -25,6 +25,8 @@ class Place(Struct, kw_only=True, frozen=True):
     phase: str
     seconds_ago: float | None = None  # since it last moved, while it runs
     stack: list[Frame] = []  # of a stall or a crash, innermost first
+    predictor: str | None = None  # with the number of its call, if that is known to have been running
+    call: int | None = None
 
 
 class HighestPeak(Struct, kw_only=True):
@@ -40,6 +42,9 @@ class HighestPeak(Struct, kw_only=True):
     workers_bytes: int | None = None
     tensors_exact: bool = True  # if not, the figure is a lower bound
     rss_exact: bool = True
+    predictor: str | None = None  # with the number of its call
+    call: int | None = None
+    overlaps: bool = False  # other calls ran beside that one
 
 
 class Parts(Struct, kw_only=True, frozen=True):
@@ -150,6 +155,37 @@ class LineFigures(Struct, kw_only=True, frozen=True):
     layers: dict[str, int]  # its bytes by the layer that ran it, with "*" for the number of a repeated block
 
 
+class CallSeconds(Struct, kw_only=True, frozen=True):
+    """The spread of the times of a predictor's calls."""
+
+    fastest: float
+    median: float
+    p90: float
+    p99: float
+    slowest: float
+
+
+class PredictorFigures(Struct, kw_only=True, frozen=True):
+    """All calls of one model that only predicts. The peak is that of the call that needed most."""
+
+    name: str
+    kind: Literal["inference", "layer"]
+    device: str | None
+    calls: int
+    overlapped_calls: int  # their memory is charged to none of them
+    failed_calls: int
+    distinct_shapes: int
+    distinct_shapes_exact: bool  # if not, there are more
+    usual_shapes: list[tuple[int, ...]]
+    seconds: float  # of all calls
+    call_seconds: CallSeconds | None
+    peak_bytes: int | None  # tensors, with the inputs and without the weights
+    peak_call: int | None
+    peak_shapes: list[tuple[int, ...]] | None  # one for each input
+    peak_rss_bytes: int | None  # of the whole process, while that call ran
+    peak_times_usual: float | None  # if one of its inputs was unusual
+
+
 class CallbackFigures(Struct, kw_only=True, frozen=True):
     """One callback's calls of over a millisecond."""
 
@@ -211,6 +247,7 @@ class Outcome(Ending, kw_only=True, frozen=True):
     time: PhaseSeconds | None  # summed over all steps
     time_apart: SecondsApart
     offload: Offloaded
+    predictors: list[PredictorFigures]  # in the order of their first calls
     steps: StepFigures
     stages: dict[str, StageFigures]
     headroom: list[Headroom]  # the device's, then the host's with the tightest first
@@ -266,6 +303,15 @@ class Summary(Outcome, kw_only=True, frozen=True):
         if self.error == "SystemExit" and self.exit_status:
             return f"exit status {self.exit_status}"
         return self.error or self.signal
+
+    @property
+    def is_of_calls(self) -> bool:
+        """Whether its unit is a call, and not a step."""
+        return bool(self.predictors) and not self.steps.count and self.last.stage != "train"
+
+    @property
+    def calls(self) -> int:
+        return sum(predictor.calls for predictor in self.predictors)
 
     @property
     def stall(self) -> Finding | None:

@@ -26,6 +26,7 @@ from paddle_trainer.analysis.findings.diagnosis import Diagnosis, word_finding
 from paddle_trainer.analysis.findings.stalls import diagnose_stall
 from paddle_trainer.analysis.halts import StalledRank, stalled_rank
 from paddle_trainer.analysis.layers import group_lines, layer_figures
+from paddle_trainer.analysis.predictors import name_call_behind_peak, predictor_figures
 from paddle_trainer.analysis.ranks import RankState, rank_state
 from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.analysis.stuck import activity_of
@@ -85,6 +86,8 @@ def merge(digests: Iterable[Digest]) -> Summary:
     if fullest is None or fullest_digest is None:
         raise TraceError("There is no trace to summarize")
     model = _whole_model(fullest_digest.header.model, list(stages.values()))
+    if fullest.predictors and not model.parameters:
+        model = replace(model, name=" + ".join(predictor.name for predictor in fullest.predictors))
     return _assemble(ranks, past_stalls, diagnoses, fullest, fullest_digest, model)
 
 
@@ -178,6 +181,7 @@ def summarize_rank(digest: Digest) -> RankSummary:
     if digest.open_stages and digest.pulse and digest.pulse.limit:
         digest.room.observe_under(digest.pulse.limit, digest.pulse.rss)
     header, ending, peak = digest.header, find_ending(digest), digest.highest_peak()
+    highest_peak = _peak_figures(digest, peak)
     stall = open_stall(digest, ending)
     stalled = _stalled_time(digest, stall)
     return RankSummary(
@@ -186,8 +190,8 @@ def summarize_rank(digest: Digest) -> RankSummary:
         host=header.process.host,
         device=header.device,
         last=last_place(digest, ending.status, stall),
-        peak=_peak_figures(digest, peak),
-        breakdown=Parts(**asdict(peak.parts)) if peak else None,
+        peak=highest_peak,
+        breakdown=_breakdown(peak, highest_peak),
         time=_phase_seconds(digest, stalled),
         time_apart=SecondsApart(**{name: time / SECOND for name, time in digest.apart.items()}),
         offload=Offloaded(
@@ -195,6 +199,7 @@ def summarize_rank(digest: Digest) -> RankSummary:
             optimizer_bytes=digest.most_offloaded.optimizer,
             seconds=digest.most_offloaded.wall / SECOND,
         ),
+        predictors=list(map(predictor_figures, digest.calls.predictors)) if digest.calls else [],
         steps=_step_figures(digest, sum(stalled.values())),
         stages=dict(digest.stages),
         headroom=digest.room.headroom(),
@@ -213,7 +218,17 @@ def _peak_figures(digest: Digest, peak: Peak | None) -> HighestPeak:
     if peak:
         figures.tensor_bytes, figures.batch_shape = peak.bytes, peak.shape
         figures.stage, figures.step, figures.phase = peak.stage, peak.step, peak.phase
+    if digest.service and digest.service.top:
+        name_call_behind_peak(figures, digest.service.top)
     return figures
+
+
+def _breakdown(peak: Peak | None, highest_peak: HighestPeak) -> Parts | None:
+    """Only some of a service's calls are taken apart. What a later one has in addition, the program has kept."""
+    if peak is None:
+        return None
+    kept_since = (highest_peak.tensor_bytes or 0) - peak.bytes
+    return Parts(**asdict(replace(peak.parts, other=peak.parts.other + kept_since)))
 
 
 def _rss_peak(digest: Digest) -> int | None:

@@ -79,6 +79,10 @@ class PhaseMemory:
         self._written: defaultdict[str, int] = defaultdict(int)
         self._unwritten: dict[str, Peak] = {}
 
+    @property
+    def open_phase(self) -> MeterSpan | None:
+        return self._level
+
     def close_phase(self, where: Where) -> int | None:
         """Begin a phase, and give the peak of the one that ends, if there was one. This runs at every boundary."""
         recorder = self._recorder

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from typing import Protocol
 
-import paddle
-
 from paddle_trainer.compat.device import PADDLE_ERRORS, Counter, Device, read_flag
 from paddle_trainer.log import harmless
 from paddle_trainer.trace.records import Usage
@@ -123,6 +121,14 @@ class Meter:
                 for span, peak in peaks:
                     span.peak = peak
 
+    def raise_peaks(self, earlier: int, peak: int, apart_from: MeterSpan | None) -> None:
+        """Take two peaks that someone else has read and reset. The second is none of `apart_from`'s."""
+        for span in self._open:
+            if earlier > span.peak:
+                span.peak = earlier
+            if peak > span.peak and span is not apart_from:
+                span.peak = peak
+
     def poll(self) -> None:
         with self._lock:
             self._read()
@@ -190,11 +196,11 @@ def open_gauges(device: Device) -> tuple[TensorGauge | None, ReservedGauge | Non
         return None, None
     try:
         earlier_peak = allocated.peak()
-        if not any(_counts(allocated) for _ in range(_SELF_TEST_TRIES)):
+        if not any(_counts(allocated, device) for _ in range(_SELF_TEST_TRIES)):
             return None, None
     except PADDLE_ERRORS:
         return None, None
-    resets = any(_resets(allocated) for _ in range(_SELF_TEST_TRIES))
+    resets = any(_resets(allocated, device) for _ in range(_SELF_TEST_TRIES))
     tensors = TensorGauge(allocated, resets=resets, earlier_peak=earlier_peak)
     if device.is_cpu:
         return tensors, None
@@ -212,22 +218,17 @@ def _open_reserved(counter: Counter, *, resets: bool) -> ReservedGauge | None:
     return gauge if gauge.earlier_peak else None
 
 
-def _known_tensor() -> object:
-    with paddle.no_grad():
-        return paddle.zeros([_SELF_TEST_BYTES // 4], dtype="float32")
-
-
-def _counts(counter: Counter) -> bool:
+def _counts(counter: Counter, device: Device) -> bool:
     before = counter.current()
-    tensor = _known_tensor()
+    tensor = device.zeros(_SELF_TEST_BYTES)
     rise = counter.current() - before
     del tensor
     return rise >= _SELF_TEST_BYTES
 
 
-def _resets(counter: Counter) -> bool:
+def _resets(counter: Counter, device: Device) -> bool:
     try:
-        _known_tensor()
+        device.zeros(_SELF_TEST_BYTES)
         counter.reset_peak()
         return counter.peak() - counter.current() < _SELF_TEST_BYTES // 2
     except PADDLE_ERRORS:

@@ -9,7 +9,14 @@ import paddle
 
 from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.meter import Meter, MeterSpan, TensorGauge, open_gauges
-from paddle_trainer.compat.device import Device, around_empty_cache, can_stop_caching, current_device, not_caching
+from paddle_trainer.compat.device import (
+    Device,
+    around_empty_cache,
+    can_stop_caching,
+    current_device,
+    not_caching,
+    paddles_device,
+)
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import KernelResident, SampledResident, open_resident_gauge
@@ -206,6 +213,8 @@ class Recorder:
         Paddle's `empty_cache` takes no lock, and corrupts the heap if a loader's thread allocates meanwhile. With
         caching off, freeing any tensor releases the same chunks under the allocator's lock.
         """
+        if self.device != paddles_device():  # a predictor's, on which the calls below would not act
+            return
         if not self.device.wait():  # freeing waits too, and would be the first to meet the error of a queued kernel
             return
         if not (self.reserved and can_stop_caching()):
@@ -253,9 +262,9 @@ def _process_meter() -> ProcessMeter:
 _recorders: dict[Device, Recorder] = {}
 
 
-def get_recorder() -> Recorder:
-    """The recorder of the device that Paddle is set to."""
-    device = current_device()
+def get_recorder(device: Device | None = None) -> Recorder:
+    """The recorder of a device, by default of the one that the process works on."""
+    device = device or current_device()
     if device not in _recorders:
         _recorders[device] = Recorder(device, _process_meter())
     return _recorders[device]

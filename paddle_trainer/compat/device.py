@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import paddle
 
 from paddle_trainer.compat.capacity import plug_in_capacity
@@ -25,10 +26,12 @@ _EXTENSION = PrivateName("paddle.base:libpaddle", _COUNTING)  # `core` has its n
 _CORE = PrivateName("paddle.base:core", "keeping Paddle's own peaks and the count of retries right")
 _DEVICE_PROPERTIES = PrivateName("paddle.base.core:get_device_properties", "reading a plug-in device's capacity")
 _DYNAMIC_MODE = PrivateName("paddle.base.dygraph:guard", "a budget for a static graph")
+_IS_CAPTURING = PrivateName("paddle.base.core:is_cuda_graph_capturing", "leaving CUDA graphs alone")
 # Python can set this flag only through the environment, at the start. The allocator reads it at each free.
 _FREE_IDLE_CHUNK = PrivateSymbol("_ZN12paddle_flags21FLAGS_free_idle_chunkE", "turning the allocator's cache off")
 
 _earlier_flags: list[bool] = []
+_predictors_device: list["Device"] = []
 
 
 @dataclass(frozen=True)
@@ -103,9 +106,15 @@ class Device:
 
     def wait_for_compute(self) -> None:
         """Like `wait`, but not for transfers: a pipeline's peer may send only after this rank's next move."""
-        if not self.is_cpu:
+        if not self.is_cpu and not (self.is_cuda and _IS_CAPTURING.exists and _IS_CAPTURING()):
             with contextlib.suppress(DeviceError):
-                paddle.device.current_stream().synchronize()
+                paddle.device.current_stream(str(self)).synchronize()
+
+    def zeros(self, size: int) -> Tensor:
+        """Make a tensor of so many bytes here, whichever device and mode Paddle is set to."""
+        with in_dynamic_mode():
+            tensor: Tensor = paddle.to_tensor(np.zeros(size // 4, "float32"), place=str(self))
+            return tensor
 
     def empty_cache(self) -> None:
         if self.is_cuda:
@@ -211,6 +220,22 @@ def in_dynamic_mode() -> contextlib.AbstractContextManager[object]:
 
 
 def current_device() -> Device:
+    """Return the device that the process works on."""
+    return _predictors_device[-1] if _predictors_device else paddles_device()
+
+
+@contextlib.contextmanager
+def working_on(device: Device) -> Iterator[None]:
+    """For a process that only runs predictors, which choose their own device. To touch another would set it up."""
+    _predictors_device.append(device)
+    try:
+        yield
+    finally:
+        _predictors_device.pop()
+
+
+def paddles_device() -> Device:
+    """Return the device that Paddle is set to."""
     kind, _, index = paddle.get_device().partition(":")
     if kind == "gpu" and paddle.device.cuda.device_count() == 0:
         return Device("cpu")

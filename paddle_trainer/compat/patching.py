@@ -7,6 +7,7 @@ hook is called as `hook(call, *args, **kwargs)` and makes the call itself. The l
 import contextlib
 import enum
 import functools
+import operator
 import pkgutil
 import threading
 from collections.abc import Iterator
@@ -71,6 +72,27 @@ class Subscriber:
         self._thread = None  # someone may have kept a call to make later
         while self._wrappers:
             self._wrappers.pop().remove(self)
+
+
+class _ThreadsFlag(threading.local):
+    is_set = False
+
+
+class EveryThreadSubscriber(Subscriber):
+    """Follows the calls of all threads. Each has an `is_in_a_call` of its own."""
+
+    def __init__(self, role: Role | None) -> None:
+        self._in_a_call = _ThreadsFlag()
+        super().__init__(role)
+
+    def _set_in_a_call(self, value: bool) -> None:
+        self._in_a_call.is_set = value
+
+    # Every layer's call reads it, and `attrgetter` is native.
+    is_in_a_call = property(operator.attrgetter("_in_a_call.is_set"), _set_in_a_call)
+
+    def is_listening(self) -> bool:
+        return not self._in_a_call.is_set and self._thread is not None and self._role not in _muted.get()
 
 
 class EntryPoint:

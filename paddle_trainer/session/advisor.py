@@ -5,9 +5,11 @@ import contextlib
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
 from paddle_trainer.analysis.findings import POST_MORTEMS, Rule, examine_rank, kind_of
+from paddle_trainer.analysis.findings.call_caches import cached_memory
 from paddle_trainer.analysis.findings.pressure import eval_accumulation, near_limit
 from paddle_trainer.analysis.summary import merge, summarize_rank
 from paddle_trainer.capture.monitor import warn_of_retries
+from paddle_trainer.capture.process import ThinningSchedule
 from paddle_trainer.log import console, harmless
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.terminal import print_summary
@@ -21,7 +23,7 @@ _LONGEST_PAUSE = 2 * SECOND  # between checks, each of which takes a fraction of
 _FIRST_STEPS = 64  # checked more often: a fast leak, or a bad batch size, shows early
 _EARLY_GAP = 4
 _COUNT_RETRIES = (Step, StageEnd)
-_ABOUT_LIMITS = (eval_accumulation, near_limit)
+_ABOUT_LIMITS = (eval_accumulation, near_limit, cached_memory)
 
 
 class Advisor:
@@ -32,6 +34,7 @@ class Advisor:
         self._logs = header.rank == 0
         self._growth = GrowthWatch(self.digest, search, speaks=self._logs)
         self._warned: set[object] = set()
+        self._failed_calls = ThinningSchedule()
         self._steps = 0
         self._next_check_step = 1
         self._next_check_time = 0
@@ -47,18 +50,29 @@ class Advisor:
                 self._check_after_step(record)
         elif type(record) is Failure:
             self._growth.warn_of_all()
-            # On any rank: the others cannot know what happened to this one.
-            for finding in self._examine(POST_MORTEMS):
-                log_finding(finding)
+            if not self.digest.has_died_in_a_call:  # or else it has been explained
+                self._log_post_mortems()  # on any rank: the others cannot know what happened to this one
         elif type(record) in (Predictions, StageEnd, Checkpoint) and not self.digest.failure:
             self._check_after_pause(is_last=type(record) is StageEnd and not self.digest.open_stages)
+
+    def _log_post_mortems(self) -> None:
+        for finding in self._examine(POST_MORTEMS):
+            log_finding(finding)
+
+    def report_failed_call(self) -> None:
+        """Explain a call that has run out of memory. A service may catch that again and again, so it thins out."""
+        if self._failed_calls.is_due():
+            self._log_post_mortems()
+
+    def warn_of_limits(self) -> None:
+        self._warn(self._examine(_ABOUT_LIMITS))
 
     def _check_after_pause(self, *, is_last: bool) -> None:
         """Check after an evaluation or a save, and again after the next step, when what it has kept shows best."""
         self._next_check_step = min(self._next_check_step, self._steps + 1)
         if is_last:
             self._growth.conclude()
-        self._warn(self._examine(_ABOUT_LIMITS))
+        self.warn_of_limits()
 
     def _examine(self, rules: tuple[Rule, ...]) -> list[Finding]:
         return examine_rank(self.digest, summarize_rank(self.digest), rules)
@@ -71,7 +85,7 @@ class Advisor:
         self._growth.check()
         if self._growth.is_in_doubt:
             self._next_check_step = self._steps + STEPS_TO_CONFIRM
-        self._warn(self._examine(_ABOUT_LIMITS))
+        self.warn_of_limits()
 
     def _warn(self, findings: list[Finding]) -> None:
         for finding in findings:

@@ -1,6 +1,7 @@
 """Decides when growth is searched for, when it is warned of, and when that warning is withdrawn."""
 
 import gc
+from collections.abc import Iterable
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
@@ -27,6 +28,9 @@ class GrowthWatch:
     A finding is in doubt until two checks in a row have made it and, if no holder is named, garbage was collected.
     """
 
+    _unit = "step"
+    _rule = staticmethod(memory_growth)
+
     def __init__(self, digest: Digest, search: LeakSearch, *, speaks: bool) -> None:
         self.is_in_doubt = False  # so it should check again after `STEPS_TO_CONFIRM`
         self._digest = digest
@@ -42,7 +46,7 @@ class GrowthWatch:
         """Check for growth, after a step."""
         self.is_in_doubt = False
         self._digest.settle()
-        suspects = set(suspicions(self._digest))
+        suspects = set(self._suspicions())
         findings: Findings = {}
         if suspects:
             findings = self._findings()
@@ -65,7 +69,7 @@ class GrowthWatch:
     def conclude(self) -> None:
         """Search once more as the last stage ends. From then on the log says what the summary does."""
         self._digest.settle()
-        for in_workers in {memory == "workers" for memory in suspicions(self._digest)}:
+        for in_workers in {memory == "workers" for memory in self._suspicions()}:
             self._search.search(self._step(), in_workers=in_workers, is_last=True)
         self.warn_of_all()
 
@@ -79,12 +83,18 @@ class GrowthWatch:
             if memory not in self._warned:
                 self._warn(memory, finding)
 
+    def _suspicions(self) -> Iterable[str]:
+        return suspicions(self._digest)
+
+    def _count(self) -> int:
+        return self._digest.steps.count
+
     def _step(self) -> int:
         last = self._digest.steps.last
         return last.step if last else 0
 
     def _findings(self) -> Findings:
-        findings = examine_rank(self._digest, summarize_rank(self._digest), (memory_growth,))
+        findings = examine_rank(self._digest, summarize_rank(self._digest), (self._rule,))
         return {str(finding.evidence["memory"]): finding for finding in findings}
 
     def _search_if_due(self, suspects: set[str], findings: Findings) -> bool:
@@ -99,7 +109,7 @@ class GrowthWatch:
         for in_workers in due:
             self._search.search(step, in_workers=in_workers)
             if in_workers in self._next_search:
-                self._next_search[in_workers] = step + self._digest.steps.count
+                self._next_search[in_workers] = step + self._count()
             else:
                 self._next_search[in_workers] = step + STEPS_TO_CONFIRM
                 self.is_in_doubt = True
@@ -128,7 +138,9 @@ class GrowthWatch:
     def _withdraw(self, memory: str) -> None:
         del self._warned[memory]
         if self._speaks:
-            log_withdrawal("memory_growth", f"by step {self._step():,} the growth of {_NAMES[memory]} proved no leak")
+            log_withdrawal(
+                "memory_growth", f"by {self._unit} {self._step():,} the growth of {_NAMES[memory]} proved no leak"
+            )
 
 
 def _still_holds(memory: str, findings: Findings) -> bool:

@@ -8,6 +8,7 @@ import paddle
 
 from paddle_trainer.capture.census import Tally
 from paddle_trainer.compat import errors
+from paddle_trainer.compat.device import Device, working_on
 from paddle_trainer.compat.loaders import LoaderSettings, data_set_of, settings_of
 from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.log import harmless
@@ -95,6 +96,8 @@ class Loop:
         self._turns = _Turns()
         self._training = contextlib.ExitStack()
         self._evaluation = contextlib.ExitStack()
+        self._serving = contextlib.ExitStack()
+        self._is_serving = False
         self._has_called_a_model = False
         self._prediction_failed = False
         self._is_fed = False  # a loader gave a batch to this step
@@ -117,6 +120,10 @@ class Loop:
     def _begin(self) -> None:
         """Find the program's models and optimizers, as it first uses one."""
         self.has_begun = True
+        if self._is_serving:  # the run's own trace has the right model and device
+            self._end_evaluation()
+            self._serving.close()
+            self.session.discard_run(keeps_folder=True)
         self.program.search()
         for optimizer in self.program.optimizers.all():
             self._turns.expect(optimizer)
@@ -149,6 +156,21 @@ class Loop:
         self._evaluation.enter_context(self.session.apart("eval"))
         is_trained = "train" in self.session.stages or self.program.optimizers.all()
         self._evaluation.enter_context(self._stage("eval" if is_trained else "test"))
+
+    def begin_serving(self, device: Device) -> None:
+        """Open a stage for calls that the loop is not told of: a predictor's, or another thread's."""
+        if self.session.stage not in ("", "init"):
+            return
+        self._end_setting_up()
+        if not (self.has_begun or self._is_serving):
+            self._is_serving = True
+            self._serving.enter_context(working_on(device))
+        self._evaluate()
+
+    @property
+    def is_only_predicting(self) -> bool:
+        """Whether a model's next call would be a prediction that no loader has fed."""
+        return self.session.stage == "test" and not (self._batches or self._prediction_failed)
 
     def _forget_wait_for_evaluation(self) -> None:
         """Take evaluation's first batch out of the step. It was loaded before anything showed what it was for."""
@@ -194,6 +216,7 @@ class Loop:
         """End all stages. A program that only set things up leaves no trace, unless that is where it died."""
         self._end_evaluation()
         self._training.close()
+        self._serving.close()
         if "init" in self.session.stages and self.has_failed:
             self.session.end_stage("init")
         self._end_setting_up(is_last=True)

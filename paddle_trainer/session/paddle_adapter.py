@@ -16,6 +16,8 @@ from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call, PaddleLayer
 from paddle_trainer.runtime.recursion import WRAPPERS_FRAMES, add_frames
 from paddle_trainer.runtime.signals import with_handlers_allowed, with_handlers_held_back
+from paddle_trainer.session.calls.adapter import CallAdapter
+from paddle_trainer.session.calls.tracer import CallTracer
 from paddle_trainer.session.loop import Loop
 
 Args = tuple[Any, ...]
@@ -30,7 +32,9 @@ class PaddleAdapter(Subscriber):
 
     def __init__(self, loop: Loop, thread: threading.Thread) -> None:
         super().__init__(Role.TRACING, thread)
-        self.loop = loop
+        self._own_thread = thread
+        self.others = CallAdapter(CallTracer(loop, thread))
+        self.loop, self.calls = loop, self.others.calls
         for entry_point, method in (
             (entry_points.CREATE_PARAMETER, self._build),
             (entry_points.LOAD, self._build),
@@ -47,13 +51,22 @@ class PaddleAdapter(Subscriber):
             self, making=self._hook(self._make_optimizer), stepping=self._hook(self._step)
         )
 
+    def report_to(self, loop: Loop) -> None:
+        self.loop = loop
+        self.calls = self.others.calls = CallTracer(loop, self._own_thread)
+
+    def close(self) -> None:
+        super().close()
+        self.others.close()
+
     @contextlib.contextmanager
     def as_one_call(self) -> Iterator[None]:
         """Miss all the calls that the block makes."""
         before = self.is_in_a_call
         self.is_in_a_call = True
         try:
-            yield
+            with self.others.paused():
+                yield
         finally:
             self.is_in_a_call = before
 
@@ -66,6 +79,9 @@ class PaddleAdapter(Subscriber):
         return hook
 
     def _follow(self, method: Call, call: Call, args: Args, kwargs: Kwargs) -> object:
+        lock = self.calls.loop_lock
+        if not lock.acquire(blocking=False):  # another thread is opening a stage for its first call
+            return with_handlers_allowed(call, *args, **kwargs)
         self.is_in_a_call = True
         add_frames(WRAPPERS_FRAMES)
         try:
@@ -73,17 +89,21 @@ class PaddleAdapter(Subscriber):
         except StopIteration:
             raise
         except Exception as error:
-            self.loop.interrupt(error)
+            if not self.calls.has_explained(error):
+                self.loop.interrupt(error)
             raise
         finally:
             add_frames(-WRAPPERS_FRAMES)
             self.is_in_a_call = False
+            lock.release()
 
     def _build(self, call: Call, args: Args, kwargs: Kwargs) -> object:
         self.loop.begin_setting_up()
         return with_handlers_allowed(call, *args, **kwargs)
 
     def _save(self, call: Call, args: Args, kwargs: Kwargs) -> object:
+        if self.calls.journal.is_trace_full:
+            return with_handlers_allowed(call, *args, **kwargs)
         with self.loop.apart("save"):
             return with_handlers_allowed(call, *args, **kwargs)
 
@@ -95,6 +115,8 @@ class PaddleAdapter(Subscriber):
 
     def _load_batch(self, call: Call, args: Args, kwargs: Kwargs) -> object:
         [iterator] = args
+        if self.calls.journal.is_trace_full:  # each epoch would end a stage
+            return with_handlers_allowed(call, iterator)
         self.loop.begin_loading(iterator)
         try:
             batch = with_handlers_allowed(call, iterator)
@@ -111,20 +133,30 @@ class PaddleAdapter(Subscriber):
         return self._call_model(None, LayerProfile.call_compiled, call, args, kwargs)
 
     def _call_model(self, layer: PaddleLayer | None, measure: Call, call: Call, args: Args, kwargs: Kwargs) -> object:
-        session = self.loop.session
+        """Follow a call. Of a program that only predicts, the loop is told only those that are measured closely."""
+        loop, calls, session = self.loop, self.calls, self.loop.session
+        is_full = calls.journal.is_trace_full
+        call = functools.partial(with_handlers_allowed, call)
+        opened = None
+        if (loop.is_only_predicting or is_full) and calls.knows(args[0]):
+            opened = calls.begin(args, kwargs, is_layer=True)
+            if opened and (is_full or not (opened.is_close or opened.is_large)):
+                return calls.make(opened, call, args, kwargs, is_followed=False)
         earlier_profile = session.profile
         inputs = (*args[1:], kwargs) if len(args) > 1 else kwargs
-        if not self.loop.begin_call(layer, inputs):
-            return with_handlers_allowed(call, *args, **kwargs)
+        if not loop.begin_call(layer, inputs):
+            return call(*args, **kwargs)
         profile = session.profile
         if profile and profile is not earlier_profile:  # it has subscribed too late for this call
-            outputs = measure(profile, functools.partial(with_handlers_allowed, call), *args, **kwargs)
-        else:
-            outputs = with_handlers_allowed(call, *args, **kwargs)
-        self.loop.end_call(outputs)
+            call = functools.partial(measure, profile, call)
+        if opened is None and session.stage == "test":
+            opened = calls.begin(args, kwargs, is_layer=True)
+        outputs = calls.make(opened, call, args, kwargs, is_followed=True) if opened else call(*args, **kwargs)
+        loop.end_call(outputs)
         return outputs
 
     def _run_backward(self, call: Call, args: Args, kwargs: Kwargs) -> object:
+        self.calls.forget_trials()
         self.loop.begin_backward()
         result = with_handlers_allowed(call, *args, **kwargs)
         self.loop.end_backward()
@@ -146,6 +178,7 @@ class PaddleAdapter(Subscriber):
 
     def _update(self, optimizer: Any, call: Call, args: Args, kwargs: Kwargs) -> object:
         self.is_in_a_call = False  # a closure runs passes inside
+        self.calls.forget_trials()
         self.loop.begin_update(optimizer)
         try:
             result = with_handlers_allowed(call, *args, **kwargs)

@@ -40,6 +40,7 @@ class TracedRun:
         self.recorder = get_recorder()
         self.header = describe_run(program, self.recorder, is_setting_up=is_setting_up)
         self.has_trained = False
+        self.is_full = False  # a service's trace has reached its bound
         self.writer = TraceWriter(program.trace_dir, self.header)
         ledger.note_trace(self.writer.path)
         ending.follow(self.writer, is_setting_up=is_setting_up)

@@ -36,6 +36,7 @@ _NO_STEP = sys.maxsize
 class WatchedRun(Protocol):
     writer: TraceWriter
     advisor: Advisor
+    is_full: bool
 
     def now(self) -> int: ...
     def add(self, record: AnyRecord) -> None: ...
@@ -81,6 +82,7 @@ class StallWatch:
         self._kind = WorkKind.OUTSIDE_STEPS
         self._is_steady_after_step = _NO_STEP  # past it, training is of the same kind as now, but for checkpoints
         self._pauses: deque[_FinishedPause] = deque(maxlen=_MOST_PAUSES_BETWEEN_CHECKS)
+        self._last_call = 0
         # The watcher's thread writes these.
         self._standstill: _Standstill | None = None
         self._ended_stalls: deque[Stall] = deque()
@@ -96,6 +98,10 @@ class StallWatch:
         """Note that an epoch has ended, or evaluation or saving begins. More such work may follow."""
         self._pace.rests_after_step = after_step
         self._is_steady_after_step = max(self._is_steady_after_step, after_step)
+
+    def note_call(self, at: int) -> None:
+        """Note, from any thread, that a predictor has answered. A service moves on with no change of position."""
+        self._last_call = at
 
     def moved(self, position: Position) -> None:
         """Note the run's new position. This runs at every phase of every step."""
@@ -223,6 +229,10 @@ class StallWatch:
             if self._position is not position:
                 return
         standstill = self._standstill_at(position)
+        if standstill.stall is None:
+            standstill.since = max(standstill.since, self._last_call)
+        elif self._last_call > standstill.stall.at:
+            standstill.until = self._last_call
         if any(name in frame.file for frame in stack for name in _DEBUGGERS):
             standstill.since = now
             return
@@ -246,6 +256,8 @@ class StallWatch:
     ) -> None:
         if activity == OWN_CODE and self._header.world_size == 1:
             return  # a program's own code is its own business, unless other ranks wait for it
+        if self._run.is_full:
+            return
         position = standstill.position
         stall = Stall(
             at=at,

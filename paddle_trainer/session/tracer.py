@@ -17,6 +17,7 @@ from rich.console import Console
 from paddle_trainer import ledger
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import merge
+from paddle_trainer.compat.inference import remember_origins
 from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Optimizer, PaddleLayer
@@ -32,6 +33,10 @@ from paddle_trainer.session.loop import Loop
 from paddle_trainer.session.paddle_adapter import PaddleAdapter
 from paddle_trainer.session.session import Session
 from paddle_trainer.units import positive_number
+
+_MOST_TRIAL_CALLS = 100
+
+remember_origins()
 
 _open: list["Tracer"] = []  # the innermost last
 _inherited: list[object] = []  # from before a fork. Their finalizers would write to the parent's trace.
@@ -94,13 +99,15 @@ class Tracer:
 
     @harmless
     def _end_run(self, error: BaseException | None = None) -> None:
-        loop = self._adapter.loop
-        self._adapter.loop = self._new_loop()
+        loop, calls = self._adapter.loop, self._adapter.calls
+        self._adapter.report_to(self._new_loop())
         cause = error_behind(error)
+        calls.close(has_failed=cause is not None or loop.has_failed)
         if cause is not None:
             loop.fail(cause)
         loop.end()
-        if self._has_met_trainer and not (loop.program.finished_steps or loop.has_failed):
+        has_worked = loop.program.finished_steps or loop.has_failed or calls.journal.count > _MOST_TRIAL_CALLS
+        if self._has_met_trainer and not has_worked:
             loop.session.discard_run()  # a trial call of the model must not pass for the latest run
         self._digest = loop.session.digest or self._digest
 
@@ -118,7 +125,7 @@ class Tracer:
 
     def _after_fork(self) -> None:
         """Leave the trace to the parent."""
-        _inherited.append(self._adapter.loop)
+        _inherited.append(self._adapter.calls)
         self._adapter.close()
         _open.remove(self)
 
@@ -158,8 +165,8 @@ class _WholeProcess(Tracer):
         if adapter.is_in_a_call or is_muted(Role.TRACING) or adapter.loop.has_begun or self._has_met_trainer:
             super()._after_fork()
         else:
-            _inherited.append(adapter.loop)
-            adapter.loop = self._new_loop()
+            _inherited.append(adapter.calls)
+            adapter.report_to(self._new_loop())
 
     def _stop_with_child_process(self) -> None:
         """A child of `multiprocessing` catches its own exception, and may end without the exit handlers."""
@@ -177,6 +184,7 @@ class _WholeProcess(Tracer):
         """Record the exception that ends the process now, since it keeps the program's variables alive."""
         cause = error_behind(error)
         if cause is not None and self in _open:
+            self._adapter.calls.journal.publish()
             self._adapter.loop.fail(cause)
         ending.record(status_of(error), cause)
 

@@ -10,7 +10,7 @@ from typing import BinaryIO, get_args
 import msgspec
 
 from paddle_trainer.trace.privacy import redacted_on_reading
-from paddle_trainer.trace.records import FORMAT, VERSION, AnyRecord, Header, Note, Position, Pulse
+from paddle_trainer.trace.records import FORMAT, VERSION, AnyRecord, Calls, Header, Note, Position, Pulse
 from paddle_trainer.units import MIB, format_bytes
 
 _LONGEST_LINE = MIB
@@ -208,6 +208,11 @@ def _decode(line: bytes) -> AnyRecord:
     record = _json.decode(line)
     _check_numbers(line)
     return record
+
+
+def decode_calls(line: bytes) -> list[AnyRecord]:
+    """Decode the file beside a trace. A crash of the host may have left it empty."""
+    return [record for record in _whole_records_in(line) if isinstance(record, Calls)]
 
 
 def _whole_records_in(line: bytes) -> list[AnyRecord]:

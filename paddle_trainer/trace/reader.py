@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+from paddle_trainer.trace.calls_file import read_calls_file
 from paddle_trainer.trace.decoding import BodyReader, error_at, holds_other_json, read_header
 from paddle_trainer.trace.decoding import TraceError as TraceError
 from paddle_trainer.trace.records import AnyRecord, Header, Stacks
@@ -52,12 +53,13 @@ class Trace:
 
     def chunks(self) -> Iterator[list[AnyRecord]]:
         """Yield the records, about a thousand at a time."""
+        calls = read_calls_file(self.path)  # first, since a run that ends moves it into the trace
         with _opened(self.path) as file:
             header = read_header(self.path, file)
             if header is None:
                 return
             self.on_read(file.tell())
-            yield [header]
+            yield [header, *calls]
             yield from BodyReader(self.path, header, file.tell()).read_chunks(file, self.on_read, may_grow=False)
         stacks = self.read_side_file()
         if stacks:
@@ -83,7 +85,8 @@ class TraceFollower:
             self._body = BodyReader(trace.path, trace.whole_header(), file.tell())
 
     def new_chunks(self) -> Iterator[list[AnyRecord]]:
-        """Yield the records that were added since the last call, then the two that are rewritten."""
+        """Yield the records that were added since the last call, and those that are rewritten."""
+        yield read_calls_file(self._trace.path)
         with _opened(self._trace.path) as file:
             yield from self._body.read_chunks(file, self._trace.on_read, may_grow=True)
             yield self._body.read_rewritten_lines(file)

@@ -186,6 +186,74 @@ class SharedMemory(_Named, frozen=True):
     ranks: int = 1  # on this host
 
 
+class Spread(Struct, array_like=True, frozen=True, gc=False):
+    """The times of a model's calls. The three in the middle are right to half a percent."""
+
+    fastest: int
+    median: int
+    p90: int
+    p99: int
+    slowest: int
+
+
+class ModelCall(_Named, frozen=True):
+    number: int  # among the calls of its model, from 1
+    shapes: tuple[tuple[int, ...], ...]  # one for each input
+    bytes: int | None = None  # the tensors that it needed, with its inputs and without the weights
+    rss: int | None = None  # the process's peak while it ran
+
+
+class Predictor(_Named, frozen=True):
+    """All calls of one model that only predicts."""
+
+    name: str
+    is_layer: bool  # or else it runs in Paddle Inference
+    calls: int
+    distinct_shapes: int
+    wall: int
+    device: str | None = None
+    copies: int = 0  # that are alive
+    overlapped: int = 0  # calls that ran beside another
+    failed: int = 0
+    has_more_shapes: bool = False  # than were counted
+    uses_onednn: bool = False
+    usual_shapes: tuple[tuple[int, ...], ...] = ()  # of a recent call of median size
+    spread: Spread | None = None
+    peak: ModelCall | None = None  # the one that needed most, of those that ran alone
+    unusual: UnusualField | None = None  # in that call
+
+
+class TopCall(_Named, frozen=True):
+    """The call in which the process had most tensors."""
+
+    predictor: str
+    call: ModelCall
+    bytes: int
+    overlaps: bool = False  # so it is only one of those that ran then
+
+
+class Level(Struct, array_like=True, frozen=True, gc=False):
+    """The process's memory after a call. The peaks and `need` are the highest since the level before."""
+
+    calls: int  # so far, of all models
+    at: int
+    rss: int
+    rss_peak: int
+    tensors: int  # on the run's device
+    tensor_peak: int
+    need: int  # of one call
+    call_peak: int  # of tensors, in the call just before it
+    reserved: int | None
+    host_tensors: int
+    heap_used: int | None  # glibc's. Only the changes of these two are sure to be right.
+    heap_free: int | None
+    python_objects: int
+    shapes: int  # distinct ones so far
+    kept_by_shapes: int  # the heap's growth, outside tensors, in calls that had a new shape
+    kept_by_repeats: int  # and in all other calls
+    copies: int  # of models, alive
+
+
 class Record(_Named, tag_field="kind", frozen=True):
     """One line of a trace."""
 
@@ -225,6 +293,8 @@ class Position(Record, tag="position", frozen=True):
     tensors: int | None = None
     shape: tuple[int, ...] | None = None
     progress: tuple[int, int] | None = None  # on one of several ranks: steps finished, and passes begun since
+    predictor: str | None = None  # in a call with a large input
+    call: int | None = None
 
 
 class Pulse(Record, tag="pulse", frozen=True):
@@ -478,6 +548,29 @@ class Failure(Record, tag="failure", frozen=True):
     shared_memory: SharedMemory | None = None
 
 
+class FailedCall(_Named, frozen=True):
+    """The latest call that ran out of memory. The program may have caught that."""
+
+    predictor: str
+    call: ModelCall
+    failure: Failure
+    count: int  # of such calls
+    unusual: UnusualField | None = None
+    tensors: int | None = None  # as it began
+    overlaps: bool = False
+
+
+class Calls(Record, tag="calls", frozen=True):
+    """All calls of models that only predict. It replaces any record of its kind before it."""
+
+    at: int  # when the last one ended
+    predictors: list[Predictor]
+    levels: list[Level] = []
+    top: TopCall | None = None
+    out_of_memory: FailedCall | None = None
+    searches: list[Holders] = []  # whose steps are calls
+
+
 class Stall(Record, tag="stall", frozen=True):
     """Nothing has moved `since`. Written when that is noticed, and again when it has ended or an exception cuts it.
 
@@ -553,6 +646,7 @@ AnyRecord = (
     | Splitting
     | Offload
     | Failure
+    | Calls
     | Stall
     | Exhausted
     | Stacks

@@ -7,6 +7,9 @@ from dataclasses import replace
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding, RankSummary
 from paddle_trainer.analysis.findings.between_ranks import rank_imbalance, straggler
+from paddle_trainer.analysis.findings.call_caches import cached_memory
+from paddle_trainer.analysis.findings.call_growth import growth_in_calls
+from paddle_trainer.analysis.findings.call_peaks import in_terms_of_calls, out_of_memory_in_a_call, unusual_call
 from paddle_trainer.analysis.findings.diagnosis import Diagnosis, word_finding
 from paddle_trainer.analysis.findings.growth import memory_growth
 from paddle_trainer.analysis.findings.kills import killed
@@ -26,10 +29,13 @@ from paddle_trainer.analysis.wording.programs import kind_of_program
 
 Rule = Callable[[Digest, RankSummary], Iterator[Diagnosis]]
 
-POST_MORTEMS: tuple[Rule, ...] = (out_of_memory, killed)
+POST_MORTEMS: tuple[Rule, ...] = (out_of_memory, out_of_memory_in_a_call, killed)
 _RULES = (
     *POST_MORTEMS,
     memory_growth,
+    growth_in_calls,
+    cached_memory,
+    unusual_call,
     eval_accumulation,
     near_limit,
     slowdown,
@@ -47,6 +53,8 @@ _SEVERITIES = ("error", "warning", "info")
 def diagnose_rank(digest: Digest, rank: RankSummary, rules: Iterable[Rule] = _RULES) -> list[Diagnosis]:
     """Apply the rules to one rank."""
     diagnoses = [diagnosis for rule in rules for diagnosis in rule(digest, rank)]
+    if digest.service:
+        diagnoses = in_terms_of_calls(digest, rank, diagnoses)
     if any(diagnosis.id == "memory_growth" for diagnosis in diagnoses):
         return diagnoses
     return [_in_proportion(diagnosis) for diagnosis in diagnoses]
@@ -67,7 +75,12 @@ def _in_proportion(diagnosis: Diagnosis) -> Diagnosis:
 
 def kind_of(finding: Finding | Diagnosis) -> tuple[object, ...]:
     """Return what is the same in findings that differ only in their figures."""
-    return finding.id, *map(finding.evidence.get, ("memory", "stage", "switch"))
+    is_cache = finding.evidence.get("cause") in ("shape_cache", "allocator")
+    return (
+        finding.id,
+        is_cache and finding.evidence["cause"],
+        *map(finding.evidence.get, ("memory", "stage", "switch", "predictor")),
+    )
 
 
 def gravity(diagnosis: Diagnosis) -> int:

@@ -123,6 +123,8 @@ class HolderSearches:
             return digest.workers_peak
         if self._memory == "process":
             return digest.rss_peak
+        if digest.service and digest.service.top:
+            return digest.service.top.bytes
         return max([*digest.steps.phase_peaks, *(peak.bytes for peak in digest.peaks.values()), digest.steps.live or 0])
 
     def _charged(self, holder: Holder, search: Holders) -> Culprit:

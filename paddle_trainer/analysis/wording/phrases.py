@@ -17,6 +17,12 @@ def place_phrase(stage: str, step: int, phase: str) -> Message:
         return Message("place.first_batch")
     if stage == "init":
         return Message("place.building")
+    return _place_in_stage(stage, step, phase)
+
+
+def _place_in_stage(stage: str, step: int, phase: str) -> Message:
+    if stage == "test" and phase == "other" and not step:  # most calls of a service leave no position
+        return Message("place.predicting")
     within = Message("phase", phase=phase)
     if phase in _PHASES_WITH_A_PHRASE:
         within = Message(f"phase.{phase}")

@@ -12,7 +12,7 @@ from typing import Any
 from paddle_trainer.compat import optimizer_state as state
 from paddle_trainer.compat.device import is_on_host
 from paddle_trainer.compat.optimizers import OptimizerHooks
-from paddle_trainer.compat.patching import Subscriber
+from paddle_trainer.compat.patching import EveryThreadSubscriber
 from paddle_trainer.compat.storage import bytes_of, second_handle
 from paddle_trainer.levers.optimizer_state.pieces import check_host_room, float32_on_host, move_to_device, move_to_host
 from paddle_trainer.levers.optimizer_state.update import Update, piece_bytes_of
@@ -41,14 +41,9 @@ def is_updating() -> bool:
     return _running.get() is not None
 
 
-class _EveryThread(Subscriber):
-    def is_listening(self) -> bool:
-        return True
-
-
 @functools.cache
 def set_hooks() -> OptimizerHooks:
-    subscriber = _EveryThread(role=None)
+    subscriber = EveryThreadSubscriber(role=None)
     state.ADD_ACCUMULATOR.add(subscriber, _add_accumulator)
     state.ADD_MASTER_WEIGHT.add(subscriber, _add_master_weight)
     state.SET_STATE.add(subscriber, set_state)

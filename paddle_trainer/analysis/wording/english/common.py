@@ -12,6 +12,7 @@ SENTENCES: dict[str, Template] = {
     "place.step": "at step {step:,}, {within}",
     "place.stage": "during {stage:stage}, {within}",
     "place.stage_after_step": "during {stage:stage} after step {step:,}, {within}",
+    "place.predicting": "during prediction",
     "place.before_training": "before the first step",
     "place.callback_before_training": "before the first step, in a callback",
     "place.building": "while building or loading the model",

@@ -1,0 +1,112 @@
+"""Finds growth over calls that is no leak: a cache by input shape, or an allocator that keeps what was freed."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.figures import RankSummary
+from paddle_trainer.analysis.findings.call_growth import leaks_in_calls
+from paddle_trainer.analysis.findings.call_peaks import smaller_input
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.wording import Message
+from paddle_trainer.trace.records import Calls, Level
+from paddle_trainer.units import MIB
+
+_WARM_UP = 3  # levels
+_LEAST_LEVELS = 8
+_LEAST_SHAPES = 16
+_LEAST_SHAPE_CACHE = 16 * MIB
+_LEAST_FREE_HEAP, _SHARE_OF_PROCESS = 48 * MIB, 0.1
+_LEAST_DEVICE_CACHE, _TIMES_A_CALL = 32 * MIB, 3
+_RECENT_LEVELS = 16
+
+
+def cached_memory(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find the caches that hold much. What a leak has taken is not theirs."""
+    calls = digest.service
+    if calls is None or len(calls.levels) < _LEAST_LEVELS:
+        return
+    leaks = leaks_in_calls(digest)
+    is_on_host = digest.header.device == "cpu"
+    held = sum(leak.trend.growth for leak in leaks if leak.culprits and (is_on_host or leak.memory == "process"))
+    by_shapes = _cached_by_shapes(calls.levels, held)
+    if by_shapes >= _LEAST_SHAPE_CACHE and calls.levels[-1].shapes >= _LEAST_SHAPES:
+        yield _shape_cache(calls, by_shapes)
+    if leaks:
+        return
+    free = _kept_free(calls.levels)
+    if free >= max(_LEAST_FREE_HEAP, _SHARE_OF_PROCESS * calls.levels[0].rss, by_shapes):
+        yield _host_allocator(calls, free)
+    if rank.status != "out_of_memory":
+        yield from _device_allocator(calls)
+
+
+def _cached_by_shapes(levels: list[Level], held: float) -> int:
+    """Take what calls with a new shape have left behind, if the process still has it."""
+    first, last = levels[0], levels[-1]
+    in_use = [level.rss if level.heap_used is None else level.heap_used for level in (first, last)]
+    still_there = in_use[1] - in_use[0] - max(last.host_tensors - first.host_tensors, held)
+    return round(min(last.kept_by_shapes - first.kept_by_shapes, still_there))
+
+
+def _shape_cache(calls: Calls, size: int) -> Diagnosis:
+    first, last = calls.levels[0], calls.levels[-1]
+    shapes = sum(predictor.distinct_shapes for predictor in calls.predictors)
+    most_varied = max(calls.predictors, key=lambda predictor: predictor.distinct_shapes)
+    uses_onednn = any(predictor.uses_onednn for predictor in calls.predictors)
+    sentences = [
+        Message("shape_cache", before=first.rss, after=last.rss, size=size, shapes=shapes),
+        Message("shape_cache.onednn" if uses_onednn else "shape_cache.any", name=most_varied.name),
+    ]
+    advice = [Advice("round_shapes")]
+    if uses_onednn:
+        advice = [Advice("onednn_capacity"), *advice, Advice("onednn_off", {"onednn": False})]
+    evidence: EvidenceByName = {
+        "memory": "process",
+        "cause": "shape_cache",
+        "bytes": size,
+        "distinct_shapes": shapes,
+        "bytes_per_shape": size // last.shapes,
+    }
+    return Diagnosis("memory_growth", "warning", sentences, advice, evidence)
+
+
+def _kept_free(levels: list[Level]) -> int:
+    """Return how much more malloc keeps than after the warm-up. What it has trimmed is free, but not resident."""
+    if levels[0].heap_free is None:
+        return 0
+    early, late = levels[:_WARM_UP], levels[-_WARM_UP:]
+    free = min(level.heap_free or 0 for level in late) - max(level.heap_free or 0 for level in early)
+    unused = [[level.rss - (level.heap_used or 0) for level in part] for part in (early, late)]
+    return min(free, min(unused[1]) - max(unused[0]))
+
+
+def _host_allocator(calls: Calls, size: int) -> Diagnosis:
+    sentences = [Message("allocator.host", before=calls.levels[0].rss, after=calls.levels[-1].rss, size=size)]
+    evidence: EvidenceByName = {"memory": "process", "cause": "allocator", "bytes": size}
+    return Diagnosis("memory_growth", "info", sentences, [Advice("malloc_threshold"), Advice("malloc_trim")], evidence)
+
+
+def _device_allocator(calls: Calls) -> Iterator[Diagnosis]:
+    last = calls.levels[-1]
+    usual = median(level.call_peak for level in calls.levels[-_RECENT_LEVELS:])
+    if not (last.reserved and usual) or last.reserved < max(_TIMES_A_CALL * usual, usual + _LEAST_DEVICE_CACHE):
+        return
+    sentences = [Message("allocator.device", reserved=last.reserved, tensors=last.tensors)]
+    evidence: EvidenceByName = {
+        "memory": "device",
+        "cause": "allocator",
+        "bytes": last.reserved - last.tensors,
+        "reserved_bytes": last.reserved,
+        "tensor_bytes": last.tensors,
+    }
+    largest = max(calls.predictors, key=lambda predictor: (predictor.peak and predictor.peak.bytes) or 0)
+    advice = [Advice("release_cache.of_layer" if largest.is_layer else "release_cache")]
+    peak = largest.peak
+    if peak and peak.shapes and calls.top and calls.top.bytes >= 2 * usual:
+        shape = largest.unusual.shape if largest.unusual else peak.shapes[0]
+        sentences.append(Message("allocator.call", number=peak.number, name=largest.name, shape=shape, size=peak.bytes))
+        evidence = {**evidence, "call": peak.number, "input_shape": shape}
+    if largest.unusual:
+        advice += smaller_input(largest.unusual)
+    yield Diagnosis("memory_growth", "info", sentences, advice, evidence)

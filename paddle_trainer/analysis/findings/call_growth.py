@@ -1,0 +1,199 @@
+"""Finds a leak in a program whose unit is a call: memory that is held in Python, or else native memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.analysis.figures import Headroom, RankSummary, Severity
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.holders import Culprit, HolderSearches, advice_for, holder_phrase, pace_phrase
+from paddle_trainer.analysis.findings.suspicions import LEAST_BYTES, RESIDENT_PER_TENSOR_BYTE
+from paddle_trainer.analysis.findings.trends import Trend, find_slope
+from paddle_trainer.analysis.headroom import headroom_under, tightest
+from paddle_trainer.analysis.wording import Message
+from paddle_trainer.trace.records import Level
+
+_POINTS = {"tensors": 6, "process": 12}
+_BUCKETS = 48
+_LEAST_CALLS_WITHOUT_A_HOLDER = 32  # each thread's first calls set things up
+_INPUTS_LEFT_OVER = 2  # times what a call needs: a loop's variables and a predictor's buffers hold the last call's
+_BUFFER_MARGIN = 1.25
+_LEAST_COPIES = 8
+_BYTES_OF_AN_OBJECT = 64
+_MOSTLY = 0.5
+_PATIENT_CALLS = 256
+_PATIENT_SHARE = 0.05
+
+
+class CallLeak(NamedTuple):
+    """Growth that nothing excuses, from its first level to its last."""
+
+    memory: str
+    trend: Trend
+    first: Level
+    last: Level
+    culprits: list[Culprit]
+    was_searched: bool
+
+    def rise(self, figure: Callable[[Level], int | None]) -> int:
+        return (figure(self.last) or 0) - (figure(self.first) or 0)
+
+    def is_mostly(self, size: float) -> bool:
+        return size >= _MOSTLY * self.trend.growth
+
+
+def suspicions_in_calls(digest: Digest) -> dict[str, Trend]:
+    """Return the growth of "tensors" and of the "process", beyond what malloc keeps free and shapes have cached."""
+    levels = digest.service.levels if digest.service else []
+    series = {
+        "tensors": [level.tensors for level in levels],
+        "process": [level.rss - (level.heap_free or 0) - level.kept_by_shapes for level in levels],
+    }
+    calls = [level.calls for level in levels]
+    trends = {memory: _find_trend(calls, values, memory) for memory, values in series.items()}
+    return {memory: trend for memory, trend in trends.items() if trend}
+
+
+def _find_trend(calls: list[int], values: list[int], memory: str) -> Trend | None:
+    """Try the whole run, then its last half, and so on. The readings are not evenly spaced, and a slope needs that."""
+    if len(values) < _POINTS[memory] or max(values) - min(values) < LEAST_BYTES[memory]:
+        return None
+    deepest_fall = max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
+    least = max(LEAST_BYTES[memory], 2 * deepest_fall)
+    span = calls[-1] - calls[0]
+    while True:
+        floors = _floors(calls, values, calls[-1] - span, span)
+        if len(floors) < _POINTS[memory]:
+            return None
+        trend = find_slope([at for _, at in floors], [low for low, _ in floors], least=least, points=_POINTS[memory])
+        if trend:
+            return trend
+        span //= 2
+
+
+def _floors(calls: list[int], values: list[int], start: int, span: int) -> list[tuple[int, int]]:
+    """Return the lowest value in each of some equal stretches, with its call."""
+    points = [(value, call) for call, value in zip(calls, values, strict=True) if call >= start]
+    return [min(group) for _, group in groupby(points, lambda point: (point[1] - start) * _BUCKETS // (span + 1))]
+
+
+def leaks_in_calls(digest: Digest) -> list[CallLeak]:
+    trends = suspicions_in_calls(digest)
+    leaks = {memory: _find_leak(digest, memory, trend) for memory, trend in trends.items()}
+    tensors, process = leaks.get("tensors"), leaks.get("process")
+    if tensors and process and not digest.header.device.startswith(("gpu", "xpu")):
+        is_the_same = process.trend.rate <= RESIDENT_PER_TENSOR_BYTE * tensors.trend.rate
+        if is_the_same:
+            del leaks["process"]
+    return [leak for leak in leaks.values() if leak]
+
+
+def _find_leak(digest: Digest, memory: str, trend: Trend) -> CallLeak | None:
+    assert digest.service
+    levels = [level for level in digest.service.levels if level.calls >= trend.first_step]
+    searches = HolderSearches(digest, memory)
+    culprits = searches.culprits(trend)
+    if not culprits and memory == "tensors" and digest.header.device == "cpu":
+        searches = HolderSearches(digest, "process")  # Paddle counts the arrays that it has made as tensors
+        culprits = searches.culprits(trend)
+    room = _room(digest, memory, levels[-1])
+    buffers = {
+        path: size
+        for path, size in searches.full_sizes(culprits).items()
+        if not room or size <= room.free_bytes + trend.growth
+    }
+    culprits = [culprit for culprit in culprits if culprit.holder.path not in buffers]
+    excused = _BUFFER_MARGIN * sum(buffers.values()) + _due_to_inputs(digest, memory, levels)
+    if trend.growth - excused < LEAST_BYTES[memory]:  # no input, however large, adds items to a container
+        culprits = [culprit for culprit in culprits if culprit.holder.count and culprit.bytes >= LEAST_BYTES[memory]]
+        if not culprits:
+            return None
+    if not culprits and trend.last_step - trend.first_step < _LEAST_CALLS_WITHOUT_A_HOLDER:
+        return None
+    return CallLeak(memory, trend, levels[0], levels[-1], culprits, was_searched=bool(searches.with_counts))
+
+
+def _due_to_inputs(digest: Digest, memory: str, levels: Sequence[Level]) -> float:
+    """Return the most that `memory` may have grown by because the inputs were ever larger, or ever new."""
+    first, last = levels[0], levels[-1]
+    third = max(len(levels) // 3, 1)
+    early, late = (max(level.need for level in part) for part in (levels[:third], levels[-third:]))
+    size = 1.5 * _INPUTS_LEFT_OVER * max(late - early, 0)  # the first third has risen too
+    if memory == "tensors":
+        return size
+    size += max(last.kept_by_shapes - first.kept_by_shapes, 0)  # compiled kernels, which lie outside the heap
+    if not digest.header.device.startswith(("gpu", "xpu")):  # a plug-in's device may share the host's memory
+        size += max((last.reserved or 0) - (first.reserved or 0), 0)
+    return size
+
+
+def _room(digest: Digest, memory: str, level: Level) -> Headroom | None:
+    if memory == "tensors" and digest.header.device != "cpu":
+        return headroom_under(tightest(digest.room.limits, on_device=True), max(level.tensor_peak, level.tensors))
+    return headroom_under(tightest(digest.room.limits, on_device=False), level.rss_peak)
+
+
+def growth_in_calls(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
+    """Find steady growth that no cache explains, and say why it grows."""
+    for leak in leaks_in_calls(digest):
+        trend = leak.trend
+        pace = Message("call_growth.pace", size=trend.rate, first=trend.first_step, last=trend.last_step)
+        cause, explanation, advice = _explain(digest, leak)
+        sentences = [Message(f"call_growth.{leak.memory}", pace=pace), *explanation]
+        room, calls_left = _room(digest, leak.memory, leak.last), None
+        severity: Severity = "warning"
+        if room:
+            calls_left = int(room.free_bytes / trend.rate)
+            sentences.append(Message("call_growth.left", limit=room.limit_bytes, kind=room.kind, count=calls_left))
+            if rank.status == "running" and not _is_pressing(trend, room):
+                severity = "info"
+                sentences.append(Message("growth.may_level_off"))
+        evidence: EvidenceByName = {
+            "memory": leak.memory,
+            "cause": cause,
+            "bytes_per_call": round(trend.rate),
+            "calls_left": calls_left,
+            "holders": [culprit.evidence() for culprit in leak.culprits] or None,
+        }
+        yield Diagnosis("memory_growth", severity, sentences, advice, evidence)
+
+
+def _is_pressing(trend: Trend, room: Headroom) -> bool:
+    has_lasted = trend.last_step - trend.first_step >= _PATIENT_CALLS
+    return has_lasted or trend.growth >= _PATIENT_SHARE * (room.free_bytes + trend.growth)
+
+
+class _Explanation(NamedTuple):
+    cause: str | None
+    sentences: list[Message]
+    advice: list[Advice]
+
+
+def _explain(digest: Digest, leak: CallLeak) -> _Explanation:
+    copies = leak.rise(lambda level: level.copies)
+    if copies >= _LEAST_COPIES and leak.last.copies > 2 * leak.first.copies and not leak.culprits:
+        return _Explanation("held", [Message("call_growth.copies", count=leak.last.copies)], [Advice("one_predictor")])
+    if leak.culprits:
+        culprit = leak.culprits[0]
+        holder = Message("growth.holder", holder=holder_phrase(culprit), pace=pace_phrase(culprit, leak.trend, "call"))
+        return _Explanation("held", [holder], [advice_for(culprit, trains=False)])
+    if not leak.was_searched:
+        return _Explanation(None, [], [Advice("find_holder.in_service")])
+    objects = leak.rise(lambda level: level.python_objects)
+    if leak.memory == "tensors" or leak.is_mostly(objects * _BYTES_OF_AN_OBJECT):
+        is_python = leak.memory != "tensors" or (digest.service and digest.service.predictors[0].is_layer)
+        cause = "held" if is_python else None
+        return _Explanation(cause, [Message("call_growth.out_of_sight")], [Advice("find_holder.in_service")])
+    if leak.last.heap_free is None:
+        return _Explanation(None, [Message("call_growth.no_heap")], [Advice("native_memory.in_service")])
+    return _explain_native(leak)
+
+
+def _explain_native(leak: CallLeak) -> _Explanation:
+    sentences = [Message("call_growth.native")]
+    if leak.is_mostly(leak.rise(lambda level: level.kept_by_repeats)):
+        return _Explanation("native", [*sentences, Message("call_growth.inside")], [Advice("native_memory.in_model")])
+    if leak.is_mostly(leak.rise(lambda level: level.heap_used)):
+        sentences.append(Message("call_growth.outside"))
+    return _Explanation("native", sentences, [Advice("native_memory.in_service")])

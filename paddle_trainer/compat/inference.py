@@ -1,0 +1,105 @@
+"""Paddle Inference: its entry points, a predictor's inputs, and the model that a predictor was made of."""
+
+import functools
+import weakref
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+import paddle
+
+from paddle_trainer.compat.device import Device, read_flag
+from paddle_trainer.compat.patching import EntryPoint, EveryThreadSubscriber
+from paddle_trainer.log import harmless
+from paddle_trainer.protocols import Call, Shape
+from paddle_trainer.runtime.exits import replace_everywhere
+
+_FOLLOWING = "following Paddle Inference"
+PREDICTOR_RUN = EntryPoint("paddle.inference:Predictor.run", feature=_FOLLOWING)
+COPY_INPUT = EntryPoint("paddle.inference:Tensor.copy_from_cpu", feature=_FOLLOWING)
+RELEASE_BUFFERS = EntryPoint(
+    "paddle.inference:Predictor.try_shrink_memory",
+    "paddle.inference:Predictor.clear_intermediate_tensor",
+    feature=_FOLLOWING,
+)
+_NAMING = "naming a predictor"
+_MAKE_POOL = EntryPoint("paddle.inference:PredictorPool.__init__", feature=_NAMING)
+_COPY_PREDICTOR = EntryPoint(
+    "paddle.inference:Predictor.clone", "paddle.inference:PredictorPool.retrieve", feature=_NAMING, optional=True
+)
+
+# The toolkits give every model's file one of these names, and tell models apart by their folders.
+_COMMON_NAMES = ("inference", "model", "__model__", "inference_model", "infer", "")
+_BYTES_BY_TYPE = {"FLOAT64": 8, "INT64": 8, "FLOAT16": 2, "BFLOAT16": 2, "INT8": 1, "UINT8": 1, "BOOL": 1}
+
+
+class ModelOrigin(NamedTuple):
+    """What a predictor's `Config` said. The predictor itself does not tell."""
+
+    path: str
+    uses_onednn: bool
+
+    @property
+    def name(self) -> str | None:
+        parts = PureWindowsPath(self.path).parts  # it splits at both kinds of slash
+        names = [PureWindowsPath(parts[-1]).stem, *reversed(parts[-3:-1])] if parts else []
+        return next((name for name in names if name not in _COMMON_NAMES), next(iter(names), None))
+
+
+_origins: "weakref.WeakKeyDictionary[object, ModelOrigin]" = weakref.WeakKeyDictionary()
+
+
+def origin_of(predictor: object) -> ModelOrigin | None:
+    return _origins.get(predictor)
+
+
+@functools.cache
+@harmless
+def remember_origins() -> None:
+    """From now on, note the model of each predictor as it is made, which is often before tracing begins."""
+    original = paddle.inference.create_predictor
+
+    def create_predictor(config: object, /) -> object:
+        predictor = original(config)
+        _note_origin(predictor, config)
+        return predictor
+
+    def make_pool(call: Call, pool: object, /, *args: object) -> None:
+        call(pool, *args)
+        _note_origin(pool, args[0])
+
+    def copy(call: Call, source: object, /, *args: object) -> object:
+        predictor = call(source, *args)
+        if source in _origins:
+            _origins[predictor] = _origins[source]
+        return predictor
+
+    replace_everywhere(original, create_predictor)
+    subscriber = EveryThreadSubscriber(role=None)
+    _MAKE_POOL.add(subscriber, make_pool)
+    _COPY_PREDICTOR.add(subscriber, copy)
+
+
+@harmless
+def _note_origin(made: object, config: Any) -> None:
+    path = "" if config.model_from_memory() else config.prog_file() or config.model_dir()
+    _origins[made] = ModelOrigin(path, uses_onednn=config.mkldnn_enabled())
+
+
+def layers_use_onednn() -> bool:
+    return bool(read_flag("FLAGS_use_mkldnn") or read_flag("FLAGS_use_onednn"))
+
+
+def input_shapes(predictor: Any, names: list[str]) -> tuple[Shape, ...]:
+    return tuple([tuple(predictor.get_input_handle(name).shape()) for name in names])
+
+
+def input_item_sizes(predictor: Any, names: list[str]) -> list[int]:
+    """Return the bytes of one element of each input."""
+    return [_BYTES_BY_TYPE.get(predictor.get_input_handle(name).type().name, 4) for name in names]
+
+
+def accelerators_in_use() -> list[Device]:
+    """List those that hold tensors. A predictor's device need not be the one that Paddle is set to."""
+    places = (name.partition(":") for name in paddle.device.get_available_device())
+    devices = (Device(kind, int(index or 0)) for kind, _, index in places)
+    return [device for device in devices if not device.is_cpu and device.allocated().current() > 0]
