@@ -35,6 +35,7 @@ def draw(folder: Path, count: int, side: int) -> Iterator[Picture]:
 class Segmentation:
     model: str
     side: int
+    classes: int = 2
     weights = "weights.pdparams"
 
     def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
@@ -45,7 +46,39 @@ class Segmentation:
             Image.fromarray(label).save(folder / f"label{picture.name}")
             lines.append(f"{picture.name} label{picture.name}\n")
         (folder / "list.txt").write_text("".join(lines))
-        return [Path(__file__).with_name("segment.py"), self.model, batch, steps]
+        return [Path(__file__).with_name("segment.py"), self.model, "--batch_size", batch, "--classes", self.classes]
+
+
+@dataclass
+class Classification:
+    """One of Paddle's own vision models, in a bare loop."""
+
+    model: str
+    side: int
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        return [Path(__file__).with_name("classify.py"), self.model, self.side, batch * steps, "--batch_size", batch]
+
+
+@dataclass
+class TextRecognition:
+    """PaddleOCR's English PP-OCRv4, with its sampler of three heights. It evaluates at every fourth step."""
+
+    checkout: Path
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        lines = [f"{picture.name}\tword\n" for picture in draw(folder, batch * steps, 48)]
+        (folder / "labels.txt").write_text("".join(lines))
+        config = yaml.safe_load((self.checkout / "configs/rec/PP-OCRv4/en_PP-OCRv4_mobile_rec.yml").read_text())
+        config["Global"].update(use_gpu=False, distributed=False, epoch_num=1, eval_batch_step=[0, 4])
+        config["Global"]["character_dict_path"] = str(self.checkout / "ppocr/utils/en_dict.txt")
+        for part in (config["Train"], config["Eval"]):
+            part["dataset"].update(data_dir=".", label_file_list=["labels.txt"])
+            part["loader"]["num_workers"] = 0
+        config["Train"]["loader"]["batch_size_per_card"] = batch
+        config["Train"]["sampler"].update(first_bs=batch, scales=[[96, 32], [96, 48], [96, 64]])
+        (folder / "job.yml").write_text(yaml.safe_dump(config))
+        return [self.checkout / "tools/train.py", "-c", "job.yml"]
 
 
 @dataclass
@@ -54,6 +87,7 @@ class TextDetection:
 
     checkout: Path
     side: int
+    eval_size: tuple[int, int] | None = None  # without one, it does not evaluate
     weights = "output/latest.pdparams"
 
     def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
@@ -74,6 +108,9 @@ class TextDetection:
         for transform in transforms:
             if "EastRandomCropData" in transform:
                 transform["EastRandomCropData"]["size"] = [self.side, self.side]
+        if self.eval_size:
+            config["Global"]["eval_batch_step"] = [0, steps]
+            config["Eval"]["dataset"]["transforms"][2]["DetResizeForTest"]["image_shape"] = list(self.eval_size)
         (folder / "job.yml").write_text(yaml.safe_dump(config))
         return [self.checkout / "tools/train.py", "-c", "job.yml"]
 
@@ -84,6 +121,8 @@ class ObjectDetection:
 
     checkout: Path
     side: int
+    smaller_sides: tuple[int, ...] = ()  # that the random resize also picks
+    eval_size: tuple[int, int] | None = None  # without one, it does not evaluate
     weights = "output/model_final.pdparams"
 
     def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
@@ -97,7 +136,8 @@ class ObjectDetection:
         labels = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "box"}]}
         (folder / "labels.json").write_text(json.dumps(labels))
 
-        resize = {"target_size": [self.side], "random_size": True, "random_interp": True, "keep_ratio": False}
+        sides = [*self.smaller_sides, self.side]
+        resize = {"target_size": sides, "random_size": True, "random_interp": True, "keep_ratio": False}
         transforms = [
             {"BatchRandomResize": resize},
             {"NormalizeImage": {"mean": [0.0] * 3, "std": [1.0] * 3, "norm_type": "none"}},
@@ -115,8 +155,15 @@ class ObjectDetection:
             "TrainDataset": {"dataset_dir": str(folder), "image_dir": ".", "anno_path": "labels.json"},
             "TrainReader": {"batch_size": batch, "batch_transforms": transforms},
         }
+        command: list[object] = [self.checkout / "tools/train.py", "-c", "job.yml", "--enable_ce", "True"]
+        if self.eval_size:
+            fixed = {"Resize": {"target_size": list(self.eval_size), "keep_ratio": False}}
+            config["EvalReader"] = {"batch_size": 1, "sample_transforms": [{"Decode": {}}, fixed, *transforms[1:3]]}
+            config |= {"eval_size": list(self.eval_size), "EvalDataset": config["TrainDataset"]}
+            command.append("--eval")
         (folder / "job.yml").write_text(yaml.safe_dump(config))
-        return [self.checkout / "tools/train.py", "-c", "job.yml", "--enable_ce", "True"]
+        return command
 
 
 Recipe = Segmentation | TextDetection | ObjectDetection
+AnyRecipe = Recipe | Classification | TextRecognition

@@ -1,23 +1,33 @@
-"""Trains one of PaddleSeg's models in PaddleSeg's own loop: `segment.py MODEL BATCH STEPS`. Its wheel has no script."""
+"""Trains one of PaddleSeg's models for an epoch of `list.txt`, in PaddleSeg's own loop. Its wheel has no script."""
 
-import sys
+import argparse
 
 import paddle
 from paddleseg import core, datasets, models, transforms
 
 MODELS = {
-    "PP-LiteSeg": lambda: models.PPLiteSeg(2, models.backbones.STDC1()),
-    "DeepLabV3+": lambda: models.DeepLabV3P(2, models.backbones.ResNet50_vd(output_stride=8)),
-    "UNet": lambda: models.UNet(2),
+    "PP-LiteSeg": lambda classes: models.PPLiteSeg(classes, models.backbones.STDC1()),
+    "DeepLabV3+": lambda classes: models.DeepLabV3P(classes, models.backbones.ResNet50_vd(output_stride=8)),
+    "UNet": models.UNet,
 }
 
 
 def main() -> None:
-    name, batch, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--batch_size", type=int)
+    parser.add_argument("--classes", type=int)
+    options = parser.parse_args()
+    name, batch = options.model, options.batch_size
     pictures = datasets.Dataset(
-        mode="train", dataset_root=".", train_path="list.txt", transforms=[transforms.Normalize()], num_classes=2
+        mode="train",
+        dataset_root=".",
+        train_path="list.txt",
+        transforms=[transforms.Normalize()],
+        num_classes=options.classes,
     )
-    model = MODELS[name]()
+    steps = len(pictures) // batch
+    model = MODELS[name](options.classes)
     optimizer = paddle.optimizer.Momentum(0.01, parameters=model.parameters())
     # On Paddle 3, PaddleSeg 2.8 itself fails in its cross-entropy and its log.
     heads = 3 if name == "PP-LiteSeg" else 1

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
+from paddle_trainer.compat.layer_state import own_parameters, setting_of
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import leaves
 from paddle_trainer.protocols import PaddleLayer
@@ -38,6 +39,9 @@ _VERSION = re.compile(r"[0-9][0-9a-z.+]{0,23}")
 _NO_VERSION = "unknown"  # as for a checkout
 _ALGORITHM = re.compile(r"[A-Z][A-Za-z0-9_+-]{1,23}")
 _ASSEMBLED_MODELS = ("BaseModel", "DistillationModel", "RecModel")  # one class for whatever a config describes
+_WITHOUT_LOGITS_FOR_PIXELS = ("ppcls.", "ppdet.", "ppocr.")
+_CONVOLUTIONS = (paddle.nn.Conv2D, paddle.nn.Conv2DTranspose)
+_MOST_HEADS = 5  # any further layers of that width are a coincidence
 
 
 def running_toolkits() -> dict[str, str]:
@@ -97,11 +101,37 @@ def _ocr_algorithm() -> str | None:
 
 
 @harmless
-def settings_of_reader(loader: paddle.io.DataLoader) -> dict[str, int]:
-    """Read what a toolkit's loader may yet deliver, since its first batch need not be its largest.
+def logit_channels(model: PaddleLayer) -> int:
+    """Count the logits for each pixel, over all heads, of a model that ends in a convolution as segmentation's do."""
+    if type(model).__module__.startswith(_WITHOUT_LOGITS_FOR_PIXELS):
+        return 0
+    weighted = [layer for layer in model.sublayers() if own_parameters(layer)]
+    widths = [setting_of(layer, "out_channels") for layer in weighted]
+    if not (weighted and isinstance(weighted[-1], _CONVOLUTIONS) and isinstance(widths[-1], int)):
+        return 0
+    return widths[-1] * min(widths.count(widths[-1]), _MOST_HEADS)
 
-    `largest_image_pixels` is for each sample of the batch size, which with a sampler of several scales is `first_bs`.
-    """
+
+@harmless
+def settings_of_readers(loaders: list[paddle.io.DataLoader]) -> dict[str, int]:
+    """Read what a toolkit's loaders may yet deliver, since the batch that fails need not be the largest."""
+    settings: dict[str, int] = {}
+    for loader in loaders:
+        settings |= _scales_of(loader)
+    in_order = [loader.batch_sampler for loader in loaders if _is_for_evaluation(loader)]
+    if in_order:
+        settings["eval_batch_size"] = min(sampler.batch_size for sampler in in_order)
+    return settings
+
+
+def _is_for_evaluation(loader: paddle.io.DataLoader) -> bool:
+    """PaddleOCR and PaddleClas make that loader before they train."""
+    is_theirs = type(loader.dataset).__module__.startswith(("ppocr.", "ppcls."))
+    return is_theirs and isinstance(loader.batch_sampler, paddle.io.BatchSampler) and not loader.batch_sampler.shuffle
+
+
+def _scales_of(loader: paddle.io.DataLoader) -> dict[str, int]:
+    """`largest_image_pixels` is for each sample of the batch size, which with a sampler of scales is `first_bs`."""
     sampler = loader.batch_sampler
     scales = _attribute(sampler, "img_batch_pairs")  # two sides and a batch size for each
     if scales:

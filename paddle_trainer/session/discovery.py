@@ -17,7 +17,7 @@ from paddle_trainer.compat.layer_state import has_parameters, sublayers_of, tree
 from paddle_trainer.compat.optimizers import parameters_of
 from paddle_trainer.compat.parallel import is_static, unwrapped
 from paddle_trainer.compat.pipelines import pipeline_of, stage_of
-from paddle_trainer.compat.toolkits import running_toolkits, settings_of_reader
+from paddle_trainer.compat.toolkits import logit_channels, running_toolkits, settings_of_readers
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.trace.records import Model
@@ -94,7 +94,8 @@ class FoundProgram:
                 self.optimizers.add(each)
             elif isinstance(each, paddle.io.DataLoader):
                 self.has_workers |= getattr(each, "num_workers", 0) > 0
-                self.settings |= settings_of_reader(each) or {}
+        loaders = [each for each in found if isinstance(each, paddle.io.DataLoader) and "batch_sampler" in vars(each)]
+        self.settings |= settings_of_readers(loaders) or {}
 
     def _add_models(self, layers: list[PaddleLayer]) -> None:
         layers = [layer for layer in (*self._roots.all(), *layers) if type(layer) is not _Models]
@@ -178,6 +179,7 @@ class FoundProgram:
         found = self.settings | outer_settings.as_arguments() | {"optimizer": " + ".join(names) or None}
         if self._has_a_compiled_model():
             found["to_static"] = True
+        found["logit_channels"] = sum(filter(None, map(logit_channels, self.trained_models()))) or None
         return for_trace(found)
 
     @harmless

@@ -55,7 +55,7 @@ OTHER_SETTINGS = "<other>"  # together, those whose names are data
 # We choose these, and findings read them.
 _OUR_OWN_NAMES = (
     *(OTHER_SETTINGS, *ALWAYS_KEPT, "evaluates_with_gradients", "recompute_layers", "trace_stall_seconds"),
-    *("first_bs", "largest_image_pixels", "logit_channels"),
+    *("eval_batch_size", "first_bs", "largest_image_pixels", "logit_channels"),
 )
 _DEEPEST = 4
 

@@ -1,6 +1,8 @@
 """A toolkit with a loop of its own, in an environment with no PaddleNLP: `make test-toolkit`."""
 
 import importlib.util
+import re
+import sys
 
 import pytest
 
@@ -45,3 +47,12 @@ def test_paddleseg_keeps_to_a_budget_with_identical_weights():
     ours = train(recipe, batch=16, steps=2, budget=budget)
     assert ours.peak <= budget
     assert ours.weights == roomy.weights
+
+
+def test_the_first_advice_after_an_oom_is_a_flag_that_finishes_the_run(capsys):
+    from benchmarks.toolkits import advice
+    from benchmarks.toolkits.recipes import Segmentation
+
+    job = advice.Job(Segmentation("PP-LiteSeg", side=128), batch=24, capacities=())
+    assert advice.check(sys.executable, job, mebibytes=200)
+    assert re.search(r"'--batch_size': [2-9]", capsys.readouterr().out)

@@ -83,15 +83,24 @@ def _word_remedy(advice: Advice, key: str, program: ProgramKind) -> Remedy:
 
 
 def _settings_phrase(settings: SettingValues, program: ProgramKind) -> Message | None:
-    phrases = [_setting_phrase(program.settings[setting], value) for setting, value in settings.items()]
+    """Keys that go into one option or one call are shown together."""
+    shared: dict[str, list[Message]] = {}
+    phrases = []
+    for setting, value in settings.items():
+        named = program.settings[setting]
+        if named.within is None:
+            phrases.append(Message("keys", keys=_key_phrases(named, value)))
+        else:
+            shared.setdefault(named.within, []).extend(_key_phrases(named, value))
+    phrases += [Message(within, keys=keys) for within, keys in shared.items()]
     if len(phrases) > 1:
         return Message("settings", first=phrases[0], rest=phrases[1:])
     return next(iter(phrases), None)
 
 
-def _setting_phrase(named: SettingName, value: Value) -> Message:
-    keys = []
+def _key_phrases(named: SettingName, value: Value) -> list[Message]:
+    phrases = []
     for name, own_value in named.keys_for(value).items():
         literal = json.dumps(own_value) if isinstance(own_value, str | list) else own_value
-        keys.append(Message(named.form, name=name, value=literal))
-    return Message(named.within, keys=keys)
+        phrases.append(Message(named.form, name=name, value=literal))
+    return phrases

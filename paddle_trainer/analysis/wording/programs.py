@@ -47,6 +47,7 @@ _OWN_LOOP = ProgramKind(
 
 _SET_OUTSIDE_A_PROGRAM = ("input_side", "memory_budget")
 _ADVICE_FOR_TOOLKITS = {
+    "fitting_batch.accumulate": "fitting_batch",
     "halve_batch.accumulate": "halve_batch",
     "more_memory": "more_memory.alone",
     "more_workers": "more_workers.in_toolkit",

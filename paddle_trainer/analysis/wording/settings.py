@@ -13,7 +13,7 @@ class SettingName(NamedTuple):
     name: str
     form: str = "setting"  # the key of the template that shows one key with its value
     requires: str | None = None  # the key of advice to follow before the program accepts it
-    within: str = "keys"  # the key of the template that shows them all
+    within: str | None = None  # the key of the template of an option or a call that takes them all
     twins: tuple[str, ...] = ()  # further keys that take the same value
     fixed: tuple[tuple[str, Value], ...] = ()  # further keys that it needs, with their values
     is_width_first: bool = False  # rules give a size as [height, width]

@@ -57,10 +57,18 @@ ADVICE: dict[str, Template] = {
     "accumulate": "{settings} keeps the samples of a step{saving}.",
     "evaluate_fewer": "{settings} evaluates fewer samples at a time.",
     "fewer_workers": "{settings} makes fewer copies of the data.",
+    "fitting_batch": "{settings} should fit, with room to spare.",
+    "fitting_batch.accumulate": (
+        "{settings} should fit, with room to spare. Call the optimizer only after several batches, and a step keeps "
+        "its samples."
+    ),
+    "fitting_size": "{settings} should let evaluation fit. It changes what the model sees, and so the metrics.",
     "halve_batch": "{settings} halves the activations.",
     "halve_batch.accumulate": (
         "{settings} halves the activations. Call the optimizer after every second batch, and a step keeps its samples."
     ),
+    "least_batch": "{settings} is the smallest batch, and even that may not fit.",
+    "least_batch.same_size": "{settings} alone changes no metric, but may not fit.",
     "least_memory": "{settings} needs the least memory.",
     "load_less": "{settings} loads less at a time.",
     "more_workers": "{settings} shortens the wait, if the collator returns numpy arrays.",
@@ -108,9 +116,17 @@ ADVICE: dict[str, Template] = {
     "no_grad.any_callback": (
         "If the callback runs the model, do so under paddle.no_grad(), and on fewer samples at a time."
     ),
+    "not_the_weights": (
+        "The weights are a small part of it. Look at what that line makes, such as a large input, and at what was "
+        "loaded before."
+    ),
     "pad_to_multiple": "pad_to_multiple_of={length} in the collator leaves two lengths, so that blocks are used again.",
     "recompute": "Calling each {block} through paddle.distributed.fleet.utils.recompute trades time for them.",
     "run_under_budget": "Put {settings} before the same command. It offloads what does not fit, and changes no result.",
+    "run_under_budget.to_keep_batch": (
+        "To keep the batch instead, put {settings} before the same command. It offloads what does not fit, and changes "
+        "no result."
+    ),
     "reduce_logits": (
         "Give the Trainer a preprocess_logits_for_metrics that keeps only what compute_metrics needs, such as "
         "lambda logits, labels: logits.argmax(-1)."
