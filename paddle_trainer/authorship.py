@@ -41,8 +41,10 @@ _AUTHOR_OF_OTHER_PATH = (
     (re.compile(rf"/paddle_trainer/({_OUR_PARTS})"), Author.OURS),
     (re.compile(r"/python/paddle/"), Author.PADDLE),
     (re.compile(r"/paddle(nlp|formers)/(layers|nn|peft|trainer|transformers|trl|utils)/"), Author.UPSTREAM),
-    (re.compile(r"/lib(64)?/python3\.\d+/|/Lib/|^<(frozen|decorator-gen)"), Author.PYTHON),
+    (re.compile(r"/lib(64)?/python3\.\d+/|^<(frozen|decorator-gen)"), Author.PYTHON),
 )
+# Python 3.10 spells it "lib", as many projects do a folder of their own. So the module's name decides.
+_WINDOWS_LIBRARY = re.compile(r".*\\(?:[Ll]ib|DLLs)\\(\w+)")
 _PADDLES_MODELS = "/paddle/vision/models/"
 # Functions of these modules keep no state, and call only what they are handed.
 _NEUTRAL_MODULES = re.compile(r"(builtins|abc|typing|collections|contextlib|functools|decorator|numpy)\b")
@@ -69,6 +71,9 @@ def _judge_path(file: str) -> Author:
     for pattern, author in _AUTHOR_OF_OTHER_PATH:
         if pattern.search(path):
             return author
+    in_library = _WINDOWS_LIBRARY.match(file)
+    if in_library and in_library[1] in sys.stdlib_module_names:
+        return Author.PYTHON
     return Author.USER
 
 

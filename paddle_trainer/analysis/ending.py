@@ -40,6 +40,8 @@ def _in_doubt(reason: Message) -> Ending:
 
 def _ending_without_a_record(digest: Digest) -> Ending:
     stacks, running = digest.stacks, is_running(digest.header.process)
+    if stacks and stacks.may_be_handled and running:
+        return Ending(status="running")
     if stacks and (stacks.crash or (stacks.signal and not running)):
         if _was_an_idle_worker(stacks):
             return Ending(status="finished")

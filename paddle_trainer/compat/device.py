@@ -28,7 +28,11 @@ _DEVICE_PROPERTIES = PrivateName("paddle.base.core:get_device_properties", "read
 _DYNAMIC_MODE = PrivateName("paddle.base.dygraph:guard", "a budget for a static graph")
 _IS_CAPTURING = PrivateName("paddle.base.core:is_cuda_graph_capturing", "leaving CUDA graphs alone")
 # Python can set this flag only through the environment, at the start. The allocator reads it at each free.
-_FREE_IDLE_CHUNK = PrivateSymbol("_ZN12paddle_flags21FLAGS_free_idle_chunkE", "turning the allocator's cache off")
+_FREE_IDLE_CHUNK = PrivateSymbol(
+    "_ZN12paddle_flags21FLAGS_free_idle_chunkE",
+    "turning the allocator's cache off",
+    on_windows="?FLAGS_free_idle_chunk@paddle_flags@@3_NA",
+)
 
 _earlier_flags: list[bool] = []
 _predictors_device: list["Device"] = []

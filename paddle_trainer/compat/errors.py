@@ -17,6 +17,8 @@ _CUDA_RAN_OUT = r"CUDA error\(2\)|_STATUS_ALLOC_FAILED|Failed, (cuda|hip) error 
 _WRAPPED = re.compile(
     rf"ResourceExhausted|Out of memory error on|{_CUDA_RAN_OUT}|std::bad_alloc"
     r"|failed to map segment from shared object|[Cc]annot allocate memory"
+    # Windows words its errors in the user's language. 1455 is "the paging file is too small".
+    r"|\[WinError (8|14|1455)\]|bad allocation"
 )
 # NCCL_CHECK writes "NCCL error FILE:LINE 'TEXT'", and PADDLE_ENFORCE_GPU_SUCCESS "NCCL error(CODE), TEXT".
 _NCCL = r"NCCL error(\(\d+\), | \S+ ')"

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -115,7 +116,7 @@ def _driver_copy() -> Call | None:
     if paddle.is_compiled_with_rocm():
         return None
     try:
-        return ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuMemcpyAsync
     except OSError:
         return None
 

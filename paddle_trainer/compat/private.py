@@ -6,6 +6,7 @@ then goes on without that feature, and a lever or a forecast refuses to run.
 
 import ctypes
 import pkgutil
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -51,7 +52,12 @@ class PrivateName:
 class PrivateSymbol(PrivateName):
     """A C++ flag that Python cannot set, by its mangled name. Its `value` is a `ctypes.c_bool`."""
 
+    def __init__(self, path: str, feature: str, *, on_windows: str) -> None:
+        super().__init__(on_windows if sys.platform == "win32" else path, feature)
+
     def _find(self) -> object:
+        if sys.platform == "win32":  # it does not look in the libraries that a library has loaded
+            return ctypes.c_bool.in_dll(ctypes.CDLL("phi.dll"), self.path)
         extension = pkgutil.resolve_name("paddle.base:libpaddle")
         return ctypes.c_bool.in_dll(ctypes.CDLL(extension.__file__), self.path)
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -72,6 +73,8 @@ class Recording:
 
 def record(run: Callable[[], object]) -> Recording:
     """Call `run`, and record what it allocates on the current device."""
+    if sys.platform == "win32":  # there it reads `GetLocalTime`, which counts whole milliseconds at best
+        raise PlanningError("On Windows, Paddle's profiler has too coarse a clock for a forecast. It works under WSL.")
     recorder = get_recorder()
     profiler = AllocationProfiler()
     if not profiler.is_available:

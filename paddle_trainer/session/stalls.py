@@ -233,7 +233,7 @@ class StallWatch:
             standstill.since = max(standstill.since, self._last_call)
         elif self._last_call > standstill.stall.at:
             standstill.until = self._last_call
-        if any(name in frame.file for frame in stack for name in _DEBUGGERS):
+        if any(name in frame.file.replace("\\", "/") for frame in stack for name in _DEBUGGERS):
             standstill.since = now
             return
         is_in_own_code = activity == OWN_CODE

@@ -65,8 +65,9 @@ class Limit(_Named, frozen=True):
     """A ceiling on memory. Headroom is `bytes - taken - own`.
 
     `own` is this process's reserved bytes for the kind "device", and its resident bytes for the host's kinds:
-    "cgroup", "physical", "rlimit_as" and "rlimit_data". `taken` is all else that counted against the limit when it
-    was read: other processes, the loader's workers or, for an rlimit, address space that is not resident.
+    "cgroup", "physical", "rlimit_as", "rlimit_data" and, on Windows, "commit" and "job_object". `taken` is all else
+    that counted against the limit when it was read: other processes, the loader's workers or, for the last four, memory
+    that is not resident.
     """
 
     kind: str
@@ -603,6 +604,7 @@ class Stacks(Record, tag="stacks", frozen=True):
     crash: str | None = None  # such as "Segmentation fault". Without one, native code held the GIL for too long.
     signal: str | None = None  # that ended the process, such as "SIGTERM"
     at_signal: list[Frame] = []  # the stack of the thread that got it, unless that was a crash
+    may_be_handled: bool = False  # the crash is an exception on Windows, which the process may outlive
 
 
 class Exit(Record, tag="exit", frozen=True):

@@ -120,9 +120,12 @@ def _without_folder(value: object, output_dir: str) -> object:
         return {name: _without_folder(item, output_dir) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_folder(item, output_dir) for item in value]
-    if not (isinstance(value, str) and output_dir and os.sep in value):
+    if not (isinstance(value, str) and output_dir):
         return value
-    path = value.removeprefix(f".{os.sep}")
+    path = value.replace("/", os.sep)  # Windows takes both
+    if os.sep not in path:
+        return value
+    path = path.removeprefix(f".{os.sep}")
     for folder in (str(Path(output_dir)), str(Path(output_dir).absolute())):
         if f"{path}{os.sep}".startswith(folder + os.sep):
             return f"<output_dir>{path[len(folder) :]}"

@@ -9,6 +9,7 @@ from paddle_trainer.trace.records import SIDE_FILE_SUFFIX, Frame, Stack, Stacks
 from paddle_trainer.units import KIB, MIB
 
 CRASH = "Fatal Python error: "
+WINDOWS_EXCEPTION = "Windows fatal exception: "  # it is written before native code gets its chance to handle it
 # faulthandler does not say which signal it got. So each writes at an offset of its own, past a stretch of zeros.
 _FATAL_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 SIGNAL_OFFSETS = {name: 64 * KIB + index for index, name in enumerate(_FATAL_SIGNALS)}
@@ -24,6 +25,9 @@ _SIGNAL_OF_CRASH = {
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)")
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u(?!d[89a-f])[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})")
+# faulthandler leaves a backslash as it is, and `models\xception.py` or `data\ucf101` has no escape. This takes Chinese.
+_ESCAPE_IN_WINDOWS_PATH = re.compile(r"\\(u[0-9][0-9a-f]{3})")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:|\\\\")
 
 
 def read_side_file(trace: Path, training_thread: int | None) -> Stacks | None:
@@ -47,14 +51,16 @@ def read_side_file(trace: Path, training_thread: int | None) -> Stacks | None:
 def parse_dump(text: str, training_thread: int | None = None) -> Stacks | None:
     """Parse what faulthandler wrote last. The thread that crashed comes first, or else the one that trains."""
     crash = None
+    may_be_handled = False
     threads: dict[int, Stack] = {}
     first_thread = training_thread
     frames: list[Frame] = []
     for line in text.splitlines():
         thread = _THREAD.match(line)
         frame = _FRAME.fullmatch(line)
-        if line.startswith(CRASH):
-            crash = line.removeprefix(CRASH)
+        if line.startswith((CRASH, WINDOWS_EXCEPTION)):
+            crash = line.partition(": ")[2]
+            may_be_handled = line.startswith(WINDOWS_EXCEPTION)
             threads = {}
         elif thread:
             number = int(thread[2], 16)
@@ -70,12 +76,17 @@ def parse_dump(text: str, training_thread: int | None = None) -> Stacks | None:
         return None
     oldest_first = reversed(threads)
     order = sorted(oldest_first, key=lambda number: (not threads[number].frames, number != first_thread))
-    return Stacks(crash=crash, threads=[threads[number] for number in order])
+    return Stacks(crash=crash, may_be_handled=may_be_handled, threads=[threads[number] for number in order])
 
 
 def _parse_frame(match: re.Match[str]) -> Frame:
-    file, line, function = (_ESCAPE.sub(_unescape, part) for part in match.groups())
-    return Frame(file=file, line=int(line.strip("?") or 0), function=function)
+    file, line, function = match.groups()
+    escape_in_file = _ESCAPE_IN_WINDOWS_PATH if _WINDOWS_PATH.match(file) else _ESCAPE
+    return Frame(
+        file=escape_in_file.sub(_unescape, file),
+        line=int(line.strip("?") or 0),
+        function=_ESCAPE.sub(_unescape, function),
+    )
 
 
 def _unescape(escape: re.Match[str]) -> str:

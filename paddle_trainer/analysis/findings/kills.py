@@ -15,6 +15,8 @@ from paddle_trainer.host.processes import oom_kills_since_start
 from paddle_trainer.trace.frames import users_line
 
 _FIRST_VERSION_WITH_SIGNALS = (1, 2)
+_SILENT_DEATHS = {"win32": "killed.on_windows", "darwin": "killed.by_signal"}  # Linux notes all other signals
+_ALLOCATIONS_FAIL_AT = ("rlimit_as", "rlimit_data", "commit", "job_object")  # at other limits, they swap or kill
 _ADVICE_FOR_SIGNALS = {"SIGHUP": Advice("keep_terminal"), "SIGXCPU": Advice("more_cpu_time")}
 _ADVICE_FOR_WORKERS = {"SIGSEGV": Advice("numpy_batches"), "SIGBUS": Advice("shared_memory")}
 
@@ -26,6 +28,7 @@ class _Death(NamedTuple):
     advice: list[Advice]  # unless memory is to blame
     signal: str | None
     lack_of_memory: Message | None  # what points to it
+    otherwise: str = "killed.not_memory"
 
 
 def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
@@ -41,7 +44,7 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     advice = death.advice
     if death.lack_of_memory:
         advice = relieve_host(digest, rank)
-    verdict = death.lack_of_memory or Message("killed.not_memory")
+    verdict = death.lack_of_memory or Message(death.otherwise)
     sentences = [*death.sentences, *_last_memory(digest, room), verdict]
     evidence: EvidenceByName = {"signal": death.signal}
     if room:
@@ -65,7 +68,10 @@ def _death_of_process(digest: Digest, rank: RankSummary, place: Message, room: H
     if digest.stacks and digest.stacks.crash:
         line = line_phrase(users_line(rank.last.stack), after_comma=True)
         event = Message("killed.crash", crash=digest.stacks.crash, place=place, line=line)
-        return _Death([event], [Advice("read_log.crash")], rank.signal, _near_a_ulimit(room))
+        death = _Death([event], [Advice("read_log.crash")], rank.signal, _near_a_ulimit(room))
+        if digest.stacks.crash == "access violation":  # Paddle does not check what `_aligned_malloc` returns
+            return death._replace(otherwise="killed.refused_on_windows")
+        return death
     if rank.signal:
         event = Message("killed.signal", signal=rank.signal, place=place)
         advice = _ADVICE_FOR_SIGNALS.get(rank.signal, Advice("read_log.signal"))
@@ -73,6 +79,10 @@ def _death_of_process(digest: Digest, rank: RankSummary, place: Message, room: H
             return _Death([event], [advice], rank.signal, _sign_of_oom_killer(digest, room))
         return _Death([event], [advice], rank.signal, None)
     sentences = [Message("killed.silently", place=place)]
+    platform = digest.header.software.get("platform")
+    if platform in _SILENT_DEATHS:  # nor do they count their kills
+        sentences.append(Message(_SILENT_DEATHS[platform]))
+        return _Death(sentences, [Advice("read_log")], None, _near_a_ulimit(room))
     if digest.header.version >= _FIRST_VERSION_WITH_SIGNALS:
         sentences.append(Message("killed.sigkill"))
     return _Death(sentences, [Advice("read_log")], None, _sign_of_oom_killer(digest, room))
@@ -121,6 +131,6 @@ def _sign_of_oom_killer(digest: Digest, room: Headroom | None) -> Message | None
 
 
 def _near_a_ulimit(room: Headroom | None) -> Message | None:
-    if room and room.is_tight and room.kind.startswith("rlimit"):
+    if room and room.is_tight and room.kind in _ALLOCATIONS_FAIL_AT:
         return Message("killed.near_ulimit")
     return None

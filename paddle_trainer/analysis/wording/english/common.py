@@ -41,6 +41,8 @@ SENTENCES: dict[str, Template] = {
     "limit.cgroup": "cgroup limit",
     "limit.rlimit_as": "address space (ulimit -v)",
     "limit.rlimit_data": "data limit (ulimit -d)",
+    "limit.commit": "commit limit (memory and paging file)",
+    "limit.job_object": "job object's limit",
     "in_line": " in {line:frame}",
     "then_in_line": ", in {line:frame}",
     "with_batch": ", with a batch of {shape:shape}",

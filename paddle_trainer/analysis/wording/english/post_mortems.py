@@ -26,6 +26,12 @@ SENTENCES: dict[str, Template] = {
     "killed.signal": "The process was stopped by {signal} {place}.",
     "killed.silently": "The process died {place}, with no exception.",
     "killed.sigkill": "That leaves SIGKILL, or an exit in native code.",
+    "killed.by_signal": "That leaves a signal such as SIGKILL or SIGTERM, or an exit in native code.",
+    "killed.on_windows": "That leaves Task Manager, taskkill, a closed console, or an exit in native code.",
+    "killed.refused_on_windows": (
+        "On Windows, Paddle crashes like this when a request for host memory is refused, so one large tensor may be "
+        "the cause."
+    ),
     "killed.resident": "Last seen: {size:bytes} resident, {room}.",
     "killed.tensors": "Tensors took {size:bytes} of the device's {limit:bytes}.",
     "killed.not_memory": "Nothing points to a lack of memory.",
