@@ -107,14 +107,20 @@ def length_of(value: object) -> int:
 def items_of(container: Any, most: int = sys.maxsize) -> list[Member]:
     """List a container's items or, if it has more than `most`, an evenly spread sample of them."""
     base = container_base(container)
-    stride = max(-(-base.__len__(container) // most), 1)
     if base is dict:
-        return [Member(key, item) for key, item in _every_nth(dict.items, container, stride)]
-    return [Member(None, item) for item in _every_nth(base.__iter__, container, stride)]
+        return [Member(key, item) for key, item in _sample_of(container, dict.items, most)]
+    return [Member(None, item) for item in _sample_of(container, base.__iter__, most)]
 
 
-def _every_nth(iterate: Callable[[Any], Iterable[Any]], container: object, stride: int) -> list[Any]:
+def values_of(container: Any, most: int = sys.maxsize) -> list[Any]:
+    """List what `items_of` does without the keys, which is several times as fast."""
+    base = container_base(container)
+    return _sample_of(container, dict.values if base is dict else base.__iter__, most)
+
+
+def _sample_of(container: object, iterate: Callable[[Any], Iterable[Any]], most: int) -> list[Any]:
     """Copy in one call. Another thread can change the container only if a collection of garbage runs code meanwhile."""
+    stride = max(-(-length_of(container) // most), 1)
     for _ in range(_MOST_RETRIES):
         with contextlib.suppress(RuntimeError):  # it has changed
             return list(islice(iterate(container), 0, None, stride))

@@ -17,7 +17,7 @@ from paddle_trainer.compat.layer_state import LAYER_PARAMETER_TABLE
 from paddle_trainer.compat.parallel import gradients_of
 from paddle_trainer.compat.tensors import has_graph, is_parameter
 from paddle_trainer.nesting import is_tensor
-from paddle_trainer.objects import Walker, attributes_of, container_base, items_of
+from paddle_trainer.objects import Walker, attributes_of, container_base, values_of
 
 _DEPTH_OF_STATE = 3  # an optimizer keeps a dict of dicts
 _MOST_UNEVEN = 2  # times the size of the later graphs, that the earlier ones are believed to have
@@ -62,7 +62,7 @@ def _tensors_of(named: NamedObject) -> Iterator[Any]:
 def _values_in(value: object) -> list[Any]:
     if container_base(value) is None:
         return []
-    return [item for _, item in items_of(value)]
+    return values_of(value)
 
 
 class GraphLevel(NamedTuple):

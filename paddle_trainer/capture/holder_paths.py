@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from paddle_trainer.authorship import PLUMBING_AUTHORS, Author, author_of_module
+from paddle_trainer.authorship import PLUMBING_AUTHORS, Author, author_of_file, author_of_module
 from paddle_trainer.capture.variables import Scope
 from paddle_trainer.compat.layer_state import LAYER_ATTRIBUTE_TABLES, LAYER_PARAMETER_TABLE
 from paddle_trainer.installation import TRAINER_MODULES
@@ -59,6 +59,11 @@ class NamedObject(NamedTuple):
 
 def may_have_programs_objects(code: types.CodeType) -> bool:
     return not is_plumbing(code.co_filename) or code.co_name in _PADDLES_LOOPS or "self" in code.co_varnames[:1]
+
+
+def is_out_of_reach(scope: Scope) -> bool:
+    """Tell whether a function of the user's has variables that could not be read."""
+    return scope.variables is None and author_of_file(scope.code.co_filename) is Author.USER
 
 
 def programs_variables(scopes: Iterable[Scope]) -> list[NamedObject]:
@@ -117,16 +122,16 @@ def _globals_of_modules(*, of_user: bool) -> Iterator[tuple[str, str, Any]]:
 
 
 def _variables_of(scope: Scope) -> Iterator[NamedObject]:
-    code = scope.code
+    code, variables = scope.code, scope.variables or {}
     if not is_plumbing(code.co_filename):
         home = Path(code.co_filename).name
         if code.co_name != "<module>":
             home += f":{code.co_name}"
-        for name, value in scope.variables.items():
+        for name, value in variables.items():
             if not name.startswith("__"):
                 yield NamedObject(f"{home}:{name}", value)
     else:
-        for name, value in scope.variables.items():
+        for name, value in variables.items():
             if name in _PROGRAMS_PARTS or (name == "self" and _leads_to_the_program(value)):
                 yield NamedObject(name, value)
             elif name == "self" and issubclass(type(value), socketserver.BaseServer):

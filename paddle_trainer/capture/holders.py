@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -22,10 +22,12 @@ from paddle_trainer.capture.holder_paths import (
     CACHED_FUNCTION,
     SHORTEST_TEXT,
     NamedObject,
+    is_out_of_reach,
     libraries_containers,
     named_children,
     programs_variables,
 )
+from paddle_trainer.capture.record_fields import FilledField, filled_fields, records_to_look_at
 from paddle_trainer.capture.sizes import HeldMemory, estimate_held_memory
 from paddle_trainer.capture.variables import Scope
 from paddle_trainer.compat.device import Device
@@ -36,6 +38,7 @@ from paddle_trainer.objects import Walker, attributes_of, class_name, container_
 from paddle_trainer.trace.records import Holder
 
 _MOST_VISITED = 100_000
+_MOST_RECORDS = 200_000  # whose fields are looked at, in all containers
 _MAX_DEPTH = 12
 _ITEMS_FOR_A_ROUGH_SIZE = 4  # of one container
 _ITEMS_FOR_A_CLOSE_SIZE = 512
@@ -71,14 +74,18 @@ class Survey:
     def __init__(
         self,
         device: Device,
-        scopes: Iterable[Scope],
+        scopes: list[Scope],
         *,
         with_libraries: bool,
         first: SurveyTotals | None = None,
         pass_bytes: int = 0,
     ) -> None:
         self.counts: Counts = defaultdict(int)
+        self.is_partial = any(map(is_out_of_reach, scopes))
         self._first = first
+        self._fields: defaultdict[str, list[FilledField]] = defaultdict(list)  # by path
+        self._field_paths: dict[int, str] = {}  # by the identity of a value in that field
+        self._records_left = _MOST_RECORDS
         self._in_sight = TensorsInSight(device)
         self._allocated = _allocated(device)
         self._of_many_passes: set[str] = set()  # the paths of containers whose items have graphs of their own
@@ -89,21 +96,30 @@ class Survey:
         self._graphs_counted = 0
         self._ceiling = _all_memory(device, self._allocated)
         self._walker = Walker(object_of=lambda named: named.value)
-        self._count_all(programs_variables(scopes), _MAX_DEPTH)
+        for named in self._walk(programs_variables(scopes), _MAX_DEPTH):
+            self._count(named)
+            self._count_fields(named)
+        self.is_partial |= self._walker.was_cut_short
         if with_libraries:
-            self._count_all(libraries_containers(), max_depth=1)
+            for named in self._walk(libraries_containers(), max_depth=1):
+                self._count(named)
         self.totals = SurveyTotals(self.counts, self._allocated - pass_bytes - round(self._in_sight.bytes))
 
-    def _count_all(self, roots: list[NamedObject], max_depth: int) -> None:
+    def _walk(self, roots: list[NamedObject], max_depth: int) -> Iterator[NamedObject]:
         for named in self._walker.walk(roots, self._children, most_objects=_MOST_VISITED, max_depth=max_depth):
-            self._count(named.path, named.value)
             self._in_sight.add(named)
+            yield named
 
     def _children(self, owner: NamedObject) -> list[NamedObject]:
         children = named_children(owner)
         if container_base(owner.value) is None:
             self._note_capacity(owner.value, [child.value for child in children if container_base(child.value)])
-        return children
+        return list(map(self._named_after_its_field, children))
+
+    def _named_after_its_field(self, named: NamedObject) -> NamedObject:
+        """Make a field's value an item of the field, so that it is not named a second time."""
+        field = self._field_paths.get(id(named.value))
+        return named if field is None else named._replace(path=field + ANY_ITEM)
 
     def _note_capacity(self, owner: object, containers: list[Any]) -> None:
         """Take the capacity that an object declares to bound each of its containers that is not already longer."""
@@ -114,8 +130,28 @@ class Survey:
             if capacity and length_of(container) <= capacity:
                 self._capacities[id(container)] = capacity
 
-    def _count(self, path: str, value: Any) -> None:
-        count = 0
+    def _count_fields(self, container: NamedObject) -> None:
+        """Count each field that a container's records have filled, as if it were a list of its values."""
+        records = records_to_look_at(container.value)
+        if not records or ANY_ITEM in container.path:
+            return
+        if records > self._records_left:
+            self.is_partial = True
+            return
+        self._records_left -= records
+        for field in filled_fields(container.value):
+            path = container.path + field.path
+            self._fields[path].append(field)
+            self._field_paths |= dict.fromkeys(map(id, field.values), path)
+            self.counts[path] += field.count
+            self._found[path].append(field.values)
+            if id(container.value) in self._capacities:
+                self._capacities[id(field.values)] = self._capacities[id(container.value)]
+
+    def _count(self, named: NamedObject) -> None:
+        path, value, count = named.path, named.value, 0
+        if path in self._fields:  # the records beside the items that are large themselves
+            return
         if container_base(value):
             count = length_of(value)
             self._note_capacity(value, [value])
@@ -132,6 +168,16 @@ class Survey:
             self.counts[path] += count
             self._found[path].append(value)
 
+    def rise_since(self, earlier: Counts) -> dict[str, int]:
+        """Return the counts that have risen. A new path may be only a variable that was not yet set, so it has not."""
+        rises = {}
+        for path, count in self.counts.items():
+            was_empty = path in self._fields and container_of_field(path) in earlier
+            rise = count - earlier.get(path, 0 if was_empty else count)
+            if rise > 0:
+                rises[path] = rise
+        return rises
+
     def measure_grown(self, rise_per_step: dict[str, float]) -> list[Holder]:
         """Measure the holders whose counts have risen, but none that is an item of another."""
         growing_graphs = {
@@ -140,6 +186,10 @@ class Survey:
             if path.endswith(_GRAPH_SUFFIX)
         }
         rises = {path: rise for path, rise in (growing_graphs | rise_per_step).items() if path in self._found}
+        for path in rises.keys() & self._fields.keys():  # its records may have gained a key, which is the same growth
+            records = container_of_field(path) + ANY_ITEM
+            if records not in self._fields:
+                rises.pop(records, None)
         outermost = [path for path in rises if not _is_item_of_any(path, rises)]
         holders = []
         for path, holder in self._measure(outermost, _ITEMS_FOR_A_CLOSE_SIZE).items():
@@ -151,16 +201,28 @@ class Survey:
     def largest(self, *, in_tensors: bool, least_items: int = 0) -> list[Holder]:
         """Measure all holders roughly, and the largest of them closely."""
         if least_items not in self._rough:
-            paths = [path for path in self._found if ANY_ITEM not in path and self._item_count(path) >= least_items]
+            paths = [path for path in self._found if self._stands_alone(path) and self._item_count(path) >= least_items]
             self._rough[least_items] = self._measure(paths, _ITEMS_FOR_A_ROUGH_SIZE)
         rough = self._rough[least_items]
         candidates: list[str] = []
-        for path in sorted(rough, key=lambda path: -rough[path].size(in_tensors=in_tensors)):
+        sizes = {path: holder.size(in_tensors=in_tensors) for path, holder in rough.items()}
+        for path in rough.keys() & self._fields.keys():  # a field says more than its container, if it is most of it
+            if 2 * sizes[path] > sizes.get(container_of_field(path), 0):
+                sizes.pop(container_of_field(path), None)
+        for path in sorted(sizes, key=lambda path: -sizes[path]):
             if len(candidates) < _MOST_CANDIDATES and not _is_item_of_any(path, candidates):
                 candidates.append(path)
         return list(self._measure(candidates, _ITEMS_FOR_A_CLOSE_SIZE).values())
 
+    def _stands_alone(self, path: str) -> bool:
+        """Tell whether a holder is worth naming apart from its container. A field is, until every record has it."""
+        if path in self._fields:
+            return any(field.count < field.records for field in self._fields[path])
+        return ANY_ITEM not in path
+
     def _item_count(self, path: str) -> int:
+        if path in self._fields:
+            return self.counts[path]
         # Not its entry in `counts`: tensors and lists share a path when they are items of one container.
         return sum(map(length_of, self._found[path]))
 
@@ -218,12 +280,17 @@ class Survey:
             host_bytes=min(memory.host, self._ceiling.host),
             has_graph=bool(graphs),
             capacity=self._capacity_of(values),
+            records=sum(field.records for field in self._fields.get(path, ())),
         )
 
     def _capacity_of(self, containers: list[Any]) -> int | None:
         if all(id(container) in self._capacities for container in containers):
             return sum(self._capacities[id(container)] for container in containers)
         return None
+
+
+def container_of_field(path: str) -> str:
+    return path.partition(ANY_ITEM)[0]
 
 
 def _is_item_of_any(path: str, others: Iterable[str]) -> bool:

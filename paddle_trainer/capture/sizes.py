@@ -12,6 +12,7 @@ import paddle
 
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.pictures import pixel_bytes
 from paddle_trainer.compat.tensors import has_graph, is_parameter
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.objects import CONTAINERS, Walker, class_attribute, referents_of
@@ -102,7 +103,7 @@ def _own_size(value: Any) -> int:
         if issubclass(kind, base):
             return int(base.__sizeof__(value))
     # Not `object.__sizeof__`: it reads a count of items that generators, coroutines and frames do not have.
-    return int(class_attribute(kind, "__basicsize__"))
+    return int(class_attribute(kind, "__basicsize__")) + pixel_bytes(value)
 
 
 def _own_size_of_array(values: Any) -> int:

@@ -20,7 +20,7 @@ class Scope(NamedTuple):
     """A running function or module, with a copy of its variables."""
 
     code: CodeType
-    variables: dict[str, object]
+    variables: dict[str, object] | None  # None if reading them could change the program
 
 
 def reads_own_locals(code: CodeType) -> bool:
@@ -57,9 +57,8 @@ def scopes_of(frames: Iterable[FrameType], is_wanted: Callable[[CodeType], bool]
     """Copy the variables of frames that are this thread's, or have ended."""
     scopes = []
     for frame in frames:
-        if is_wanted(frame.f_code) and _may_be_read(frame):
-            scopes.append(Scope(frame.f_code, _copy_of_variables(frame)))
-            drop_copied_locals(frame)
+        if is_wanted(frame.f_code):
+            scopes.append(Scope(frame.f_code, _copy_from_this_thread(frame)))
     return scopes
 
 
@@ -72,28 +71,29 @@ def scopes_of_all_threads(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
         if thread == threading.get_ident():
             scopes += scopes_of(stacks[thread], is_wanted)
         else:
-            wanted = [frame for frame in stacks[thread] if is_wanted(frame.f_code) and _may_be_read(frame)]
+            wanted = [frame for frame in stacks[thread] if is_wanted(frame.f_code)]
             scopes += [Scope(frame.f_code, _copy_from_other_thread(frame, thread)) for frame in wanted]
     stacks.clear()  # it has this frame, and the cycle would keep every frame's variables alive
     return scopes
 
 
-def _may_be_read(frame: FrameType) -> bool:
-    return not (_is_of_a_function(frame) and reads_own_locals(frame.f_code))
+def _copy_from_this_thread(frame: FrameType) -> dict[str, object] | None:
+    if _is_of_a_function(frame) and reads_own_locals(frame.f_code):
+        return None
+    variables = {name: value for name, value in variables_of(frame).copy().items() if type(name) is str}
+    drop_copied_locals(frame)
+    return variables
 
 
-def _copy_of_variables(frame: FrameType) -> dict[str, object]:
-    return {name: value for name, value in variables_of(frame).copy().items() if type(name) is str}
-
-
-def _copy_from_other_thread(frame: FrameType, thread: int) -> dict[str, object]:
+def _copy_from_other_thread(frame: FrameType, thread: int) -> dict[str, object] | None:
     """Copy the variables of a frame that may be running, unless a debugger or a profiler is looking at it.
 
     When their hook returns, Python writes the frame's own copy back. So that is emptied only if no hook can have begun.
     """
-    if not (_FRAMES_COPY_THEIR_LOCALS and _is_of_a_function(frame)):
-        return _copy_of_variables(frame)
-    variables: dict[str, object] = {}
+    keeps_a_copy = _FRAMES_COPY_THEIR_LOCALS and _is_of_a_function(frame)
+    if not keeps_a_copy or reads_own_locals(frame.f_code):
+        return _copy_from_this_thread(frame)
+    variables = None
     for _ in range(_MOST_READINGS):
         position = frame.f_lasti
         if frame.f_trace is not None or _is_in_a_hook(thread):

@@ -61,12 +61,9 @@ class _Baseline:
         steps = step - self._older.step
         if steps <= 0:
             return Holders(step=step, compared=0)
-        rise_per_step = {}
-        for path, count in survey.counts.items():
-            rise = count - self._older.counts.get(path, count)  # a new one may only be a variable that was not yet set
-            if rise > 0:
-                rise_per_step[path] = rise / steps
-        return Holders(step=step, compared=steps, grown=survey.measure_grown(rise_per_step))
+        rise_per_step = {path: rise / steps for path, rise in survey.rise_since(self._older.counts).items()}
+        grown = survey.measure_grown(rise_per_step)
+        return Holders(step=step, compared=steps, grown=grown, is_partial=survey.is_partial)
 
 
 class LeakSearch:

@@ -182,10 +182,12 @@ def holder_phrase(culprit: Culprit) -> Message:
         what = Message("item.builtin", type=holder.item, count=count)
     else:
         what = Message("item", type=holder.item, count=count)
-    if holder.count:
+    if holder.count and not holder.records:
         what = Message("holder.container", type=holder.type, count=count, item=what)
     if holder.shape:
         what = Message("holder.shaped", what=what, shape=holder.shape)
+    if holder.records:
+        return Message("holder.field", path=holder.path, what=what, count=count, records=holder.records, size=culprit.bytes)
     are_weighed = _has_heavy_graphs(holder) and culprit.bytes >= holder.graph_bytes  # not if it is the host's bytes
     if are_weighed and holder.shares_graphs:
         return Message("holder.with_shared_graphs", path=holder.path, what=what, size=culprit.bytes)
@@ -215,6 +217,8 @@ def advice_for(culprit: Culprit, *, trains: bool = True) -> Advice:
         return Advice("drop_graph" if trains else "no_grad.kept_outputs", figures=figures)
     if holder.capacity:
         return Advice("keep_less.bounded", figures={"path": holder.path, "count": holder.capacity})
+    if holder.records:
+        return Advice("keep_less.in_records", figures=figures)
     if holder.path.endswith("'s cache"):
         return Advice("bound_cache.function", figures=figures)
     if holder.count and holder.item != "Tensor" and "dict" in holder.type.lower():

@@ -9,6 +9,7 @@ SENTENCES: dict[str, Template] = {
         "`{path}`, {what:article}, {size:bytes} with the graphs that they pin",
     ),
     "holder.with_shared_graphs": "`{path}`, {what:article}, {size:bytes} with the graphs that it and other holders pin",
+    "holder.field": "`{path}`, {what} in {count:,} of {records:,} records, {size:bytes}",
     "holder.container": "{type} of {count:,} {item}",
     "holder.shaped": "{what} of {shape:shape}",
     "item": ("{type} object", "{type} objects"),  # no rule makes a plural of every class's name
@@ -68,6 +69,9 @@ ADVICE: dict[str, Template] = {
     "no_grad.kept_outputs": (
         "Run the model under `with paddle.no_grad():`. Without it each output in `{path}` keeps its pass's "
         "activations, even after eval()."
+    ),
+    "keep_less.in_records": (
+        "Do not leave what is loaded in `{path}`: return it, or fill a copy of the record, as copy.copy(record) makes."
     ),
     "native_memory": "Look at native code that runs in each step, such as a custom operator, a decoder or a tokenizer.",
 }
