@@ -7,6 +7,7 @@ from paddle_trainer.trace.records import Checkpoint, StageEnd, Step
 
 Levels = dict[str, int]  # "tensors" and "process"
 _MOST_PAUSES = 8
+_MOST_EPOCHS = 1024
 
 
 def _levels_after(step: Step) -> Levels:
@@ -30,17 +31,31 @@ class Pause:
 
 
 class Pauses:
-    """The latest pauses of each kind, and the length of an epoch."""
+    """The latest pauses of each kind, and the ends of the latest epochs."""
 
     def __init__(self) -> None:
         self.by_kind: dict[str, deque[Pause]] = {kind: deque(maxlen=_MOST_PAUSES) for kind in ("evaluation", "save")}
         self.epoch_steps: int | None = None  # of the last whole epoch
-        self._epoch_ended: int | None = None
+        self.epochs = 0  # that have ended
+        self.first_epoch_end = 0
+        self.epoch_ends: dict[int, int] = {}  # by its last step, an epoch's number from 1
 
     def end_epoch(self, step: int) -> None:
-        if self._epoch_ended is not None and step > self._epoch_ended:
-            self.epoch_steps = step - self._epoch_ended
-        self._epoch_ended = step
+        before = next(reversed(self.epoch_ends), None)
+        if before is None:
+            self.first_epoch_end = step
+        elif step > before:
+            self.epoch_steps = step - before
+        else:
+            return
+        self.epochs += 1
+        self.epoch_ends[step] = self.epochs
+        if len(self.epoch_ends) > _MOST_EPOCHS:
+            del self.epoch_ends[next(iter(self.epoch_ends))]
+
+    def epochs_between(self, early_step: int, late_step: int) -> int:
+        """Count the epochs that ended after the one step had, and before the other did."""
+        return sum(early_step <= end < late_step for end in self.epoch_ends)
 
     def add_step(self, step: Step) -> None:
         for pauses in self.by_kind.values():

@@ -96,7 +96,9 @@ def _may_hold_memory(named: NamedObject) -> bool:
         return len(value) >= SHORTEST_TEXT
     if kind is types.FunctionType:
         return bool(value.__closure__ or value.__defaults__ or vars(value))
-    if kind is OrderedDict or kind is container_base(value):
+    if kind is list or kind is dict or kind is deque:  # a later survey must know that it was empty
+        return True
+    if kind is OrderedDict or kind is container_base(value):  # each layer has a dozen empty ones
         return length_of(value) > 0
     return id(kind) not in _HOLD_NOTHING
 

@@ -143,7 +143,7 @@ class Survey:
             path = container.path + field.path
             self._fields[path].append(field)
             self._field_paths |= dict.fromkeys(map(id, field.values), path)
-            self.counts[path] += field.count
+            self.counts[path] += field.filled
             self._found[path].append(field.values)
             if id(container.value) in self._capacities:
                 self._capacities[id(field.values)] = self._capacities[id(container.value)]
@@ -164,8 +164,9 @@ class Survey:
             count = np.ndarray.nbytes.__get__(value)
         elif id(type(value)) in _TEXTS and len(value) >= SHORTEST_TEXT:
             count = len(value)
-        if count:
+        if count or container_base(value):
             self.counts[path] += count
+        if count:
             self._found[path].append(value)
 
     def rise_since(self, earlier: Counts) -> dict[str, int]:
@@ -198,6 +199,11 @@ class Survey:
             holders.append(replace(holder, added=rises[path], has_graph=pins_more))
         return holders
 
+    def measure_fields(self) -> list[Holder]:
+        """Measure the fields that only some of their records have filled."""
+        paths = [path for path in self._fields if self._stands_alone(path)]
+        return list(self._measure(paths, _ITEMS_FOR_A_CLOSE_SIZE).values())
+
     def largest(self, *, in_tensors: bool, least_items: int = 0) -> list[Holder]:
         """Measure all holders roughly, and the largest of them closely."""
         if least_items not in self._rough:
@@ -217,7 +223,7 @@ class Survey:
     def _stands_alone(self, path: str) -> bool:
         """Tell whether a holder is worth naming apart from its container. A field is, until every record has it."""
         if path in self._fields:
-            return any(field.count < field.records for field in self._fields[path])
+            return any(field.filled < field.records for field in self._fields[path])
         return ANY_ITEM not in path
 
     def _item_count(self, path: str) -> int:

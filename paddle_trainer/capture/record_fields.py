@@ -32,7 +32,7 @@ class FilledField(NamedTuple):
 
     path: str  # from the container on, such as `[*]["image"]`
     values: list[Any]
-    count: int  # of the records that have one. It is more than the `values` if the records were sampled.
+    filled: int  # the records that have one. They are more than the `values` if the records were sampled.
     records: int
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Finding
 from paddle_trainer.analysis.findings import examine_rank
+from paddle_trainer.analysis.findings.epochs import LEAST_EPOCH_STEPS, has_risen_over_epochs
 from paddle_trainer.analysis.findings.growth import memory_growth
 from paddle_trainer.analysis.findings.suspicions import suspicions
 from paddle_trainer.analysis.summary import summarize_rank
@@ -41,6 +42,22 @@ class GrowthWatch:
         self._warned: dict[str, int] = {}  # by memory, the last step at which the finding still held
         self._extra_searches = 0
         self._collections = 0
+        self._first_searched_epoch: int | None = None
+        self._next_epoch = 0  # once so many have ended, the next may begin with a search
+        self._is_due_for_epoch = False
+
+    def end_epoch(self) -> bool:
+        """Tell whether the next step needs a check, to search for what each epoch keeps."""
+        pauses = self._digest.pauses
+        if pauses.epochs < self._next_epoch or (pauses.epoch_steps or 0) < LEAST_EPOCH_STEPS:
+            return False
+        self._digest.settle()
+        if not has_risen_over_epochs(self._digest):
+            return False
+        self._first_searched_epoch = self._first_searched_epoch or pauses.epochs
+        self._next_epoch = pauses.epochs + max(pauses.epochs - self._first_searched_epoch, 1)
+        self._is_due_for_epoch = True
+        return True
 
     def check(self) -> None:
         """Check for growth, after a step."""
@@ -48,7 +65,7 @@ class GrowthWatch:
         self._digest.settle()
         suspects = set(self._suspicions())
         findings: Findings = {}
-        if suspects:
+        if suspects or self._first_searched_epoch:
             findings = self._findings()
         if self._search_if_due(suspects, findings):
             findings = self._findings()
@@ -69,7 +86,10 @@ class GrowthWatch:
     def conclude(self) -> None:
         """Search once more as the last stage ends. From then on the log says what the summary does."""
         self._digest.settle()
-        for in_workers in {memory == "workers" for memory in self._suspicions()}:
+        places = {memory == "workers" for memory in self._suspicions()}
+        if self._first_searched_epoch:
+            places.add(False)
+        for in_workers in places:
             self._search.search(self._step(), in_workers=in_workers, is_last=True)
         self.warn_of_all()
 
@@ -98,7 +118,7 @@ class GrowthWatch:
         return {str(finding.evidence["memory"]): finding for finding in findings}
 
     def _search_if_due(self, suspects: set[str], findings: Findings) -> bool:
-        """Search twice at first, then whenever the run is twice as long, and for a finding that needs it."""
+        """Search twice at first, then as the run doubles, for a finding that needs it, and as some epochs begin."""
         step = self._step()
         places = {memory == "workers" for memory in suspects}
         due = {in_workers for in_workers in places if step >= self._next_search.get(in_workers, 0)}
@@ -106,14 +126,17 @@ class GrowthWatch:
         if wanted - due and self._extra_searches < _MOST_EXTRA_SEARCHES:
             self._extra_searches += 1
             due |= wanted
-        for in_workers in due:
+        searched = due | {False} if self._is_due_for_epoch else due
+        self._is_due_for_epoch = False
+        for in_workers in searched:
             self._search.search(step, in_workers=in_workers)
+        for in_workers in due:
             if in_workers in self._next_search:
                 self._next_search[in_workers] = step + self._count()
             else:
                 self._next_search[in_workers] = step + STEPS_TO_CONFIRM
                 self.is_in_doubt = True
-        return bool(due)
+        return bool(searched)
 
     def _needs_search(self, memory: str, finding: Finding) -> bool:
         if memory in self._warned or self._checks_in_a_row.get((memory, finding.severity), 0) >= _CHECKS_TO_CONFIRM:

@@ -96,7 +96,7 @@ class LeakSearch:
     def _search_a_worker(self, step: int) -> None:
         if self._workers:
             answer = self._workers.ask(step)
-            if answer and answer.grown:
+            if answer and (answer.grown or answer.large):
                 self._add(answer)
 
     def _search_this_process(self, step: int, *, is_last: bool) -> None:
@@ -209,7 +209,10 @@ class _WorkerSurveys:
     def _answer(self, _: int, frame: FrameType | None) -> None:
         step = int.from_bytes(self._page[self._STEP], "little")
         scopes = scopes_of(stack_from(frame), may_have_programs_objects)
-        found = self._baseline.compare(step, Survey(Device("cpu"), scopes, with_libraries=False))
+        survey = Survey(Device("cpu"), scopes, with_libraries=False)
+        found = self._baseline.compare(step, survey)
+        if not found.compared:  # its epoch may end before it is asked again
+            found = replace(found, large=_most_notable(survey.measure_fields()))
         answer = msgspec.json.encode(replace(found, in_worker=True, grown=_most_notable(found.grown))) + b"\0"
         self._page[self._ANSWER : self._ANSWER + len(answer)] = answer
         self._page[self._HAS_ANSWERED] = 1

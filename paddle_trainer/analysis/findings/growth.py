@@ -7,6 +7,7 @@ from typing import NamedTuple
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Headroom, RankSummary, Severity
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.epochs import kept_each_epoch
 from paddle_trainer.analysis.findings.holders import Culprit, HolderSearches, advice_for, holder_phrase, pace_phrase
 from paddle_trainer.analysis.findings.suspicions import LEAST_BYTES, RESIDENT_PER_TENSOR_BYTE, due_to_inputs, suspicions
 from paddle_trainer.analysis.findings.trends import Trend
@@ -14,12 +15,14 @@ from paddle_trainer.analysis.headroom import headroom_under, tightest
 from paddle_trainer.analysis.step_totals import peak_of, step_peak
 from paddle_trainer.analysis.wording import Message
 
+_MEMORIES = ("tensors", "process", "workers")
 _UNEVEN_ITEMS = 1.25  # a buffer's full size is estimated from the items that it has so far
 # A list that is about to be trimmed looks just like a leak. So a run that goes on is warned only once the growth has
 # lasted so long, or has taken so much of the memory that was free.
 _PATIENT_STEPS = 256
 _PATIENT_SHARE = 0.05
 _ABOUT = 0.15
+_STEPS_FOR_A_WORKERS_PACE = 8  # for each worker, since they take turns
 _ADVICE_WITHOUT_A_HOLDER = {
     "tensors": Advice("find_holder"),
     "process": Advice("bound_cache.process"),
@@ -38,13 +41,28 @@ def memory_growth(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     """Find steady growth in tensors, the process or the loader's workers."""
     trends = suspicions(digest)
     leaks = {memory: _find_leak(digest, memory, trend) for memory, trend in trends.items()}
-    if leaks.get("tensors") and "process" in trends:
-        is_the_same = trends["process"].rate <= RESIDENT_PER_TENSOR_BYTE * trends["tensors"].rate
+    for memory in ("tensors", "process"):
+        leaks[memory] = _by_epoch_if_clearer(digest, memory, leaks.get(memory))
+    in_tensors, in_process = leaks["tensors"], leaks["process"]
+    if in_tensors and in_process:
+        tensors_rate = trends.get("tensors", in_tensors.trend).rate
+        is_the_same = trends.get("process", in_process.trend).rate <= RESIDENT_PER_TENSOR_BYTE * tensors_rate
         if is_the_same:
             del leaks["process"]
-    for memory, leak in leaks.items():
+    for memory in _MEMORIES:
+        leak = leaks.get(memory)
         if leak:
             yield _diagnosis(digest, memory, leak, is_running=rank.status == "running")
+
+
+def _by_epoch_if_clearer(digest: Digest, memory: str, leak: _Leak | None) -> _Leak | None:
+    """Prefer what the counts show of each epoch, which is exact, unless the levels show a pause or another holder."""
+    kept = kept_each_epoch(digest, memory)
+    if kept is None:
+        return leak
+    if leak and (leak.trend.pause or any(other.holder.path != kept.culprit.holder.path for other in leak.culprits)):
+        return leak
+    return _Leak(kept.trend, [kept.culprit])
 
 
 def _find_leak(digest: Digest, memory: str, trend: Trend) -> _Leak | None:
@@ -101,37 +119,64 @@ def _room(digest: Digest, memory: str) -> Headroom | None:
     return headroom_under(tightest(digest.room.limits, on_device=False), peak_of(step.rss))
 
 
+def _cause(memory: str, leak: _Leak, searches: HolderSearches) -> str | None:
+    """Say why memory grows, if that is known."""
+    if leak.culprits or memory == "tensors":
+        return "held"
+    # A worker also grows by the pages that it copies from its parent.
+    if memory == "process" and searches.could_have_found(leak.trend):
+        return "native"
+    return None
+
+
 def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) -> Diagnosis:
     trend, culprits = leak.trend, leak.culprits
     sentences = [Message(f"growth.{memory}", pace=_growth_phrase(digest, leak))]
+    searches = HolderSearches(digest, memory)
+    cause = _cause(memory, leak, searches)
     advice = _ADVICE_WITHOUT_A_HOLDER[memory]
     if culprits:
-        key = "growth.holder_in_workers" if memory == "workers" else "growth.holder"
-        sentences.append(Message(key, holder=holder_phrase(culprits[0]), pace=pace_phrase(culprits[0], trend)))
+        sentences.append(_holder_sentence(digest, memory, culprits[0], trend))
         advice = advice_for(culprits[0], trains=trend.pause != "evaluation")
-    elif HolderSearches(digest, memory).with_counts and not trend.comes_in_jumps:
+    elif cause == "native":
         sentences.append(Message("growth.native"))
         advice = Advice("native_memory")
 
     room, steps_left = _room(digest, memory), None
     severity: Severity = "warning"
-    if room:
+    final_size = None
+    if len(culprits) == 1 and culprits[0].holder.records:
+        final_size = searches.size_when_filled(culprits[0])
+        key = "growth.when_filled_in_workers" if memory == "workers" else "growth.when_filled"
+        sentences.append(Message(key, size=final_size))
+    if room and (final_size is None or final_size > room.free_bytes + trend.growth):
         steps_left = int(room.free_bytes / trend.rate)
         to_go = _steps_to_go(digest)
         sentences.append(
             Message("growth.steps_left", limit=room.limit_bytes, kind=room.kind, count=steps_left, to_go=to_go)
         )
-        if is_running and not _is_pressing(trend, room):
-            severity = "info"
+    if room and is_running and not _is_pressing(trend, room):
+        severity = "info"
+        if final_size is None:
             sentences.append(Message("growth.may_level_off"))
     evidence: EvidenceByName = {
         "memory": memory,
         "bytes_per_step": round(trend.rate),
         "steps_left": steps_left,
         "pause": trend.pause,
+        "cause": cause,
         "holders": [culprit.evidence() for culprit in culprits] or None,
     }
     return Diagnosis("memory_growth", severity, sentences, [advice], evidence)
+
+
+def _holder_sentence(digest: Digest, memory: str, culprit: Culprit, trend: Trend) -> Message:
+    holder, pace = holder_phrase(culprit), pace_phrase(culprit, trend)
+    if memory != "workers":
+        return Message("growth.holder", holder=holder, pace=pace)
+    if culprit.compared < _STEPS_FOR_A_WORKERS_PACE * digest.workers:
+        pace = None
+    return Message("growth.holder_in_workers", holder=holder, pace=pace)
 
 
 def _is_pressing(trend: Trend, room: Headroom) -> bool:
@@ -148,7 +193,7 @@ def _growth_phrase(digest: Digest, leak: _Leak) -> Message:
         item = leak.culprits[0].item_bytes
     jump = trend.each or item  # a long run's jumps are too close together to be seen
     steps = jump / trend.rate
-    if math.isclose(jump, item, rel_tol=_ABOUT / 3):  # that is exact, while the levels move with the loader's batches
+    if math.isclose(jump, item, rel_tol=_ABOUT):  # that is exact, while the levels move with the loader's batches
         jump = item
     if epoch and epoch > 1 and math.isclose(steps, epoch, rel_tol=_ABOUT):
         pace = Message("growth.each_epoch", size=jump, steps=epoch)

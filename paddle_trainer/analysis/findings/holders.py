@@ -91,7 +91,7 @@ class HolderSearches:
                     fastest[holder.path] = max(holder.added, fastest.get(holder.path, 0))
         latest = self.with_counts[0]
         containers = [
-            self._charged(holder, latest)
+            self.charged(holder, latest)
             for holder in latest.grown
             if holder.count and (holder.added or 0) >= _AS_FAST * fastest.get(holder.path, 0)
         ]
@@ -100,11 +100,23 @@ class HolderSearches:
     def bytes_a_step(self, container: Culprit) -> float:
         return (container.holder.added or 0) * container.item_bytes * self._copies
 
+    def size_when_filled(self, field: Culprit) -> float:
+        """Return what a field of records will take once every record has it. Workers share that out over an epoch."""
+        return field.item_bytes * field.holder.records
+
+    def could_have_found(self, trend: Trend) -> bool:
+        """Tell whether a search reached all the program's objects, and compared their counts while memory grew."""
+        least_steps = trend.each / trend.rate if trend.comes_in_jumps else 0
+        return any(
+            not search.is_partial and search.compared > least_steps and search.step > trend.first_step
+            for search in self.with_counts
+        )
+
     def full_sizes(self, named: list[Culprit]) -> dict[str, float]:
         """Return, by path, the full size of each bounded holder that is `named` or was seen to grow."""
         latest: dict[str, Culprit] = {}
         for search in reversed(self._latest_first):
-            latest |= {holder.path: self._charged(holder, search) for holder in search.grown}
+            latest |= {holder.path: self.charged(holder, search) for holder in search.grown}
         for culprit in named:
             if culprit.pins_graph or culprit.holder.path not in latest:
                 latest[culprit.holder.path] = culprit
@@ -127,13 +139,13 @@ class HolderSearches:
             return digest.service.top.bytes
         return max([*digest.steps.phase_peaks, *(peak.bytes for peak in digest.peaks.values()), digest.steps.live or 0])
 
-    def _charged(self, holder: Holder, search: Holders) -> Culprit:
+    def charged(self, holder: Holder, search: Holders) -> Culprit:
         size = holder.size(in_tensors=self._in_tensors)
         return Culprit(holder, size, self._in_tensors and _has_heavy_graphs(holder), search.compared)
 
     def _explain_rate(self, search: Holders, trend: Trend) -> list[Culprit]:
         rate = trend.rate / self._copies
-        grown = [self._charged(holder, search) for holder in search.grown]
+        grown = [self.charged(holder, search) for holder in search.grown]
         named = [culprit for culprit in grown if _own_rate(culprit) >= _WORTH_NAMING * rate]
         unexplained = rate - sum(map(_own_rate, grown))
         # A graph that could not be weighed is charged with what nothing else explains.
@@ -156,8 +168,8 @@ class HolderSearches:
         if not search.compared or trend.comes_in_jumps:
             suspects += search.large
         for holder in suspects:
-            culprit = self._charged(holder, search)
-            if _LEAST_SIZE * trend.growth <= culprit.bytes <= _MOST_SIZE * trend.growth:
+            culprit = self.charged(holder, search)
+            if _LEAST_SIZE * trend.growth <= culprit.bytes * self._copies <= _MOST_SIZE * trend.growth:
                 return [culprit]
         return []
 
@@ -187,7 +199,9 @@ def holder_phrase(culprit: Culprit) -> Message:
     if holder.shape:
         what = Message("holder.shaped", what=what, shape=holder.shape)
     if holder.records:
-        return Message("holder.field", path=holder.path, what=what, count=count, records=holder.records, size=culprit.bytes)
+        return Message(
+            "holder.field", path=holder.path, what=what, count=count, records=holder.records, size=culprit.bytes
+        )
     are_weighed = _has_heavy_graphs(holder) and culprit.bytes >= holder.graph_bytes  # not if it is the host's bytes
     if are_weighed and holder.shares_graphs:
         return Message("holder.with_shared_graphs", path=holder.path, what=what, size=culprit.bytes)
@@ -199,7 +213,7 @@ def holder_phrase(culprit: Culprit) -> Message:
 def pace_phrase(culprit: Culprit, trend: Trend, unit: Literal["step", "call"] = "step") -> Message | None:
     """Say how fast a container gains items, if enough were counted. One in two steps may have been the one in ten."""
     added = culprit.holder.added
-    if not (culprit.holder.count and added) or trend.comes_in_jumps:
+    if not (culprit.holder.count and added) or culprit.holder.records or trend.comes_in_jumps:
         return None
     if added != round(added) and added * culprit.compared < _ENOUGH_ITEMS:
         return None

@@ -15,7 +15,7 @@ from paddle_trainer.units import KIB, MIB
 LEAST_BYTES = {"tensors": 512 * KIB, "process": 32 * MIB, "workers": 32 * MIB}
 RESIDENT_PER_TENSOR_BYTE = 2  # at worst, with what malloc keeps
 _PAUSES = 3
-_LEAST_IN_JUMPS = _PAUSES * LEAST_BYTES["process"] // 2
+LEAST_IN_JUMPS = {"tensors": LEAST_BYTES["tensors"], "process": _PAUSES * LEAST_BYTES["process"] // 2}
 _LEAST_SHARE = 0.02  # of the level at which the series began
 _PASSES_LEFT_OVER = 2  # a loop's variables hold one batch's outputs, and perhaps those of the one before
 _BATCHES_AHEAD, _BATCHES_A_WORKER = 6, 2
@@ -26,7 +26,7 @@ def suspicions(digest: Digest) -> dict[str, Trend]:
     """Return the growth of each memory that has any: "tensors", "process" or "workers"."""
     trends = {
         "tensors": _in_pauses(digest, "tensors", LEAST_BYTES["tensors"]) or _in_tensors(digest),
-        "process": _in_pauses(digest, "process", _LEAST_IN_JUMPS) or _in_process(digest),
+        "process": _in_pauses(digest, "process", LEAST_IN_JUMPS["process"]) or _in_process(digest),
         "workers": _in_workers(digest),
     }
     return {memory: trend for memory, trend in trends.items() if trend}
@@ -68,7 +68,7 @@ def _has_risen(values: list[int]) -> bool:
     return late[third // 4] > early[third // 4]
 
 
-def _least(values: list[int], least_bytes: int) -> float:
+def least_growth(values: list[int], least_bytes: int) -> float:
     """Return the least growth of a series that counts."""
     return max(least_bytes, _LEAST_SHARE * next(iter(values), 0))
 
@@ -102,7 +102,7 @@ def _kept_by(kind: str, pauses: list[Pause], memory: str, least: int) -> _KeptBy
     levels = [(pause.after or pause.at_end)[memory] for pause in pauses]
     kept = [level - pause.before[memory] for level, pause in zip(levels, pauses, strict=True)]
     count = _count_steady(kept, levels)
-    if count >= _PAUSES and sum(kept[-count:]) >= _least(levels, least):
+    if count >= _PAUSES and sum(kept[-count:]) >= least_growth(levels, least):
         steady, each = pauses[-count:], median(kept[-count:])
         shows_at_end = all(2 * (pause.at_end.get(memory, 0) - pause.before[memory]) > each for pause in steady)
         gap = (steady[-1].step - steady[0].step) / (count - 1)
@@ -126,7 +126,7 @@ def _count_steady(kept: list[int], levels: list[int]) -> int:
 
 def _in_tensors(digest: Digest) -> Trend | None:
     steps, values = digest.steps.tensor_floors.steps, digest.steps.tensor_floors.values
-    least = _least(values, LEAST_BYTES["tensors"])
+    least = least_growth(values, LEAST_BYTES["tensors"])
     return find_stairs(steps, values, least=least) or find_slope(steps, values, least=least, points=6)
 
 
@@ -136,14 +136,14 @@ def _in_process(digest: Digest) -> Trend | None:
     if digest.header.device == "cpu" and digest.steps.last:  # each larger batch leaves the heap larger
         spread = max(digest.steps.phase_peaks) - min(digest.steps.peak_floors.values, default=0)
         heap = RESIDENT_PER_TENSOR_BYTE * (spread + digest.steps.last.new_state)
-    stairs = find_stairs(steps, values, least=_least(values, _LEAST_IN_JUMPS) + heap)
-    return stairs or find_slope(steps, values, least=_least(values, LEAST_BYTES["process"]) + heap, points=12)
+    stairs = find_stairs(steps, values, least=least_growth(values, LEAST_IN_JUMPS["process"]) + heap)
+    return stairs or find_slope(steps, values, least=least_growth(values, LEAST_BYTES["process"]) + heap, points=12)
 
 
 def _in_workers(digest: Digest) -> Trend | None:
     steps, values = digest.worker_floors.steps, digest.worker_floors.values
     trends = (
-        find_slope(steps[life], values[life], least=_least(values[life], LEAST_BYTES["workers"]), points=6)
+        find_slope(steps[life], values[life], least=least_growth(values[life], LEAST_BYTES["workers"]), points=6)
         for life in _lifetimes(values)
     )
     return next(filter(None, trends), None)

@@ -39,6 +39,10 @@ SENTENCES: dict[str, Template] = {
         "At that rate the {limit:bytes} of {kind:limit} would last 1 more step{to_go}.",
         "At that rate the {limit:bytes} of {kind:limit} would last {count:,} more steps{to_go}.",
     ),
+    "growth.when_filled": "Once every record is filled, that takes {size:bytes}.",
+    "growth.when_filled_in_workers": (
+        "An epoch fills {size:bytes} among them, and persistent workers go on until each has as much."
+    ),
     "growth.to_go": ", with {steps:,} to go",
     "growth.may_level_off": "It may yet level off.",
 }
