@@ -31,13 +31,14 @@ class Job(NamedTuple):
     on_cpu: bool = False  # then they are limits of `ulimit -d`
 
 
-def list_jobs(ocr: Path | None, detection: Path | None) -> dict[str, Job]:
+def list_jobs(options: argparse.Namespace) -> dict[str, Job]:
+    ocr, detection = options.paddleocr, options.paddledetection
     jobs = {
         "PP-LiteSeg": Job(recipes.Segmentation("PP-LiteSeg", 128), 32, (150, 250, 330)),
         "PP-LiteSeg-19": Job(recipes.Segmentation("PP-LiteSeg", 128, classes=19), 32, (400, 700)),
         "UNet": Job(recipes.Segmentation("UNet", 32), 64, (220, 350)),
         "ResNet-18": Job(recipes.Classification("resnet18", 128), 48, (230, 330)),
-        "MobileNetV2": Job(recipes.Classification("mobilenet_v2", 96), 32, (150, 300, 450)),
+        "MobileNetV2": Job(recipes.Classification("mobilenet_v2", 96), 32, (150, 300)),
     }
     if ocr:
         jobs["DB"] = Job(recipes.TextDetection(ocr, 160), 16, (80, 130, 180, 260, 380))
@@ -48,6 +49,10 @@ def list_jobs(ocr: Path | None, detection: Path | None) -> dict[str, Job]:
         jobs["PP-YOLOE"] = Job(recipes.ObjectDetection(detection, 192, (128, 160)), 32, (220, 300, 400))
         jobs["PP-YOLOE-cpu"] = Job(recipes.ObjectDetection(detection, 256, (192,)), 24, (1200,), on_cpu=True)
         jobs["PP-YOLOE-evaluation"] = Job(recipes.ObjectDetection(detection, 96, eval_size=(1024, 2048)), 2, (250,))
+    if options.paddleclas:
+        jobs["PP-LCNet"] = Job(recipes.ImageClassification(options.paddleclas, 96), 64, (120, 220))
+    if options.paddlex and ocr:
+        jobs["PaddleX"] = Job(recipes.LaunchedByPaddleX(recipes.TextDetection(ocr, 256)), 16, (1000,), on_cpu=True)
     return jobs
 
 
@@ -65,10 +70,9 @@ def run(python: str, job: Job, capacity: int, remedy: Remedy | None = None) -> S
             environment |= device.build(device.find_compiler(), folder) | {"TESTDEV_CAPACITY": str(capacity)}
         words = list(map(str, [*command, *recipe.prepare(Path(folder), job.batch, 1), *after]))
         ended = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
-        summary = summarize(folder)
-    if ended.returncode and summary.status != "out_of_memory":
-        raise RuntimeError(ended.stderr[-1500:])
-    return summary
+        if ended.returncode and "Ran out of memory" not in ended.stdout + ended.stderr:
+            raise RuntimeError(ended.stderr[-1500:])
+        return summarize(folder)
 
 
 def follow(remedy: Remedy, recipe: recipes.AnyRecipe) -> tuple[recipes.AnyRecipe, list[str], list[str]]:
@@ -92,8 +96,9 @@ def check(python: str, job: Job, mebibytes: int) -> bool:
     # A bare loop is first advised a budget, which other benchmarks check.
     remedy = next(each for each in finding.remedies if each.id != "memory_budget")
     second = run(python, job, mebibytes * MIB, remedy)
-    peak = second.peak.rss_bytes if job.on_cpu else second.peak.tensor_bytes
-    ending = f"{second.status} at {(peak or 0) / (mebibytes * MIB):.0%}"
+    ending = second.status
+    if not job.on_cpu:
+        ending += f" with tensors at {(second.peak.tensor_bytes or 0) / (mebibytes * MIB):.0%}"
     print(f"  {mebibytes} MiB, {first.settings.model.name}: {remedy.settings}, {ending}", flush=True)
     return second.status == "finished"
 
@@ -102,11 +107,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help="default: all")
     parser.add_argument("--python", default=sys.executable, help="one that has the toolkits' requirements")
-    parser.add_argument("--paddleocr", type=Path, metavar="CHECKOUT")
-    parser.add_argument("--paddledetection", type=Path, metavar="CHECKOUT")
+    for toolkit in ("--paddleocr", "--paddledetection", "--paddleclas"):
+        parser.add_argument(toolkit, type=lambda path: Path(path).resolve(), metavar="CHECKOUT")
+    parser.add_argument("--paddlex", action="store_true", help="that Python has it, with its PaddleOCR plug-in")
     parser.add_argument("--capacities", type=int, nargs="+", metavar="MIB", help="in place of each job's own")
     options = parser.parse_args()
-    jobs = list_jobs(*(path and path.resolve() for path in (options.paddleocr, options.paddledetection)))
+    jobs = list_jobs(options)
     met = []
     for name in options.jobs or jobs:
         print(f"{name}, at a batch of {jobs[name].batch}:", flush=True)

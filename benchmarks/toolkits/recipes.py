@@ -165,5 +165,47 @@ class ObjectDetection:
         return command
 
 
+@dataclass
+class ImageClassification:
+    """PaddleClas's PP-LCNet. It evaluates after its epoch."""
+
+    checkout: Path
+    side: int
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        lines = [f"{picture.name} 0\n" for picture in draw(folder, batch * steps, self.side)]
+        (folder / "labels.txt").write_text("".join(lines))
+        config = yaml.safe_load((self.checkout / "ppcls/configs/ImageNet/PPLCNet/PPLCNet_x1_0.yaml").read_text())
+        config["Global"].update(device="cpu", epochs=1)
+        for part in config["DataLoader"].values():
+            part["dataset"].update(image_root=".", cls_label_path="labels.txt")
+            part["loader"]["num_workers"] = 0
+            for transform in part["dataset"]["transform_ops"]:
+                for name in {"RandCropImage", "CropImage"}.intersection(transform):
+                    transform[name]["size"] = self.side
+        config["DataLoader"]["Train"]["sampler"]["batch_size"] = batch
+        (folder / "job.yml").write_text(yaml.safe_dump(config))
+        return [self.checkout / "tools/train.py", "-c", "job.yml"]
+
+
+@dataclass
+class LaunchedByPaddleX:
+    """PaddleOCR's detector in a child of PaddleX, which must have its PaddleOCR plug-in."""
+
+    detection: TextDetection
+
+    def prepare(self, folder: Path, batch: int, steps: int) -> list[object]:
+        self.detection.prepare(folder, batch, steps)
+        for name in ("train.txt", "val.txt"):
+            (folder / name).write_text((folder / "labels.txt").read_text())
+        unset = ("learning_rate", "pretrain_weight_path", "resume_path", "log_interval", "eval_interval")
+        train = dict.fromkeys((*unset, "save_interval", "epochs_iters"))
+        train |= {"batch_size": batch, "basic_config_path": str(folder / "job.yml"), "uniform_output_enabled": False}
+        place = {"dataset_dir": str(folder), "output": str(folder / "output"), "device": "cpu"}
+        config = {"Global": {"model": "PP-OCRv4_mobile_det", "mode": "train", **place}, "Train": train, "Evaluate": {}}
+        (folder / "paddlex.yml").write_text(yaml.safe_dump(config))
+        return [Path(__file__).with_name("paddlex_main.py"), "-c", "paddlex.yml"]
+
+
 Recipe = Segmentation | TextDetection | ObjectDetection
-AnyRecipe = Recipe | Classification | TextRecognition
+AnyRecipe = Recipe | Classification | ImageClassification | LaunchedByPaddleX | TextRecognition

@@ -15,8 +15,9 @@ import numpy as np
 
 from benchmarks.toolkits.recipes import Recipe
 
-# PaddleOCR imports albumentations, which would ask the network for a new version.
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
+# PaddleOCR imports albumentations, which would ask the network for a new version. PaddleX would ask for its models.
+OFFLINE = {"NO_ALBUMENTATIONS_UPDATE": "1", "PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": "True"}
+ENVIRONMENT = os.environ | OFFLINE | {"OMP_NUM_THREADS": "1"}
 
 
 class Run(NamedTuple):

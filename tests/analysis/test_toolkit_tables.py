@@ -33,6 +33,11 @@ def remedies(packages, *advice, has_trainer=False, **software):
             {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 8},
             "-o TrainReader.batch_size=2 EvalReader.batch_size=8",
         ),
+        (
+            "ppcls",
+            {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 8},
+            "-o DataLoader.Train.sampler.batch_size=2 -o DataLoader.Eval.sampler.batch_size=8",
+        ),
         ("ppocr", {"input_side": 736}, '--det_limit_side_len 736 --det_limit_type "max"'),
         ("ppocr paddleocr", {"input_side": 736}, 'PaddleOCR(det_limit_side_len=736, det_limit_type="max")'),
         ("paddleocr paddlex", {"inference_batch_size": 2}, "PaddleOCR(text_recognition_batch_size=2)"),

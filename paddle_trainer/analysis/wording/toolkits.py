@@ -11,8 +11,8 @@ from paddle_trainer.analysis.wording.settings import SettingName
 Table = Mapping[str, SettingName]
 
 _option = partial(SettingName, within="keys.after_o", requires="one_option_list")  # -o a=1 b=2
-_override = partial(SettingName, form="setting.override")  # -o a=1 -o b=2
-_flag = partial(SettingName, form="setting.flag")  # --a 1 --b 2
+_override = partial(SettingName, form="setting.override", within="keys")  # -o a=1 -o b=2
+_flag = partial(SettingName, form="setting.flag", within="keys")  # --a 1 --b 2
 _in_config = partial(SettingName, form="setting.yaml", within="keys.in_config")  # where no option reaches
 _of_paddleocr = partial(SettingName, within="keys.of_paddleocr")
 _of_paddleclas = partial(SettingName, within="keys.of_paddleclas")

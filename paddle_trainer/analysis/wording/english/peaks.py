@@ -89,8 +89,8 @@ ADVICE: dict[str, Template] = {
     ),
     "one_option_list": "If the command has -o already, add to that list: a second -o replaces the first.",
     "paddlex_config": (
-        "That is the toolkit's config, not PaddleX's: edit a copy of the model's from paddlex/repo_apis, and name it "
-        "in Train.basic_config_path and Evaluate.basic_config_path."
+        "That is the toolkit's config, not PaddleX's: edit a copy of config.yaml from the output folder, and name it "
+        "in Train.basic_config_path, or in Evaluate.basic_config_path."
     ),
     "report_to_toolkit": (
         "If that code is your own addition, look there. Otherwise send this trace to the toolkit's maintainers."
