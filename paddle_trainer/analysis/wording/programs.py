@@ -58,7 +58,8 @@ _CHANGES_OF_CODE: dict[str, str | None] = {
     **dict.fromkeys(("call_less", "freeze", "less_state", "no_grad", "numpy_batches", "recompute", "slow_callback")),
     **dict.fromkeys(("group_by_length", "pad_to_longest", "pad_to_multiple", "resume_from_checkpoint")),
     **dict.fromkeys(("bound_cache", "drop_graph", "find_growth", "find_holder", "keep_less"), "report_to_toolkit"),
-    **dict.fromkeys(("native_memory", "stuck_line"), "report_to_toolkit"),
+    **dict.fromkeys(("malloc_trim", "release_cache", "round_shapes")),
+    **dict.fromkeys(("native_memory", "one_predictor", "stuck_line"), "report_to_toolkit"),
 }
 
 
