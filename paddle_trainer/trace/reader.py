@@ -13,7 +13,7 @@ from typing import BinaryIO
 from paddle_trainer.trace.calls_file import read_calls_file
 from paddle_trainer.trace.decoding import BodyReader, error_at, holds_other_json, read_header
 from paddle_trainer.trace.decoding import TraceError as TraceError
-from paddle_trainer.trace.records import AnyRecord, Header, Stacks
+from paddle_trainer.trace.records import AnyRecord, Calls, Header, Stacks
 from paddle_trainer.trace.side_file import read_side_file
 
 _RANK_FILE = re.compile(r".+\.rank\d+\.jsonl")
@@ -80,15 +80,19 @@ class TraceFollower:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._has_calls = False  # in the trace itself. The file beside it is then out of date, if it is still there.
         with _opened(trace.path) as file:
             read_header(trace.path, file)
             self._body = BodyReader(trace.path, trace.whole_header(), file.tell())
 
     def new_chunks(self) -> Iterator[list[AnyRecord]]:
         """Yield the records that were added since the last call, and those that are rewritten."""
-        yield read_calls_file(self._trace.path)
+        if not self._has_calls:
+            yield read_calls_file(self._trace.path)
         with _opened(self._trace.path) as file:
-            yield from self._body.read_chunks(file, self._trace.on_read, may_grow=True)
+            for chunk in self._body.read_chunks(file, self._trace.on_read, may_grow=True):
+                self._has_calls |= Calls in map(type, chunk)
+                yield chunk
             yield self._body.read_rewritten_lines(file)
 
 

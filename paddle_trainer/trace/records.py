@@ -220,6 +220,7 @@ class Predictor(_Named, frozen=True):
     uses_onednn: bool = False
     usual_shapes: tuple[tuple[int, ...], ...] = ()  # of a recent call of median size
     spread: Spread | None = None
+    stretches: list[int] = []  # the mean time of a call in equal stretches of calls, from the first
     peak: ModelCall | None = None  # the one that needed most, of those that ran alone
     unusual: UnusualField | None = None  # in that call
 

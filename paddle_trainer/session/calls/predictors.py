@@ -17,6 +17,7 @@ MOST_SHAPES = 10_000
 _RECENT_CALLS = 64  # that say what is usual
 _RECENT_SHAPES = 5  # that say what a new shape adds
 _BUCKETS_PER_E = 100  # so that a time is known to half a percent
+_MOST_STRETCHES = 16
 
 
 def count_elements(shapes: Shapes) -> int:
@@ -30,11 +31,27 @@ class _CallTimes:
         self.total = self._slowest = 0
         self._fastest = 1 << 62
         self._counts: Counter[int] = Counter()
+        self._totals_so_far = [0]  # at the start, and at the end of each stretch of calls
+        self._stretch = self._left_of_stretch = 1
 
     def add(self, wall: int) -> None:
         self.total += wall
         self._fastest, self._slowest = min(self._fastest, wall), max(self._slowest, wall)
         self._counts[round(_BUCKETS_PER_E * math.log(wall or 1))] += 1
+        self._left_of_stretch -= 1
+        if not self._left_of_stretch:
+            self._end_stretch()
+
+    def _end_stretch(self) -> None:
+        self._totals_so_far.append(self.total)
+        if len(self._totals_so_far) > _MOST_STRETCHES:
+            self._totals_so_far = self._totals_so_far[::2]
+            self._stretch *= 2
+        self._left_of_stretch = self._stretch
+
+    def stretches(self) -> list[int]:
+        """Return the mean time in each. Their scatter is the noise that a comparison of two runs must allow for."""
+        return [(after - before) // self._stretch for before, after in itertools.pairwise(self._totals_so_far)]
 
     def spread(self) -> Spread | None:
         buckets = sorted(self._counts)
@@ -188,6 +205,7 @@ class PredictorTotals:
             usual_shapes=usual,
             wall=self._times.total,
             spread=self._times.spread(),
+            stretches=self._times.stretches(),
             peak=self._peak,
             unusual=self.unusual(self._peak.shapes) if self._peak else None,
         )
