@@ -16,7 +16,7 @@ from paddle_trainer.report.terminal import print_summary
 from paddle_trainer.session.growth_watch import STEPS_TO_CONFIRM, GrowthWatch
 from paddle_trainer.session.leaks import LeakSearch
 from paddle_trainer.session.messages import log_finding
-from paddle_trainer.trace.records import AnyRecord, Checkpoint, Failure, Header, Predictions, StageEnd, Step
+from paddle_trainer.trace.records import AnyRecord, Checkpoint, Exhausted, Failure, Header, Predictions, StageEnd, Step
 from paddle_trainer.units import SECOND
 
 _LONGEST_PAUSE = 2 * SECOND  # between checks, each of which takes a fraction of a millisecond
@@ -48,6 +48,8 @@ class Advisor:
             self._steps += 1
             if self._steps >= self._next_check_step or record.at >= self._next_check_time:
                 self._check_after_step(record)
+        elif type(record) is Exhausted and self._growth.end_epoch():
+            self._next_check_step = self._steps + 1
         elif type(record) is Failure:
             self._growth.warn_of_all()
             if not self.digest.has_died_in_a_call:  # or else it has been explained
