@@ -54,6 +54,7 @@ class UsualShapes:
 
     def __init__(self) -> None:
         self._fields: dict[str, SizeHistogram[tuple[int, ...]]] = {}
+        self._most_elements: dict[str, int] = {}
         self._last: Shapes = {}
         self._repeats = 0  # of the last, not yet counted
 
@@ -63,6 +64,13 @@ class UsualShapes:
             self._count_repeats()
             self._last = shapes
         self._repeats += 1
+
+    def is_outdone_by(self, shapes: Shapes) -> bool:
+        """Tell whether a field is larger than in any call so far. This is far quicker than `unusual`."""
+        if shapes == self._last:
+            return False
+        self._count_repeats()
+        return any(math.prod(shape) > self._most_elements.get(name, math.inf) for name, shape in shapes.items())
 
     def _count_repeats(self) -> None:
         repeats, self._repeats = self._repeats, 0
@@ -74,6 +82,7 @@ class UsualShapes:
             size = math.prod(shape)
             if size > 0 and name in self._fields:
                 self._fields[name].add(size, shape, repeats)
+                self._most_elements[name] = max(size, self._most_elements.get(name, 0))
 
     def unusual(self, shapes: Shapes) -> UnusualField | None:
         """Find the field that is most unusual. Of several that are about as much, it is the largest."""

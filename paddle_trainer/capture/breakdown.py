@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
+from paddle_trainer.capture.averages import MovingAverages
 from paddle_trainer.capture.census import Census, Tally, notice_buckets
 from paddle_trainer.capture.meter import MeterSpan
 from paddle_trainer.capture.pinned import NOT_PINNED, find_pinned
@@ -51,6 +54,7 @@ class PhaseMemory:
         self,
         recorder: Recorder,
         take_census: Callable[[Device], Census],
+        averages: MovingAverages,
         add: Callable[[AnyRecord], object],
         *,
         has_trainer: bool,
@@ -58,7 +62,9 @@ class PhaseMemory:
         self.batch: object = None
         self.pinned = NOT_PINNED  # of the open pass
         self.live: int | None = None  # at the last boundary
+        self.pass_peak = 0  # of the open pass, or else of the last
         self._recorder = recorder
+        self._averages = averages
         self._count_parts = harmless(take_census)
         self._can_explain = True  # until a census fails. Then phases still get their peaks, but no parts.
         self._add_record = add
@@ -78,6 +84,7 @@ class PhaseMemory:
         self._highest: defaultdict[str, int] = defaultdict(int)  # by stage, as are the next two
         self._written: defaultdict[str, int] = defaultdict(int)
         self._unwritten: dict[str, Peak] = {}
+        self._training_peak: Peak | None = None  # with its moving averages not yet set apart
 
     @property
     def open_phase(self) -> MeterSpan | None:
@@ -104,6 +111,8 @@ class PhaseMemory:
             census = self._census_by_kind[kind] = self._take_census()
         self._previous, self._latest = self._latest, (live, census, self._before_pass)
         if peak is not None:
+            if peak > self.pass_peak:
+                self.pass_peak = peak
             if stage == "train" and peak > self._step_peaks[SLOTS[phase]]:
                 self._step_peaks[SLOTS[phase]] = peak
             if peak > self._highest[stage]:
@@ -117,6 +126,7 @@ class PhaseMemory:
         if census is None:
             self._can_explain = False
             return _NO_CENSUS
+        self._averages.recount()
         return census
 
     def _keep_peak(self, size: int, where: Where) -> None:
@@ -127,7 +137,7 @@ class PhaseMemory:
         self._highest[stage] = size
         if not self._can_explain:
             return
-        self._unwritten[stage] = Peak(
+        peak = Peak(
             stage=stage,
             step=where.step,
             phase=where.phase,
@@ -136,7 +146,23 @@ class PhaseMemory:
             shape=where.shape,
             callback=where.callback,
         )
+        if stage == "train":
+            self._training_peak = peak
+        self._unwritten[stage] = self._with_averages(peak)
         if is_notable:
+            self._write_peaks()
+
+    def _with_averages(self, peak: Peak) -> Peak:
+        return replace(peak, parts=self._averages.set_apart(peak.parts))
+
+    def look_for_averages(self) -> None:
+        """Call it as training begins and as each step ends. A copy may turn out to be an average after the peak."""
+        live, census, _ = self._latest
+        if self._level is None or not self._averages.look_if_due(live - census.gradients - census.optimizer):
+            return
+        peak = self._training_peak and self._with_averages(self._training_peak)
+        if peak and peak.parts.ema:
+            self._unwritten["train"] = peak
             self._write_peaks()
 
     def _write_peaks(self) -> None:
@@ -186,11 +212,12 @@ class PhaseMemory:
         self._inputs, self.pinned = inputs, pinned
         if peak is None or not self._can_explain:
             return None
-        return self._explain(peak, has_returned=False)
+        return self._averages.set_apart(self._explain(peak, has_returned=False))
 
     def begin_pass(self, inputs: object, set_aside: object) -> None:
         """Begin to count as activations any rise from the latest boundary that the census does not explain."""
         self._inputs = inputs
+        self.pass_peak = 0
         if set_aside:
             self._inputs = list(tensors_in([inputs, set_aside]))  # a pipeline takes the tensors out of their batches
         self.pinned = find_pinned(self._inputs, self._recorder.device)
@@ -223,6 +250,7 @@ class PhaseMemory:
         live = self._latest[0]
         if self._at_rest is None or abs(live - self._at_rest) > max(live * _NOISE_SHARE, _NOISE_BYTES):
             self._recount_at_rest()
+        self.look_for_averages()
         return self.take_step_peaks(), self.live, self._new_state
 
     def _recount_at_rest(self) -> None:

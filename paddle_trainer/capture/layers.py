@@ -169,6 +169,30 @@ class _BackwardStretch(NamedTuple):
     level: MeterSpan
 
 
+class _HighestMoment:
+    """Remembers what each layer held when the tensors were at their highest."""
+
+    def __init__(self, meter: Meter, accounts: list[LayerAccount]) -> None:
+        self._meter = meter
+        self._accounts = accounts
+        self._level = meter.open()
+        self._peak = 0
+        self._held: dict[LayerAccount, tuple[int, int]] = {}
+
+    def check(self, running: LayerAccount) -> None:
+        """Call it once `running` has been charged. What has come and gone since the last call was its own."""
+        end, peak = self._meter.restart(self._level)
+        if peak > self._peak:
+            self._peak = peak
+            self._held = {account: (account.activations, account.uncredited) for account in self._accounts}
+            self._held[running] = running.activations + peak - end, running.uncredited
+
+    def go_back(self) -> None:
+        self._meter.close(self._level)
+        for account, (activations, uncredited) in self._held.items():
+            account.activations, account.uncredited = activations, uncredited
+
+
 class LayerProfile:
     """Follows every call of a layer from its creation until `close`. Nothing is put on the model, which may be copied.
 
@@ -188,8 +212,12 @@ class LayerProfile:
         pinned: PinnedBatch,
         *,
         in_stages: bool,
+        predicts: bool = False,
     ) -> None:
-        """`wrapper` is the model as the trainer calls it. With `in_stages`, nothing is measured until `resume_*`."""
+        """`wrapper` is the model as the trainer calls it. With `in_stages`, nothing is measured until `resume_*`.
+
+        A pass that `predicts` has no backward, and keeps little to its end. It is described at its highest moment.
+        """
         self.can_be_differentiated = False
         self._earlier_offloads = recorder.offloads
         self._model = model
@@ -210,6 +238,7 @@ class LayerProfile:
         self._root = self._accounts[id(model)]
         self._running = [self._root]
         self._live = self._count_live()
+        self._highest = _HighestMoment(meter, list(self._accounts.values())) if predicts else None
         self._lines = LineProfile(meter, recorder.device, self._count_live, lambda: self._running[-1].name)
         self._since = self._now()
         self._is_closed = False
@@ -223,6 +252,14 @@ class LayerProfile:
     def has_met_offloading(self) -> bool:
         """Then the counter has fallen for tensors that are still alive, and layers would be charged too little."""
         return self._recorder.offloads > self._earlier_offloads
+
+    @property
+    def has_figures(self) -> bool:
+        if self.has_met_offloading:
+            return False
+        if self._highest:
+            return any(account.calls for account in self._accounts.values())
+        return self.can_be_differentiated
 
     def _follow_calls(self) -> None:
         self._subscriptions.enter_context(LAYER_CALL.subscribed(self.call, always=True))
@@ -311,8 +348,13 @@ class LayerProfile:
             self._wait()
             account, now = self._running[-1], self._now()
             account.time += now - self._since
-            account.activations += self._change()
+            self._charge_bytes()
             self._since = now
+
+    def _charge_bytes(self) -> None:
+        self._running[-1].activations += self._change()
+        if self._highest:
+            self._highest.check(self._running[-1])
 
     def _change(self) -> int:
         before, self._live = self._live, self._count_live()
@@ -335,7 +377,7 @@ class LayerProfile:
 
     def _before_release(self) -> None:
         if self._in_forward:
-            self._running[-1].activations += self._change()
+            self._charge_bytes()
 
     def _after_release(self, maker: LayerAccount, size: int) -> None:
         if self._in_forward:
@@ -389,7 +431,7 @@ class LayerProfile:
     def _begin_stretch(self, account: LayerAccount) -> None:
         self._end_stretch()
         # A kept graph may fire a tensor's hook after `close`. And without a reset, a stretch's peak is unknown.
-        if not self._is_closed and self._recorder.tensor_quality == EXACT:
+        if not (self._is_closed or self._highest) and self._recorder.tensor_quality == EXACT:
             self._stretch = _BackwardStretch(account, self._meter.open())
 
     def _end_stretch(self) -> None:
@@ -399,9 +441,14 @@ class LayerProfile:
             stretch.account.backward_peak = max(stretch.account.backward_peak or 0, stretch.level.peak)
 
     def close(self) -> None:
-        self._in_forward, self._is_closed = False, True
+        """If forward has raised, the layers keep what they hold now. This does not wait for the device."""
+        was_in_forward, self._in_forward, self._is_closed = self._in_forward, False, True
         self._subscriptions.close()
         self._stack_room.close()
+        if was_in_forward:
+            self._charge_bytes()
+        if self._highest:
+            self._highest.go_back()
         self._lines.close()
         self._end_stretch()
         self._claimed.close()
@@ -412,7 +459,7 @@ class LayerProfile:
         if self._lines.obstacle:
             return Note(topic="lines", message=f"Lines are not measured {self._lines.obstacle}.")
         in_backward = max(account.backward_peak or 0 for account in self._root.tree())
-        at_peak = 0 < in_backward < self._lines.peak
+        at_peak = self._highest is not None or 0 < in_backward < self._lines.peak
         return records.Lines(step=step, at_peak=at_peak, lines=self._lines.lines(at_peak=at_peak))
 
     def records(self, step: int, shape: Shape | None) -> list[records.Layer]:

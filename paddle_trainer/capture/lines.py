@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import CO_OPTIMIZED, currentframe
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from paddle_trainer.authorship import PLUMBING_AUTHORS, author_of_frame
 from paddle_trainer.capture.census import allocation_of
 from paddle_trainer.capture.meter import Meter, MeterSpan
-from paddle_trainer.capture.source import Sources
+from paddle_trainer.capture.source import code_of_lines
 from paddle_trainer.capture.variables import drop_copied_locals, reads_own_locals, variables_of
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.tensors import MemoryRange, ReleaseWatch
@@ -191,18 +191,21 @@ class LineProfile:
     def lines(self, *, at_peak: bool) -> list[Line]:
         """List the lines that held memory at the highest moment, or else at the end. The largest come first."""
         held = _without_debts(self._held_at_peak if at_peak else self._held)
-        sources = Sources()
+        largest = [(line, size) for line, size in held.most_common(_MOST_LINES) if size > 0]
+        numbers: defaultdict[str, set[int]] = defaultdict(set)  # by file
+        for line, _ in largest:
+            numbers[line.code.co_filename].add(line.number)
+        texts = {file: code_of_lines(file, of_file) for file, of_file in numbers.items()}
         return [
             Line(
                 file=code.co_filename,
                 line=number,
                 function=code.co_name,
-                text=sources.line(code.co_filename, number),
+                text=texts[code.co_filename][number],
                 layer=layer,
                 bytes=size,
             )
-            for (code, number, layer), size in held.most_common(_MOST_LINES)
-            if size > 0
+            for (code, number, layer), size in largest
         ]
 
 

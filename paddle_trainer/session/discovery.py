@@ -127,6 +127,9 @@ class FoundProgram:
                 trained.append(root)
         return trained
 
+    def all_models(self) -> list[PaddleLayer]:
+        return self._roots.all()
+
     def is_the_only_one_trained(self, layer: PaddleLayer) -> bool:
         trained = self.trained_models()
         return len(trained) == 1 and any(part is layer for part in tree(trained[0]))

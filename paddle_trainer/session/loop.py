@@ -3,10 +3,12 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import paddle
 
 from paddle_trainer.capture.census import Tally
+from paddle_trainer.capture.fields import Fields, fields_of_call
 from paddle_trainer.compat import errors
 from paddle_trainer.compat.device import Device, working_on
 from paddle_trainer.compat.loaders import LoaderSettings, data_set_of, settings_of
@@ -28,6 +30,13 @@ def _needs_post_mortem(error: BaseException) -> bool:
 
 def _is_paddles(optimizer: object) -> bool:
     return isinstance(optimizer, paddle.optimizer.Optimizer)
+
+
+def _fields(layer: PaddleLayer | None, inputs: Any, batch: object) -> Fields:
+    """`inputs` are a call's positional arguments followed by the dict of its keywords, or else that dict alone."""
+    if isinstance(inputs, tuple):
+        return fields_of_call(layer, inputs[:-1], inputs[-1], batch)
+    return fields_of_call(layer, (), inputs, batch)
 
 
 class _Uses:
@@ -278,7 +287,7 @@ class Loop:
             self._note(to_static=True)
         self._has_called_a_model = True
         if not self._uses.is_training(layer):
-            self._begin_prediction(inputs)
+            self._begin_prediction(layer, inputs)
             return True
         if self.session.stage in _EVALUATING:
             self._uses.since_backward.clear()
@@ -287,29 +296,34 @@ class Loop:
             if self._turns.taken and not self.updates:
                 self._end_step_without_waiting()
         if not self.session.in_pass:
-            self._begin_pass("forward", id(layer), inputs)
+            self._begin_pass("forward", layer, inputs)
         return True
 
-    def _begin_pass(self, phase: str, called: int | None, inputs: object) -> None:
+    def _begin_pass(self, phase: str, layer: PaddleLayer | None, inputs: object) -> None:
+        """A pass that begins in "forward" is a call of `layer`. Any other shows only as its backward begins."""
         session = self.session
+        called = id(layer) if phase == "forward" else None
         self._train()
         step = self._step_in_progress()
         if session.step != step:
             session.enter(session.phase, step)
         self._first_called = self._first_called or called
         batches = self._take_batches(for_training=True)
+        fields: Fields = {}
+        if called is not None:
+            fields = _fields(layer, inputs, batches[-1] if batches else None)
         # Without a loader, a further pass is a new batch if it begins as the first did, and no optimizer has stepped.
         self._is_fed |= bool(batches)
         is_new = not (self._is_fed or self._turns.taken) and called is not None and called == self._first_called
         if is_new:
             batches = [inputs]
         for batch in batches:
-            session.take_batch(batch)
+            session.take_batch(batch, fields)
         batch = session.batch
-        session.begin_pass(phase, inputs if batch is None else batch, set_aside=batches[:-1])
+        session.begin_pass(phase, inputs if batch is None else batch, model=called, set_aside=batches[:-1])
         self._continue_activations(from_earlier_passes=not batches)
 
-    def _begin_prediction(self, inputs: object) -> None:
+    def _begin_prediction(self, layer: PaddleLayer | None, inputs: object) -> None:
         if self._prediction_failed:  # the program has caught that, and a new stage says so
             self._end_evaluation()
         self._evaluate()
@@ -317,10 +331,11 @@ class Loop:
             self._note(evaluates_with_gradients=True)
         batches = self._take_batches(for_training=False)
         self._is_prediction_fed = bool(batches)
+        fields = _fields(layer, inputs, batches[-1] if batches else None)
         if batches:
-            self.session.take_batch(batches[-1])
+            self.session.take_batch(batches[-1], fields)
         self.session.sample_workers(now=False)
-        self.session.begin_prediction(batches[-1] if batches else inputs)
+        self.session.begin_prediction(batches[-1] if batches else inputs, id(layer), fields)
         self._continue_activations(from_earlier_passes=False)
 
     def _take_batches(self, *, for_training: bool) -> list[object]:

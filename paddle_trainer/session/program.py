@@ -13,6 +13,7 @@ import psutil
 from msgspec.structs import replace
 
 from paddle_trainer import __version__
+from paddle_trainer.capture.averages import ModelOwner
 from paddle_trainer.capture.census import Census
 from paddle_trainer.capture.layers import MeasuredProgram
 from paddle_trainer.capture.recorder import Recorder
@@ -26,7 +27,7 @@ from paddle_trainer.trace.records import FORMAT, SAMPLED, UNAVAILABLE, VERSION, 
 _RANDOM_BITS = 24
 
 
-class Program(MeasuredProgram, Protocol):
+class Program(MeasuredProgram, ModelOwner, Protocol):
     @property
     def has_trainer(self) -> bool: ...
     @property

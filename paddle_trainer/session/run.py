@@ -6,10 +6,12 @@ import time
 from msgspec.structs import replace
 
 from paddle_trainer import ledger
+from paddle_trainer.capture.averages import MovingAverages
 from paddle_trainer.capture.breakdown import PhaseMemory, Where
 from paddle_trainer.capture.layers import LayerStep
 from paddle_trainer.capture.process import ProcessWatch
 from paddle_trainer.capture.recorder import get_recorder
+from paddle_trainer.capture.shared_memory import describe_shared_memory, watch_workers_batches
 from paddle_trainer.capture.tokens import find_long_row
 from paddle_trainer.compat import errors
 from paddle_trainer.compat.failed_pass import share_done
@@ -17,7 +19,9 @@ from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.session.advisor import Advisor
 from paddle_trainer.session.ending import ending
+from paddle_trainer.session.inputs import InputWatch
 from paddle_trainer.session.leaks import LeakSearch, largest_holders
+from paddle_trainer.session.peak_passes import PeakPasses
 from paddle_trainer.session.program import Program, describe_run
 from paddle_trainer.session.stalls import StallWatch
 from paddle_trainer.trace.frames import frames_of_traceback
@@ -45,7 +49,13 @@ class TracedRun:
         ledger.note_trace(self.writer.path)
         ending.follow(self.writer, is_setting_up=is_setting_up)
         self.advisor = Advisor(self.header, LeakSearch(self.add))
-        self.memory = PhaseMemory(self.recorder, program.take_census, self.add, has_trainer=program.has_trainer)
+        averages = MovingAverages(program, self.recorder.device)
+        self.memory = PhaseMemory(
+            self.recorder, program.take_census, averages, self.add, has_trainer=program.has_trainer
+        )
+        self.inputs = InputWatch(self.add)
+        self.peak_passes = PeakPasses(program, self.recorder, self.add, self.header.limits)
+        harmless(watch_workers_batches)()
         self._ballast = mmap.mmap(-1, _BALLAST)  # never touched, so it takes only address space
         self.origin = time.perf_counter_ns()
 
@@ -107,8 +117,13 @@ class TracedRun:
                 holders=largest_holders(error, on_device=on_device, pass_bytes=pass_bytes) or [],
                 long_row=self._long_row(),
                 share_done=share_done(error, self.program.model) if where.phase == "forward" else None,
+                unusual=self.inputs.in_failed_pass(),
             )
+        if signal == "SIGBUS":
+            failure = replace(failure, shared_memory=describe_shared_memory())
         self.add(failure)
+        if cause == "out_of_memory":
+            self.peak_passes.write_after_oom()
 
     @harmless
     def _long_row(self) -> LongRow | None:

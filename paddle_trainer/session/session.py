@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from time import perf_counter_ns
 
 from paddle_trainer.analysis.digest import Digest
+from paddle_trainer.capture.fields import Fields, fields_of_batch
 from paddle_trainer.capture.layers import LayerProfile
 from paddle_trainer.capture.recorder import CounterSpan, get_recorder
 from paddle_trainer.capture.timers import SLOTS
@@ -15,6 +16,7 @@ from paddle_trainer.log import harmless, report_fault
 from paddle_trainer.protocols import Shape
 from paddle_trainer.runtime.signals import relay_handlers
 from paddle_trainer.session.ending import error_behind
+from paddle_trainer.session.inputs import KindOfPass
 from paddle_trainer.session.program import Program
 from paddle_trainer.session.run import TracedRun
 from paddle_trainer.session.steps import StepCounter
@@ -38,6 +40,7 @@ class Session:
         self.step = 0  # in progress or, between steps, the last finished
         self.callback: str | None = None  # in the phase of that name
         self.shape: Shape | None = None
+        self.fields: Fields = {}  # of the batch
         self.in_pass = False
         self.passes = 0  # begun in this step, counting no further than 2
         self.backwards = 0  # ended in this pass, where it has several
@@ -57,8 +60,10 @@ class Session:
 
     @property
     def profile(self) -> LayerProfile | None:
-        """The measurement of layers, if this is the pass that gets it."""
-        return self.run.layers.profile if self.run else None
+        """The measurement of layers, if this is a pass that gets one."""
+        if self.run is None:
+            return None
+        return self.run.layers.profile or self.run.peak_passes.profile
 
     @property
     def digest(self) -> Digest | None:
@@ -85,8 +90,9 @@ class Session:
                 for clock in self._steps.clocks:
                     clock.mark(SLOTS[phase])
             if run:
-                if run.layers.profile:
-                    run.layers.profile.end_forward()
+                profile = run.layers.profile or run.peak_passes.profile
+                if profile:
+                    profile.end_forward()
                 run.memory.close_phase(self)
         except Exception as error:
             report_fault(error, "Session.enter")
@@ -100,6 +106,7 @@ class Session:
         if run:
             if phase == "data" or stage:
                 run.memory.batch = self.shape = None  # we hold a batch no longer than the loop does
+                self.fields = {}
             self._write_position(run)
 
     enter = harmless(_move)  # begins a phase of the open stage
@@ -186,17 +193,26 @@ class Session:
         self.take_batch(batch)
 
     @harmless
-    def take_batch(self, batch: object) -> None:
-        """Count this batch's tensors as the inputs until the next is loaded and, in training, its tokens."""
+    def take_batch(self, batch: object, fields: Fields | None = None) -> None:
+        """Count this batch's tensors as the inputs until the next is loaded and, in training, its tokens.
+
+        Its `fields` are named by their keys, unless they are given.
+        """
         if self.run:
             self.run.memory.batch = batch
             self.shape = batch_shape(batch)
+            self.fields = fields_of_batch(batch) if fields is None else fields
         if self._steps and self._steps.clocks:
             self._steps.count_batch(batch, self.shape)
 
     @harmless
-    def begin_pass(self, phase: str, inputs: object, *, set_aside: object = None, in_stages: bool = False) -> None:
-        """Begin forward. `set_aside` are earlier batches that it runs too. `in_stages` is for a pipeline's schedule."""
+    def begin_pass(
+        self, phase: str, inputs: object, *, model: int | None = None, set_aside: object = None, in_stages: bool = False
+    ) -> None:
+        """Begin forward, in the `model` with that identity if there are several.
+
+        `set_aside` are earlier batches that it runs too. `in_stages` is for a pipeline's schedule.
+        """
         if self._progress:
             finished, begun = self._progress
             self._progress = finished, begun + 1
@@ -208,6 +224,22 @@ class Session:
             self._steps.count_pass(self.shape, in_stages)
         if self.run and self.run.layers.due is not None:
             self.run.layers.begin_if_due(self.step, self.run.memory.pinned, in_stages=in_stages)
+        self._judge_fields(model, self.fields)
+        if self._steps and self.run and self.run.peak_passes.profile:
+            self._steps.is_measured = True
+
+    def _judge_fields(self, model: int | None, fields: Fields) -> None:
+        """Note an unusual field before its pass can fail, and measure the layers if the pass may be the peak's."""
+        run = self.run
+        if run:
+            kind = KindOfPass(self.stage, model)
+            run.inputs.begin_pass(kind, fields)
+            is_unusual = run.inputs.running is not None
+            run.peak_passes.begin(self, kind, fields, run.layers, run.memory.pinned, is_unusual=is_unusual)
+
+    def _conclude_pass(self, run: TracedRun) -> None:
+        run.inputs.end_pass(run.memory.pass_peak)
+        run.peak_passes.end(run.memory.pass_peak)
 
     def _take_inputs(self, inputs: object, set_aside: object = None) -> None:
         self.in_pass = True
@@ -246,6 +278,7 @@ class Session:
         self._count_backward()
         if self.run:
             self.run.layers.finish(self.step, self.shape)
+            self.run.peak_passes.stop()
             self.enter(self.phase)
             self.run.layers.begin_if_due(self.step)
 
@@ -264,29 +297,44 @@ class Session:
             run.memory.end_pass(run.program.wrapper if self._progress else None)
             if run.layers.profile:
                 run.layers.finish(self.step, self.shape)
+            if run.peak_passes.profile:
+                run.peak_passes.stop()
         self._move("other")
+        if run:
+            self._conclude_pass(run)
 
     @harmless
-    def begin_prediction(self, inputs: object) -> None:
+    def begin_prediction(self, inputs: object, model: int | None = None, fields: Fields | None = None) -> None:
+        """Begin a pass with no backward. Its `fields` are the batch's, unless they are given."""
         self._move("forward")
         self._take_inputs(inputs)
+        self._judge_fields(model, self.fields if fields is None else fields)
 
     @harmless
     def end_prediction(self) -> None:
         self._move("other")  # still in the pass, so that its outputs count as activations
         self.in_pass = False
-        if self.run:
-            self.run.memory.end_pass()
+        run = self.run
+        if run:
+            run.memory.end_pass()
+            if run.peak_passes.profile:
+                run.peak_passes.stop()
+            self._conclude_pass(run)
 
     def abandon_pass(self) -> None:
         """End a pass that has raised. The phase stays as it is, for the post-mortem."""
         self.in_pass = False
+        self._stop_measuring()
+
+    def _stop_measuring(self) -> None:
         if self.run:
             self.run.layers.abandon()
+            self.run.peak_passes.stop()
 
     @harmless
     def retry_pass(self) -> None:
         """Explain a failed pass's peak while the error holds its activations. Later they would pass for temporaries."""
+        self._stop_measuring()
         if self.run:
             self.run.memory.explain_failed_phase(self)
 
@@ -317,6 +365,7 @@ class Session:
             if last is not None:
                 run.add(Schedule(first_step=finished + 1, last_step=last))
             run.memory.take_step_peaks()
+            run.memory.look_for_averages()
             run.process.begin_steps()
             run.layers.schedule(finished, last)
         self.restart_step()
@@ -428,6 +477,8 @@ class Session:
             return
         try:
             self.abandon_pass()  # in case it raised
+            run.peak_passes.end_stage()
+            run.inputs.end_stage(self.stage)
             self._move("other", stage=next_stage)
         finally:
             if is_last:
@@ -460,6 +511,7 @@ class Session:
         error = error_behind(raised)
         if self.run and error is not None and id(error) != self._failure:
             self._failure = id(error)
+            self._stop_measuring()
             self.run.record_failure(error, self, is_resumed=self._is_resumed)
 
     def discard_run(self, *, keeps_folder: bool = False) -> None:

@@ -21,7 +21,7 @@ class StepCounter:
 
     def __init__(self, program: Program, run: TracedRun | None) -> None:
         device, stage = current_device(), program.pipeline_stage
-        self.is_merged = False
+        self.is_merged = self.is_measured = False
         self._run = run
         self._is_logged = program.has_trainer
         self._timer = open_timer(device, in_pipeline=stage is not None)
@@ -98,10 +98,11 @@ class StepCounter:
             log=log,
             retries=retries,
             merged=self.is_merged,
+            measured=self.is_measured,
         )
         self._shape = None
         self._samples = 0
-        self.is_merged = False
+        self.is_merged = self.is_measured = False
         if run:
             run.add(step)
             run.process.after_step(number)

@@ -75,6 +75,12 @@ class TrainerProgram:
     def pad_id(self) -> int | None:
         return unambiguous_pad_id(self._trainer.tokenizer, getattr(self._trainer.data_collator, "tokenizer", None))
 
+    def trained_models(self) -> list[PaddleLayer]:
+        return [self.model]
+
+    def all_models(self) -> list[PaddleLayer]:
+        return [self.model, *held_models(self._trainer)]
+
     def take_census(self, device: Device) -> Census:
         return take_census(self.model, self._trainer.optimizer, device, held_models(self._trainer))
 

@@ -2,14 +2,13 @@
 
 import functools
 import gc
-import linecache
 import random
 import string
 import sys
 
 import pytest
 
-from paddle_trainer.capture.source import Sources
+from paddle_trainer.capture.source import code_of_lines
 from paddle_trainer.trace.code_names import CodeNames
 from paddle_trainer.trace.privacy import redacted, redacted_on_reading
 from paddle_trainer.trace.records import VERSION, Holder, Holders, Line, Lines, Step
@@ -99,8 +98,10 @@ def shown(tmp_path, source):
     """Each line, the last first, as it comes out of a trace."""
     path = tmp_path / "job.py"
     path.write_text(source, encoding="utf-8")
-    sources, numbers = Sources(), range(len(linecache.getlines(str(path))), 0, -1)
-    lines = [Line(file="", line=n, function="", text=sources.line(str(path), n), layer="", bytes=1) for n in numbers]
+    numbers = range(len(source.splitlines()), 0, -1)
+    lines = [
+        Line(file="", line=n, function="", text=code_of_lines(str(path), {n})[n], layer="", bytes=1) for n in numbers
+    ]
     (record,) = redacted_on_reading([redacted(Lines(step=1, at_peak=False, lines=lines))], VERSION)
     return [line.text for line in reversed(record.lines)]
 
@@ -129,4 +130,4 @@ def test_a_literal_inside_an_f_string_is_lost_too(tmp_path):
 
 def test_a_line_of_a_file_that_has_gone_or_shrunk_is_empty(tmp_path):
     (tmp_path / "short.py").write_text("x = 1\n")
-    assert [Sources().line(str(tmp_path / name), 2) for name in ("short.py", "gone.py")] == ["", ""]
+    assert [code_of_lines(str(tmp_path / name), {2}) for name in ("short.py", "gone.py")] == [{2: ""}] * 2

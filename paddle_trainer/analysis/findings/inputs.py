@@ -4,8 +4,11 @@ from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.findings.diagnosis import Advice, EvidenceByName
 from paddle_trainer.analysis.usual_shapes import times_the_usual
 from paddle_trainer.analysis.wording import Message
+from paddle_trainer.analysis.wording.toolkits import toolkit_in_charge
 from paddle_trainer.trace.records import UnusualField
 
+_SAID_BETTER_BY_A_LIMIT = ("shorten_rows", "smaller_inputs", "smaller_model")
+_NEARLY = 0.9  # the peak may come just after the pass, as the next batch arrives beside its outputs
 _ROUNDED_FROM = 30  # times the usual, which is itself only a typical size
 
 
@@ -38,10 +41,13 @@ def with_input_advice(digest: Digest, field: UnusualField | None, advice: list[A
     """Put the limit first, as no other remedy is sure to make up for so much. A Trainer's levers do for long texts."""
     if field is None:
         return advice
-    advice = [each for each in advice if each.kind not in ("shorten_rows", "smaller_inputs", "smaller_model")]
-    if digest.header.has_trainer and digest.steps.tokens:
-        return [*advice, input_advice(field)]
-    return [input_advice(field), *advice]
+    if toolkit_in_charge(digest.header.software) and advice and "eval_size" in advice[0].settings:
+        return [advice[0], input_advice(field), *advice[1:]]  # it is such a limit, by the toolkit's own key
+    if not (digest.header.has_trainer and digest.steps.tokens):
+        return [input_advice(field), *(each for each in advice if each.kind not in _SAID_BETTER_BY_A_LIMIT)]
+    if any(each.kind == "shorten_rows" for each in advice):
+        return advice
+    return [*advice, input_advice(field)]
 
 
 def input_at_peak(digest: Digest) -> UnusualField | None:
@@ -50,6 +56,11 @@ def input_at_peak(digest: Digest) -> UnusualField | None:
     if peak is None or peak.stage not in digest.inputs:
         return None
     inputs = digest.inputs[peak.stage]
-    if inputs.peak < peak.bytes:  # it has been outdone since
+    if inputs.peak < _NEARLY * peak.bytes:
         return None
     return inputs.at_peak
+
+
+def input_when_killed(digest: Digest, stage: str) -> UnusualField | None:
+    inputs = digest.inputs.get(stage)
+    return inputs.running if inputs else None

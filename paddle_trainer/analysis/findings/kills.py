@@ -1,5 +1,6 @@
 """The post-mortem of a process, or a loader worker, that died without an exception."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,17 +8,21 @@ from typing import NamedTuple
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Headroom, RankSummary
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.inputs import input_evidence, input_sentence, input_when_killed, with_input_advice
 from paddle_trainer.analysis.findings.pressure import relieve_host
 from paddle_trainer.analysis.headroom import headroom_under, tightest
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.phrases import line_phrase, place_phrase, room_phrase
 from paddle_trainer.host.processes import oom_kills_since_start
 from paddle_trainer.trace.frames import users_line
+from paddle_trainer.trace.records import SharedMemory
+from paddle_trainer.units import GIB, MIB
 
 _FIRST_VERSION_WITH_SIGNALS = (1, 2)
 _SILENT_DEATHS = {"win32": "killed.on_windows", "darwin": "killed.by_signal"}  # Linux notes all other signals
 _ALLOCATIONS_FAIL_AT = ("rlimit_as", "rlimit_data", "commit", "job_object")  # at other limits, they swap or kill
 _ADVICE_FOR_SIGNALS = {"SIGHUP": Advice("keep_terminal"), "SIGXCPU": Advice("more_cpu_time")}
+_ROOM_FOR_BATCHES = 2  # times those in flight: later ones may be larger, and evaluation has a loader of its own
 _ADVICE_FOR_WORKERS = {"SIGSEGV": Advice("numpy_batches"), "SIGBUS": Advice("shared_memory")}
 
 
@@ -35,6 +40,9 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     """Say how and where it died, and whether memory is to blame."""
     room = _last_room(digest)
     place = place_phrase(rank.last.stage, rank.last.step, rank.last.phase)
+    if digest.failure and digest.failure.shared_memory:
+        yield _bus_error(digest, digest.failure.shared_memory, place)
+        return
     if digest.failure and digest.failure.cause == "worker_died":
         death = _death_of_worker(digest, digest.failure.signal, place, room)
     elif rank.status == "killed":
@@ -42,14 +50,48 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     else:
         return
     advice = death.advice
+    unusual = input_when_killed(digest, rank.last.stage) if rank.status == "killed" else None
     if death.lack_of_memory:
-        advice = relieve_host(digest, rank)
+        advice = with_input_advice(digest, unusual, relieve_host(digest, rank))
     verdict = death.lack_of_memory or Message(death.otherwise)
-    sentences = [*death.sentences, *_last_memory(digest, room), verdict]
-    evidence: EvidenceByName = {"signal": death.signal}
+    sentences = [*death.sentences, input_sentence(unusual), *_last_memory(digest, room), verdict]
+    evidence: EvidenceByName = {"signal": death.signal, **input_evidence(unusual)}
     if room:
         evidence = {"rss_bytes": room.own_bytes, "limit_bytes": room.limit_bytes, **evidence}
     yield Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+
+
+def _bus_error(digest: Digest, shared: SharedMemory, place: Message) -> Diagnosis:
+    """Set /dev/shm against the batches in flight. A worker that writes past its end dies of SIGBUS."""
+    sentences = [
+        Message("killed.worker_of_signal", signal="SIGBUS", place=place),
+        Message("shared_memory", size=shared.bytes, free=shared.free),
+    ]
+    advice = [Advice("no_workers", {"dataloader_num_workers": 0})]
+    evidence: dict[str, int | str] = {"signal": "SIGBUS", "shm_bytes": shared.bytes, "shm_free_bytes": shared.free}
+    if shared.batch_bytes is None:
+        advice.insert(0, Advice("shared_memory"))
+        return Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+    batches = shared.batches * shared.ranks
+    needed = batches * shared.batch_bytes
+    sentences.append(Message("shared_memory.needed", count=batches, batch=shared.batch_bytes, needed=needed))
+    evidence |= {"batch_bytes": shared.batch_bytes, "batches_in_flight": batches, "shm_needed_bytes": needed}
+    if _ROOM_FOR_BATCHES * needed <= shared.free:
+        sentences.append(Message("shared_memory.enough"))
+    else:
+        size = _round_size(shared.bytes - shared.free + _ROOM_FOR_BATCHES * needed)
+        evidence["shm_advised_bytes"] = size
+        flag = f"{size // GIB}g" if size >= GIB else f"{size // MIB}m"
+        advice.insert(0, Advice("shared_memory.size", figures={"size": flag}))
+    return Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+
+
+def _round_size(least: int) -> int:
+    """Round up to a power of two in MiB, or to whole GiB."""
+    size = max(least, MIB)
+    if size > GIB:
+        return GIB * math.ceil(size / GIB)
+    return 1 << (size - 1).bit_length()
 
 
 def _death_of_worker(digest: Digest, signal: str | None, place: Message, room: Headroom | None) -> _Death:

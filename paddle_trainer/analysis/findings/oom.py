@@ -13,6 +13,7 @@ from paddle_trainer.analysis.findings import remedies
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
 from paddle_trainer.analysis.findings.growth import memory_growth
 from paddle_trainer.analysis.findings.holders import Culprit, holder_phrase, is_possible
+from paddle_trainer.analysis.findings.inputs import input_evidence, input_sentence, with_input_advice
 from paddle_trainer.analysis.findings.step_memory import traced_workload
 from paddle_trainer.analysis.headroom import tightest
 from paddle_trainer.analysis.wording import Message
@@ -44,18 +45,18 @@ def out_of_memory(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     holders = _largest_holders(digest, failure)
     growth = next(memory_growth(digest, rank), None)
 
-    sentences = [_what_happened(digest, failure, line)]
+    sentences = [_what_happened(digest, failure, line), input_sentence(failure.unusual)]
     if logits:
         sentences.append(Message("logits", shape=failure.shape, words=digest.header.model.words, size=logits))
     sentences += _what_was_unusual(digest, failure)
     sentences += _what_was_in_use(failure, limit)
     if holders:
         sentences.append(Message("oom.holders", holders=list(map(holder_phrase, holders[:_MOST_HOLDERS_IN_WORDS]))))
-    if growth:
+    if growth and not failure.unusual:
         sentences.append(Message("oom.growing"))
         advice = growth.advice
     else:
-        advice = _ways_to_finish(digest, rank, failure, limit)
+        advice = with_input_advice(digest, failure.unusual, _ways_to_finish(digest, rank, failure, limit))
 
     is_on_device = failure.on_device and digest.header.device != "cpu"
     evidence: EvidenceByName = {
@@ -69,6 +70,7 @@ def out_of_memory(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
         "line": f"{line.file}:{line.line}" if line else None,
         "callback": failure.callback,
         "holders": [culprit.evidence() for culprit in holders] or None,
+        **input_evidence(failure.unusual),
     }
     yield Diagnosis("out_of_memory", "error", sentences, advice, evidence)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from paddle_trainer.analysis.digest import Digest, expected_bytes
 from paddle_trainer.analysis.figures import BATCH_PARTS, DEVICE, Headroom, RankSummary, Severity, largest_part
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.inputs import input_at_peak, input_evidence, input_sentence, with_input_advice
 from paddle_trainer.analysis.findings.remedies import next_settings, shrink_peak
 from paddle_trainer.analysis.findings.step_memory import traced_step_memory, traced_workload
 from paddle_trainer.analysis.headroom import ceiling, headroom_under, tightest
@@ -29,14 +30,16 @@ def dominant_part(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
         return
     part = largest_part(peak.parts)
     size = getattr(peak.parts, part)
-    sentences = [Message("dominant_part", part=part, size=size, share=size / peak.bytes)]
+    unusual = input_at_peak(digest)
+    sentences = [Message("dominant_part", part=part, size=size, share=size / peak.bytes), input_sentence(unusual)]
     logits = None
     if part in BATCH_PARTS and peak.stage == "train" and not digest.lever_value("loss_chunk_size"):
         logits = _dominant_logits(digest, peak)
     if logits:
         sentences.append(Message("logits", shape=peak.shape, words=digest.header.model.words, size=logits))
-    evidence: EvidenceByName = {"part": part, "bytes": size, "logits_bytes": logits}
-    yield Diagnosis("dominant_part", "info", sentences, shrink_peak(digest, rank), evidence)
+    evidence: EvidenceByName = {"part": part, "bytes": size, "logits_bytes": logits, **input_evidence(unusual)}
+    advice = with_input_advice(digest, unusual, shrink_peak(digest, rank))
+    yield Diagnosis("dominant_part", "info", sentences, advice, evidence)
 
 
 def _dominant_logits(digest: Digest, peak: Peak) -> int | None:
@@ -60,7 +63,8 @@ def near_limit(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
         if room and room.is_tight:
             recovers = digest.argument("auto_micro_batch") and digest.layout.recovers_from_oom
             is_intended = recovers or "memory_budget" in digest.header.arguments
-            yield _little_room("device", room, "info" if is_intended else "warning", shrink_peak(digest, rank))
+            advice = with_input_advice(digest, input_at_peak(digest), shrink_peak(digest, rank))
+            yield _little_room("device", room, "info" if is_intended else "warning", advice)
     host = next((room for room in rank.headroom if room.kind != DEVICE and room.is_tight), None)
     if host:
         yield _little_room("host", host, "warning", relieve_host(digest, rank))

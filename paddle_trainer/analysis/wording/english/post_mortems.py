@@ -22,6 +22,9 @@ SENTENCES: dict[str, Template] = {
     "oom.growing": "Memory had been growing, so a smaller batch would only put this off.",
     "killed.worker": "A loader worker died {place}.",
     "killed.worker_of_signal": "A loader worker died of {signal} {place}.",
+    "shared_memory": "Shared memory (/dev/shm) has {size:bytes}, of which {free:bytes} is free.",
+    "shared_memory.needed": "The {count:,} batches in flight, of {batch:bytes} each, need {needed:bytes}.",
+    "shared_memory.enough": "That fits, so the data set's own code is the likelier cause, as with a mapped file.",
     "killed.crash": "The process crashed in native code ({crash}) {place}{line}.",
     "killed.signal": "The process was stopped by {signal} {place}.",
     "killed.silently": "The process died {place}, with no exception.",
@@ -60,4 +63,7 @@ ADVICE: dict[str, Template] = {
         "To go on, pass the path of {checkpoint}, in the job's output folder, to train() as resume_from_checkpoint."
     ),
     "shared_memory": "Workers pass batches through /dev/shm, which may be full: enlarge it.",
+    "shared_memory.size": (
+        "Start the container with --shm-size={size}, or run `mount -o remount,size={size} /dev/shm` as root."
+    ),
 }
