@@ -84,7 +84,7 @@ class PhaseMemory:
         self._highest: defaultdict[str, int] = defaultdict(int)  # by stage, as are the next two
         self._written: defaultdict[str, int] = defaultdict(int)
         self._unwritten: dict[str, Peak] = {}
-        self._training_peak: Peak | None = None  # with its moving averages not yet set apart
+        self._peaks: dict[str, Peak] = {}  # with their moving averages not yet set apart
 
     @property
     def open_phase(self) -> MeterSpan | None:
@@ -146,8 +146,7 @@ class PhaseMemory:
             shape=where.shape,
             callback=where.callback,
         )
-        if stage == "train":
-            self._training_peak = peak
+        self._peaks[stage] = peak
         self._unwritten[stage] = self._with_averages(peak)
         if is_notable:
             self._write_peaks()
@@ -160,10 +159,10 @@ class PhaseMemory:
         live, census, _ = self._latest
         if self._level is None or not self._averages.look_if_due(live - census.gradients - census.optimizer):
             return
-        peak = self._training_peak and self._with_averages(self._training_peak)
-        if peak and peak.parts.ema:
-            self._unwritten["train"] = peak
-            self._write_peaks()
+        for peak in map(self._with_averages, self._peaks.values()):
+            if peak.parts.ema:
+                self._unwritten[peak.stage] = peak
+        self._write_peaks()
 
     def _write_peaks(self) -> None:
         while self._unwritten:

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,11 +82,11 @@ def find_weight_copies(models: list[PaddleLayer]) -> Iterator[WeightCopy]:
     def children(named: NamedObject) -> list[NamedObject]:
         if (_is_layer(named.value) and id(named.value) not in roots) or _holds_tensors(named.value):
             return []
-        return named_children(named)
+        return list(filter(_is_data, named_children(named)))
 
     variables = programs_variables(scopes_of(stack_from(inspect.currentframe()), may_have_programs_objects))
     walker = Walker(object_of=lambda named: named.value)
-    for named in walker.walk(variables, children, most_objects=_MOST_OBJECTS, max_depth=_MAX_DEPTH):
+    for named in walker.walk(filter(_is_data, variables), children, most_objects=_MOST_OBJECTS, max_depth=_MAX_DEPTH):
         tensors = _tensors_of(named.value)
         if not tensors or (
             not trained.isdisjoint(map(id, tensors)) and _is_layer(named.value)
@@ -96,6 +97,13 @@ def find_weight_copies(models: list[PaddleLayer]) -> Iterator[WeightCopy]:
         weights = next((weights for weights in weights_by_model if _covers(shapes, _shapes(weights))), None)
         if weights:
             yield WeightCopy(named.path, class_name(named.value), _is_layer(named.value), tensors, weights)
+
+
+def _is_data(named: NamedObject) -> bool:
+    """A toolkit's modules have thousands of classes and functions, which would use up the search."""
+    if type(named.value) is FunctionType:
+        return named.value.__closure__ is not None
+    return not issubclass(type(named.value), type)
 
 
 def _is_layer(value: object) -> bool:

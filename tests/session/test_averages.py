@@ -1,6 +1,8 @@
 """A moving average of the weights is a part of its own, and no other copy of them is."""
 
 import copy
+import sys
+import types
 
 import paddle
 import pytest
@@ -138,13 +140,15 @@ class ModelEMA:
 def take_one_step():
     from paddle_trainer import Tracer
 
+    toolkit = sys.modules["toolkit"] = types.ModuleType("toolkit")
+    vars(toolkit).update({f"Block{number}": type("Block", (), {}) for number in range(6000)}, __file__="toolkit.py")
     model = loops.Net(WIDTH)
     optimizer, _average = loops.adam(model), ModelEMA(model)
     with Tracer():
         loops.update(optimizer, model(paddle.ones([512, 3, 8, 8])).mean())
 
 
-def test_one_that_is_named_so_counts_before_it_has_moved(isolated, tmp_path, capsys):
+def test_one_that_is_named_so_counts_before_it_has_moved_among_a_toolkits_many_classes(isolated, tmp_path, capsys):
     isolated(take_one_step)
     assert summarize(tmp_path / "trace").breakdown.ema == WEIGHT_BYTES
     capsys.readouterr()
