@@ -3,12 +3,19 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from paddle_trainer.capture.census import Tally
-from paddle_trainer.capture.weight_copies import CopySample, WeightCopy, find_weight_copies, trained_weights
+from paddle_trainer.capture.weight_copies import (
+    CopySample,
+    WeightCopy,
+    find_weight_copies,
+    shows_averaging,
+    trained_weights,
+)
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.parallel import gradients_of
 from paddle_trainer.log import harmless
@@ -19,8 +26,9 @@ from paddle_trainer.units import KIB
 _SMALLEST_COPY = 0.45  # of the trained weights' bytes: it may be in half precision
 _LEAST_BYTES = 16 * KIB
 _STEPS_TO_MOVE = 4  # for which a new copy is watched
+_SAMPLES_KEPT = 4  # the latest may not have left the device yet
 # A slow average shows only once the weights have left it behind. Some move in every tenth or hundredth step alone.
-_LATER_LOOKS = frozenset(step + offset for step in (10, 100, 1000, 10_000) for offset in range(3))
+_LATER_LOOKS = frozenset(step + offset for step in (10, 100, 1000, 10_000) for offset in range(4))
 _WHOLE = 0.95
 
 Key = tuple[str, int]  # a copy's path, and its number among those with that path
@@ -46,7 +54,7 @@ class MovingAverages:
         self._bytes = self._bytes_among_parameters = 0
         self._tensors: list[weakref.ref[Tensor]] = []
         self._proved: set[Key] = set()
-        self._doubted: dict[Key, CopySample] = {}
+        self._doubted: dict[Key, list[CopySample]] = {}
         self._steps = -1  # that have ended
         self._last_look = 0
         self._watch_until = 0
@@ -93,22 +101,24 @@ class MovingAverages:
         self._bytes = tally.add(tensors)
         self.recount()
 
-    def _averages_among(self, copies: Iterator[WeightCopy], earlier: dict[Key, CopySample]) -> Iterator[WeightCopy]:
+    def _averages_among(
+        self, copies: Iterator[WeightCopy], earlier: dict[Key, list[CopySample]]
+    ) -> Iterator[WeightCopy]:
         numbers: Counter[str] = Counter()
         for copy in copies:
             numbers[copy.path] += 1
             key = copy.path, numbers[copy.path]
             if key not in self._proved and not copy.is_named_as_average:
-                self._examine(key, CopySample(copy), earlier.get(key))
+                self._examine(key, [*earlier.get(key, ()), CopySample(copy, self._steps)])
             if key not in self._doubted:
                 yield copy
 
-    def _examine(self, key: Key, sample: CopySample, earlier: CopySample | None) -> None:
-        if earlier and self._last_look == self._steps - 1 and sample.shows_averaging_since(earlier):
+    def _examine(self, key: Key, samples: list[CopySample]) -> None:
+        if any(shows_averaging(earlier, later) for earlier, later in pairwise(samples)):
             self._proved.add(key)
             return
-        self._doubted[key] = sample
-        if earlier is None:
+        self._doubted[key] = samples[-_SAMPLES_KEPT:]
+        if len(samples) == 1:
             self._watch_until = self._steps + _STEPS_TO_MOVE
 
     @harmless

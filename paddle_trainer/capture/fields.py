@@ -7,7 +7,7 @@ position, as in `<3>`.
 import functools
 import inspect
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -47,13 +47,6 @@ def fields_of_call(
     return _fields(first | {name: value for name, value in second.items() if id(value) not in named})
 
 
-def public_name(key: object, position: int) -> str:
-    """Name a dict's key, which may be data. `position` counts from 0."""
-    if type(key) is str and is_field_name(key):
-        return key
-    return f"<{position + 1}>"
-
-
 def _parts_of_batch(batch: object) -> dict[str, object]:
     if isinstance(batch, _MAPPINGS):
         return _by_public_name(batch)
@@ -62,17 +55,20 @@ def _parts_of_batch(batch: object) -> dict[str, object]:
     return {"batch": batch}
 
 
-def _by_public_name(mapping: Mapping[Any, object], in_code: Collection[str] = ()) -> dict[str, object]:
+def _by_public_name(mapping: Mapping[Any, object], in_code: tuple[str, ...] = ()) -> dict[str, object]:
     named = {}
-    for position, (key, value) in enumerate(islice(mapping.items(), _MOST_PARTS)):
-        named[key if key in in_code else public_name(key, position)] = value
+    for position, (key, value) in enumerate(islice(mapping.items(), _MOST_PARTS), 1):
+        is_public = type(key) is str and (key in in_code or is_field_name(key))
+        named[key if is_public else f"<{position}>"] = value
     return named
 
 
 def _arguments(layer: PaddleLayer | None, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
     if len(args) == 1 and not kwargs and isinstance(args[0], _MAPPINGS):  # it is the batch
         return _by_public_name(args[0])
-    names = _parameter_names(type(unwrapped(layer))) if layer is not None else ()
+    names = _parameter_names(type(layer))
+    if not names and layer is not None:  # a wrapper for several ranks takes any arguments
+        names = _parameter_names(type(unwrapped(layer)))
     named = dict(zip(names, args, strict=False))
     for index in range(len(named), min(len(args), _MOST_PARTS)):
         named[f"args[{index}]"] = args[index]

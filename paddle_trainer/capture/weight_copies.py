@@ -19,8 +19,10 @@ from paddle_trainer.capture.holder_paths import (
     programs_variables,
 )
 from paddle_trainer.capture.variables import scopes_of, stack_from
+from paddle_trainer.compat.device import is_on_host
+from paddle_trainer.compat.host_copy import HostCopy
 from paddle_trainer.compat.tensors import local_part
-from paddle_trainer.nesting import is_tensor
+from paddle_trainer.nesting import is_tensor, map_leaves, tensors_in
 from paddle_trainer.objects import Walker, class_name, container_base, few_values_of, items_of
 from paddle_trainer.protocols import PaddleLayer, Shape, Tensor
 
@@ -34,7 +36,7 @@ _NAME_OF_OTHER_COPY = re.compile(r"\b(grad|teacher|ref|best|backup|momentum|mome
 
 _SAMPLED_SHAPES = 2
 _SAMPLED_AT_EACH_END = 3  # a copy may also have frozen tensors of the same shape, before or after the trained ones
-_SHORTEST_ROW = 16
+_SHORTEST_ROW, _LONGEST_ROW = 16, 256
 _NEARLY_ALL_THE_WAY = 0.95
 _MOST_NOISE = 0.2  # a slow average moves by little more than a float's rounding
 
@@ -138,36 +140,53 @@ def _elements(shapes: Counter[Shape]) -> int:
 
 
 class CopySample:
-    """The first rows of a few matrices of a copy, and of the weights that they may follow, at the end of one step."""
+    """The first rows of a few matrices of a copy, and of the weights that they may follow, at the end of one step.
 
-    def __init__(self, copy: WeightCopy) -> None:
+    Rows on a device reach the host behind its queued work. Until then the sample shows nothing.
+    """
+
+    def __init__(self, copy: WeightCopy, step: int) -> None:
+        self.step = step
         shapes = [shape for shape in _shapes(copy.weights) if math.prod(shape[1:]) >= _SHORTEST_ROW and shape[0]]
-        chosen = sorted(shapes, key=math.prod)[:_SAMPLED_SHAPES]
-        self._copies = [_first_rows(copy.tensors, shape, _SAMPLED_AT_EACH_END) for shape in chosen]
-        self._weights = [_first_rows(copy.weights, shape, 1) for shape in chosen]
+        rows = [
+            (_first_rows(copy.tensors, shape, _SAMPLED_AT_EACH_END), _first_rows(copy.weights, shape, 1))
+            for shape in sorted(shapes, key=math.prod)[:_SAMPLED_SHAPES]
+        ]
+        self._on_the_way: HostCopy | None = None
+        self._rows: list[tuple[list[Row], list[Row]]] = []  # for each shape: of the copy, and of the weights
+        if all(map(is_on_host, tensors_in(rows))):
+            self._rows = map_leaves(lambda row: np.array(row.numpy()), rows)
+        else:
+            self._on_the_way = HostCopy(rows)
 
-    def shows_averaging_since(self, earlier: "CopySample") -> bool:
-        """Tell whether the copy has moved part of the way to the weights, as they were before or after the step."""
-        for before, after, old, new in zip(
-            earlier._copies, self._copies, earlier._weights, self._weights, strict=False
-        ):
-            for start, end in zip(before, after, strict=False):
-                shares = [_share_of_the_way(start, end, weight) for weight in (*old, *new)]
-                if 0 < max(shares) < _NEARLY_ALL_THE_WAY:  # a snapshot goes all the way
-                    return True
+    def rows(self) -> list[tuple[list[Row], list[Row]]]:
+        if self._on_the_way:
+            return self._on_the_way.result() or []
+        return self._rows
+
+
+def shows_averaging(earlier: CopySample, later: CopySample) -> bool:
+    """Tell whether in one step a copy has moved part of the way to the weights, as they were before or after it."""
+    if later.step != earlier.step + 1:
         return False
+    for (starts, old_weights), (ends, new_weights) in zip(earlier.rows(), later.rows(), strict=False):
+        for start, end in zip(starts, ends, strict=False):
+            shares = [_share_of_the_way(start, end, weight) for weight in (*old_weights, *new_weights)]
+            if 0 < max(shares) < _NEARLY_ALL_THE_WAY:  # a snapshot goes all the way
+                return True
+    return False
 
 
-def _first_rows(tensors: list[Tensor], shape: Shape, at_each_end: int) -> list[Row]:
+def _first_rows(tensors: list[Tensor], shape: Shape, at_each_end: int) -> list[Any]:
     alike = [tensor for tensor in tensors if tuple(tensor.shape) == shape]
     chosen = alike[:at_each_end] + alike[at_each_end:][-at_each_end:]
     with paddle.no_grad():
-        return [tensor[0].astype("float32").numpy().flatten() for tensor in chosen]
+        return [tensor[0].flatten()[:_LONGEST_ROW].astype("float32").clone() for tensor in chosen]
 
 
 def _share_of_the_way(start: Row, end: Row, target: Row) -> float:
     """Return how much of the way from `start` to `target` has been gone, or 0 if `end` does not lie on it."""
-    if start.shape != end.shape or not np.isfinite([start, end, target]).all():
+    if not start.shape == end.shape == target.shape or not np.isfinite([start, end, target]).all():
         return 0
     way, moved = target.astype(float) - start, end.astype(float) - start
     if not way.any():

@@ -10,7 +10,7 @@ import pytest
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.cli import main
 from tests.session import loops
-from tests.support import models, stack
+from tests.support import device, models, stack
 from tests.support.training import make_trainer
 
 pytestmark = stack.needs_peak_reset
@@ -129,6 +129,23 @@ def test_a_moving_average_is_a_part_of_its_own_whatever_its_name(isolated, keepe
 def test_no_other_copy_is_taken_for_one(isolated, keeper):
     parts = isolated(train_beside, keeper)
     assert parts.ema == 0 and parts.parameters + parts.other >= 2 * WEIGHT_BYTES
+
+
+def count_blocking_copies(keeper):
+    device.make_asynchronous()
+    return train_beside(keeper).ema, device.waits().blocking_copies
+
+
+def no_copy(model, state):
+    while True:
+        yield
+
+
+@device.needs_plugin
+def test_on_a_device_its_values_are_read_without_waiting(on_device):
+    ema, _ = on_device(count_blocking_copies, dict_that_starts_from_zero)
+    assert ema == pytest.approx(WEIGHT_BYTES, rel=0.01)
+    assert on_device(count_blocking_copies, teacher) == on_device(count_blocking_copies, no_copy)
 
 
 class ModelEMA:
