@@ -66,9 +66,9 @@ def _by_public_name(mapping: Mapping[Any, object], in_code: tuple[str, ...] = ()
 def _arguments(layer: PaddleLayer | None, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
     if len(args) == 1 and not kwargs and isinstance(args[0], _MAPPINGS):  # it is the batch
         return _by_public_name(args[0])
-    names = _parameter_names(type(layer))
-    if not names and layer is not None:  # a wrapper for several ranks takes any arguments
-        names = _parameter_names(type(unwrapped(layer)))
+    names: tuple[str, ...] = ()
+    if layer is not None:  # a wrapper for several ranks has none of its own
+        names = _parameter_names(layer.__class__) or _parameter_names(unwrapped(layer).__class__)
     named = dict(zip(names, args, strict=False))
     for index in range(len(named), min(len(args), _MOST_PARTS)):
         named[f"args[{index}]"] = args[index]

@@ -20,7 +20,7 @@ from paddle_trainer.capture.holder_paths import (
 )
 from paddle_trainer.capture.variables import scopes_of, stack_from
 from paddle_trainer.compat.device import is_on_host
-from paddle_trainer.compat.host_copy import HostCopy
+from paddle_trainer.compat.host_copy import HostCopy, first_row
 from paddle_trainer.compat.tensors import local_part
 from paddle_trainer.nesting import is_tensor, map_leaves, tensors_in
 from paddle_trainer.objects import Walker, class_name, container_base, few_values_of, items_of
@@ -36,11 +36,11 @@ _NAME_OF_OTHER_COPY = re.compile(r"\b(grad|teacher|ref|best|backup|momentum|mome
 
 _SAMPLED_SHAPES = 2
 _SAMPLED_AT_EACH_END = 3  # a copy may also have frozen tensors of the same shape, before or after the trained ones
-_SHORTEST_ROW, _LONGEST_ROW = 16, 256
+_SHORTEST_ROW = 16
 _NEARLY_ALL_THE_WAY = 0.95
 _MOST_NOISE = 0.2  # a slow average moves by little more than a float's rounding
 
-Row = NDArray[np.float32]
+Row = NDArray[np.float64]
 
 
 class WeightCopy(NamedTuple):
@@ -155,13 +155,13 @@ class CopySample:
         self._on_the_way: HostCopy | None = None
         self._rows: list[tuple[list[Row], list[Row]]] = []  # for each shape: of the copy, and of the weights
         if all(map(is_on_host, tensors_in(rows))):
-            self._rows = map_leaves(lambda row: np.array(row.numpy()), rows)
+            self._rows = map_leaves(lambda row: _as_floats(row.numpy()), rows)
         else:
             self._on_the_way = HostCopy(rows)
 
     def rows(self) -> list[tuple[list[Row], list[Row]]]:
         if self._on_the_way:
-            return self._on_the_way.result() or []
+            return map_leaves(_as_floats, self._on_the_way.result() or [])
         return self._rows
 
 
@@ -180,15 +180,20 @@ def shows_averaging(earlier: CopySample, later: CopySample) -> bool:
 def _first_rows(tensors: list[Tensor], shape: Shape, at_each_end: int) -> list[Any]:
     alike = [tensor for tensor in tensors if tuple(tensor.shape) == shape]
     chosen = alike[:at_each_end] + alike[at_each_end:][-at_each_end:]
-    with paddle.no_grad():
-        return [tensor[0].flatten()[:_LONGEST_ROW].astype("float32").clone() for tensor in chosen]
+    return list(map(first_row, chosen))
+
+
+def _as_floats(row: NDArray[Any]) -> Row:
+    if row.dtype == np.uint16:  # bfloat16, which is the upper half of a float32
+        row = (row.astype(np.uint32) << 16).view(np.float32)
+    return row.astype(np.float64).flatten()
 
 
 def _share_of_the_way(start: Row, end: Row, target: Row) -> float:
     """Return how much of the way from `start` to `target` has been gone, or 0 if `end` does not lie on it."""
     if not start.shape == end.shape == target.shape or not np.isfinite([start, end, target]).all():
         return 0
-    way, moved = target.astype(float) - start, end.astype(float) - start
+    way, moved = target - start, end - start
     if not way.any():
         return 0
     share = float(moved @ way / (way @ way))

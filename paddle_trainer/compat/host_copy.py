@@ -10,9 +10,12 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_trainer.compat.device import DeviceError, has_passed, is_on_host
+from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.compat.storage import COPY_TO
 from paddle_trainer.nesting import is_tensor, map_leaves, tensors_in
 from paddle_trainer.protocols import Tensor
+
+_ROWS = PrivateName("paddle:Tensor._slice", "telling a moving average by its values")
 
 # Nothing of a copy may be freed before it is done. The device would write into memory that has a new owner, and a
 # plug-in's event waits as it is destroyed, or aborts the process if the device has failed.
@@ -48,6 +51,12 @@ def view_if_on_host(value: Any) -> Any:
         view: NDArray[Any] = np.asarray(_HostMemory(value))
         return view
     return value
+
+
+def first_row(tensor: Tensor) -> Tensor:
+    """View it. Indexing would run a kernel."""
+    row: Tensor = _ROWS(tensor.detach(), 0, 1)
+    return row
 
 
 class HostCopy:

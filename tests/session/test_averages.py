@@ -137,6 +137,7 @@ def count_blocking_copies(keeper):
 
 
 def no_copy(model, state):
+    frozen_copy(model)  # that alone waits for the device
     while True:
         yield
 
