@@ -89,13 +89,19 @@ def layers_use_onednn() -> bool:
     return bool(read_flag("FLAGS_use_mkldnn") or read_flag("FLAGS_use_onednn"))
 
 
-def input_shapes(predictor: Any, names: list[str]) -> tuple[Shape, ...]:
-    return tuple([tuple(predictor.get_input_handle(name).shape()) for name in names])
+class InputHandles:
+    """A predictor's inputs. Use it only while that lives. To look a handle up takes far longer than to read it."""
 
+    def __init__(self, predictor: Any, most: int) -> None:
+        self.names: list[str] = predictor.get_input_names()[:most]
+        self._handles = list(map(predictor.get_input_handle, self.names))
 
-def input_item_sizes(predictor: Any, names: list[str]) -> list[int]:
-    """Return the bytes of one element of each input."""
-    return [_BYTES_BY_TYPE.get(predictor.get_input_handle(name).type().name, 4) for name in names]
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple([tuple(handle.shape()) for handle in self._handles])
+
+    def item_sizes(self) -> list[int]:
+        """Return the bytes of one element of each."""
+        return [_BYTES_BY_TYPE.get(handle.type().name, 4) for handle in self._handles]
 
 
 def accelerators_in_use() -> list[Device]:

@@ -193,12 +193,13 @@ def read_while_serving():
         for _ in range(200):
             summary = summarize("trace")
             if summary.calls == 200:
-                return summary.status
+                break
             time.sleep(0.05)
+    return summary.status, summary.calls
 
 
 def test_the_trace_can_be_read_while_the_service_runs(isolated):
-    assert isolated(read_while_serving) == "running"
+    assert isolated(read_while_serving) == ("running", 200)
 
 
 def loader_for_each_request():
@@ -216,7 +217,7 @@ def loader_for_each_request():
 
 
 def test_a_full_trace_stops_growing_and_still_counts_every_call(isolated, tmp_path):
-    first, *_, last = isolated(loader_for_each_request)
+    _, first, last = isolated(loader_for_each_request)
     summary = summarize(tmp_path / "trace")
     assert first == last and (summary.status, summary.calls) == ("finished", 480)
 

@@ -6,9 +6,10 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
+from msgspec import Struct
 
 from paddle_trainer.compat import errors
 from paddle_trainer.host.processes import Ticker
@@ -47,7 +48,7 @@ _SECONDS_TO_FINISH = 5
 _FAILURES_WITH_A_SEARCH = 3  # a service may catch an OOM at every request
 
 
-class EndedCall(NamedTuple):
+class EndedCall(Struct, gc=False):
     model: CalledModel
     number: int
     shapes: Shapes
@@ -194,7 +195,7 @@ class CallJournal:
     def resident_peak(self) -> int | None:
         """Return the peak of resident memory since this was last asked."""
         levels = self._levels
-        return levels.take_resident()[1] if levels else None
+        return levels.take_resident() if levels else None
 
     def read_level(self) -> None:
         """Read the process's memory, and look for growth if that is due."""

@@ -24,7 +24,8 @@ class Levels:
         self._heap = open_heap_gauge()
         self._resident = recorder.process.open(may_reset=True)
         self._rss_peak = self._tensor_peak = self._need = 0  # since the last reading
-        self._call_peak = 0
+        self._rss = self._call_peak = 0
+        self.take_resident()
 
     def note_call(self, tensor_peak: int, need: int) -> None:
         self._call_peak = tensor_peak
@@ -33,21 +34,21 @@ class Levels:
         if need > self._need:
             self._need = need
 
-    def take_resident(self) -> tuple[int, int]:
-        """Return resident memory now, and its peak since the call before."""
+    def take_resident(self) -> int | None:
+        """Read resident memory, and return its peak since the call before."""
         if self._resident is None:
-            return 0, 0
-        rss, peak = self._recorder.process.meter.restart(self._resident)
+            return None
+        self._rss, peak = self._recorder.process.meter.restart(self._resident)
         self._rss_peak = max(self._rss_peak, peak)
-        return rss, peak
+        return peak
 
     def read(self, at: int, predictors: list[PredictorTotals], copies: int) -> None:
-        rss, _ = self.take_resident()
+        """Add a level, just after `take_resident`."""
         heap = self._heap.level(self._heap.read()) if self._heap else None
         level = Level(
             calls=sum(each.calls for each in predictors),
             at=at,
-            rss=rss,
+            rss=self._rss,
             rss_peak=self._rss_peak,
             tensors=self._recorder.live_bytes() or 0,
             tensor_peak=self._tensor_peak,

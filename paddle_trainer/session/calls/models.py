@@ -14,6 +14,7 @@ from paddle_trainer.capture.parameters import model_name, parameter_bytes
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat import inference
 from paddle_trainer.compat.device import Device, paddles_device
+from paddle_trainer.compat.inference import InputHandles
 from paddle_trainer.nesting import ARRAYS, leaves
 from paddle_trainer.session.calls.predictors import Buffers, PredictorTotals, Shapes
 from paddle_trainer.session.calls.probe import CallProbe
@@ -31,14 +32,16 @@ _HOST = Device("cpu")
 class CalledModel:
     """One predictor, layer or compiled function. Its `totals` are shared with all other copies of the same model."""
 
-    def __init__(self, totals: PredictorTotals, accelerators: list[Device], input_names: list[str] | None) -> None:
+    def __init__(self, totals: PredictorTotals, accelerators: list[Device], inputs: InputHandles | None) -> None:
         self.totals = totals
-        self.is_native = input_names is not None
+        self.inputs = inputs
+        self.is_native = inputs is not None
         self.buffers = Buffers() if self.is_native else None
         self.accelerators = accelerators
         self.item_sizes: list[int] = []  # of its inputs, as last seen
+        self.last_shapes: Shapes = ()
+        self.last_size = 0
         self.reference: weakref.ref[Any] | None = None
-        self._input_names = input_names or []
         self._make_probes()
 
     def _make_probes(self) -> None:
@@ -55,13 +58,13 @@ class CalledModel:
 
     def shapes_of(self, args: Args, kwargs: dict[str, Any]) -> Shapes:
         """`args` begin with the model. A predictor that is run with no others has its inputs in its handles."""
-        if self.is_native and len(args) == 1 and not kwargs:
-            return inference.input_shapes(args[0], self._input_names)
+        if self.inputs and len(args) == 1 and not kwargs:
+            return self.inputs.shapes()
         return tuple([tuple(array.shape) for array in _arrays_in(args, kwargs)])
 
     def read_item_sizes(self, args: Args, kwargs: dict[str, Any]) -> None:
-        if self.is_native and len(args) == 1 and not kwargs:
-            self.item_sizes = inference.input_item_sizes(args[0], self._input_names)
+        if self.inputs and len(args) == 1 and not kwargs:
+            self.item_sizes = self.inputs.item_sizes()
         else:
             arrays = _arrays_in(args, kwargs)
             self.item_sizes = [each.element_size() if paddle.is_tensor(each) else each.itemsize for each in arrays]
@@ -87,12 +90,12 @@ class CalledModels:
 
     def add_predictor(self, predictor: Any) -> CalledModel:
         origin, accelerators = inference.origin_of(predictor), inference.accelerators_in_use()
-        names = predictor.get_input_names()[:_MOST_INPUTS]
+        inputs = InputHandles(predictor, _MOST_INPUTS)
         key: Hashable = origin.path if origin and origin.path else next(self._unknown_origins)
         totals = self._totals_of(key, (origin and origin.name) or "predictor", is_layer=False)
-        totals.input_names = [name if is_field_name(name) else "" for name in names]
+        totals.input_names = [name if is_field_name(name) else "" for name in inputs.names]
         totals.uses_onednn = origin is None or origin.uses_onednn
-        return self._keep(predictor, CalledModel(totals, accelerators, names))
+        return self._keep(predictor, CalledModel(totals, accelerators, inputs))
 
     def add_layer(self, layer: Any) -> CalledModel:
         """It may also be a function that `to_static` has compiled."""

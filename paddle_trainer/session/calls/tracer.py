@@ -1,32 +1,34 @@
 """`CallTracer`: measures each call of a model that only predicts, in whichever thread it is made."""
 
 import functools
+import math
 import threading
 from collections import deque
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from paddle_trainer.compat import errors
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.inference import input_shapes
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call
 from paddle_trainer.session.calls.journal import CallJournal, EndedCall
 from paddle_trainer.session.calls.models import Args, CalledModel, CalledModels
-from paddle_trainer.session.calls.predictors import Buffers, Shapes, count_elements
+from paddle_trainer.session.calls.predictors import Buffers, PredictorTotals, Shapes, count_elements
 from paddle_trainer.session.calls.probe import CallProbe
 from paddle_trainer.session.loop import Loop
 from paddle_trainer.trace.records import Position
 
 _FIRST_CALLS = 64  # each of these is measured closely, and after them one in every `1 / _CLOSE_SHARE` of those so far
-_CLOSE_SHARE = 1 / 32
+_CLOSE_SHARE = 1 / 16
 _LARGE = 1.5  # times the usual input
 _LARGER = 1.05  # times the largest so far
 _SECONDS_TO_SET_UP = 2
 _MOST_WAITING = 128
 
 
-class OpenCall(NamedTuple):
+class OpenCall(Struct, gc=False):
     model: CalledModel
     number: int
     shapes: Shapes
@@ -63,17 +65,16 @@ class CallTracer:
             if model is None:
                 return None
         totals, shapes = model.totals, model.shapes_of(args, kwargs)
-        number, size = next(totals.numbers), count_elements(shapes)
+        number = next(totals.numbers)
         is_close = number >= totals.next_close_call or perf_counter_ns() >= self.journal.next_reading
         if is_close:
             totals.next_close_call = number + (1 if number < _FIRST_CALLS else int(number * _CLOSE_SHARE))
-        if size > _LARGER * totals.largest_size:
-            totals.largest_size, is_close = size, True
-        if hash(shapes) not in totals.shapes and totals.distinct_shapes >= totals.next_close_shape:
-            totals.next_close_shape, is_close = totals.distinct_shapes * (1 + 2 * _CLOSE_SHARE), True
+        if shapes != model.last_shapes:
+            model.last_shapes, model.last_size = shapes, count_elements(shapes)
+            is_close |= _is_notable(totals, shapes, model.last_size)
         if is_close or not model.item_sizes:
             model.read_item_sizes(args, kwargs)
-        return OpenCall(model, number, shapes, is_close, is_large=bool(shapes) and size > _LARGE * totals.usual_size)
+        return OpenCall(model, number, shapes, is_close, model.last_size > _LARGE * totals.usual_size)
 
     def _set_up(self, model: object, *, is_layer: bool) -> CalledModel | None:
         if not self._setting_up.acquire(timeout=_SECONDS_TO_SET_UP):
@@ -135,7 +136,7 @@ class CallTracer:
             stage="test",
             step=0,
             phase="forward",
-            shape=max(opened.shapes, key=lambda shape: count_elements((shape,))),
+            shape=max(opened.shapes, key=math.prod, default=None),
             predictor=opened.model.totals.name,
             call=opened.number,
         )
@@ -168,8 +169,8 @@ class CallTracer:
         if not errors.is_out_of_memory(error):
             return
         for model in list(self._models.living.values()):
-            predictor = model.reference() if model.reference and model.is_native else None
-            shapes = input_shapes(predictor, predictor.get_input_names()) if predictor else ()
+            predictor = model.reference() if model.reference else None  # it keeps the handles valid
+            shapes = model.inputs.shapes() if model.inputs and predictor else ()
             if tuple(array.shape) in shapes:
                 ended = EndedCall(model, next(model.totals.numbers), shapes, None, [], None, has_failed=True)
                 self._ended.append(ended)
@@ -195,3 +196,14 @@ class CallTracer:
         model = self._models.living.get(id(predictor))
         if model and model.buffers:
             self._ended.append(model.buffers)
+
+
+def _is_notable(totals: PredictorTotals, shapes: Shapes, size: int) -> bool:
+    """Tell whether an input is the largest so far, or one of the new shapes that stand for all."""
+    is_largest = size > _LARGER * totals.largest_size
+    if is_largest:
+        totals.largest_size = size
+    if hash(shapes) in totals.shapes or totals.distinct_shapes < totals.next_close_shape:
+        return is_largest
+    totals.next_close_shape = totals.distinct_shapes * (1 + _CLOSE_SHARE)
+    return True
