@@ -137,7 +137,7 @@ def check_time(pairs: int) -> bool:
 
 
 def serve(calls: int, *, is_traced: bool) -> tuple:
-    """Return resident memory and the bytes on disk after each tenth, and the calls and the peak that the trace shows."""
+    """Return resident memory and the bytes on disk after each tenth, and what the trace shows in the end."""
     resident, on_disk, shown = [], [], None
     pixels = np.ones(3 * 2000 * 2000, "float32")
     with tempfile.TemporaryDirectory() as folder:

@@ -93,6 +93,7 @@ class Digest:
         self.notes: dict[str, str] = {}
         self.apart: Counter[str] = Counter()  # nanoseconds, by the fields of `SecondsApart`
         self.worker_floors = Floors()
+        self.free_heap_floors = Floors()
         self.busy: deque[records.Busy] = deque(maxlen=_BUSY_SAMPLES)  # the latest
         self.rss_peak: int | None = None
         self.reserved_peak: int | None = None
@@ -355,6 +356,8 @@ class Digest:
     def _add_limits(self, reading: records.Limits) -> None:
         self.settle()  # first, or the result would depend on how the steps were batched
         self.room.limits = reading.limits
+        if reading.heap_free is not None:
+            self.free_heap_floors.extend([reading.step], [reading.heap_free])
         step = self.steps.last
         if step:
             self._observe(peak_of(step.rss), peak_of(step.reserved))

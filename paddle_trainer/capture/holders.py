@@ -272,7 +272,7 @@ class Survey:
                 for item in items_of(container, max(most_items // len(values), 1)):
                     sample.append(tuple(item) if is_dict else item.value)  # a key takes memory too
                     last_item = item.value
-        memory = estimate_held_memory(sample, count or len(values), self._device, most_objects)
+        memory = estimate_held_memory(sample, count or len(values), self._device, most_objects, values if count else ())
         graphs = memory.with_graphs
         if count and len(graphs) > 1 and not are_of_one_pass(graphs[0], graphs[-1], _MOST_GRAPH_EDGES):
             self._of_many_passes.add(path)

@@ -9,6 +9,7 @@ from typing import Protocol
 from paddle_trainer.capture.card import Utilisation
 from paddle_trainer.capture.meter import Meter, MeterSpan
 from paddle_trainer.capture.recorder import Recorder
+from paddle_trainer.host.heap import open_heap_gauge
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.processes import Ticker, measure_workers
 from paddle_trainer.host.resident import resident_bytes
@@ -190,7 +191,9 @@ class ProcessWatch:
 
     @harmless
     def _report_limits(self, step: int) -> None:
-        self._sink.add(Limits(at=self._sink.now(), step=step, limits=self._recorder.limits()))
+        heap = open_heap_gauge()
+        free = heap.level(heap.read()).free if heap else None
+        self._sink.add(Limits(at=self._sink.now(), step=step, limits=self._recorder.limits(), heap_free=free))
 
     @harmless
     def report_workers(self, step: int, *, sample_now: bool) -> None:

@@ -171,6 +171,11 @@ class Recorder:
     def sees_retries(self) -> bool:
         return bool(self._reserved_gauge and self._reserved_gauge.falls_are_retries)
 
+    def stop_counting_retries(self) -> None:
+        """Paddle Inference releases the cache as a matter of course, which looks just like a retry."""
+        if self._reserved_gauge:
+            self._reserved_gauge.falls_are_retries = False
+
     def lifetime_peaks(self) -> tuple[int | None, int | None]:
         """Allocated and reserved, whoever has reset Paddle's peaks since."""
         allocated, reserved = (

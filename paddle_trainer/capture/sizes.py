@@ -5,6 +5,7 @@ import gc
 import mmap
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +31,16 @@ class HeldMemory(NamedTuple):
     with_graphs: tuple[Any, ...] = ()  # tensors that have one: at most one for each of the objects
 
 
-def estimate_held_memory(sample: list[Any], count: int, device: Device, most_objects: int) -> HeldMemory:
-    """Estimate what `count` items hold from a sample of them. Memory that several of them share counts once."""
+def estimate_held_memory(
+    sample: list[Any], count: int, device: Device, most_objects: int, containers: Iterable[object] = ()
+) -> HeldMemory:
+    """Estimate what `count` items hold from a sample of them. Memory that several of them share counts once.
+
+    An item may lead back to its `containers`, as an exception does through its frames. The others are not its own.
+    """
     walker = Walker()
+    for _ in walker.walk(containers, lambda _: ()):
+        pass
     addresses: set[int] = set()
     sizes: list[HeldMemory] = []
     for item in sample:

@@ -459,6 +459,7 @@ class Limits(Record, tag="limits", frozen=True):
     at: int
     step: int
     limits: list[Limit]
+    heap_free: int | None = None  # what glibc's malloc keeps of freed blocks
 
 
 class Workers(Record, tag="workers", frozen=True, gc=False):

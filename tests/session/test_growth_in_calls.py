@@ -182,6 +182,50 @@ def test_a_leak_and_a_shape_cache_are_told_apart_when_every_shape_is_new(isolate
     assert sorted(causes(tmp_path)) == ["native", "shape_cache"]
 
 
+def keep_errors(errors):
+    predictor = load(export(Segmenter(4)))
+
+    def handle(number):
+        upload = image(400, 400)
+        predict(predictor, upload[:, :, :8, :8].copy())
+        if number >= 300 and number % 5 == 0:
+            raise ValueError
+
+    with Tracer("trace"):
+        for number in range(500):
+            try:
+                handle(number)
+            except ValueError as error:
+                errors.append(error)
+
+
+def test_a_late_and_rare_leak_of_exceptions_is_not_taken_for_native_memory(isolated, tmp_path):
+    isolated(keep_errors, [])
+    [finding] = findings(tmp_path, "memory_growth")
+    [holder] = finding.evidence["holders"]
+    assert holder.path.endswith("errors") and holder.bytes == pytest.approx(holder.count * 3 * 400 * 400 * 4, rel=0.1)
+
+
+def train_on_ever_more_tiles():
+    """Each step makes more tiles than the last, and only the last tile of each step stays."""
+    model, last_tiles = paddle.nn.Linear(4, 4), collections.deque(maxlen=2)
+    optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+    with Tracer("trace"):
+        before = resident()
+        for step in range(1, 50):
+            last_tiles.append([np.ones(MIB // 4, "uint8") for _ in range(10 * step)][-1])
+            model(paddle.ones([2, 4])).mean().backward()
+            optimizer.step()
+        return resident() - before
+
+
+def test_in_training_too_what_malloc_keeps_is_not_called_native(isolated, tmp_path):
+    growth = isolated(train_on_ever_more_tiles)
+    [finding] = findings(tmp_path, "memory_growth")
+    assert finding.evidence["cause"] == "allocator"
+    assert in_a_new_process(tmp_path, finding.remedies[0], "train_on_ever_more_tiles()") < growth / 4
+
+
 def predictor_for_each_request(made):
     path = export(Segmenter(4))
     with Tracer("trace"):

@@ -111,7 +111,7 @@ def _find_leak(digest: Digest, memory: str, trend: Trend) -> CallLeak | None:
             return None
     if not culprits and trend.last_step - trend.first_step < _LEAST_CALLS_WITHOUT_A_HOLDER:
         return None
-    return CallLeak(memory, trend, levels[0], levels[-1], culprits, was_searched=bool(searches.with_counts))
+    return CallLeak(memory, trend, levels[0], levels[-1], culprits, was_searched=searches.could_have_found(trend))
 
 
 def _due_to_inputs(digest: Digest, memory: str, levels: Sequence[Level]) -> float:
@@ -176,8 +176,7 @@ def _explain(digest: Digest, leak: CallLeak) -> _Explanation:
         return _Explanation("held", [Message("call_growth.copies", count=leak.last.copies)], [Advice("one_predictor")])
     if leak.culprits:
         culprit = leak.culprits[0]
-        holder = Message("growth.holder", holder=holder_phrase(culprit), pace=pace_phrase(culprit, leak.trend, "call"))
-        return _Explanation("held", [holder], [advice_for(culprit, trains=False)])
+        return _Explanation("held", [_holder_sentence(digest, leak, culprit)], [advice_for(culprit, trains=False)])
     if not leak.was_searched:
         return _Explanation(None, [], [Advice("find_holder.in_service")])
     objects = leak.rise(lambda level: level.python_objects)
@@ -188,6 +187,17 @@ def _explain(digest: Digest, leak: CallLeak) -> _Explanation:
     if leak.last.heap_free is None:
         return _Explanation(None, [Message("call_growth.no_heap")], [Advice("native_memory.in_service")])
     return _explain_native(leak)
+
+
+def _holder_sentence(digest: Digest, leak: CallLeak, culprit: Culprit) -> Message:
+    """Say when it was measured, if that was long ago. Searches are rare, and the holder may be gone by the last."""
+    holder, pace = holder_phrase(culprit), pace_phrase(culprit, leak.trend, "call")
+    wanted = culprit.holder.path, culprit.holder.count
+    for search in digest.searches:
+        has_it = any((each.path, each.count) == wanted for each in (*search.grown, *search.large))
+        if has_it and search.step < leak.trend.last_step:
+            return Message("call_growth.holder_then", call=search.step, holder=holder, pace=pace)
+    return Message("growth.holder", holder=holder, pace=pace)
 
 
 def _explain_native(leak: CallLeak) -> _Explanation:

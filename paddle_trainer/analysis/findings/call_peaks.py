@@ -85,10 +85,10 @@ def smaller_input(field: UnusualField) -> list[Advice]:
     """Advise a size that has run, by the setting that limits it if there is one."""
     shape, ordinary = field.shape, field.ordinary
     if len(shape) == len(ordinary) and shape[1:] == ordinary[1:]:
-        return [Advice("limit_call", {"inference_batch_size": ordinary[0]}), input_advice(field)]
+        return [Advice("limit_call", {"inference_batch_size": ordinary[0]})]
     is_image = len(shape) == len(ordinary) == _IMAGE_AXES and shape[:2] == ordinary[:2]
     if is_image and shape[2] > ordinary[2] and shape[3] > ordinary[3]:  # a line of text is only ever wider
-        return [Advice("limit_call", {"input_side": max(ordinary[2:])}), input_advice(field)]
+        return [Advice("limit_call", {"input_side": max(ordinary[2:])})]
     return [input_advice(field)]
 
 

@@ -21,6 +21,8 @@ _UNEVEN_ITEMS = 1.25  # a buffer's full size is estimated from the items that it
 # lasted so long, or has taken so much of the memory that was free.
 _PATIENT_STEPS = 256
 _PATIENT_SHARE = 0.05
+_MOSTLY = 0.5
+_FEW_SHAPES = 16
 _ABOUT = 0.15
 _STEPS_FOR_A_WORKERS_PACE = 8  # for each worker, since they take turns
 _ADVICE_WITHOUT_A_HOLDER = {
@@ -119,21 +121,29 @@ def _room(digest: Digest, memory: str) -> Headroom | None:
     return headroom_under(tightest(digest.room.limits, on_device=False), peak_of(step.rss))
 
 
-def _cause(memory: str, leak: _Leak, searches: HolderSearches) -> str | None:
+def _cause(digest: Digest, memory: str, leak: _Leak, searches: HolderSearches) -> str | None:
     """Say why memory grows, if that is known."""
     if leak.culprits or memory == "tensors":
         return "held"
-    # A worker also grows by the pages that it copies from its parent.
-    if memory == "process" and searches.could_have_found(leak.trend):
-        return "native"
-    return None
+    if memory == "workers" or not digest.free_heap_floors.values:  # a worker also grows by the pages that it copies
+        return None
+    if _share_kept_by_malloc(digest, leak.trend) >= _MOSTLY:
+        return "allocator"
+    may_cache_shapes = digest.header.device != "cpu" and len(set(digest.steps.input_floors.values)) > _FEW_SHAPES
+    return "native" if searches.could_have_found(leak.trend) and not may_cache_shapes else None
+
+
+def _share_kept_by_malloc(digest: Digest, trend: Trend) -> float:
+    free = digest.free_heap_floors.since(trend.first_step)
+    steps = digest.free_heap_floors.steps[-len(free) :]
+    return (free[-1] - free[0]) / max(steps[-1] - steps[0], 1) / trend.rate
 
 
 def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) -> Diagnosis:
     trend, culprits = leak.trend, leak.culprits
     sentences = [Message(f"growth.{memory}", pace=_growth_phrase(digest, leak))]
     searches = HolderSearches(digest, memory)
-    cause = _cause(memory, leak, searches)
+    cause = _cause(digest, memory, leak, searches)
     advice = _ADVICE_WITHOUT_A_HOLDER[memory]
     if culprits:
         sentences.append(_holder_sentence(digest, memory, culprits[0], trend))
@@ -141,6 +151,9 @@ def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) ->
     elif cause == "native":
         sentences.append(Message("growth.native"))
         advice = Advice("native_memory")
+    elif cause == "allocator":
+        sentences.append(Message("growth.allocator"))
+        advice = Advice("malloc_threshold")
 
     room, steps_left = _room(digest, memory), None
     severity: Severity = "warning"

@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 from msgspec import Struct
 
+from paddle_trainer.capture.process import ThinningSchedule
 from paddle_trainer.compat import errors
 from paddle_trainer.host.processes import Ticker
 from paddle_trainer.host.resident import resident_bytes
@@ -44,6 +45,8 @@ FULL_TRACE = 2 * MIB  # past this, only the `Calls` record and the ending are wr
 _MOST_SEARCHES = 8
 _TIME_BETWEEN_READINGS = 5 * SECOND
 _REST_PER_SECOND_OF_READING = 1000
+_READINGS_WHILE_RISING = 64  # in as many calls as there have been
+_MOST_CHECKS_BETWEEN_LIMITS = 6
 _SECONDS_TO_FINISH = 5
 _FAILURES_WITH_A_SEARCH = 3  # a service may catch an OOM at every request
 
@@ -77,6 +80,7 @@ class CallJournal:
         self._searches: deque[Holders] = deque(maxlen=_MOST_SEARCHES)
         self._top: TopCall | None = None
         self._failed: FailedCall | None = None
+        self._limit_checks = ThinningSchedule(_MOST_CHECKS_BETWEEN_LIMITS)
         self._last_at = 0
         self._written_count = 0
 
@@ -205,12 +209,20 @@ class CallJournal:
             if not (run and self._levels and self._growth):
                 return
             self._levels.read(run.now(), list(self._models.totals.values()), len(self._models.living))
+            if self._levels.is_rising:
+                self._read_again_after(1 + self.count // _READINGS_WHILE_RISING)
             rest = _REST_PER_SECOND_OF_READING * (perf_counter_ns() - began)
             self.next_reading = began + max(_TIME_BETWEEN_READINGS, rest)
-            if not self._is_training and self._growth.is_due(self.count, run.now()):
+            if not self._is_training and self._growth.is_due(self.count):
                 self._publish(run)
                 self._growth.check()
-                run.advisor.warn_of_limits()
+                self._read_again_after(self._growth.calls_to_confirm)
+                if self._limit_checks.is_due():
+                    run.advisor.warn_of_limits()
+
+    def _read_again_after(self, calls: int | None) -> None:
+        for totals in self._models.totals.values() if calls else ():
+            totals.next_close_call = min(totals.next_close_call, totals.calls + (calls or 0))
 
     def add_out_of_memory(self, ended: EndedCall, error: Exception, *, is_followed: bool) -> None:
         """Record it now, since a service catches it and goes on. The session explains a call that it has followed."""

@@ -9,8 +9,10 @@ from paddle_trainer.compat.device import Device
 from paddle_trainer.host.heap import open_heap_gauge
 from paddle_trainer.session.calls.predictors import PredictorTotals
 from paddle_trainer.trace.records import Level
+from paddle_trainer.units import KIB
 
 _MOST_LEVELS = 384
+_NOTABLE_RISE = 256 * KIB
 _FINEST = 32  # readings for each doubling of the distance from the nearer end
 
 
@@ -19,6 +21,8 @@ class Levels:
 
     def __init__(self, recorder: Recorder) -> None:
         self.all: list[Level] = []
+        self.is_rising = False
+        self._highest = 0
         self._recorder = recorder
         self._host = get_recorder(Device("cpu"))
         self._heap = open_heap_gauge()
@@ -65,6 +69,8 @@ class Levels:
             copies=copies,
         )
         self._rss_peak = self._tensor_peak = self._need = 0
+        self.is_rising = level.rss + level.tensors > self._highest + _NOTABLE_RISE
+        self._highest = max(self._highest, level.rss + level.tensors)
         levels = [*self.all, level]
         fineness = _FINEST
         while len(levels) > _MOST_LEVELS:

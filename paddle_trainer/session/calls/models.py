@@ -95,6 +95,8 @@ class CalledModels:
         totals = self._totals_of(key, (origin and origin.name) or "predictor", is_layer=False)
         totals.input_names = [name if is_field_name(name) else "" for name in inputs.names]
         totals.uses_onednn = origin is None or origin.uses_onednn
+        for device in accelerators:
+            get_recorder(device).stop_counting_retries()
         return self._keep(predictor, CalledModel(totals, accelerators, inputs))
 
     def add_layer(self, layer: Any) -> CalledModel:

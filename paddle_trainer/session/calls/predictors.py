@@ -112,7 +112,8 @@ class PredictorTotals:
         self._times = _CallTimes()
         self._recent: deque[Shapes] = deque(maxlen=_RECENT_CALLS)
         self._peak: ModelCall | None = None
-        # The heap is read around few calls, and the latest of those stand for the others.
+        # The heap is read around few calls, and the median of the latest stands for all. A cache grows with
+        # most new shapes, and buffers only with the largest.
         self._growth = {is_new: deque([0], maxlen=_RECENT_SHAPES) for is_new in (True, False)}
         self._usual_growth = {True: 0, False: 0}
 
@@ -161,11 +162,10 @@ class PredictorTotals:
         return is_new
 
     def _add_growth(self, reading: CallReading, *, is_new: bool) -> None:
-        growth = self._usual_growth[is_new]
         if reading.native_growth is not None and reading.owns_counters:
-            growth = reading.native_growth
-            self._growth[is_new].append(growth)
+            self._growth[is_new].append(reading.native_growth)
             self._usual_growth[is_new] = statistics.median_low(self._growth[is_new])
+        growth = self._usual_growth[is_new]
         if is_new:  # a leak in every call is no part of the cache
             leak = max(self._usual_growth[False], 0)
             self.kept_by_shapes += growth - leak

@@ -22,6 +22,7 @@ SENTENCES: dict[str, Template] = {
         "At that rate the {limit:bytes} of {kind:limit} would last 1 more call.",
         "At that rate the {limit:bytes} of {kind:limit} would last {count:,} more calls.",
     ),
+    "call_growth.holder_then": "At call {call:,} the holder was {holder}{pace}.",
     "call_growth.copies": "The program keeps making predictors, and {count:,} are alive.",
     "call_growth.out_of_sight": "The holder is out of the search's sight, as a generator's variables are.",
     "call_growth.no_heap": (

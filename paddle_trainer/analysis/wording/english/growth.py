@@ -34,6 +34,7 @@ SENTENCES: dict[str, Template] = {
     "growth.each_step": "{size:bytes} a step from step {first:,} to {last:,}",
     "growth.holder": "The holder is {holder}{pace}.",
     "growth.holder_in_workers": "In each worker: {holder}{pace}.",
+    "growth.allocator": "That is no leak: it has been freed, and the C allocator keeps it.",
     "growth.native": "No Python object explains it, so it is native memory.",
     "growth.steps_left": (
         "At that rate the {limit:bytes} of {kind:limit} would last 1 more step{to_go}.",
