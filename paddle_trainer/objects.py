@@ -11,7 +11,9 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, compress, islice, starmap
+from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 Node = TypeVar("Node")
@@ -74,6 +76,24 @@ class Walker:
                     below.extend(children_of(node))
             level = below
             depth += 1
+
+
+def living_objects_of(*kinds: type) -> list[Any]:
+    """List all objects of exactly these types.
+
+    Its steps are lazy, and run in one native call. A thread that is building a tuple would fail if it ran while
+    the list of all objects exists.
+    """
+    everything: list[object] = []
+    found: list[object] = []
+    are_wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, everything)))
+    steps = (
+        partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
+        partial(found.extend, compress(everything, are_wanted)),
+        everything.clear,
+    )
+    list(map(methodcaller("__call__"), steps))
+    return found
 
 
 def class_attribute(kind: type, name: str) -> Any:

@@ -8,11 +8,15 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from types import CodeType, FrameType
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
+
+from paddle_trainer.objects import living_objects_of
 
 _FRAMES_COPY_THEIR_LOCALS = sys.version_info < (3, 13)
 _ARGUMENTS_OF_A_HOOK = {"frame", "event"}
+_FRAMES_BY_KIND = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_MOST_PAUSED = 1024
 _MOST_READINGS = 3  # of a frame that is running
 
 
@@ -63,7 +67,10 @@ def scopes_of(frames: Iterable[FrameType], is_wanted: Callable[[CodeType], bool]
 
 
 def scopes_of_all_threads(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
-    """Copy the variables of every thread, in an order that does not depend on who asks: the oldest thread's first."""
+    """Copy the variables of every thread, in an order that does not depend on who asks: the oldest thread's first.
+
+    Those of waiting generators and coroutines come last.
+    """
     stacks = {thread: stack_from(frame) for thread, frame in sys._current_frames().items()}
     known = [thread.ident for thread in threading.enumerate() if thread.ident in stacks]
     scopes = []
@@ -72,9 +79,17 @@ def scopes_of_all_threads(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
             scopes += scopes_of(stacks[thread], is_wanted)
         else:
             wanted = [frame for frame in stacks[thread] if is_wanted(frame.f_code)]
-            scopes += [Scope(frame.f_code, _copy_from_other_thread(frame, thread)) for frame in wanted]
+            scopes += [Scope(frame.f_code, _copy_from_other_thread(frame, [thread])) for frame in wanted]
+    threads = list(stacks)
     stacks.clear()  # it has this frame, and the cycle would keep every frame's variables alive
-    return scopes
+    paused = [frame for frame in _paused_frames() if is_wanted(frame.f_code)][:_MOST_PAUSED]
+    return scopes + [Scope(frame.f_code, _copy_from_other_thread(frame, threads)) for frame in paused]
+
+
+def _paused_frames() -> list[FrameType]:
+    """List the frames of the generators and coroutines that wait to go on, as an asyncio task's do."""
+    frames = [getattr(each, _FRAMES_BY_KIND[type(each)]) for each in living_objects_of(*_FRAMES_BY_KIND)]
+    return [frame for frame in frames if frame is not None and frame.f_back is None]
 
 
 def _copy_from_this_thread(frame: FrameType) -> dict[str, object] | None:
@@ -85,7 +100,7 @@ def _copy_from_this_thread(frame: FrameType) -> dict[str, object] | None:
     return variables
 
 
-def _copy_from_other_thread(frame: FrameType, thread: int) -> dict[str, object] | None:
+def _copy_from_other_thread(frame: FrameType, threads: list[int]) -> dict[str, object] | None:
     """Copy the variables of a frame that may be running, unless a debugger or a profiler is looking at it.
 
     When their hook returns, Python writes the frame's own copy back. So that is emptied only if no hook can have begun.
@@ -96,7 +111,7 @@ def _copy_from_other_thread(frame: FrameType, thread: int) -> dict[str, object] 
     variables = None
     for _ in range(_MOST_READINGS):
         position = frame.f_lasti
-        if frame.f_trace is not None or _is_in_a_hook(thread):
+        if frame.f_trace is not None or any(map(_is_in_a_hook, threads)):
             break
         frames_copy = frame.f_locals
         variables = frames_copy.copy()

@@ -1,5 +1,6 @@
 """Why a service grows: each cause is named, and its advice is followed."""
 
+import asyncio
 import collections
 import contextlib
 import ctypes
@@ -204,6 +205,33 @@ def test_a_late_and_rare_leak_of_exceptions_is_not_taken_for_native_memory(isola
     [finding] = findings(tmp_path, "memory_growth")
     [holder] = finding.evidence["holders"]
     assert holder.path.endswith("errors") and holder.bytes == pytest.approx(holder.count * 3 * 400 * 400 * 4, rel=0.1)
+
+
+def worker_task():
+    predictor = load(export(Segmenter(4)))
+
+    async def archive(queue):
+        uploads = []
+        while True:
+            uploads.append(await queue.get())
+
+    async def serve():
+        queue = asyncio.Queue()
+        task = asyncio.create_task(archive(queue))
+        for _ in range(50):
+            predict(predictor, image(8, 8))
+            await queue.put(image(400, 400))
+            await asyncio.sleep(0)
+        task.cancel()
+
+    with Tracer("trace"):
+        asyncio.run(serve())
+
+
+def test_the_variables_of_a_waiting_task_are_searched(isolated, tmp_path):
+    isolated(worker_task)
+    [finding] = findings(tmp_path, "memory_growth")
+    assert finding.evidence["holders"][0].path.endswith("archive:uploads")
 
 
 def train_on_ever_more_tiles():

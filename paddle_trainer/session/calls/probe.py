@@ -12,6 +12,7 @@ from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.compat.device import Device
 from paddle_trainer.host.heap import open_heap_gauge
 from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.trace.records import EXACT
 
 Action = Callable[[], Any]
@@ -20,6 +21,13 @@ _perform = operator.methodcaller("__call__")
 _do_nothing: Action = type(None)
 _running: list[None] = []  # one for each call in progress, in any thread
 _tickets = itertools.count()  # one is drawn at each end of each call
+
+
+@when_forked
+def _forget_the_parents_calls() -> None:
+    """They never end in the child. A new list leaves the old one whole for a call that has forked."""
+    global _running
+    _running = []
 
 
 class CounterReading(NamedTuple):

@@ -24,7 +24,7 @@ SENTENCES: dict[str, Template] = {
     ),
     "call_growth.holder_then": "At call {call:,} the holder was {holder}{pace}.",
     "call_growth.copies": "The program keeps making predictors, and {count:,} are alive.",
-    "call_growth.out_of_sight": "The holder is out of the search's sight, as a generator's variables are.",
+    "call_growth.out_of_sight": "The holder is out of the search's sight, as an object inside a library may be.",
     "call_growth.no_heap": (
         "No Python object or new shape explains it. On this system, native memory cannot be told from what the "
         "allocator keeps."
