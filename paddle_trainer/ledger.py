@@ -16,7 +16,7 @@ RECOMPUTE_LAYERS = "PADDLE_TRAINER_RECOMPUTE_LAYERS"
 _CHOSEN = "PADDLE_TRAINER_TRACE_DIR"
 _DEFAULT = "PADDLE_TRAINER_DEFAULT_DIR"
 _FIRST_ERROR_FILE = "PADDLE_TRAINER_STDERR"
-NO_MODEL = "no paddle.nn.Layer with parameters was called in dynamic mode on the main thread"
+NO_MODEL = "no predictor ran, and no paddle.nn.Layer with parameters predicted, or trained on the main thread"
 _NO_PADDLE = "no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own"
 _MOST_RUNS = 5
 

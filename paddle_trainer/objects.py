@@ -11,8 +11,8 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import chain, compress, islice, starmap
 from functools import partial
+from itertools import chain, compress, islice, starmap
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 

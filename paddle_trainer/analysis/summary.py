@@ -86,7 +86,7 @@ def merge(digests: Iterable[Digest]) -> Summary:
     if fullest is None or fullest_digest is None:
         raise TraceError("There is no trace to summarize")
     model = _whole_model(fullest_digest.header.model, list(stages.values()))
-    if fullest.predictors and not model.parameters:
+    if fullest_digest.service:
         model = replace(model, name=" + ".join(predictor.name for predictor in fullest.predictors))
     return _assemble(ranks, past_stalls, diagnoses, fullest, fullest_digest, model)
 

@@ -23,6 +23,7 @@ RELEASE_BUFFERS = EntryPoint(
 )
 _NAMING = "naming a predictor"
 _MAKE_POOL = EntryPoint("paddle.inference:PredictorPool.__init__", feature=_NAMING)
+_LOAD_LAYER = EntryPoint("paddle.jit:load", feature=_NAMING)
 _COPY_PREDICTOR = EntryPoint(
     "paddle.inference:Predictor.clone", "paddle.inference:PredictorPool.retrieve", feature=_NAMING, optional=True
 )
@@ -48,8 +49,9 @@ class ModelOrigin(NamedTuple):
 _origins: "weakref.WeakKeyDictionary[object, ModelOrigin]" = weakref.WeakKeyDictionary()
 
 
-def origin_of(predictor: object) -> ModelOrigin | None:
-    return _origins.get(predictor)
+def origin_of(model: object) -> ModelOrigin | None:
+    """Return where a predictor, or a layer from `paddle.jit.load`, was loaded from."""
+    return _origins.get(model) if type(model).__hash__ is object.__hash__ else None
 
 
 @functools.cache
@@ -73,10 +75,17 @@ def remember_origins() -> None:
             _origins[predictor] = _origins[source]
         return predictor
 
+    def load_layer(call: Call, /, *args: object, **kwargs: object) -> object:
+        layer = call(*args, **kwargs)
+        prefix = args[0] if args else kwargs.get("path")
+        _origins[layer] = ModelOrigin(f"{prefix}.json", uses_onednn=False)
+        return layer
+
     replace_everywhere(original, create_predictor)
     subscriber = EveryThreadSubscriber(role=None)
     _MAKE_POOL.add(subscriber, make_pool)
     _COPY_PREDICTOR.add(subscriber, copy)
+    _LOAD_LAYER.add(subscriber, load_layer)
 
 
 @harmless

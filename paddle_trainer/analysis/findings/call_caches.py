@@ -108,5 +108,5 @@ def _device_allocator(calls: Calls) -> Iterator[Diagnosis]:
         sentences.append(Message("allocator.call", number=peak.number, name=largest.name, shape=shape, size=peak.bytes))
         evidence = {**evidence, "call": peak.number, "input_shape": shape}
     if largest.unusual:
-        advice += smaller_input(largest.unusual)
+        advice.append(smaller_input(largest, (), largest.unusual))
     yield Diagnosis("memory_growth", "info", sentences, advice, evidence)

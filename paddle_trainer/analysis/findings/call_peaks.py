@@ -1,7 +1,7 @@
 """Names the call and the input behind a peak, an OOM or a kill, and advises in the terms of a program that predicts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from paddle_trainer.analysis.digest import Digest
@@ -11,6 +11,7 @@ from paddle_trainer.analysis.findings.inputs import input_advice, input_evidence
 from paddle_trainer.analysis.headroom import ceiling, tightest
 from paddle_trainer.analysis.usual_shapes import times_the_usual
 from paddle_trainer.analysis.wording import Message
+from paddle_trainer.protocols import Shape
 from paddle_trainer.trace.frames import users_line
 from paddle_trainer.trace.records import Calls, FailedCall, Predictor, UnusualField
 
@@ -18,6 +19,7 @@ _ABOUT_A_LACK = ("out_of_memory", "killed", "near_limit")
 _ABOUT_PARTS = ("dominant_part", "fragmentation")
 _UNUSUAL = 4  # times the usual
 _IMAGE_AXES = 4
+_MULTIPLE_OF_SIDE = 32
 
 
 def out_of_memory_in_a_call(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
@@ -64,42 +66,46 @@ def _shape_phrase(shape: tuple[int, ...]) -> Message:
 
 
 def _ways_to_fit(calls: Calls, failed: FailedCall) -> list[Advice]:
-    if failed.unusual:
-        return smaller_input(failed.unusual)
-    if failed.overlaps:
-        return [Advice("fewer_threads"), *_any_smaller_input(failed.call.shapes)]
-    room = ceiling(failed.failure.limits, on_device=failed.failure.on_device)
     predictor = _predictor(calls, failed.predictor)
+    advice = [smaller_input(predictor, failed.call.shapes, failed.unusual)]
+    if failed.unusual:
+        return advice
+    if failed.overlaps:
+        return [Advice("fewer_threads"), *advice]
+    room = ceiling(failed.failure.limits, on_device=failed.failure.on_device)
     has_never_fitted = predictor is not None and predictor.calls == predictor.failed
     weights = (failed.tensors or 0) - (failed.call.bytes or 0)
     if has_never_fitted and room and 2 * weights > room:
-        return [*_any_smaller_input(failed.call.shapes), Advice("smaller_model.to_predict", figures={"size": weights})]
-    return _any_smaller_input(failed.call.shapes)
+        advice.append(Advice("smaller_model.to_predict", figures={"size": weights}))
+    return advice
 
 
 def _predictor(calls: Calls, name: str | None) -> Predictor | None:
     return next((predictor for predictor in calls.predictors if predictor.name == name), None)
 
 
-def smaller_input(field: UnusualField) -> list[Advice]:
-    """Advise a size that has run, by the setting that limits it if there is one."""
-    shape, ordinary = field.shape, field.ordinary
-    if len(shape) == len(ordinary) and shape[1:] == ordinary[1:]:
-        return [Advice("limit_call", {"inference_batch_size": ordinary[0]})]
-    is_image = len(shape) == len(ordinary) == _IMAGE_AXES and shape[:2] == ordinary[:2]
-    if is_image and shape[2] > ordinary[2] and shape[3] > ordinary[3]:  # a line of text is only ever wider
-        return [Advice("limit_call", {"input_side": max(ordinary[2:])})]
-    return [input_advice(field)]
-
-
-def _any_smaller_input(shapes: tuple[tuple[int, ...], ...]) -> list[Advice]:
-    """Advise where nothing says how much is too much, so the surest way."""
+def smaller_input(predictor: Predictor | None, shapes: Sequence[Shape], unusual: UnusualField | None) -> Advice:
+    """Advise a size that has run or, if no input was unusual, the surest one. Toolkits have keys for Inference only."""
+    has_keys = predictor is not None and not predictor.is_layer
+    if unusual:
+        return (has_keys and _setting_for(unusual)) or input_advice(unusual)
     shape = max(shapes, key=math.prod, default=())
     if len(shape) > 1 and shape[0] > 1:
-        return [Advice("least_memory", {"inference_batch_size": 1})]
-    if len(shape) == _IMAGE_AXES and min(shape[2:]) > 64:
-        return [Advice("quarter_of_image", {"input_side": max(shape[2:]) // 64 * 32})]
-    return [Advice("smaller_inputs")]
+        return Advice("least_memory", {"inference_batch_size": 1}) if has_keys else Advice("one_at_a_time")
+    if has_keys and len(shape) == _IMAGE_AXES and min(shape[2:]) > 2 * _MULTIPLE_OF_SIDE:
+        side = max(shape[2:]) // 2 // _MULTIPLE_OF_SIDE * _MULTIPLE_OF_SIDE
+        return Advice("quarter_of_image", {"input_side": side})
+    return Advice("smaller_inputs")
+
+
+def _setting_for(field: UnusualField) -> Advice | None:
+    shape, ordinary = field.shape, field.ordinary
+    if len(shape) == len(ordinary) and shape[1:] == ordinary[1:]:
+        return Advice("limit_call", {"inference_batch_size": ordinary[0]})
+    is_image = len(shape) == len(ordinary) == _IMAGE_AXES and shape[:2] == ordinary[:2]
+    if is_image and shape[2] > ordinary[2] and shape[3] > ordinary[3]:  # a line of text is only ever wider
+        return Advice("limit_call", {"input_side": max(ordinary[2:])})
+    return None
 
 
 def unusual_call(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
@@ -114,7 +120,9 @@ def unusual_call(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
                 input_sentence(unusual),
             ]
             evidence = {"predictor": predictor.name, "call": peak.number, **input_evidence(unusual)}
-            yield Diagnosis("unusual_input", "info", sentences, smaller_input(unusual), evidence)
+            yield Diagnosis(
+                "unusual_input", "info", sentences, [smaller_input(predictor, peak.shapes, unusual)], evidence
+            )
 
 
 def in_terms_of_calls(digest: Digest, rank: RankSummary, diagnoses: list[Diagnosis]) -> list[Diagnosis]:
@@ -141,7 +149,7 @@ def _of_a_lack(digest: Digest, rank: RankSummary, diagnosis: Diagnosis, leak: Di
     if not blames_memory or "input" in diagnosis.evidence:
         return replace(diagnosis, sentences=sentences)
     if running and running[1]:
-        advice = smaller_input(running[1])
+        advice = [smaller_input(_predictor(digest.service, rank.last.predictor), (), running[1])]
     elif leak:
         sentences.append(Message("call_oom.growing"))
         advice = list(leak.advice)
@@ -155,7 +163,7 @@ def _smaller_peak(calls: Calls, diagnosis: Diagnosis) -> list[Advice]:
     predictor = _predictor(calls, calls.top.predictor if calls.top else None)
     if predictor is None or predictor.peak is None or diagnosis.id == "out_of_memory":
         return []
-    return smaller_input(predictor.unusual) if predictor.unusual else _any_smaller_input(predictor.peak.shapes)
+    return [smaller_input(predictor, predictor.peak.shapes, predictor.unusual)]
 
 
 def _running_call(digest: Digest) -> tuple[Message, UnusualField | None] | None:

@@ -45,6 +45,7 @@ FULL_TRACE = 2 * MIB  # past this, only the `Calls` record and the ending are wr
 _MOST_SEARCHES = 8
 _TIME_BETWEEN_READINGS = 5 * SECOND
 _REST_PER_SECOND_OF_READING = 1000
+_CALLS_WRITTEN_AT_ONCE = 32  # a pool may end its worker before the first tick
 _READINGS_WHILE_RISING = 64  # in as many calls as there have been
 _MOST_CHECKS_BETWEEN_LIMITS = 6
 _SECONDS_TO_FINISH = 5
@@ -213,6 +214,8 @@ class CallJournal:
                 self._read_again_after(1 + self.count // _READINGS_WHILE_RISING)
             rest = _REST_PER_SECOND_OF_READING * (perf_counter_ns() - began)
             self.next_reading = began + max(_TIME_BETWEEN_READINGS, rest)
+            if self.count <= _CALLS_WRITTEN_AT_ONCE:
+                self._write(run)
             if not self._is_training and self._growth.is_due(self.count):
                 self._publish(run)
                 self._growth.check()

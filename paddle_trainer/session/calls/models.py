@@ -102,7 +102,8 @@ class CalledModels:
     def add_layer(self, layer: Any) -> CalledModel:
         """It may also be a function that `to_static` has compiled."""
         if isinstance(layer, paddle.nn.Layer):
-            name, size = model_name(layer), parameter_bytes(layer)
+            origin = inference.origin_of(layer)
+            name, size = (origin and origin.name) or model_name(layer), parameter_bytes(layer)
         else:
             name, size = str(getattr(layer, "__name__", "function")), 0
         totals = self._totals_of((name, size), name, is_layer=True)

@@ -54,6 +54,7 @@ SENTENCES: dict[str, Template] = {
 ADVICE: dict[str, Template] = {
     "limit_call": "{settings} keeps to a size that has run.",
     "quarter_of_image": "{settings} needs about a quarter of the memory.",
+    "one_at_a_time": "Give the model one image or sample at a time.",
     "fewer_threads": "Let one thread at a time call the model, as with a lock or a queue.",
     "smaller_model.to_predict": (
         "The loaded models take {size:bytes} before any call: load fewer at a time, or export them in half precision."
