@@ -1,9 +1,6 @@
 """Explains a missing or broken Paddle stack from package metadata, without importing any of it."""
 
-import os
-import shlex
 import shutil
-import subprocess
 import sys
 import warnings
 import zlib  # noqa: F401  Paddle 2.6 crashes the process unless zlib is loaded before it.
@@ -16,6 +13,7 @@ from importlib.machinery import PathFinder
 from packaging.requirements import Requirement
 
 from paddle_trainer import stacks
+from paddle_trainer.runtime.shell import command_line, one_after_another
 
 PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
 TRAINER_MODULES = {"paddlenlp": "paddle_trainer.nlp", "paddleformers": "paddle_trainer.formers"}
@@ -72,11 +70,12 @@ def installed_version(distribution: str) -> str | None:
 def install_command(*requirements: str, options: tuple[str, ...] = ()) -> str:
     """Return the command that installs into this very environment, with an installer that it has."""
     arguments = ["install", *options, *_applicable(requirements)]
+    with_pip = command_line(sys.executable, "-m", "pip", *arguments)
     if installed_version("pip"):
-        return _shell(sys.executable, "-m", "pip", *arguments)
+        return with_pip
     if shutil.which("uv"):
-        return _shell("uv", "pip", *arguments, "--python", sys.executable)
-    return f"{_shell(sys.executable, '-m', 'ensurepip')} && {_shell(sys.executable, '-m', 'pip', *arguments)}"
+        return command_line("uv", "pip", *arguments, "--python", sys.executable)
+    return one_after_another(command_line(sys.executable, "-m", "ensurepip"), with_pip)
 
 
 def _explain(package: str, error: BaseException) -> str:
@@ -124,9 +123,9 @@ def _clashing_builds() -> list[Problem]:
     cpu, gpu = map(installed_version, PADDLE_BUILDS)
     if not (cpu and gpu):
         return []
-    uninstall = _shell(sys.executable, "-m", "pip", "uninstall", "-y", *PADDLE_BUILDS)
+    uninstall = command_line(sys.executable, "-m", "pip", "uninstall", "-y", *PADDLE_BUILDS)
     cause = f"paddlepaddle {cpu} and paddlepaddle-gpu {gpu} have overwritten each other's files"
-    return [Problem(cause, f"{uninstall} && {install_command(f'paddlepaddle-gpu=={gpu}')}")]
+    return [Problem(cause, one_after_another(uninstall, install_command(f"paddlepaddle-gpu=={gpu}")))]
 
 
 def _undeclared(package: str) -> list[Problem]:
@@ -184,9 +183,3 @@ def _applicable(texts: tuple[str, ...]) -> list[str]:
     """Keep the requirements that apply to this Python, without their markers."""
     requirements = map(Requirement, texts)
     return [f"{each.name}{each.specifier}" for each in requirements if not each.marker or each.marker.evaluate()]
-
-
-def _shell(*words: str) -> str:
-    if os.name == "nt":
-        return subprocess.list2cmdline(words)
-    return shlex.join(words)

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import os
-import shlex
+import sys
 import tempfile
 from pathlib import Path
 
 from paddle_trainer.runtime.descriptors import STANDARD_ERROR, file_behind_standard_error
+from paddle_trainer.runtime.shell import command_line
 
 LEDGER = "PADDLE_TRAINER_LEDGER"
 ROOT = "PADDLE_TRAINER_ROOT"  # the id of the process that `run` became
@@ -67,7 +68,7 @@ def close_ledger() -> None:
         return
     with contextlib.suppress(OSError):
         path = Path(os.environ[LEDGER])
-        entries = list(map(json.loads, path.read_text().splitlines()))
+        entries = _read_entries(path)
         path.unlink()
         traces = [Path(text) for kind, text in entries if kind == "trace" and Path(text).is_file()]
         reasons = [text for kind, text in entries if kind == "reason"]
@@ -77,10 +78,19 @@ def close_ledger() -> None:
             _say_why_nothing_was_traced(reasons)
 
 
+def _read_entries(path: Path) -> list[list[str]]:
+    """Windows appends in two steps, so a line may have been partly written over by another process's."""
+    entries = []
+    for line in path.read_text().splitlines():
+        with contextlib.suppress(ValueError):
+            entries.append(json.loads(line))
+    return [entry for entry in entries if isinstance(entry, list)]
+
+
 def _say_why_nothing_was_traced(reasons: list[str]) -> None:
     specific = [reason for reason in reasons if reason != NO_MODEL]  # Each process that imports Paddle notes NO_MODEL.
     candidates = specific or reasons or [_NO_PADDLE]
-    _say(f"nothing was traced: {candidates[-1]}.")
+    say(f"nothing was traced: {candidates[-1]}.")
 
 
 def _say_where(traces: list[Path]) -> None:
@@ -91,10 +101,13 @@ def _say_where(traces: list[Path]) -> None:
         place = path
         if latest[path.parent] == path:
             place = path.parent
-        _say(f"the trace is in {place}. To read it: paddle-trainer summary {shlex.quote(str(place))}")
+        say(f"the trace is in {place}. To read it: {command_line('paddle-trainer', 'summary', str(place))}")
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     if not line.isprintable():
         line = ascii(line)
-    os.write(STANDARD_ERROR, os.fsencode(f"paddle-trainer: {line}\n"))
+    if sys.platform == "win32":  # a console would read the bytes of a path in its own code page, such as GBK
+        print(f"paddle-trainer: {line}", file=sys.stderr, flush=True)
+    else:
+        os.write(STANDARD_ERROR, os.fsencode(f"paddle-trainer: {line}\n"))

@@ -9,13 +9,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
 from paddle_trainer import ledger, startup
 from paddle_trainer.commands import BAD_INPUT, CommandError
+from paddle_trainer.host.windows import end_with_this_process
+from paddle_trainer.runtime.exits import describe_windows_crash
 from paddle_trainer.units import parse_budget, whole_number
 
 _POLL_SECONDS = 0.1
@@ -69,19 +73,39 @@ def main(options: argparse.Namespace) -> int:
     is_outermost = ledger.open_ledger(options.trace_dir)
     search_path = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-    if os.name != "posix":  # Windows has no exec that keeps the process
-        status = subprocess.call(command)
-        ledger.close_ledger()
-        return status
-    if is_outermost and not _adopts_orphans():
+    is_parent = sys.platform == "win32"  # its exec starts another process, and returns to the shell at once
+    if is_outermost and not (is_parent or _adopts_orphans()):
         _leave_a_watcher()
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell script would inherit that
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(command[0], command)
+        if is_parent:
+            return _run_as_child(command)
+        _become(command)
     except OSError as error:
         ledger.note_reason("the program did not start")
         return _refuse(words[0], error)
+    finally:
+        if is_outermost and is_parent:
+            ledger.close_ledger()
+
+
+def _become(command: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell script would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(command[0], command)
+
+
+def _run_as_child(command: list[str]) -> int:
+    """Run the program on Windows, and return its status in the form that `sys.exit` passes on."""
+    # The console tells the program of Ctrl-C too, and it may take its time, as to save a checkpoint.
+    for number in (signal.SIGINT, signal.SIGBREAK):  # type: ignore[attr-defined]
+        signal.signal(number, lambda *_: None)
+    program = subprocess.Popen(command, close_fds=False)
+    end_with_this_process(program.pid)
+    status = program.wait()
+    crash = describe_windows_crash(status)
+    if crash:  # of which the console says nothing
+        ledger.say(f"the program crashed with {crash}.")
+    return ctypes.c_int32(status).value  # Python would exit with -1 for a number that has more than 31 bits
 
 
 def _pass_on_budget(budget: str | None, recompute_layers: int | None) -> None:
@@ -120,10 +144,12 @@ def _command(words: list[str]) -> list[str]:
     if name.startswith("-") or _is_for_python(path):
         return [*_python(), *words]
     if not path.is_file():
-        search_path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-        installed = shutil.which(name, path=search_path)
+        folders = [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent), sysconfig.get_path("scripts")]
+        installed = shutil.which(name, path=os.pathsep.join(folders))
         if installed:
             return [installed, *words[1:]]
+    if sys.platform == "win32" and path.suffix.lower() in (".bat", ".cmd"):
+        return [str(path.absolute()), *words[1:]]  # cmd.exe would take a slash in it for an option
     return [*_interpreter_for(path), *words]
 
 
@@ -136,6 +162,10 @@ def _interpreter_for(path: Path) -> list[str]:
         return _python()
     if first_line.startswith(_EXECUTABLE_HEADERS):
         return []
+    if sys.platform == "win32":  # it reads no "#!", and takes every file for executable
+        if path.name.endswith(".sh"):
+            return [shutil.which("bash") or "bash"]  # or else Windows would prefer that of WSL
+        return _python()
     if first_line.startswith(b"#!"):
         if os.access(path, os.X_OK):
             return []

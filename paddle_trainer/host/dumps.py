@@ -19,11 +19,12 @@ from paddle_trainer.runtime import signals
 from paddle_trainer.runtime.descriptors import Descriptor, moved_up
 from paddle_trainer.runtime.threads import OWN_SIGNAL, when_forked
 from paddle_trainer.trace.records import Stack
-from paddle_trainer.trace.side_file import CRASH, SIGNAL_OFFSETS, parse_dump
+from paddle_trainer.trace.side_file import CRASH, SIGNAL_OFFSETS, WINDOWS_EXCEPTION, parse_dump
 from paddle_trainer.units import SECOND
 
 _WORKERS_FILE = "paddle-trainer-stack"
 _POLL_SECONDS, _MOST_POLLS = 0.05, 20
+_SECONDS_TO_DIE = 10  # Windows reports a crash before it ends the process
 _CALL_IN_A_THREAD, _SIGNAL_A_THREAD = 2, 4  # SIGEV_THREAD and SIGEV_THREAD_ID
 _WARNING = ctypes.create_string_buffer(
     b"stall: Nothing has moved for far too long, and no Python thread can run. `paddle-trainer summary` shows where."
@@ -91,6 +92,7 @@ class SideFile:
         self._path = path
         self._file: _DumpFile | None = None
         self._dumps: list[_SignalDump] = []
+        self._exception, self._exception_seen = "", 0.0
         with contextlib.suppress(OSError):  # the trace's writer has said why
             self._file = _DumpFile(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
             # There is one handler, and whoever has enabled it keeps it. It passes the signal on to Paddle's.
@@ -124,10 +126,21 @@ class SideFile:
             self.listen()
             if self._file and os.fstat(self._file.number()).st_size:
                 text = self._path.read_text(errors="replace")
-                if CRASH not in text and "\0" not in text:  # or else the process may be dying just now
+                if not self._may_be_dying(text):
                     os.ftruncate(self._file.number(), 0)
-                return text
+                if WINDOWS_EXCEPTION not in text:
+                    return text
         return ""
+
+    def _may_be_dying(self, text: str) -> bool:
+        """On Windows, faulthandler also writes of exceptions that native code goes on to handle. Only time tells."""
+        if CRASH in text or "\0" in text:
+            return True
+        if WINDOWS_EXCEPTION not in text:
+            return False
+        if text != self._exception:
+            self._exception, self._exception_seen = text, time.monotonic()
+        return time.monotonic() - self._exception_seen < _SECONDS_TO_DIE
 
     def close(self) -> None:
         if self._file is None:  # as in a forked child, whose parent still needs it

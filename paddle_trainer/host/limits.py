@@ -1,4 +1,4 @@
-"""The limits on this process's host memory, with those of cgroup v1 and v2, which psutil knows nothing of."""
+"""The limits on this process's host memory, with those of cgroups and of Windows, which psutil knows nothing of."""
 
 import functools
 import mmap
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from paddle_trainer.host import windows
 from paddle_trainer.runtime.descriptors import kernel_files
 from paddle_trainer.trace.records import Limit
 from paddle_trainer.units import KIB
@@ -20,7 +21,7 @@ _NO_LIMIT = 1 << 60  # v1 writes "no limit" as a number near 2**63
 
 class OwnMemory(NamedTuple):
     resident: int
-    mapped: int
+    mapped: int  # on Windows, committed
     data: int
 
     def against(self, rlimit: str) -> int:
@@ -67,9 +68,21 @@ def host_limits() -> list[Limit]:
         if limit:
             found.append(("cgroup", limit, cgroup.used() or 0))
     found += [(kind, limit, own.against(kind)) for kind, limit in rlimits().items()]
+    if sys.platform == "win32":
+        found += _windows_limits(own)
     # `taken` is negative where resident pages do not count against a limit, as shared libraries do not.
     limits = [Limit(kind=kind, bytes=size, taken=used - own.resident) for kind, size, used in found]
     return sorted(limits, key=lambda limit: limit.bytes - limit.taken)
+
+
+def _windows_limits(own: OwnMemory) -> list[tuple[str, int, int]]:
+    found = []
+    commit, job = windows.commit_limit(), windows.job_limit()
+    if commit:
+        found.append(("commit", *commit))
+    if job:
+        found.append(("job_object", job, own.mapped))  # Windows does not tell what the job's other processes hold
+    return found
 
 
 def _read(path: Path) -> str:

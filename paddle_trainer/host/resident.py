@@ -19,7 +19,7 @@ from paddle_trainer.units import KIB, MIB
 HEAP_BYTES = 512 * MIB
 
 _SELF_TEST_BYTES = 6 * MIB
-_SAMPLE_SECONDS = 0.005
+_SAMPLE_SECONDS = 0.005  # Windows may round it up to 0.016
 _C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
 _malloc_trim = getattr(_C_LIBRARY, "malloc_trim", None)
 _M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -130,6 +130,8 @@ def open_resident_gauge(*, may_reset: bool) -> KernelResident | SampledResident:
 
 
 def _working_kernel_gauge() -> KernelResident | None:
+    if sys.platform != "linux":
+        return None
     try:
         gauge = KernelResident()
     except OSError:

@@ -11,6 +11,25 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
+# Windows has no signal for a crash. The process ends with the code of the exception.
+_WINDOWS_CRASHES = {
+    0xC0000005: "access violation",
+    0xC0000017: "out of memory",
+    0xC000001D: "illegal instruction",
+    0xC00000FD: "stack overflow",
+    0xC000012D: "the paging file is too small",
+    0xC0000135: "a DLL was not found",
+    0xC0000374: "heap corruption",
+    0xC0000409: "native code aborted",
+}
+
+
+def describe_windows_crash(status: int) -> str | None:
+    """Name the crash behind an exit status, if it is one."""
+    if status not in _WINDOWS_CRASHES:
+        return None
+    return f"0x{status:08X} ({_WINDOWS_CRASHES[status]})"
+
 
 def status_of(error: BaseException) -> int:
     """The exit status of a process that this exception ends. A negative one is a signal, as for `subprocess`."""
@@ -24,7 +43,9 @@ def status_of(error: BaseException) -> int:
 
 
 def _as_the_parent_sees(status: int) -> int:
-    return int(status) % 256 if os.name == "posix" else int(status)
+    if sys.platform == "win32":
+        return int(status) % 2**32
+    return int(status) % 256
 
 
 def replace_everywhere(original: Any, replacement: Callable[..., object]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -130,8 +131,9 @@ class TraceWriter:
             return
         if self._can_rewrite:
             self._next_delivery = float("inf")
-            with contextlib.suppress(RuntimeError):  # no thread can be started
-                start_hidden_thread(self._sync)
+            if sys.platform != "win32":  # there writes wait for a sync, and a reader of a share needs none
+                with contextlib.suppress(RuntimeError):  # no thread can be started
+                    start_hidden_thread(self._sync)
         else:  # a sync would close the object
             self._next_delivery = time.monotonic() + _SECONDS_BETWEEN_APPENDED_PULSES
             self._append(b"".join(_encode(record) + b"\n" for record in (self._position, pulse) if record))

@@ -4,21 +4,26 @@ The checks run in a process of their own, `child.py`, because a broken Paddle ca
 """
 
 import argparse
+import io
 import json
 import platform
 import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 from paddle_trainer import __version__
+from paddle_trainer.commands.doctor.missing import MISSING_BY_PLATFORM
 from paddle_trainer.commands.doctor.results import FAILED, UNFINISHED, CheckResult
 from paddle_trainer.installation import installed_trainers, installed_version, known_problems
+from paddle_trainer.runtime.exits import describe_windows_crash
 
 _LISTED_PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "paddleformers", "numpy", "nvidia-ml-py")
 _TIMEOUT_SECONDS = 300
 _OUTPUT_LINES = 8
+_WIDTH = 100
 _CLEAN_EXIT = "exited with status 0"
 
 
@@ -27,7 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file or a pipe may be in GBK, which lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     _print_versions()
+    _print_what_is_missing()
 
     trainers = installed_trainers()
     problems = dict.fromkeys(problem for trainer in trainers or ["paddle"] for problem in known_problems(trainer))
@@ -66,9 +74,18 @@ def _print_versions() -> None:
             print(f"  {name:<18}{version}")
 
 
+def _print_what_is_missing() -> None:
+    if sys.platform not in MISSING_BY_PLATFORM:
+        return
+    print("\nMissing on this system")
+    for feature, instead in MISSING_BY_PLATFORM[sys.platform].items():
+        label = f"  {feature:<21}"
+        print(textwrap.fill(instead, _WIDTH, initial_indent=label, subsequent_indent=" " * len(label)))
+
+
 def _run_checks(device: str) -> dict[str, CheckResult]:
     """Return each check's result by its name. The check in which the child died gets the end of its output."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows removes no open file
         results_file, output_file = Path(scratch, "results"), Path(scratch, "output")
         results_file.touch()
         ending = _run_child(results_file, device, output_file)
@@ -95,4 +112,7 @@ def _run_child(results_file: Path, device: str, output_file: Path) -> str:
             return f"hung, and was ended after {_TIMEOUT_SECONDS} s"
     if status < 0:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    crash = describe_windows_crash(status)
+    if crash:
+        return f"crashed with {crash}"
     return f"exited with status {status}"

@@ -1,6 +1,7 @@
 """The checks of memory and time. Each does something of a known size, and compares what is recorded with it."""
 
 import mmap
+import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -147,6 +148,8 @@ def check_device_limit() -> CheckResult:
         if is_out_of_memory(error):
             return CheckResult(OK, f"{format_bytes(capacity)}, and more is refused")
         raise
+    if sys.platform == "win32":
+        return CheckResult(UNAVAILABLE, f"{format_bytes(capacity)}, beyond which the driver uses host memory")
     return CheckResult(WRONG, f"{format_bytes(capacity)}, but more was granted")
 
 

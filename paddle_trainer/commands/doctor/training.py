@@ -1,5 +1,6 @@
 """The checks of fitting and forecasts. Each trains a small Llama, and compares it with a plain run or a counter."""
 
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ def check_forecast() -> CheckResult:
     recorder = get_recorder()
     if recorder.tensors is None:
         return CheckResult(UNAVAILABLE, "Paddle does not count this device's memory")
+    if sys.platform == "win32":
+        return CheckResult(UNAVAILABLE, "Paddle's profiler has too coarse a clock on Windows")
     is_half = not recorder.device.is_cpu
     with _trainer(small_llama(_WORDS), max_steps=2, fp16=is_half, fp16_opt_level="O1") as trainer:
         forecast = trainer.plan_memory().peak()
@@ -66,6 +69,8 @@ def check_micro_batches() -> CheckResult:
 
 def check_recovery() -> CheckResult:
     """Provoke the allocator's own error in the middle of backward, without filling the GPU."""
+    if sys.platform == "win32" and get_recorder().device.is_cpu:
+        return CheckResult(UNAVAILABLE, "on Windows, Paddle raises no error when the host runs out")
     refusals = 0
 
     def exhaust(gradient: Tensor) -> None:
@@ -125,7 +130,7 @@ def _trainer(
     ours = import_module(TRAINER_MODULES[installed_trainers()[0]])
     quiet = {"save_strategy": "no", "report_to": ["none"], "disable_tqdm": True, "skip_memory_metrics": True}
     plain = {"max_steps": 1, "per_device_train_batch_size": _ROWS, "amp_master_grad": False}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         args = ours.TrainingArguments(folder, device=paddle.get_device(), **quiet | plain | arguments)
         yield ours.Trainer(model, args=args, train_dataset=_UnevenRows(), optimizers=optimizers)
 

@@ -1,0 +1,32 @@
+"""What a system other than Linux lacks, and what the user gets instead. docs/install.md has the same list."""
+
+_OUTSIDE_LINUX = {
+    "exact process peak": "A thread samples it. A short spike is missed, unless it is the highest so far.",
+    "stalls with the GIL": "While native code keeps the GIL, a stall shows only once it is over, and has no stack.",
+    "loader workers": "Paddle ignores num_workers here, and loads data in the training process.",
+    "the C heap": "It is neither measured nor trimmed. Tensors and the whole process are measured.",
+}
+_ON_WINDOWS = {
+    "forecasts": (
+        "Paddle's profiler has too coarse a clock here, so estimate and plan_memory() refuse: use WSL for them. "
+        "A budget makes room as memory fills up."
+    ),
+    "OOM on the host": (
+        "Paddle raises no error here, and crashes with an access violation. The trace has the line and the memory "
+        "that was left. A budget stops short of the limit."
+    ),
+    "OOM on a GPU": (
+        "NVIDIA's driver may use host memory once the GPU is full, and the job then slows down instead. "
+        "A budget keeps it on the GPU."
+    ),
+    "GPU use by process": "The driver gives only the whole GPU's, unless it is in TCC mode.",
+    "cause of a kill": (
+        "Task Manager, taskkill and a closed console leave no mark, so the trace has only the last step and phase. "
+        "End a multiprocessing.Pool with close() and join(), or its workers read as killed."
+    ),
+}
+_ON_MACOS = {
+    "cause of a kill": "A crash has its stack. After a signal such as SIGTERM, the trace has the last step and phase.",
+}
+
+MISSING_BY_PLATFORM = {"win32": _OUTSIDE_LINUX | _ON_WINDOWS, "darwin": _OUTSIDE_LINUX | _ON_MACOS}
