@@ -187,6 +187,12 @@ def test_other_processes_are_unknown_where_the_driver_does_not_list_ours(nvml):
     assert card.read_card(Device("gpu")) == card.CardUse(8 * GIB, GIB, None, None)
 
 
+def test_under_windowss_wddm_only_the_whole_card_is_known(nvml):
+    ours = SimpleNamespace(pid=os.getpid(), usedGpuMemory=None)
+    nvml.nvmlDeviceGetComputeRunningProcesses.side_effect = lambda handle: [ours]
+    assert card.read_card(Device("gpu")) == card.CardUse(8 * GIB, GIB, None, None)
+
+
 def test_a_sliced_card_is_read_only_through_the_name_of_a_slice(nvml, monkeypatch):
     nvml.nvmlDeviceGetMigMode.side_effect = lambda handle: [1, 1]
     assert card.read_card(Device("gpu")) is None

@@ -5,6 +5,10 @@ _OUTSIDE_LINUX = {
     "stalls with the GIL": "While native code keeps the GIL, a stall shows only once it is over, and has no stack.",
     "loader workers": "Paddle ignores num_workers here, and loads data in the training process.",
     "the C heap": "It is neither measured nor trimmed. Tensors and the whole process are measured.",
+    "cause of a kill": (
+        "A crash has its stack. Any other kill leaves only the last step and phase. End a multiprocessing.Pool with "
+        "close() and join(), or its workers read as killed."
+    ),
 }
 _ON_WINDOWS = {
     "forecasts": (
@@ -20,13 +24,6 @@ _ON_WINDOWS = {
         "A budget keeps it on the GPU."
     ),
     "GPU use by process": "The driver gives only the whole GPU's, unless it is in TCC mode.",
-    "cause of a kill": (
-        "Task Manager, taskkill and a closed console leave no mark, so the trace has only the last step and phase. "
-        "End a multiprocessing.Pool with close() and join(), or its workers read as killed."
-    ),
-}
-_ON_MACOS = {
-    "cause of a kill": "A crash has its stack. After a signal such as SIGTERM, the trace has the last step and phase.",
 }
 
-MISSING_BY_PLATFORM = {"win32": _OUTSIDE_LINUX | _ON_WINDOWS, "darwin": _OUTSIDE_LINUX | _ON_MACOS}
+MISSING_BY_PLATFORM = {"win32": _OUTSIDE_LINUX | _ON_WINDOWS, "darwin": _OUTSIDE_LINUX}
