@@ -3,13 +3,14 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from paddle_trainer.analysis.call_comparison import CallStretches, figures_by_predictor, notes_on_calls, read_stretches
 from paddle_trainer.analysis.figures import Finding, Status, Summary
 from paddle_trainer.analysis.layers import block_pattern
 from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS, StepBlock
@@ -41,12 +42,16 @@ class StepSample:
         return statistics.median(self.blocks)
 
     def is_surely_slower_than(self, other: "StepSample") -> bool:
-        """Apply the Mann-Whitney test or, as a few steps can never pass it, ask for a gap wider than both spreads."""
-        pairs = len(self.blocks) * len(other.blocks)
-        slower = sum((ours > theirs) + (ours == theirs) / 2 for ours in self.blocks for theirs in other.blocks)
-        deviation = math.sqrt(pairs * (len(self.blocks) + len(other.blocks) + 1) / 12)
-        spread = sum(max(blocks) - min(blocks) for blocks in (self.blocks, other.blocks))
-        return slower - pairs / 2 > _SURE * deviation or min(self.blocks) - max(other.blocks) > spread
+        return is_surely_slower(self.blocks, other.blocks)
+
+
+def is_surely_slower(times: Sequence[float], others: Sequence[float]) -> bool:
+    """Apply the Mann-Whitney test or, as a few times can never pass it, ask for a gap wider than both spreads."""
+    pairs = len(times) * len(others)
+    slower = sum((ours > theirs) + (ours == theirs) / 2 for ours in times for theirs in others)
+    deviation = math.sqrt(pairs * (len(times) + len(others) + 1) / 12)
+    spread = sum(max(each) - min(each) for each in (times, others))
+    return slower - pairs / 2 > _SURE * deviation or min(times) - max(others) > spread
 
 
 def sample_steps(records: Iterable[AnyRecord], first_step: int, count: int) -> StepSample | None:
@@ -79,6 +84,7 @@ class ComparedRun(NamedTuple):
     steps: StepSample | None  # of its slowest rank
     is_one_file: bool  # as opposed to a folder, which should hold every rank
     version: tuple[int, int]  # of its format
+    stretches: CallStretches  # of the predictors that have enough calls, in a run of calls
 
     @property
     def has_all_arguments(self) -> bool:
@@ -93,7 +99,8 @@ def read_run(traces: list[Trace], *, is_one_file: bool = False) -> ComparedRun:
         zip(traces, summary.ranks, strict=True), key=lambda pair: pair[1].steps.steady_seconds_per_step or 0
     )
     steps = sample_steps(trace, rank.steps.first or 1, rank.steps.count)
-    return ComparedRun(summary, steps, is_one_file, trace.whole_header().version)
+    stretches = read_stretches(traces) if summary.is_of_calls else {}
+    return ComparedRun(summary, steps, is_one_file, trace.whole_header().version, stretches)
 
 
 class Side(Struct, kw_only=True, frozen=True):
@@ -101,8 +108,10 @@ class Side(Struct, kw_only=True, frozen=True):
 
     run: str
     status: Status
+    unit: Literal["step", "call"]
     steps: int
     steady_steps: int
+    calls: int
     ranks: int
 
 
@@ -132,6 +141,7 @@ class Comparison(Struct, kw_only=True, frozen=True):
     breakdown: dict[str, FigureChange]
     layers: dict[str, FigureChange]  # own activations with repeated blocks summed, the largest change first
     time: dict[str, FigureChange]  # seconds in a typical step
+    predictors: dict[str, dict[str, FigureChange]]  # by name, and then by figure
     new_findings: list[Finding]
     gone_findings: list[Finding]
     notes: list[str]  # why the two may not be comparable
@@ -150,6 +160,7 @@ def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
         breakdown=_changes(_parts(before), _parts(after)),
         layers=_layer_changes(before, after),
         time=_changes(_times(a), _times(b)),
+        predictors=_predictor_changes(a, b),
         new_findings=_findings_only_in(after, before),
         gone_findings=_findings_only_in(before, after),
         notes=[*_caveats(before, after), *_hidden_text(unknown), *_gaps("A", a, b), *_gaps("B", b, a)],
@@ -159,7 +170,13 @@ def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
 def _side(run: ComparedRun) -> Side:
     summary, steady = run.summary, run.steps.steps if run.steps else 0
     return Side(
-        run=summary.run, status=summary.status, steps=summary.steps.count, steady_steps=steady, ranks=len(summary.ranks)
+        run=summary.run,
+        status=summary.status,
+        unit="call" if summary.is_of_calls else "step",
+        steps=summary.steps.count,
+        steady_steps=steady,
+        calls=summary.calls,
+        ranks=len(summary.ranks),
     )
 
 
@@ -173,6 +190,11 @@ def _changes(a: Mapping[str, float], b: Mapping[str, float]) -> dict[str, Figure
     return {name: _change(a.get(name), b.get(name)) for name in dict.fromkeys([*a, *b])}
 
 
+def _predictor_changes(a: ComparedRun, b: ComparedRun) -> dict[str, dict[str, FigureChange]]:
+    in_a, in_b = (figures_by_predictor(run.summary, run.stretches) for run in (a, b))
+    return {name: _changes(in_a.get(name, {}), in_b.get(name, {})) for name in in_a | in_b}
+
+
 def _comparable_arguments(run: ComparedRun, other: ComparedRun) -> dict[str, object]:
     arguments = run.summary.settings.arguments
     if other.has_all_arguments or not run.has_all_arguments:
@@ -184,8 +206,11 @@ def _comparable_arguments(run: ComparedRun, other: ComparedRun) -> dict[str, obj
 def _settings(run: ComparedRun, other: ComparedRun) -> dict[str, object]:
     summary = run.summary
     settings, model = summary.settings, summary.settings.model
+    name = model.name
+    if summary.is_of_calls:  # threads may call them in any order
+        name = " + ".join(sorted(predictor.name for predictor in summary.predictors))
     return {
-        "model": model.name,
+        "model": name,
         "parameters": model.parameters,
         "trainable_parameters": model.trainable_parameters,
         **{f"config.{name}": value for name, value in model.config.items()},
@@ -254,6 +279,8 @@ def _findings_only_in(one: Summary, other: Summary) -> list[Finding]:
 
 
 def _samples_per_step(summary: Summary) -> int | None:
+    if summary.is_of_calls:
+        return None
     arguments = summary.settings.arguments
     samples, passes = arguments.get("per_device_train_batch_size"), arguments.get("gradient_accumulation_steps", 1)
     if isinstance(samples, int) and isinstance(passes, int):
@@ -262,6 +289,7 @@ def _samples_per_step(summary: Summary) -> int | None:
 
 
 def _caveats(a: Summary, b: Summary) -> Iterator[str]:
+    yield from notes_on_calls(a, b)
     in_a, in_b = _samples_per_step(a), _samples_per_step(b)
     if in_a is not None and in_b is not None and in_a != in_b:
         yield f"A step takes {in_a} samples a device in A and {in_b} in B, so it does not do the same work."
@@ -288,7 +316,7 @@ def _gaps(name: str, run: ComparedRun, other: ComparedRun) -> Iterator[str]:
         yield f"Layers were not measured in {name}."
     if other.has_all_arguments and not run.has_all_arguments:
         yield f"{name} has a trace of format 1.0, so only some arguments are compared."
-    if run.steps is None:
+    if run.steps is None and not summary.is_of_calls:
         yield f"{name} has too few steps after its warm-up for a step time."
     if summary.missing_ranks:
         yield f"Only {len(summary.ranks)} of {name}'s {summary.world_size} ranks were read."

@@ -6,6 +6,7 @@ from statistics import mean
 
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Summary
+from paddle_trainer.analysis.following_calls import CallRate
 from paddle_trainer.analysis.step_totals import Floors
 from paddle_trainer.analysis.summary import empty_digest, merge
 from paddle_trainer.trace.reader import Trace, TraceFollower, find_run, trace_files
@@ -20,6 +21,7 @@ class FollowedRank:
 
     def __init__(self, trace: Trace) -> None:
         self.digest: Digest = empty_digest(trace)
+        self.call_rate = CallRate()
         self._trace, self._follower = trace, TraceFollower(trace)
         self._troughs = Floors()  # of the negated sizes
         self._recent: deque[Step] = deque(maxlen=_RECENT_STEPS)
@@ -35,6 +37,8 @@ class FollowedRank:
             usages = map(self._usage, steps)
             self._troughs.extend([step.step for step in steps], [-usage.peak for usage in usages if usage])
             self._recent.extend(steps[-_RECENT_STEPS:])
+        if self.digest.calls:
+            self.call_rate.add(self.digest.calls)
         self.digest.stacks = self._trace.read_side_file()
 
     def _usage(self, step: Step) -> Usage | None:

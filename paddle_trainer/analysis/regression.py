@@ -1,11 +1,20 @@
 """Decides whether run B is a regression from run A. Where it cannot tell, it says so rather than pass."""
 
+import statistics
 from typing import Literal
 
 from msgspec import Struct
 
-from paddle_trainer.analysis.comparison import FEWEST_STEADY_STEPS, ComparedRun, Comparison, FigureChange
+from paddle_trainer.analysis.call_comparison import FEWEST_CALLS
+from paddle_trainer.analysis.comparison import (
+    FEWEST_STEADY_STEPS,
+    ComparedRun,
+    Comparison,
+    is_surely_slower,
+)
+from paddle_trainer.analysis.figures import Summary
 from paddle_trainer.analysis.step_totals import WARM_UP_STEPS
+from paddle_trainer.analysis.wording import printable
 from paddle_trainer.units import MIB
 
 Verdict = Literal["ok", "noise", "regression", "unknown"]
@@ -14,34 +23,53 @@ Verdict = Literal["ok", "noise", "regression", "unknown"]
 _RSS_NOISE_PERCENT = 5
 _RSS_NOISE_BYTES = 32 * MIB
 _TIME_NOISE_PERCENT = 3
+_HIDDEN_PERCENT = 10  # beyond the limit: a pass must rule out that scatter hides so much
+_ENOUGH_OF_THE_CALLS = 0.5  # of A's, for the peak of a B that was stopped
 
-_NAMES = {"tensor_bytes": "The tensor peak", "rss_bytes": "The process peak", "step": "The step time"}
+_NAMES = {
+    "tensor_bytes": "The tensor peak",
+    "rss_bytes": "The process peak",
+    "step": "The step time",
+    "call": "The time of a call",
+}
 
 
 class RegressionCheck(Struct, kw_only=True, frozen=True):
     """The verdict on one figure."""
 
-    figure: str  # a key of a comparison's `peak` or `time`
+    figure: str  # a key of a comparison's `peak` or `time`, or "call"
     limit_percent: float
     verdict: Verdict
     message: str
+    predictor: str | None = None  # whose call it is
 
 
 def check_memory(a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: float) -> list[RegressionCheck]:
-    if b.summary.status == "out_of_memory" and a.summary.status == "finished":
-        message = "B ran out of memory, and A finished."
+    if _ran_out(b.summary) and _has_ended_well(a.summary) and not _ran_out(a.summary):
+        message = f"B ran out of memory, and A {'did not' if a.summary.is_of_calls else 'finished'}."
         return [RegressionCheck(figure="tensor_bytes", limit_percent=limit, verdict="regression", message=message)]
     obstacle = _obstacle(a, b)
     if obstacle:
         return [_unknown("tensor_bytes", limit, obstacle)]
+    if _ran_out(a.summary) and _ran_out(b.summary):
+        return [
+            _unknown("tensor_bytes", limit, "calls ran out of memory in both runs, so each needed more than it shows")
+        ]
     # A counter that neither run has is no gap, so long as the other one is there to judge by.
     figures = [figure for figure in ("tensor_bytes", "rss_bytes") if figure in comparison.peak]
     if not figures:
         return [_unknown("tensor_bytes", limit, "neither run has any memory figure")]
-    return [_check_peak(figure, a, b, comparison.peak[figure], limit) for figure in figures]
+    checks = [_check_peak(figure, a, b, comparison, limit) for figure in figures]
+    before, after = a.summary, b.summary
+    is_cut_short = after.status != "finished" and after.calls < _ENOUGH_OF_THE_CALLS * before.calls
+    if is_cut_short and all(check.verdict != "regression" for check in checks):
+        reason = f"B was stopped after {after.calls:,} calls, and A made {before.calls:,}"
+        return [_unknown(figures[0], limit, reason)]
+    return checks
 
 
-def _check_peak(figure: str, a: ComparedRun, b: ComparedRun, change: FigureChange, limit: float) -> RegressionCheck:
+def _check_peak(figure: str, a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: float) -> RegressionCheck:
+    change = comparison.peak[figure]
     if not change.b:
         return _unknown(figure, limit, "it was not measured in B")
     if change.a is None or change.percent is None:
@@ -51,13 +79,37 @@ def _check_peak(figure: str, a: ComparedRun, b: ComparedRun, change: FigureChang
         return _judge(figure, change.percent, limit, is_real=is_real)
     if a.summary.peak.tensors_exact != b.summary.peak.tensors_exact:
         return _unknown(figure, limit, "it is exact in one run and only a lower bound in the other")
+    frees_late = _frees_late(b.summary)
+    if frees_late and change.b - change.a <= _RSS_NOISE_BYTES:
+        return _judge(figure, change.percent, limit, is_real=False)
+    depends_on_timing = frees_late or b.summary.peak.overlaps
+    if change.percent > limit and depends_on_timing and not _needs_more_alone(b, comparison, limit):
+        reason = f"it rose by {change.percent:.2f}%, but depends on the timing of threads, and no one call needs more"
+        return _unknown(figure, limit, reason)
     return _judge(figure, change.percent, limit, is_real=True)
+
+
+def _frees_late(summary: Summary) -> bool:
+    """On a CPU, Paddle Inference may free a call's tensors after it has returned, so no two runs have the same peak."""
+    is_native = any(predictor.kind == "inference" for predictor in summary.predictors)
+    return is_native and summary.is_of_calls and summary.settings.device == "cpu"
+
+
+def _needs_more_alone(b: ComparedRun, comparison: Comparison, limit: float) -> bool:
+    """Say whether the predictor behind B's peak is over the limit even in calls that had the memory to themselves."""
+    change = comparison.predictors.get(b.summary.peak.predictor or "", {}).get("peak_bytes")
+    return change is not None and (change.percent or 0) > limit
 
 
 def check_time(a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: float) -> list[RegressionCheck]:
     obstacle = _obstacle(a, b)
+    if a.summary.is_of_calls != b.summary.is_of_calls:
+        obstacle = obstacle or f"only {'A' if a.summary.is_of_calls else 'B'} is a run of predictors"
     if obstacle:
-        return [_unknown("step", limit, obstacle)]
+        return [_unknown("call" if a.summary.is_of_calls else "step", limit, obstacle)]
+    if b.summary.is_of_calls:
+        names = dict.fromkeys(predictor.name for rank in b.summary.ranks for predictor in rank.predictors)
+        return [_check_calls(name, a, b, limit) for name in names]
     if a.steps is None or b.steps is None:
         needed = f"it takes {FEWEST_STEADY_STEPS} after the {WARM_UP_STEPS} that warm up"
         return [_unknown("step", limit, f"{'B' if a.steps else 'A'} has too few steps ({needed})")]
@@ -66,9 +118,40 @@ def check_time(a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: fl
     return [_judge("step", percent, limit, is_real=is_real)]
 
 
+def _check_calls(name: str, a: ComparedRun, b: ComparedRun, limit: float) -> RegressionCheck:
+    """Inputs vary from call to call, so scatter can hide a large change. That is no pass."""
+    before, after = a.stretches.get(name), b.stretches.get(name)
+    if before is None or after is None:
+        reason = f"{'B' if before else 'A'} has under {FEWEST_CALLS} calls of it that succeeded"
+        return _unknown("call", limit, reason, predictor=name)
+    percent = 100 * (statistics.median(after) / statistics.median(before) - 1)
+    is_notable = percent > _TIME_NOISE_PERCENT
+    if percent > limit and is_notable:
+        is_sure = is_surely_slower(after, before)
+    else:
+        far_over = 1 + (limit + _HIDDEN_PERCENT) / 100
+        is_sure = is_surely_slower([far_over * time for time in before], after)
+    if not is_sure:
+        reason = f"it changed by {percent:+.2f}%, but scatters too much to tell (make more calls, on an idle machine)"
+        return _unknown("call", limit, reason, predictor=name)
+    return _judge("call", percent, limit, is_real=is_notable, predictor=name)
+
+
+def _ran_out(summary: Summary) -> bool:
+    """A service may catch the error and go on."""
+    is_caught = summary.is_of_calls and any(finding.id == "out_of_memory" for finding in summary.findings)
+    return summary.status == "out_of_memory" or is_caught
+
+
+def _has_ended_well(summary: Summary) -> bool:
+    """A service has no end of its own, and is told to stop."""
+    was_stopped = summary.is_of_calls and summary.cause in ("SIGTERM", "SIGINT", "KeyboardInterrupt")
+    return summary.status == "finished" or was_stopped
+
+
 def _obstacle(a: ComparedRun, b: ComparedRun) -> str | None:
     for name, run in (("A", a), ("B", b)):
-        if run.summary.status != "finished":
+        if not _has_ended_well(run.summary):
             return f"{name} did not finish (its status is {run.summary.status})"
         # A missing rank may be the worst one, but to name a file is to ask for that rank alone.
         missing = run.summary.missing_ranks
@@ -78,12 +161,20 @@ def _obstacle(a: ComparedRun, b: ComparedRun) -> str | None:
     return None
 
 
-def _unknown(figure: str, limit: float, reason: str) -> RegressionCheck:
-    message = f"{_NAMES[figure]} cannot be checked: {reason}."
-    return RegressionCheck(figure=figure, limit_percent=limit, verdict="unknown", message=message)
+def _subject(figure: str, predictor: str | None) -> str:
+    if predictor is None:
+        return _NAMES[figure]
+    return f"{_NAMES[figure]} of {printable(predictor)}"
 
 
-def _judge(figure: str, percent: float, limit: float, *, is_real: bool) -> RegressionCheck:
+def _unknown(figure: str, limit: float, reason: str, predictor: str | None = None) -> RegressionCheck:
+    message = f"{_subject(figure, predictor)} cannot be checked: {reason}."
+    return RegressionCheck(figure=figure, limit_percent=limit, verdict="unknown", message=message, predictor=predictor)
+
+
+def _judge(
+    figure: str, percent: float, limit: float, *, is_real: bool, predictor: str | None = None
+) -> RegressionCheck:
     verdict: Verdict
     if percent <= limit:
         verdict, relation = "ok", "within"
@@ -91,5 +182,5 @@ def _judge(figure: str, percent: float, limit: float, *, is_real: bool) -> Regre
         verdict, relation = "regression", "over"
     else:
         verdict, relation = "noise", "which cannot be told from noise, though it is over"
-    message = f"{_NAMES[figure]} changed by {percent:+.2f}%, {relation} the limit of {limit:g}%."
-    return RegressionCheck(figure=figure, limit_percent=limit, verdict=verdict, message=message)
+    message = f"{_subject(figure, predictor)} changed by {percent:+.2f}%, {relation} the limit of {limit:g}%."
+    return RegressionCheck(figure=figure, limit_percent=limit, verdict=verdict, message=message, predictor=predictor)

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help=f"the run before: {RUN_HELP}")
     parser.add_argument("b", metavar="B", help="the run after")
     parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
-    for name, figure in (("memory", "tensor peak or process peak"), ("time", "step time")):
+    for name, figure in (("memory", "tensor peak or process peak"), ("time", "time for a step or a call")):
         explanation = f"exit 1 if B's {figure} is over PCT percent above A's"
         parser.add_argument(f"--max-{name}-increase", metavar="PCT", type=_percentage, help=explanation)
 

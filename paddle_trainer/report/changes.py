@@ -7,6 +7,7 @@ from rich.text import Text
 from paddle_trainer.analysis.comparison import Comparison, FigureChange, Side
 from paddle_trainer.analysis.regression import RegressionCheck
 from paddle_trainer.analysis.wording import count_of, in_words
+from paddle_trainer.report.predictors import format_call_time
 from paddle_trainer.report.screen import Lines, Row, Screen
 from paddle_trainer.report.sentences import listed
 from paddle_trainer.units import format_bytes, format_seconds
@@ -18,6 +19,14 @@ _MOST_CHANGED_LAYERS = 5
 _WORTH_COLOUR = 5  # percent
 _LARGEST_PERCENT = 10_000  # more is a share of next to nothing
 _PEAKS = {"tensor_bytes": "tensors", "reserved_bytes": "reserved", "rss_bytes": "resident", "workers_bytes": "workers"}
+_PREDICTOR_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "calls": ("calls", "{:,}".format),
+    "distinct_shapes": ("shapes", "{:,}".format),
+    "typical_seconds": ("typical call after warm-up", format_call_time),
+    "median_seconds": ("median", format_call_time),
+    "p99_seconds": ("p99", format_call_time),
+    "peak_bytes": ("peak", format_bytes),
+}
 _VERDICTS = {
     "ok": ("OK", "bold green"),
     "noise": ("Noise", "bold yellow"),
@@ -36,12 +45,14 @@ def print_comparison(comparison: Comparison, checks: list[RegressionCheck], scre
         _changes(screen, "Tensors at the peak", comparison.breakdown, format_bytes),
         _changes(screen, "Layers' own activations", layers, format_bytes),
         _changes(screen, "Typical step after warm-up", comparison.time, format_seconds),
+        *(_predictor(screen, name, changes) for name, changes in comparison.predictors.items()),
         list(_remarks(screen, comparison, checks)),
     )
 
 
 def _side(screen: Screen, name: str, side: Side) -> Lines:
-    facts = listed(in_words(side.status), count_of(side.steps, "step"), side.ranks > 1 and f"{side.ranks:,} ranks")
+    count = count_of(side.calls if side.unit == "call" else side.steps, side.unit)
+    facts = listed(in_words(side.status), count, side.ranks > 1 and f"{side.ranks:,} ranks")
     return screen.paragraph(name, f"{side.run}: {facts}", 3, most_lines=2)
 
 
@@ -65,6 +76,12 @@ def _changes(screen: Screen, title: str, changes: Mapping[str, FigureChange], sh
     if not rows:
         return []
     return screen.table(f"{_A_AND_B} >14 >10", rows, (title, "A", "B", "change"))
+
+
+def _predictor(screen: Screen, name: str, changes: Mapping[str, FigureChange]) -> Lines:
+    figures = _PREDICTOR_FIGURES.items()
+    rows = [(label, *_cells(changes[figure], show)) for figure, (label, show) in figures if figure in changes]
+    return screen.table(f"{_A_AND_B} >14 >10", rows, (screen.name(name, _NAME), "A", "B", "change"))
 
 
 def _cells(change: FigureChange, show: Callable[[float], str]) -> Row:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from paddle_trainer.analysis.figures import LayerFigures, RankSummary, Summary
 from paddle_trainer.analysis.layers import block_pattern, group_layers
+from paddle_trainer.analysis.services import read_service
 from paddle_trainer.analysis.step_totals import PHASES, StepBlock
-from paddle_trainer.analysis.wording.phrases import describe_place
+from paddle_trainer.report.call_series import call_series
+from paddle_trainer.report.sentences import describe_moment
 from paddle_trainer.report.series import ChartMark, Curve, Point, Series
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import GIB, KIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
@@ -29,16 +31,21 @@ class _Unit(NamedTuple):
 def chart_data(summary: Summary, traces: list[Trace]) -> Data:
     """Chart the layers, and the ranks of `traces` over time. They share one unit of time, so a zoom holds for all."""
     stretches = min(_STRETCHES // len(traces), _MOST_STRETCHES_A_RANK)
-    all_series = {trace.whole_header().rank: Series(trace, stretches) for trace in traces}
+    all_series = {trace.whole_header().rank: _series(summary, trace, stretches) for trace in traces}
     clock_name, clock = _unit(_CLOCK_UNITS, max(series.end for series in all_series.values()))
     figures = {rank.rank: rank for rank in summary.ranks}
-    # A rank records its wait for another's evaluation too. Only the verdict tells whether the run stalled.
-    has_stalled = any(finding.id == "stall" for finding in summary.findings)
     ranks = [
-        {"rank": rank, "memory": memory_chart(series, figures[rank], clock, has_stalled), "time": time_chart(series)}
+        {"rank": rank, "memory": memory_chart(series, summary, figures[rank], clock), "time": time_chart(series)}
         for rank, series in all_series.items()
     ]
-    return {"clock": clock_name, "ranks": ranks, "layers": layer_chart(summary.layers)}
+    return {"clock": clock_name, "of_calls": summary.is_of_calls, "ranks": ranks, "layers": layer_chart(summary.layers)}
+
+
+def _series(summary: Summary, trace: Trace, stretches: int) -> Series:
+    service = read_service(trace) if summary.is_of_calls else None
+    if service:
+        return call_series(trace, service, stretches)
+    return Series(trace, stretches)
 
 
 def _label(text: str) -> str:
@@ -53,17 +60,18 @@ def _unit(units: dict[str, int], largest: float) -> _Unit:
     return next((unit for unit in reversed(larger) if largest >= 2 * unit.size), smallest)
 
 
-def memory_chart(series: Series, rank: RankSummary, clock: int, has_stalled: bool) -> Data:
+def memory_chart(series: Series, summary: Summary, rank: RankSummary, clock: int) -> Data:
     curves, marks = series.curves, series.marks()
     tensors = {"peak": curves["tensors_peak"], "live": curves["tensors_live"], "reserved": curves["reserved"]}
-    host = {"resident": curves["process"], "workers": curves["workers"]}
+    host = {"resident": curves["process"], "resting": curves["process_live"], "workers": curves["workers"]}
     panels = {
         "tensors": _panel(tensors, curves["device_limit"], series.highest, clock),
         "process": _panel(host, curves["process_limit"], None, clock),
     }
     if rank.status == "killed":
-        place = describe_place(rank.last.stage, rank.last.step, rank.last.phase)
-        marks.append(ChartMark("failure", series.end, series.end, f"Killed {place}"))
+        marks.append(ChartMark("failure", series.end, series.end, f"Killed {describe_moment(summary, rank.last)}"))
+    # A rank records its wait for another's evaluation too. Only the verdict tells whether the run stalled.
+    has_stalled = any(finding.id == "stall" for finding in summary.findings)
     return {
         "end": series.end / clock,
         "thinned": tensors["peak"].is_thinned or host["resident"].is_thinned,

@@ -5,16 +5,20 @@ from typing import NamedTuple
 
 import msgspec
 
+from paddle_trainer.analysis.services import read_service
 from paddle_trainer.analysis.step_totals import peak_of, step_peak, step_wall
+from paddle_trainer.report.call_series import call_moments
 from paddle_trainer.report.series import StageSpan, StageSpans, counters_in
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.trace.records import (
     AnyRecord,
+    Calls,
     Checkpoint,
     Failure,
     Header,
     Phases,
     Position,
+    Pulse,
     StageEnd,
     StageStart,
     Step,
@@ -40,7 +44,7 @@ def chrome_trace(traces: list[Trace]) -> Iterator[bytes]:
     separator = b"\n"
     for trace, offset in zip(traces, _clock_offsets(traces), strict=True):
         records = extreme_steps(trace, stride) if stride > 1 else trace
-        for event in _RankEvents(trace.whole_header(), offset).events(records):
+        for event in _RankEvents(trace.whole_header(), offset, read_service(trace)).events(records):
             yield separator + msgspec.json.encode(event)
             separator = b",\n"
     yield b"\n]}\n"
@@ -120,7 +124,8 @@ def _clock_offsets(traces: list[Trace]) -> list[int]:
 class _RankEvents:
     """Turns one rank's records into events."""
 
-    def __init__(self, header: Header, offset: int) -> None:
+    def __init__(self, header: Header, offset: int, service: Calls | None) -> None:
+        self._service = service
         self._header = header
         self._offset = offset
         self._pid = header.rank + 1  # 0 is the idle process to Perfetto
@@ -134,7 +139,10 @@ class _RankEvents:
         yield self._metadata("process_name", 0, name=f"Rank {self._header.rank} ({self._header.device})")
         yield self._metadata("process_sort_index", 0, sort_index=self._header.rank)
         for track, name in _TRACK_NAMES.items():
-            yield self._metadata("thread_name", track, name=name)
+            if track == _STAGES or not self._service:
+                yield self._metadata("thread_name", track, name=name)
+        if self._service:
+            yield from self._calls(self._service)
         for record in records:
             self._end = max(self._end, getattr(record, "at", 0))
             yield from self._events_of(record)
@@ -160,8 +168,24 @@ class _RankEvents:
             yield self._instant(record.cause, record.at, **details)
         elif isinstance(record, Position):
             self._position = record
+        elif isinstance(record, Pulse) and self._service:  # its size is no peak
+            sizes = counters_in(record)
+            sizes["process_live"] = sizes.pop("process")
+            yield from self._counters(record.at, sizes)
         else:
             yield from self._counters(getattr(record, "at", 0), counters_in(record))
+
+    def _calls(self, service: Calls) -> Iterator[Event]:
+        start = 0
+        for moment in call_moments(service):
+            yield from self._counters(start, moment.peaks)  # as for a step
+            yield from self._counters(moment.at, moment.sizes)
+            yield self._event("C", 0, "calls", moment.at, {"count": moment.calls})
+            start = moment.at
+        failed = service.out_of_memory
+        if failed:
+            details = {"predictor": failed.predictor, "call": failed.call.number, "shapes": failed.call.shapes}
+            yield self._instant("call out of memory", failed.failure.at, **details)
 
     def _step(self, step: Step) -> Iterator[Event]:
         wall = step_wall(step) or 0
@@ -191,7 +215,7 @@ class _RankEvents:
         tensors, rss = peaks.get("tensors_peak"), peaks.get("process")
         details = {"step": span.step, "tensor_peak_bytes": tensors, "rss_peak_bytes": rss, "finished": span.finished}
         yield self._slice(_STAGES, span.name, span.start, span.end, **details)
-        if span.name != "train":
+        if span.name != "train" and not self._service:
             yield from self._counters(span.start, peaks)
 
     def _claim(self, track: int, start: int, length: int) -> int:

@@ -1,5 +1,6 @@
 """Renders the report as one HTML file that needs nothing else."""
 
+import math
 from collections import defaultdict
 from datetime import datetime, timezone
 from importlib import resources
@@ -10,11 +11,11 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs
 
-from paddle_trainer.analysis.figures import LineFigures, Summary, shown_parts
-from paddle_trainer.analysis.wording import in_words
-from paddle_trainer.analysis.wording.phrases import describe_place, limit_name
+from paddle_trainer.analysis.figures import LineFigures, PredictorFigures, Summary, shown_parts
+from paddle_trainer.analysis.wording import in_words, printable
+from paddle_trainer.analysis.wording.phrases import limit_name
+from paddle_trainer.report import predictors, sentences
 from paddle_trainer.report.charts import chart_data
-from paddle_trainer.report.sentences import advice_after, describe_measured_pass, describe_offload
 from paddle_trainer.trace.frames import file_name, is_plumbing
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import SECOND, format_bytes, format_seconds
@@ -29,6 +30,18 @@ class _Share(NamedTuple):
     percent: float
 
 
+class _TimeAxis(NamedTuple):
+    """A logarithmic scale for the times of all predictors' calls."""
+
+    fastest: float
+    slowest: float
+
+    def percent(self, seconds: float) -> float:
+        if not 0 < self.fastest < seconds <= self.slowest:
+            return 0
+        return round(100 * math.log(seconds / self.fastest) / math.log(self.slowest / self.fastest), 1)
+
+
 def charted(summary: Summary, traces: list[Trace]) -> list[Trace]:
     """Pick the ranks that get charts over time, the notable ones first."""
     by_rank = {trace.header.rank: trace for trace in traces if trace.header}
@@ -38,41 +51,57 @@ def charted(summary: Summary, traces: list[Trace]) -> list[Trace]:
 
 def render_page(summary: Summary, traces: list[Trace]) -> str:
     """Render the page, with charts over time for the ranks of `traces`."""
-    templates = resources.files(__package__) / "templates"
     return (
         _environment()
-        .from_string((templates / "page.html").read_text(encoding="utf-8"))
+        .get_template("page.html")
         .render(
             summary=summary,
             charts=chart_data(summary, traces),
-            style=(templates / "page.css").read_text(encoding="utf-8"),
-            scripts=[(templates / name).read_text(encoding="utf-8") for name in ("cursor.js", "page.js")],
+            style=_read_template("page.css"),
+            scripts=[_read_template(name) for name in ("cursor.js", "page.js")],
             plotly=get_plotlyjs(),
         )
     )
 
 
+def _read_template(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(_read_template),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
-        "advice_after": lambda finding, earlier: advice_after(earlier, finding),
+        "advice_after": lambda finding, earlier: sentences.advice_after(earlier, finding),
         "bytes": lambda size: "n/a" if size is None else format_bytes(size),
         "seconds": lambda seconds: "n/a" if seconds is None else format_seconds(seconds),
         "by_layer": _by_layer,
+        "call_time": predictors.format_call_time,
         "file_name": file_name,
         "count": "{:,}".format,
         "date": _date,
+        "inputs": predictors.describe_inputs,
         "is_plumbing": is_plumbing,
         "library_path": _library_path,
         "limit_name": limit_name,
-        "measured_pass": describe_measured_pass,
-        "offload": describe_offload,
-        "place": lambda at: describe_place(at.stage, at.step, at.phase),
+        "measured_pass": sentences.describe_measured_pass,
+        "model_name": sentences.describe_model,
+        "moment": sentences.describe_moment,
+        "odd_calls": predictors.describe_odd_calls,
+        "offload": sentences.describe_offload,
+        "peak_inputs": predictors.describe_peak_inputs,
+        "peak_moment": sentences.describe_peak_moment,
+        "printable": printable,
+        "shapes": predictors.count_shapes,
         "shares": _shares,
         "shown_parts": shown_parts,
+        "time_axis": _time_axis,
         "words": in_words,
     }
     return environment
@@ -84,6 +113,13 @@ def _by_layer(lines: list[LineFigures]) -> list[tuple[str, list[tuple[LineFigure
     for size, layer, line in parts[:_MOST_LINES]:
         groups[layer].append((line, size))
     return list(groups.items())
+
+
+def _time_axis(figures: list[PredictorFigures]) -> _TimeAxis | None:
+    spreads = [predictor.call_seconds for predictor in figures if predictor.call_seconds]
+    if not spreads:
+        return None
+    return _TimeAxis(min(spread.fastest for spread in spreads), max(spread.slowest for spread in spreads))
 
 
 def _library_path(file: str) -> str:

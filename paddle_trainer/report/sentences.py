@@ -4,17 +4,59 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
-from paddle_trainer.analysis.figures import Finding, Outcome, Summary
-from paddle_trainer.analysis.wording import Message, describe_shape, in_words, say, say_all
+from paddle_trainer.analysis.figures import Finding, HighestPeak, Outcome, Place, Summary
+from paddle_trainer.analysis.wording import Message, describe_shape, in_words, printable, say, say_all
 from paddle_trainer.analysis.wording.phrases import describe_place
 from paddle_trainer.units import format_bytes, format_seconds
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+_MOST_NAMES = 3
 
 
 def listed(*facts: object) -> str:
     """Join facts with commas, leaving out those that are empty, None, 0 or False."""
     return ", ".join(str(fact) for fact in facts if fact)
+
+
+def describe_model(summary: Summary) -> str:
+    if summary.is_of_calls and len(summary.predictors) > _MOST_NAMES:
+        return f"{len(summary.predictors)} predictors"
+    return printable(summary.settings.model.name)
+
+
+def describe_call(predictor: str, number: int) -> str:
+    return say(Message("call_oom.call", number=number, name=printable(predictor)))
+
+
+def describe_moment(summary: Summary, moment: Place | HighestPeak) -> str:
+    """Say where in the run something happened, by its step or by its call."""
+    stage, phase = moment.stage or "", moment.phase or ""
+    if moment.predictor is not None and moment.call:
+        return describe_call(moment.predictor, moment.call)
+    if summary.is_of_calls:
+        return describe_place_among_calls(stage, phase)
+    return describe_place(stage, moment.step or 0, phase)
+
+
+def describe_place_among_calls(stage: str, phase: str) -> str:
+    """Calls have no steps, and no phase but the wait for a loader."""
+    if stage == "init" or phase == "data":
+        return describe_place(stage, 0, phase)
+    return say(Message("place.predicting"))
+
+
+def describe_batch(summary: Summary, shape: tuple[int, ...] | None) -> str | None:
+    if not shape:
+        return None
+    return f"{'input' if summary.is_of_calls else 'batch'} {describe_shape(shape)}"
+
+
+def describe_peak_moment(summary: Summary) -> str:
+    """Say where the tensors peaked. If calls overlapped then, no one call is to blame."""
+    moment = describe_moment(summary, summary.peak)
+    if summary.peak.overlaps:
+        return f"{moment}, overlapping other calls"
+    return moment
 
 
 def describe_measured_pass(summary: Summary) -> str:
@@ -24,8 +66,8 @@ def describe_measured_pass(summary: Summary) -> str:
         place = "in evaluation" if summary.layer_stage == "eval" else "in prediction"
         if summary.layer_step:
             place += f" after step {summary.layer_step:,}"
-    shape = summary.layer_batch_shape
-    return listed(place, shape and f"batch {describe_shape(shape)}", summary.layers_cut_short and "up to the OOM")
+    batch = describe_batch(summary, summary.layer_batch_shape)
+    return listed(place, batch, summary.layers_cut_short and "up to the OOM")
 
 
 def describe_status(outcome: Outcome) -> str:
@@ -43,7 +85,7 @@ def describe_ending(summary: Summary) -> str:
         words += f" ({summary.cause})"
     if summary.status_doubt:
         words += "; last seen"
-    words += f" {describe_place(last.stage, last.step, last.phase)}"
+    words += f" {describe_moment(summary, last)}"
     if summary.world_size > 1 and summary.first_failed_rank is not None:
         words += f"; rank {summary.first_failed_rank} failed first"
     if last.seconds_ago is not None and not summary.status_doubt:

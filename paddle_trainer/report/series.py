@@ -12,7 +12,7 @@ from paddle_trainer.analysis.headroom import ceiling
 from paddle_trainer.analysis.step_totals import StepBlock, peak_of, step_peak
 from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.analysis.wording.phrases import describe_place
-from paddle_trainer.report.sentences import listed
+from paddle_trainer.report.sentences import describe_place_among_calls, listed
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import AnyRecord, Checkpoint, StageEnd, StageStart, Step, Timing
 from paddle_trainer.units import format_duration
@@ -187,7 +187,8 @@ class Series:
     The peak of a step, an evaluation or a checkpoint stands at its end.
     """
 
-    def __init__(self, trace: Iterable[AnyRecord], stretches: int) -> None:
+    def __init__(self, trace: Iterable[AnyRecord], stretches: int, *, of_calls: bool = False) -> None:
+        self._of_calls = of_calls
         self.curves: defaultdict[str, Curve] = defaultdict(lambda: Curve(stretches))  # by counter
         self.times = Buckets(stretches // 4, StepBlock.absorb)
         self.highest: Point | None = None  # of tensors, wherever it fell
@@ -244,31 +245,35 @@ class Series:
             if isinstance(record, records.Peak):
                 self._raise_highest(record.bytes, at, record.step, record.stage)
             else:
-                self._mark("sizes", at, at, _describe_sizes(record))
+                self.mark("sizes", at, at, _describe_sizes(record))
         self._undated.clear()
 
     def _raise_highest(self, size: int, at: int, step: int, stage: str) -> None:
         if size > (self.highest.bytes if self.highest else 0):
             self.highest = Point(size, at, step, stage)
 
-    def _mark(self, kind: str, start: int, end: int, text: str) -> None:
+    def mark(self, kind: str, start: int, end: int, text: str) -> None:
         self._marks.add(start, {kind: ChartMark(kind, start, end, text)})
+
+    def _place(self, record: records.Failure | records.Stall) -> str:
+        if self._of_calls:
+            return describe_place_among_calls(record.stage, record.phase)
+        return describe_place(record.stage, record.step, record.phase)
 
     def _mark_event(self, record: Checkpoint | records.Failure | records.Stall | records.Stacks) -> None:
         match record:
             case Checkpoint():
                 text = f"Saved after step {record.step:,}, in {format_duration(record.wall)}"
-                self._mark("save", record.at, record.at, text)
+                self.mark("save", record.at, record.at, text)
             case records.Failure():
                 what = "Out of memory" if record.cause == "out_of_memory" else record.error
-                place = describe_place(record.stage, record.step, record.phase)
-                self._mark("failure", record.at, record.at, f"{what} {place}")
+                self.mark("failure", record.at, record.at, f"{what} {self._place(record)}")
             case records.Stall():  # the record of its end replaces that of its start
                 end = record.at if record.has_ended else self.end
-                place = describe_place(record.stage, record.step, record.phase)
-                self._mark("stall", record.since, end, f"Stalled for {format_duration(end - record.since)} {place}")
+                place = self._place(record)
+                self.mark("stall", record.since, end, f"Stalled for {format_duration(end - record.since)} {place}")
             case records.Stacks(crash=None, threads=[_, *_]):
-                self._mark("stall", self.end, self.end, "Stalled in native code")
+                self.mark("stall", self.end, self.end, "Stalled in native code")
 
 
 def _describe_sizes(choice: records.MicroBatch) -> str:

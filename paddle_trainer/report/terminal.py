@@ -7,16 +7,20 @@ from rich.text import Text
 
 from paddle_trainer.analysis.figures import DEVICE, Finding, Headroom, LayerFigures, RankSummary, Summary, shown_parts
 from paddle_trainer.analysis.layers import group_layers
-from paddle_trainer.analysis.wording import count_of, describe_shape, say
-from paddle_trainer.analysis.wording.phrases import describe_place, room_phrase
+from paddle_trainer.analysis.wording import count_of, say
+from paddle_trainer.analysis.wording.phrases import room_phrase
+from paddle_trainer.report.predictors import SHORTEST_TABLE, predictor_table
 from paddle_trainer.report.screen import WIDTH, Lines, Row, Screen
 from paddle_trainer.report.sentences import (
     STYLES,
     advice_after,
+    describe_batch,
     describe_ending,
     describe_finding,
     describe_measured_pass,
+    describe_model,
     describe_offload,
+    describe_peak_moment,
     describe_status,
     listed,
     seconds_by_phase,
@@ -45,16 +49,24 @@ def summary_blocks(summary: Summary, screen: Screen) -> list[Lines]:
     shares = memory or time
     if memory and time:
         shares = screen.table("<41 <0", zip_longest(memory, time, fillvalue=Text()))
-    blocks = [
-        _overview(summary, screen),
-        _stack(summary, screen),
-        shares,
-        _layers(summary, screen),
-        _lines(summary, screen),
-        _ranks(summary, screen),
-    ]
-    room = HEIGHT - sum(len(block) + 1 for block in blocks if block)
-    return [*blocks, _findings(summary.findings, screen, room)]
+    above = [_overview(summary, screen), _stack(summary, screen)]
+    layers, lines, ranks = _layers(summary, screen), _lines(summary, screen), _ranks(summary, screen)
+    below = [shares, layers, lines, ranks]
+    if not summary.predictors:
+        return [*above, *below, _findings(summary.findings, screen, _room_after(*above, *below))]
+
+    # The findings come first, and the table of predictors takes the room that they leave.
+    shortest = predictor_table(summary, screen, SHORTEST_TABLE)
+    findings = _findings(summary.findings, screen, _room_after(*above, shortest, *below))
+    for spare in (lines, layers):
+        if _room_after(*above, shortest, *below) < len(findings):
+            below.remove(spare)
+    predictors = predictor_table(summary, screen, _room_after(*above, *below, findings))
+    return [*above, predictors, *below, findings]
+
+
+def _room_after(*blocks: Lines) -> int:
+    return HEIGHT - sum(len(block) + 1 for block in blocks if block)
 
 
 def _size(size: int | None, *, is_exact: bool = True) -> str:
@@ -75,7 +87,7 @@ def _overview(summary: Summary, screen: Screen) -> Lines:
 
     settings = summary.settings
     return [
-        *section("Run", [f"{summary.run}: {screen.name(settings.model.name, 36)} on {settings.device}"]),
+        *section("Run", [f"{summary.run}: {screen.name(describe_model(summary), 36)} on {settings.device}"]),
         *section("Status", [describe_ending(summary)]),
         *section("", [summary.status_doubt], most_lines=3),
         *section("Steps", [_steps(summary)]),
@@ -108,10 +120,9 @@ def _tensor_peak(summary: Summary) -> str | None:
     peak = summary.peak
     if peak.tensor_bytes is None:
         return None
-    place = describe_place(peak.stage or "", peak.step or 0, peak.phase or "")
     return listed(
-        f"{_size(peak.tensor_bytes, is_exact=peak.tensors_exact)} of tensors {place}",
-        peak.batch_shape and f"batch {describe_shape(peak.batch_shape)}",
+        f"{_size(peak.tensor_bytes, is_exact=peak.tensors_exact)} of tensors {describe_peak_moment(summary)}",
+        not peak.overlaps and describe_batch(summary, peak.batch_shape),
         summary.world_size > 1 and f"on rank {summary.peak_rank}",
     )
 
@@ -151,7 +162,7 @@ def _memory(summary: Summary, screen: Screen) -> Lines:
     parts, total = summary.breakdown, summary.peak.tensor_bytes
     if not parts or not total:
         return []
-    sizes = shown_parts(parts)
+    sizes = {part: size for part, size in shown_parts(parts).items() if size or not summary.is_of_calls}
     rows = (_share(screen, part, format_bytes(size), size / total, "cyan") for part, size in sizes.items())
     return [Text("Tensors at the peak", "bold"), *screen.table("<11 >11 >5 <0", rows)]
 
@@ -187,7 +198,8 @@ def _layers(summary: Summary, screen: Screen) -> Lines:
     above: Lines = []
     if len(title) > _BESIDE_THE_COLUMNS:
         above, title = [Text(line.plain, "bold") for line in screen.paragraph("", title, 0, most_lines=2)], ""
-    header = screen.table("<40 >16 >13 >11", [], (title, "own activations", "parameters", "forward"))
+    time = "time" if summary.is_of_calls else "forward"
+    header = screen.table("<40 >16 >13 >11", [], (title, "own activations", "parameters", time))
     return above + header + screen.table("<44 >12 >13 >11", rows)
 
 
@@ -220,8 +232,12 @@ def _ranks(summary: Summary, screen: Screen) -> Lines:
     notable = summary.notable_ranks()[:_MOST_RANKS]
     ordered = sorted(summary.ranks, key=lambda rank: (rank.rank not in notable, -(rank.peak.tensor_bytes or 0)))
     shown = sorted(ordered[:_MOST_RANKS], key=lambda rank: rank.rank)
-    header = ("Rank", "status", "step", "tensors", "data", "forward", "backward")
-    lines = screen.table("<7 <14 >9 >12 >12 >13 >13", map(_rank_row, shown), header)
+    if summary.is_of_calls:
+        titles = ("Rank", "status", "calls", "tensors", "resident")
+        lines = screen.table("<7 <14 >14 >12 >12", map(_serving_rank_row, shown), titles)
+    else:
+        header = ("Rank", "status", "step", "tensors", "data", "forward", "backward")
+        lines = screen.table("<7 <14 >9 >12 >12 >13 >13", map(_rank_row, shown), header)
 
     remarks = []
     hidden = [rank.peak.tensor_bytes or 0 for rank in ordered[_MOST_RANKS:]]
@@ -241,6 +257,11 @@ def _rank_row(rank: RankSummary) -> Row:
     if rank.time:
         times = [format_seconds(seconds) for seconds in (rank.time.data, rank.time.forward, rank.time.backward)]
     return str(rank.rank), describe_status(rank), f"{rank.last.step:,}", _size(rank.peak.tensor_bytes), *times
+
+
+def _serving_rank_row(rank: RankSummary) -> Row:
+    calls, peak = sum(predictor.calls for predictor in rank.predictors), rank.peak
+    return str(rank.rank), describe_status(rank), f"{calls:,}", _size(peak.tensor_bytes), _size(peak.rss_bytes)
 
 
 def _findings(findings: list[Finding], screen: Screen, room: int) -> Lines:

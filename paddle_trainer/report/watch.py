@@ -5,16 +5,20 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from paddle_trainer.analysis.figures import DEVICE, Finding, Headroom, RankSummary, Summary
+from paddle_trainer.analysis.figures import Finding, RankSummary, Summary
 from paddle_trainer.analysis.findings import kind_of
 from paddle_trainer.analysis.following import FollowedRun
+from paddle_trainer.analysis.following_calls import RECENT_SECONDS
 from paddle_trainer.analysis.wording import count_of
-from paddle_trainer.analysis.wording.phrases import limit_name
+from paddle_trainer.report.gauges import MemoryGauge, call_gauges, equal_parts, step_gauges
+from paddle_trainer.report.predictors import SHORTEST_TABLE, describe_predictor, predictor_table
 from paddle_trainer.report.screen import WIDTH, Lines, Screen
 from paddle_trainer.report.sentences import (
     STYLES,
     describe_ending,
     describe_finding,
+    describe_model,
+    describe_peak_moment,
     describe_status,
     listed,
     seconds_by_phase,
@@ -25,8 +29,8 @@ HEIGHT = 23  # the cursor takes the last line
 _LABEL = 10
 _ROOM = WIDTH - _LABEL
 _MOST_ROWS = 4
+_ROOM_FOR_A_FINDING = 3
 _MAP_LINES, _MAP_WIDTH = 2, 64
-_LEVELS, _PLAIN_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 # The gravest first, since one mark may stand for several ranks.
 _MARKS = {"out of memory": "M", "killed": "K", "failed": "F", "stuck": "S", "no trace": "?", "unknown": "u"}
 _MARKS |= {"running": ".", "finished": "="}
@@ -34,24 +38,57 @@ _STATES = list(_MARKS)
 
 
 def screen_lines(run: FollowedRun, summary: Summary, screen: Screen) -> Lines:
-    name = f"{summary.run}: {screen.name(summary.settings.model.name, 30)} on {summary.settings.device}"
+    name = f"{summary.run}: {screen.name(describe_model(summary), 30)} on {summary.settings.device}"
     lines = screen.paragraph("Run", name, _LABEL, most_lines=1)
     lines += screen.paragraph("Status", describe_ending(summary), _LABEL, most_lines=2)
     for label, text in (
         ("Progress", _progress(run, summary)),
         ("", _progress_bar(summary, screen)),
-        ("Memory", _memory(run, summary)),
-        ("", _memory_over_time(run, summary, screen)),
+        *_memory(run, summary, screen),
         ("Card", _utilisation(run, summary)),
         ("Time", _time(summary)),
     ):
         if text:
             lines += screen.paragraph(label, text, _LABEL, most_lines=1)
+    peak = _peak(summary)
+    if peak:
+        lines += screen.paragraph("Peak", peak, _LABEL, most_lines=2)
     lines += _ranks(run, summary, screen)
-    return lines + _findings(_worth_showing(summary), screen, HEIGHT - len(lines))
+    return lines + _predictors_and_findings(summary, screen, HEIGHT - len(lines))
+
+
+def _predictors_and_findings(summary: Summary, screen: Screen, room: int) -> Lines:
+    """The table has its shortest form at least, unless that would leave the gravest finding no room."""
+    shortest = len(predictor_table(summary, screen, SHORTEST_TABLE))
+    if room - shortest < _ROOM_FOR_A_FINDING:
+        return _findings(_worth_showing(summary), screen, room)
+    findings = _findings(_worth_showing(summary), screen, room - shortest)
+    return predictor_table(summary, screen, room - len(findings)) + findings
+
+
+def _peak(summary: Summary) -> str:
+    if not (summary.is_of_calls and summary.peak.tensor_bytes):
+        return ""
+    bound = "" if summary.peak.tensors_exact else "at least "
+    return f"{bound}{format_bytes(summary.peak.tensor_bytes)} of tensors {describe_peak_moment(summary)}"
+
+
+def _progress_of_calls(run: FollowedRun, summary: Summary) -> str:
+    """A rate holds only until the next call is overdue."""
+    calls, rate = count_of(summary.calls, "call"), run.ranks[summary.peak_rank].call_rate.per_second()
+    idle = summary.last.seconds_ago
+    if rate is None or idle is None or idle > RECENT_SECONDS + 1 / rate:
+        return calls
+    if rate < 1:
+        return f"{calls}, one every {format_seconds(1 / rate)}"
+    return f"{calls}, {rate:,.{0 if rate > 10 else 1}f} a second"
 
 
 def _progress(run: FollowedRun, summary: Summary) -> str:
+    if summary.is_of_calls:
+        return _progress_of_calls(run, summary)
+    if summary.last.stage == "test" and not summary.steps.count:  # a service, before its first call is on record
+        return ""
     steps, pace = summary.steps, run.ranks[summary.peak_rank].seconds_per_step()
     done, planned = steps.last or 0, steps.planned_last
     facts = [f"step {done:,}"]
@@ -73,46 +110,17 @@ def _progress_bar(summary: Summary, screen: Screen) -> str | None:
     return f"{screen.bar(share, _ROOM - 6)} {share:.0%}".strip()
 
 
-def _tightest_room(run: FollowedRun, summary: Summary) -> Headroom | None:
-    """Return the tightest limit of the memory that the fullest rank trains in."""
-    on_device = run.ranks[summary.peak_rank].is_on_device
-    return next((room for room in summary.headroom if (room.kind == DEVICE) == on_device), None)
+def _gauges(run: FollowedRun, summary: Summary) -> list[MemoryGauge]:
+    rank = run.ranks[summary.peak_rank]
+    if summary.is_of_calls:
+        return call_gauges(rank, summary)
+    return step_gauges(rank, summary)
 
 
-def _ceiling(room: Headroom) -> int:
-    return max(room.limit_bytes - room.taken_bytes, 1)
-
-
-def _memory(run: FollowedRun, summary: Summary) -> str | None:
-    rank, room = run.ranks[summary.peak_rank], _tightest_room(run, summary)
-    size = rank.memory_now()
-    if not size:
-        return None
-    words = f"{format_bytes(size)} {'reserved' if rank.is_on_device else 'resident'}"
-    if room:
-        words += f" of {format_bytes(_ceiling(room))} ({limit_name(room.kind)})"
-    if summary.world_size > 1:
-        words += f", rank {summary.peak_rank}"
-    return words
-
-
-def _memory_over_time(run: FollowedRun, summary: Summary, screen: Screen) -> str | None:
-    """Draw a sparkline in which a full cell is the limit."""
-    sizes, room = run.ranks[summary.peak_rank].memory_over_time(), _tightest_room(run, summary)
-    if not sizes:
-        return None
-    levels = _LEVELS
-    if screen.safe(_LEVELS) != _LEVELS:
-        levels = _PLAIN_LEVELS
-    top = _ceiling(room) if room else max(*sizes, 1)
-    peaks = map(max, _equal_parts(sizes, _ROOM - 20))
-    cells = "".join(levels[min(max(size * len(levels) // top, 0), len(levels) - 1)] for size in peaks)
-    return f"{cells} peak {format_bytes(max(sizes))}"
-
-
-def _equal_parts(items: list[int], most: int) -> Iterator[list[int]]:
-    count = min(len(items), most)
-    return (items[part * len(items) // count : (part + 1) * len(items) // count] for part in range(count))
+def _memory(run: FollowedRun, summary: Summary, screen: Screen) -> Iterator[tuple[str, str]]:
+    for index, gauge in enumerate(_gauges(run, summary)):
+        yield "" if index else "Memory", gauge.words
+        yield "", gauge.sparkline(screen)
 
 
 def _utilisation(run: FollowedRun, summary: Summary) -> str | None:
@@ -161,13 +169,15 @@ def _ranks(run: FollowedRun, summary: Summary, screen: Screen) -> Lines:
 
 def _map_of_ranks(states: dict[int, str]) -> Lines:
     gravities = [_STATES.index(states[rank]) for rank in sorted(states)]
-    marks = "".join(_MARKS[_STATES[min(part)]] for part in _equal_parts(gravities, _MAP_WIDTH * _MAP_LINES))
+    marks = "".join(_MARKS[_STATES[min(part)]] for part in equal_parts(gravities, _MAP_WIDTH * _MAP_LINES))
     return [Text(" " * _LABEL + marks[start : start + _MAP_WIDTH]) for start in range(0, len(marks), _MAP_WIDTH)]
 
 
 def _rank_row(run: FollowedRun, rank: RankSummary, state: str) -> str:
     doing = rank.last.phase if rank.last.stage == "train" else rank.last.stage
     facts = [state, f"step {rank.last.step:,}", doing]
+    if run.ranks[rank.rank].digest.service:
+        facts = [state, count_of(run.ranks[rank.rank].digest.call_count, "call")]
     if rank.peak.tensor_bytes:
         facts.append(f"peak {format_bytes(rank.peak.tensor_bytes)}")
     pulse = run.ranks[rank.rank].digest.pulse
@@ -195,22 +205,38 @@ def _findings(findings: list[Finding], screen: Screen, room: int) -> Lines:
 
 
 class PlainLines:
-    """Gives a line when the run has moved on, and one for each new finding."""
+    """Gives a line when the run has moved on, and one for each new finding or predictor."""
 
     def __init__(self) -> None:
         self._shown: set[object] = set()
         self._state: object = None
 
     def news(self, run: FollowedRun, summary: Summary, *, with_progress: bool) -> Iterator[str]:
-        state = summary.run, summary.status, summary.steps.last, summary.last.stage
+        state = summary.run, summary.status, summary.steps.last, summary.last.stage, summary.calls
         if with_progress and state != self._state:
             self._state = state
-            facts = [describe_ending(summary), _progress(run, summary), _memory(run, summary)]
+            facts = [describe_ending(summary), _progress(run, summary)]
+            facts += [gauge.words for gauge in _gauges(run, summary)]
             if summary.world_size > 1:
                 facts.append(count_of(len(summary.ranks), "rank"))
             yield "; ".join(filter(None, facts))
+            yield from self._predictors(summary)
         for finding in _worth_showing(summary):
             kind = summary.run, kind_of(finding), finding.severity, finding.rank
             if kind not in self._shown:
                 self._shown.add(kind)
                 yield f"{finding.severity.capitalize()}: {describe_finding(finding)}"
+
+    def _predictors(self, summary: Summary) -> Iterator[str]:
+        """Tell of each again when its peak has moved, when its calls have doubled, and at the end."""
+        lines: dict[object, str] = {}
+        peak = _peak(summary)
+        if peak:
+            lines[summary.peak.predictor, summary.peak.call] = f"peak {peak}"
+        for predictor in summary.predictors:
+            key = predictor.name, predictor.peak_call, predictor.calls.bit_length(), summary.status
+            lines[key] = describe_predictor(predictor)
+        for state, line in lines.items():
+            if line and (summary.run, state) not in self._shown:
+                self._shown.add((summary.run, state))
+                yield f"  {line}"

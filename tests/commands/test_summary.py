@@ -106,6 +106,8 @@ def test_json_has_the_promised_keys(tmp_path, capsys):
         "phase",
         "seconds_ago",
         "stack",
+        "predictor",
+        "call",
     }
     assert {"tensor_bytes", "rss_bytes", "stage", "step", "phase"} <= set(summary["peak"])
     assert list(summary["breakdown"]) == list(Breakdown.__struct_fields__)

@@ -13,7 +13,7 @@ from paddle_trainer.cli import main
 from paddle_trainer.report.charts import layer_chart
 from paddle_trainer.trace import records
 from paddle_trainer.units import GIB, MIB, format_bytes
-from tests.report import runs
+from tests.report import runs, services
 from tests.report.browser import Page, start_chromium
 from tests.report.runs import PEAK, STEP
 from tests.trace.test_reader import VERSION_1
@@ -358,3 +358,31 @@ def test_numbered_layers_of_different_types_keep_their_own_sublayers(tmp_path):
     nodes = layer_chart(summarize(runs.write(tmp_path, runs.training(layers=layers))).layers)
     tree = [(nodes[node["parent"]]["label"], node["label"], node["count"]) for node in nodes[1:]]
     assert tree == [("Net", "Dense", 2), ("Net", "Sparse", 1), ("Dense", "w", 2), ("Sparse", "w", 1)]
+
+
+def test_a_service_has_its_predictors_and_its_levels_in_place_of_steps(open_report, tmp_path):
+    predictors = [services.predictor(name, overlapped=5) for name in HOSTILE]
+    record = services.calls(*predictors, reserved=GIB, out_of_memory=services.failed_call(HOSTILE[1]))
+    page = open_report(services.write(tmp_path / "run", services.serving(record), device="gpu:0"))
+    assert page.texts("#predictors th b") == HOSTILE and page.evaluate("window.broken") is None
+    row = " ".join(page.texts("#predictors tbody tr")[0].split())
+    assert "5 overlapped 3 10.0 ms 30.0 ms 200.0 ms 80.0 MiB in call 71 1 x 3 x 300 x 400" in row
+    assert curve(page, "Tensor peak") == [20, 20, 20, 90, 20, 20, 20] and set(curve(page, "Reserved")) == {1024}
+    assert set(curve(page, "Resident")) == {1024}
+
+    page.find("#memory-frame").send_keys(*[Keys.ARROW_RIGHT] * 4)
+    assert re.match(r"Call 71.*Tensor peak 90.00 MiB.*peaked in call 71 of </script>", page.texts("#memory-readout")[0])
+    page.find("#memory-frame").send_keys(Keys.ARROW_RIGHT)
+    readout = page.texts("#memory-readout")[0]
+    assert readout.startswith("Calls 72 to 200") and readout.endswith(f"Out of memory in call 99 of {HOSTILE[1]}")
+    assert not services.OF_TRAINING.search(page.find("main").text)
+    page.resize(360, is_phone=True)
+    page.wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") == 360)
+    assert page.evaluate("document.querySelector('#predictors .scroll').scrollWidth") < 360
+
+
+def test_training_lists_its_predictors_and_keeps_its_steps(open_report, tmp_path):
+    *body, end = runs.training()
+    page = open_report(runs.write(tmp_path / "run", [*body, services.calls(), end]))
+    assert page.texts("#predictors th b") == ["det"] and page.find("#steps").is_displayed()
+    assert max(curve(page, "Tensor peak")) == PEAK / MIB

@@ -7,7 +7,7 @@ const touch = matchMedia("(pointer: coarse)");
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const view = { rank: charts.ranks[0], toLimit: false, figure: "activations", layer: 0 };
 const memoryLine = new Timeline("memory", drawMemory);
-const timeLine = new Timeline("time", drawTime);
+const timeLine = charts.of_calls ? null : new Timeline("time", drawTime);
 
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
 const PANELS = { tensors: "Tensors", process: "Process" };
@@ -16,8 +16,9 @@ const PANELS = { tensors: "Tensors", process: "Process" };
 const CURVES = {
   reserved: { name: "Reserved", tone: "grey", held: true, width: 4 },
   peak: { name: "Tensor peak", tone: "blue", fill: true, held: true },
-  live: { name: "Between steps", tone: "teal" },
+  live: { name: charts.of_calls ? "Between calls" : "Between steps", tone: "teal" },
   resident: { name: "Resident peak", tone: "violet", fill: true, held: true },
+  resting: { name: "Resident", tone: "muted" },
   workers: { name: "Loader workers", tone: "amber", sampled: true },
 };
 const MARKS = {
@@ -29,6 +30,9 @@ const MARKS = {
 const STAGE_NAMES = new Map([["init", "Start-up"], ["eval", "Evaluation"], ["test", "Prediction"], ["checkpoint", "Checkpoint"]]);
 const STAGE_TONES = new Map([["train", "blue"], ["eval", "amber"], ["test", "teal"], ["checkpoint", "violet"]]);
 const PHASE_TONES = { data: "amber", forward: "blue", backward: "teal", optimizer: "violet", other: "grey" };
+const CALLS_NOTE =
+  "Memory is read after some of the calls, and a peak is the highest since the reading before. Calls are counted over all predictors.";
+const FORWARD = charts.of_calls ? "Time" : "Forward";
 const NEAR = 2; // a limit further than this above the peak would flatten the curves
 
 const colour = (tone) => getComputedStyle(document.documentElement).getPropertyValue(`--${tone}`).trim();
@@ -76,6 +80,12 @@ function placeName(step, stage) {
   return (STAGE_NAMES.get(stage) ?? stage) + (step ? ` after step ${count(step)}` : "");
 }
 
+// A service's points have the number of calls so far in place of a step.
+function callsName(calls, before = 0) {
+  if (calls <= before) return `After call ${count(calls)}`;
+  return calls === before + 1 ? `Call ${count(calls)}` : `Calls ${count(before + 1)} to ${count(calls)}`;
+}
+
 // A row for each moment at which a step, a batch of evaluation or a stage ended. It covers the time since the one before.
 function setMemoryRows() {
   const { panels, spans, marks, end } = view.rank.memory;
@@ -96,7 +106,7 @@ function setMemoryRows() {
   });
   rows.forEach((row, i) => Object.assign(row, {
     start: rows[i - 1]?.end ?? whole[0],
-    name: placeName(row.step, row.stage),
+    name: charts.of_calls ? callsName(row.step, rows[i - 1]?.step) : placeName(row.step, row.stage),
     figures: [amount(row.end, charts.clock), ...readers.map((read) => read(row.end))],
   }));
   for (const mark of marks) {
@@ -118,7 +128,8 @@ function timeTicks([start, end], thinned) {
   for (let n = Math.ceil(start / gap); n * gap <= end; n++) tickvals.push(Number((n * gap).toPrecision(12)));
   const ticktext = tickvals.map((x) => {
     const row = memoryLine.rows[memoryLine.rowAt(x)];
-    return `${x} ${charts.clock}` + (row?.step && x > 0 ? `<br>step ${thinned ? "≈" : ""}${count(row.step)}` : "");
+    const unit = charts.of_calls ? "call ≈" : `step ${thinned ? "≈" : ""}`;
+    return `${x} ${charts.clock}` + (row?.step && x > 0 ? `<br>${unit}${count(row.step)}` : "");
   });
   return { tickvals, ticktext, tickangle: 0 };
 }
@@ -225,7 +236,7 @@ function drawMemory() {
     const top = 1 - ribbon - index * share;
     addPanel(figure, PANELS[name], panel, index, [Math.max(top - share, 0), top - 34 / height], end);
   });
-  addStages(figure, spans, ribbon);
+  addStages(figure, charts.of_calls ? [] : spans, ribbon); // a service has but one
   addMarks(figure, marks);
   const { range } = memoryLine;
   figure.layout.xaxis = axis({
@@ -234,8 +245,8 @@ function drawMemory() {
   memoryLine.draw(figure.data, figure.layout, CONFIG);
   showLegend("memory-legend", figure.legend);
   byId("to-limit").hidden = !shown.some(([, panel]) => panel.limit && !limitIsNear(panel));
-  byId("memory-note").textContent =
-    thinned ? "This run is thinned: each stretch of time shows its highest and lowest point." : "";
+  const note = thinned ? "This run is thinned: each stretch of time shows its highest and lowest point." : "";
+  byId("memory-note").textContent = charts.of_calls ? CALLS_NOTE : note;
 }
 
 // Time of each step
@@ -314,7 +325,7 @@ function showLayerPath(nodes) {
 
 function layerTable() {
   return {
-    columns: ["Layer", "Type", "Activations", "Parameters", "Forward"],
+    columns: ["Layer", "Type", "Activations", "Parameters", FORWARD],
     rows: charts.layers.map((node, index) =>
       [layerButton(index, node.name + times(node)), node.type, node.activations[1], node.parameters[1], node.time[1]]),
   };
@@ -347,7 +358,7 @@ function drawLayers() {
     textfont: { color: colour("text"), size: 12 },
     hovertext: nodes.map((node) =>
       `<b>${escaped(node.name)}</b><br>${escaped(node.type)}${times(node)}<br>Activations: ${node.activations[1]}` +
-      `<br>Parameters: ${node.parameters[1]}<br>Forward: ${node.time[1]}` +
+      `<br>Parameters: ${node.parameters[1]}<br>${FORWARD}: ${node.time[1]}` +
       (node.backward ? `<br>All tensors in its backward: ${node.backward}` : "")),
     hovertemplate: "%{hovertext}<extra></extra>",
     marker: { colors: depths.map((depth) => colour(`layer-${Math.min(depth, 4)}`)), line: { width: 2, color: colour("card") } },
@@ -374,7 +385,7 @@ function showRank(rank) {
 
 function drawAll() {
   drawMemory();
-  drawTime();
+  if (timeLine) drawTime();
   drawLayers();
 }
 
