@@ -150,6 +150,7 @@ class TensorGauge:
     def __init__(self, counter: Counter, *, resets: bool, earlier_peak: int) -> None:
         self.resets = resets
         self.current = counter.current
+        self.erased_peak = 0  # the highest that it has reset, for another reader of the counter, who may set it to 0
         self._peak = counter.peak
         self._reset_peak = counter.reset_peak
         self._last = 0
@@ -159,6 +160,8 @@ class TensorGauge:
         current, peak = self.current(), self._peak()
         if self.resets:
             self._reset_peak()
+            if peak > self.erased_peak:
+                self.erased_peak = peak
         elif peak > self._highest:
             self._highest = peak
         else:

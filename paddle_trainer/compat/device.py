@@ -67,6 +67,10 @@ class Device:
     def is_cuda(self) -> bool:
         return self.kind == "gpu"
 
+    @property
+    def is_plug_in(self) -> bool:
+        return self.kind not in ("cpu", "gpu", "xpu")
+
     def allocated(self) -> Counter:
         return self._counter("Allocated")
 

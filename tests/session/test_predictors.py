@@ -68,6 +68,28 @@ def test_each_predictor_has_its_name_its_calls_and_the_call_behind_its_peak(isol
     assert [path.suffix for path in (tmp_path / "trace").iterdir()] == [".jsonl"]
 
 
+def need_on_the_device(*, is_layer):
+    model = Scaler()
+    model.eval()
+    predictor, counter = load(export(model)), current_device().allocated()
+    call = (lambda array: model(paddle.to_tensor(array))) if is_layer else lambda array: predict(predictor, array)
+    with paddle.no_grad():
+        start = counter.current()
+        counter.reset_peak()
+        call(image(300, 400))
+        need = counter.peak() - start
+        with Tracer("trace"):
+            call(image(300, 400))
+    return need
+
+
+@pytest.mark.parametrize("is_layer", [False, True])
+def test_a_calls_memory_on_a_device_is_what_an_untraced_call_adds(on_device, tmp_path, is_layer):
+    need = on_device(need_on_the_device, is_layer=is_layer)
+    [predictor] = summarize(tmp_path / "trace").predictors
+    assert predictor.device != "cpu" and predictor.peak_bytes == pytest.approx(need, rel=0.03)
+
+
 def clones_in_threads():
     config = configure(export(Segmenter()))
     with Tracer("trace"):

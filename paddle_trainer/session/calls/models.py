@@ -67,7 +67,8 @@ class CalledModel:
             self.item_sizes = self.inputs.item_sizes()
         else:
             arrays = _arrays_in(args, kwargs)
-            self.item_sizes = [each.element_size() if paddle.is_tensor(each) else each.itemsize for each in arrays]
+            # The call itself makes a tensor of a numpy array.
+            self.item_sizes = [each.element_size() if paddle.is_tensor(each) else 0 for each in arrays]
 
     def input_bytes(self, shapes: Shapes) -> int:
         return sum([math.prod(shape) * size for shape, size in zip(shapes, self.item_sizes, strict=False)])

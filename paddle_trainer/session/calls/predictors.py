@@ -182,7 +182,9 @@ class PredictorTotals:
             self.device = next((device for device, need in needs.items() if need), None)
         if self.device not in needs:
             return
-        self.last_need = needs[self.device] + input_bytes
+        self.last_need = needs[self.device]
+        if self.is_layer or not self.device.is_plug_in:  # a plug-in's predictor copies its inputs during the call
+            self.last_need += input_bytes
         if self._peak is None or self.last_need > (self._peak.bytes or 0):
             self._peak = ModelCall(number=call.number, shapes=call.shapes, bytes=self.last_need, rss=call.rss)
 

@@ -17,6 +17,7 @@ from paddle_trainer.trace.records import EXACT
 
 Action = Callable[[], Any]
 
+_BEFORE_THE_COUNTERS, _FOR_EACH_COUNTER = 3, 4  # readings
 _perform = operator.methodcaller("__call__")
 _do_nothing: Action = type(None)
 _running: list[None] = []  # one for each call in progress, in any thread
@@ -63,13 +64,17 @@ class CallProbe:
         read_heap = _do_nothing
         if reads_heap:
             read_heap = self._heap.read if self._heap else resident_bytes
-        counters: list[Action] = []
-        for device, _, resets in self._meters:
+        before: list[Action] = []
+        after: list[Action] = []
+        for device, meter, resets in self._meters:
             counter = device.allocated()
-            counters += [counter.peak, counter.current, counter.reset_peak if resets else _do_nothing]
+            readings = [counter.peak, counter.current, counter.reset_peak if resets else _do_nothing]
+            # The meter resets the peak too if it is read during the call, as when the layers are measured.
+            before += [*readings, functools.partial(setattr, meter.gauge, "erased_peak", 0)]
+            after += [*readings, functools.partial(getattr, meter.gauge, "erased_peak")]
         enter = functools.partial(_running.append, None)
-        self._before = (enter, _running.__len__, _tickets.__next__, *counters, read_heap, perf_counter_ns)
-        self._after = (_running.pop, perf_counter_ns, _tickets.__next__, *counters, read_heap)
+        self._before = (enter, _running.__len__, _tickets.__next__, *before, read_heap, perf_counter_ns)
+        self._after = (_running.pop, perf_counter_ns, _tickets.__next__, *after, read_heap)
 
     def run(self, work: Action, values: list[Any], *, is_native: bool) -> Any:
         """Call `work`, and put the readings into `values`, even if it raises."""
@@ -88,13 +93,13 @@ class CallProbe:
 
     def finish(self, values: list[Any], *, has_failed: bool, apart_from: MeterSpan | None) -> None:
         """Give the meters the peaks that the probe has reset, and wait for the work that the call has queued."""
-        before = 3
-        after = len(self._before) + 4
+        before = _BEFORE_THE_COUNTERS
+        after = len(self._before) + 1 + _BEFORE_THE_COUNTERS
         for _, meter, resets in self._meters:
             if resets:
                 meter.raise_peaks(values[before], values[after], apart_from)
-            before += 3
-            after += 3
+            before += _FOR_EACH_COUNTER
+            after += _FOR_EACH_COUNTER
         if self._accelerators and not has_failed:
             for device in self._accelerators:
                 device.wait_for_compute()
@@ -112,10 +117,11 @@ class CallProbe:
             overlaps |= last_ticket != next_ticket + 1
         counters = []
         for index, (device, _, resets) in enumerate(self._meters):
-            earlier_peak, start = before[3 * index], before[3 * index + 1]
-            peak, end = after[3 * index], after[3 * index + 1]
+            own = slice(_FOR_EACH_COUNTER * index, _FOR_EACH_COUNTER * (index + 1))
+            earlier_peak, start, _, _ = before[own]
+            peak, end, _, erased = after[own]
             is_known = resets or peak > earlier_peak
-            counters.append(CounterReading(device, start, end, max(peak, start, end) if is_known else None))
+            counters.append(CounterReading(device, start, end, max(peak, erased, start, end) if is_known else None))
         native_growth = None
         if heap_before is not None and counters:
             host = counters[-1]
