@@ -119,6 +119,54 @@ def test_a_tracer_and_a_budget_keep_to_a_job_objects_limit(windows):
     assert summary.headroom[0].kind == "job_object" and summary.headroom[0].free_bytes > 0
 
 
+SERVICE = """
+import multiprocessing, threading, time
+from pathlib import Path
+
+def serve():
+    import numpy as np, paddle
+    from paddle_trainer.analysis.summary import summarize
+    suffix = "pdmodel" if paddle.__version__ < "3" else "json"
+    paddle.jit.save(paddle.nn.Linear(4, 2), "det/inference", [paddle.static.InputSpec([None, 4], name="rows")])
+    predictor = paddle.inference.create_predictor(
+        paddle.inference.Config(f"det/inference.{suffix}", "det/inference.pdiparams")
+    )
+
+    def predict(rows):
+        predictor.get_input_handle("rows").copy_from_cpu(np.ones((rows, 4), "float32"))
+        predictor.run()
+
+    def wait_for(calls):
+        while summarize("trace").calls < calls:
+            time.sleep(0.05)
+
+    predict(1)
+    wait_for(1)
+    with next(Path("trace").glob("*.calls")).open():  # as a reader does, so that it cannot be replaced
+        thread = threading.Thread(target=predict, args=[9])
+        thread.start()
+        thread.join()
+        time.sleep(1)
+        assert summarize("trace").calls == 1
+    wait_for(2)
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=serve)
+    worker.start()
+    worker.join()
+    raise SystemExit(worker.exitcode)
+"""
+
+
+def test_a_spawned_service_is_read_while_it_runs(windows):
+    windows.write("service.py", SERVICE)
+    finished = windows.run(*OURS, "run", "service.py")
+    assert finished.returncode == 0, finished.stderr
+    summary = summarize(windows.home / "trace")
+    [predictor] = summary.predictors
+    assert (summary.status, predictor.name, predictor.calls, predictor.distinct_shapes) == ("finished", "det", 2, 2)
+
+
 def test_a_crash_is_named_and_its_status_fits_sys_exit(windows):
     windows.write("job.py", "import ctypes; ctypes.string_at(0)")
     finished = windows.run("-c", "from paddle_trainer.cli import main; print(main(['run', 'job.py']))")

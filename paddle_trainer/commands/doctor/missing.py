@@ -4,7 +4,7 @@ _OUTSIDE_LINUX = {
     "exact process peak": "A thread samples it. A short spike is missed, unless it is the highest so far.",
     "stalls with the GIL": "While native code keeps the GIL, a stall shows only once it is over, and has no stack.",
     "loader workers": "Paddle ignores num_workers here, and loads data in the training process.",
-    "the C heap": "It is neither measured nor trimmed. Tensors and the whole process are measured.",
+    "the C heap": "It is not measured. Growth is still found, but never put down to native memory or to malloc.",
     "cause of a kill": (
         "A crash has its stack. Any other kill leaves only the last step and phase. End a multiprocessing.Pool with "
         "close() and join(), or its workers read as killed."
@@ -12,8 +12,8 @@ _OUTSIDE_LINUX = {
 }
 _ON_WINDOWS = {
     "forecasts": (
-        "Paddle's profiler has too coarse a clock here, so estimate and plan_memory() refuse: use WSL for them. "
-        "A budget makes room as memory fills up."
+        "Paddle's profiler has too coarse a clock here, so plan_memory() refuses, and estimate gives no peak: use WSL "
+        "for them. A budget makes room as memory fills up."
     ),
     "OOM on the host": (
         "Paddle raises no error here, and crashes with an access violation. The trace has the line and the memory "
