@@ -4,6 +4,7 @@ A survey walks from the program's variables to every container and large value, 
 Of a long container it follows a sample, so its time does not depend on how many objects there are.
 """
 
+import io
 import math
 import re
 import sys
@@ -164,6 +165,8 @@ class Survey:
             count = np.ndarray.nbytes.__get__(value)
         elif id(type(value)) in _TEXTS and len(value) >= SHORTEST_TEXT:
             count = len(value)
+        elif type(value) is io.BytesIO:
+            count = sys.getsizeof(value)
         if count or container_base(value):
             self.counts[path] += count
         if count:

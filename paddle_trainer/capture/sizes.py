@@ -2,6 +2,7 @@
 
 import array
 import gc
+import io
 import mmap
 import sys
 import types
@@ -18,7 +19,7 @@ from paddle_trainer.compat.tensors import has_graph, is_parameter
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.objects import CONTAINERS, Walker, class_attribute, referents_of
 
-_SIZED_BY_PYTHON = (str, bytes, bytearray, array.array, int, float, *CONTAINERS)
+_SIZED_BY_PYTHON = (str, bytes, bytearray, array.array, io.BytesIO, int, float, *CONTAINERS)
 # Whoever refers to one of these is not the reason that it is alive.
 _SHARED = (type, types.ModuleType, types.CodeType, paddle.nn.Layer, paddle.optimizer.Optimizer, paddle.io.Dataset)
 

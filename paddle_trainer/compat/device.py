@@ -118,11 +118,12 @@ class Device:
             with contextlib.suppress(DeviceError):
                 paddle.device.current_stream(str(self)).synchronize()
 
-    def zeros(self, size: int) -> Tensor:
+    def zeros(self, size: int) -> object:
         """Make a tensor of so many bytes here, whichever device and mode Paddle is set to."""
         with in_dynamic_mode():
-            tensor: Tensor = paddle.to_tensor(np.zeros(size // 4, "float32"), place=str(self))
-            return tensor
+            if self == paddles_device():  # a kernel does not wait for the device, as a copy does
+                return paddle.zeros([size // 4], "float32")
+            return paddle.to_tensor(np.zeros(size // 4, "float32"), place=str(self))
 
     def empty_cache(self) -> None:
         if self.is_cuda:

@@ -21,12 +21,6 @@ RELEASE_BUFFERS = EntryPoint(
     "paddle.inference:Predictor.clear_intermediate_tensor",
     feature=_FOLLOWING,
 )
-_NAMING = "naming a predictor"
-_MAKE_POOL = EntryPoint("paddle.inference:PredictorPool.__init__", feature=_NAMING)
-_LOAD_LAYER = EntryPoint("paddle.jit:load", feature=_NAMING)
-_COPY_PREDICTOR = EntryPoint(
-    "paddle.inference:Predictor.clone", "paddle.inference:PredictorPool.retrieve", feature=_NAMING, optional=True
-)
 
 # The toolkits give every model's file one of these names, and tell models apart by their folders.
 _COMMON_NAMES = ("inference", "model", "__model__", "inference_model", "infer", "")
@@ -65,9 +59,9 @@ def remember_origins() -> None:
         _note_origin(predictor, config)
         return predictor
 
-    def make_pool(call: Call, pool: object, /, *args: object) -> None:
-        call(pool, *args)
-        _note_origin(pool, args[0])
+    def make_pool(call: Call, pool: object, config: object, /, *args: object) -> None:
+        call(pool, config, *args)
+        _note_origin(pool, config)
 
     def copy(call: Call, source: object, /, *args: object) -> object:
         predictor = call(source, *args)
@@ -83,9 +77,11 @@ def remember_origins() -> None:
 
     replace_everywhere(original, create_predictor)
     subscriber = EveryThreadSubscriber(role=None)
-    _MAKE_POOL.add(subscriber, make_pool)
-    _COPY_PREDICTOR.add(subscriber, copy)
-    _LOAD_LAYER.add(subscriber, load_layer)
+    subscriber.subscribe(paddle.jit, "load", load_layer)
+    subscriber.subscribe(paddle.inference.Predictor, "clone", copy)
+    subscriber.subscribe(paddle.inference.PredictorPool, "__init__", make_pool)
+    if hasattr(paddle.inference.PredictorPool, "retrieve"):
+        subscriber.subscribe(paddle.inference.PredictorPool, "retrieve", copy)
 
 
 @harmless

@@ -151,6 +151,8 @@ class PaddleAdapter(Subscriber):
             call = functools.partial(measure, profile, call)
         if opened is None and session.stage == "test":
             opened = calls.begin(args, kwargs, is_layer=True)
+        if opened:
+            opened.is_slowed = profile is not None
         outputs = calls.make(opened, call, args, kwargs, is_followed=True) if opened else call(*args, **kwargs)
         loop.end_call(outputs)
         return outputs

@@ -214,6 +214,7 @@ class Predictor(_Named, frozen=True):
     wall: int
     device: str | None = None
     copies: int = 0  # that are alive
+    buffers: int = 0  # the tensors that its largest call has left in one of them
     overlapped: int = 0  # calls that ran beside another
     failed: int = 0
     has_more_shapes: bool = False  # than were counted
@@ -241,6 +242,7 @@ class Level(Struct, array_like=True, frozen=True, gc=False):
     at: int
     rss: int
     rss_peak: int
+    mapped: int  # address space
     tensors: int  # on the run's device
     tensor_peak: int
     need: int  # of one call

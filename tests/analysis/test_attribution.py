@@ -19,7 +19,8 @@ def remedy_ids(summary, wanted):
 def test_a_container_that_was_seen_not_to_grow_holds_no_leak(tmp_path, compared, remedy):
     data_set = records.Holder(path="train.py:DATA", type="list", count=1000, item="str", host_bytes=200 * MIB)
     run = stepping(40, lambda step: {"rss": records.Usage(GIB + 4 * MIB * step, GIB + 4 * MIB * step)})
-    summary = summary_of(tmp_path, [records.Holders(step=40, compared=compared, large=[data_set]), *run])
+    heap = [records.Limits(at=0, step=step, limits=[], heap_free=MIB) for step in (1, 40)]
+    summary = summary_of(tmp_path, [records.Holders(step=40, compared=compared, large=[data_set]), *heap, *run])
     assert remedy_ids(summary, "memory_growth") == [remedy]
 
 

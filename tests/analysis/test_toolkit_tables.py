@@ -42,9 +42,6 @@ def remedies(packages, *advice, has_trainer=False, **software):
         ("ppocr paddleocr", {"input_side": 736}, 'PaddleOCR(det_limit_side_len=736, det_limit_type="max")'),
         ("paddleocr paddlex", {"inference_batch_size": 2}, "PaddleOCR(text_recognition_batch_size=2)"),
         ("ppdet", {"input_side": 736}, "A longer side of at most 736 pixels"),
-        ("ppdet", {"onednn": False}, "--enable_mkldnn False"),
-        ("ppcls paddleclas", {"onednn": False}, "-o Global.enable_mkldnn=False"),
-        ("paddleclas", {"onednn": False}, "PaddleClas(enable_mkldnn=False)"),
         ("paddlex", {"onednn": False}, "PADDLE_PDX_ENABLE_MKLDNN_BYDEFAULT=False in the environment"),
     ],
 )
@@ -91,3 +88,12 @@ def test_the_guide_names_every_key():
         for has_sampler in (False, True):
             for named in toolkits.toolkit_settings(dict.fromkeys(packages, "3.0"), has_sampler=has_sampler).values():
                 assert [key for key in named.keys_for(1) if key not in guide] == []
+
+
+@pytest.mark.parametrize(
+    ("packages", "wanted"),
+    [("ppocr", "onednn_capacity"), ("paddleocr", "onednn_capacity"), ("paddlex", "PADDLE_PDX_ENABLE_MKLDNN_BYDEFAULT")],
+)
+def test_a_shape_cache_gets_only_the_advice_that_works_in_the_toolkit(packages, wanted):
+    advice = [Advice("round_shapes"), Advice("onednn_off", {"onednn": False}), Advice("onednn_capacity")]
+    assert [remedy.id for remedy in remedies(packages, *advice)] == [wanted]

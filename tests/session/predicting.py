@@ -51,7 +51,7 @@ def configure(path, *, onednn=False):
         config.enable_use_gpu(0, 0)
     elif onednn:
         config.enable_mkldnn()
-    elif not stack.OLD_PADDLE:
+    else:
         config.disable_mkldnn()
     return config
 

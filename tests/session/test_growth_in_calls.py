@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import ctypes
+import io
 import json
 import re
 
@@ -59,8 +60,8 @@ def test_case_55_growth_with_each_new_shape_and_three_fixes(isolated, tmp_path):
     [finding] = findings(tmp_path, "memory_growth")
     assert finding.evidence["cause"] == "shape_cache" and finding.evidence["distinct_shapes"] == 300
     assert growth / 2 < finding.evidence["bytes"] < growth
-    assert [remedy.id for remedy in finding.remedies] == ["onednn_capacity", "round_shapes", "onednn"]
-    assert in_a_new_process(tmp_path, finding.remedies[0], "serve_widths(onednn=True)") < growth / 3
+    assert [remedy.id for remedy in finding.remedies] == ["round_shapes", "onednn", "onednn_capacity"]
+    assert in_a_new_process(tmp_path, finding.remedies[2], "serve_widths(onednn=True)") < growth / 3
     assert causes(tmp_path) == []
     for fix in ({"onednn": True, "multiple": 100}, {"onednn": False}):
         assert isolated(serve_widths, **fix) < growth / 3
@@ -118,6 +119,27 @@ def test_case_56_the_allocators_cache_that_image_and_how_to_release_it(on_device
     assert (evidence["cause"], evidence["reserved_bytes"], finding.severity) == ("allocator", reserved, "info")
     assert "no leak" in finding.message and "1 x 3 x 900 x 900" in finding.message and call in finding.remedies[0].text
     assert on_device(one_large_image, is_layer=is_layer, releases=True) < 0.6 * reserved
+
+
+def large_page(side, *, releases):
+    predictor = load(export(Segmenter()))
+    with Tracer("trace"):
+        for each in [40] * 8 + [side] + [40] * 8:
+            predict(predictor, image(each, each))
+            if releases:
+                predictor.try_shrink_memory()
+        return current_device().allocated().current()
+
+
+@pytest.mark.skipif(not stack.OLD_PADDLE, reason="Paddle 3 exports models whose predictors keep no buffers")
+def test_a_predictor_that_keeps_its_largest_calls_tensors_is_no_leak(isolated, tmp_path):
+    kept = isolated(large_page, 800, releases=False)
+    [finding] = findings(tmp_path, "memory_growth")
+    assert finding.evidence["cause"] == "allocator" and finding.evidence["bytes"] == pytest.approx(kept, rel=0.1)
+    assert "try_shrink_memory" in finding.remedies[1].text
+    for side, releases in ((finding.remedies[0].settings["input_side"], False), (800, True)):
+        assert isolated(large_page, side, releases=releases) < kept / 4
+        assert causes(tmp_path) == []
 
 
 def keep_outputs(*, no_grad):
@@ -232,6 +254,26 @@ def test_the_variables_of_a_waiting_task_are_searched(isolated, tmp_path):
     isolated(worker_task)
     [finding] = findings(tmp_path, "memory_growth")
     assert finding.evidence["holders"][0].path.endswith("archive:uploads")
+
+
+def write_into_one_buffer(kind):
+    predictor = load(export(Segmenter(4)))
+    ring, log = np.empty((100, MIB), "uint8"), io.BytesIO()
+    with Tracer("trace"):
+        for number in range(90):
+            predict(predictor, image(8, 8))
+            if kind == "ring":
+                ring[number] = 1
+            else:
+                log.write(bytes(MIB))
+
+
+def test_one_buffer_is_a_leak_if_it_grows_and_none_if_it_only_fills(isolated, tmp_path):
+    isolated(write_into_one_buffer, "ring")
+    assert causes(tmp_path) == []
+    isolated(write_into_one_buffer, "log")
+    [finding] = findings(tmp_path, "memory_growth")
+    assert finding.evidence["holders"][0].path.endswith(":log")
 
 
 def train_on_ever_more_tiles():

@@ -108,7 +108,8 @@ def test_predictors_in_threads_are_charged_only_with_their_own(isolated, tmp_pat
     isolated(clones_in_threads)
     by_name = {predictor.name: predictor for predictor in summarize(tmp_path / "trace").predictors}
     assert {name: predictor.calls for name, predictor in by_name.items()} == {"det": 200, "small": 100}
-    assert by_name["det"].peak_bytes > MIB > 10 * (by_name["small"].peak_bytes or 0)
+    assert 10 * (by_name["small"].peak_bytes or 0) < MIB
+    assert stack.OLD_PADDLE or by_name["det"].peak_bytes > MIB  # Paddle 2 shows only the highest peak so far
 
 
 class Waiting(paddle.nn.Layer):

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from statistics import median
+from typing import cast
 
 from paddle_trainer.analysis.digest import Digest
-from paddle_trainer.analysis.figures import RankSummary
+from paddle_trainer.analysis.figures import RankSummary, Severity
 from paddle_trainer.analysis.findings.call_growth import leaks_in_calls
 from paddle_trainer.analysis.findings.call_peaks import smaller_input
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
@@ -16,7 +17,7 @@ _WARM_UP = 3  # levels
 _LEAST_LEVELS = 8
 _LEAST_SHAPES = 16
 _LEAST_SHAPE_CACHE = 16 * MIB
-_LEAST_FREE_HEAP, _SHARE_OF_PROCESS = 48 * MIB, 0.1
+_LEAST_KEPT, _SHARE_OF_PROCESS, _SHARE_OF_RISE = 48 * MIB, 0.1, 0.3
 _LEAST_DEVICE_CACHE, _TIMES_A_CALL = 32 * MIB, 3
 _RECENT_LEVELS = 16
 
@@ -30,15 +31,14 @@ def cached_memory(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     is_on_host = digest.header.device == "cpu"
     held = sum(leak.trend.growth for leak in leaks if leak.culprits and (is_on_host or leak.memory == "process"))
     by_shapes = _cached_by_shapes(calls.levels, held)
+    found = []
     if by_shapes >= _LEAST_SHAPE_CACHE and calls.levels[-1].shapes >= _LEAST_SHAPES:
-        yield _shape_cache(calls, by_shapes)
-    if leaks:
-        return
-    free = _kept_free(calls.levels)
-    if free >= max(_LEAST_FREE_HEAP, _SHARE_OF_PROCESS * calls.levels[0].rss, by_shapes):
-        yield _host_allocator(calls, free)
-    if rank.status != "out_of_memory":
-        yield from _device_allocator(calls)
+        found.append(_shape_cache(calls, by_shapes))
+    if not leaks:
+        found += _host_allocator(calls, by_shapes)
+    if not leaks and rank.status != "out_of_memory":
+        found += [*_kept_buffers(calls), *_device_allocator(calls)]
+    yield from sorted(found, key=lambda diagnosis: cast(int, diagnosis.evidence["bytes"]), reverse=True)
 
 
 def _cached_by_shapes(levels: list[Level], held: float) -> int:
@@ -60,7 +60,7 @@ def _shape_cache(calls: Calls, size: int) -> Diagnosis:
     ]
     advice = [Advice("round_shapes")]
     if uses_onednn:
-        advice = [Advice("onednn_capacity"), *advice, Advice("onednn_off", {"onednn": False})]
+        advice = [*advice, Advice("onednn_off", {"onednn": False}), Advice("onednn_capacity")]
     evidence: EvidenceByName = {
         "memory": "process",
         "cause": "shape_cache",
@@ -81,10 +81,27 @@ def _kept_free(levels: list[Level]) -> int:
     return min(free, min(unused[1]) - max(unused[0]))
 
 
-def _host_allocator(calls: Calls, size: int) -> Diagnosis:
-    sentences = [Message("allocator.host", before=calls.levels[0].rss, after=calls.levels[-1].rss, size=size)]
+def _host_allocator(calls: Calls, by_shapes: int) -> Iterator[Diagnosis]:
+    before, after, size = calls.levels[0].rss, calls.levels[-1].rss, _kept_free(calls.levels)
+    if size < max(_LEAST_KEPT, _SHARE_OF_PROCESS * before, _SHARE_OF_RISE * (after - before), by_shapes):
+        return
+    sentences = [Message("allocator.host", before=before, after=after, size=size)]
     evidence: EvidenceByName = {"memory": "process", "cause": "allocator", "bytes": size}
-    return Diagnosis("memory_growth", "info", sentences, [Advice("malloc_threshold"), Advice("malloc_trim")], evidence)
+    severity: Severity = "warning" if size > before else "info"
+    yield Diagnosis("memory_growth", severity, sentences, [Advice("malloc_threshold"), Advice("malloc_trim")], evidence)
+
+
+def _kept_buffers(calls: Calls) -> Iterator[Diagnosis]:
+    """Find a predictor that keeps the tensors of its largest call, as one of Paddle 2's models does."""
+    predictor = max(calls.predictors, key=lambda each: each.buffers)
+    rise = min(level.tensors for level in calls.levels[-_WARM_UP:]) - calls.levels[0].tensors
+    size, peak = min(predictor.buffers, rise), predictor.peak
+    if size < max(_LEAST_KEPT, _SHARE_OF_PROCESS * calls.levels[0].rss) or not (peak and peak.shapes):
+        return
+    sentence = Message("allocator.buffers", name=predictor.name, size=size, number=peak.number, shape=peak.shapes[0])
+    advice = [smaller_input(predictor, peak.shapes, predictor.unusual), Advice("release_cache")]
+    evidence: EvidenceByName = {"memory": "tensors", "cause": "allocator", "bytes": size, "call": peak.number}
+    yield Diagnosis("memory_growth", "info", [sentence], advice, evidence)
 
 
 def _device_allocator(calls: Calls) -> Iterator[Diagnosis]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Headroom, RankSummary, Severity
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
@@ -66,7 +68,10 @@ def _find_trend(calls: list[int], values: list[int], memory: str) -> Trend | Non
         floors = _floors(calls, values, calls[-1] - span, span)
         if len(floors) < _POINTS[memory]:
             return None
-        trend = find_slope([at for _, at in floors], [low for low, _ in floors], least=least, points=_POINTS[memory])
+        lows, at = zip(*floors, strict=True)
+        evenly = np.linspace(at[0], at[-1], len(floors)).round()
+        even_lows = np.interp(evenly, at, lows)
+        trend = find_slope(list(map(int, evenly)), list(map(int, even_lows)), least=least, points=_POINTS[memory])
         if trend:
             return trend
         span //= 2
@@ -109,9 +114,15 @@ def _find_leak(digest: Digest, memory: str, trend: Trend) -> CallLeak | None:
         culprits = [culprit for culprit in culprits if culprit.holder.count and culprit.bytes >= LEAST_BYTES[memory]]
         if not culprits:
             return None
-    if not culprits and trend.last_step - trend.first_step < _LEAST_CALLS_WITHOUT_A_HOLDER:
-        return None
-    return CallLeak(memory, trend, levels[0], levels[-1], culprits, was_searched=searches.could_have_found(trend))
+    leak = CallLeak(memory, trend, levels[0], levels[-1], culprits, was_searched=searches.could_have_found(trend))
+    is_long = trend.last_step - trend.first_step >= _LEAST_CALLS_WITHOUT_A_HOLDER
+    return leak if culprits or (is_long and _asks_for_more(leak)) else None
+
+
+def _asks_for_more(leak: CallLeak) -> bool:
+    """Tell a leak from the first use of memory that was there all along, as of a ring buffer or a mapped file."""
+    asked_for = max(leak.rise(lambda level: level.mapped), leak.rise(lambda level: level.heap_used))
+    return leak.memory == "tensors" or leak.is_mostly(asked_for)
 
 
 def _due_to_inputs(digest: Digest, memory: str, levels: Sequence[Level]) -> float:

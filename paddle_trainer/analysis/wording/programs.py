@@ -73,10 +73,15 @@ def _trainer(requires: str | None) -> ProgramKind:
 
 def _without_trainer(header: Header) -> ProgramKind:
     table = toolkit_settings(header.software, has_sampler="first_bs" in header.arguments)
-    if not toolkit_in_charge(header.software):
-        return replace(_OWN_LOOP, settings={**_OWN_LOOP.settings, **table})
-    outside = {setting: _OWN_LOOP.settings[setting] for setting in _SET_OUTSIDE_A_PROGRAM}
-    return ProgramKind({**outside, **table}, _ADVICE_FOR_TOOLKITS, _CHANGES_OF_CODE)
+    program = replace(_OWN_LOOP, settings={**_OWN_LOOP.settings, **table})
+    if toolkit_in_charge(header.software):
+        outside = {setting: _OWN_LOOP.settings[setting] for setting in _SET_OUTSIDE_A_PROGRAM}
+        program = ProgramKind({**outside, **table}, _ADVICE_FOR_TOOLKITS, _CHANGES_OF_CODE)
+    if not table:
+        return program
+    # Paddle turns oneDNN on by itself, and only PaddleX ever turns it off. There a smaller cache saves nothing.
+    useless = "onednn_capacity" if "onednn" in table else "onednn_off"
+    return replace(program, advice={**program.advice, useless: None, "round_shapes": None})
 
 
 def _with_trainer(header: Header) -> ProgramKind:

@@ -26,7 +26,6 @@ _PADDLEOCR: Table = {
     "eval_size": _in_config("Eval.dataset.transforms.DetResizeForTest.image_shape"),
     "input_side": _flag("--det_limit_side_len", fixed=(("--det_limit_type", "max"),)),
     "inference_batch_size": _flag("--rec_batch_num"),
-    "onednn": _flag("--enable_mkldnn"),
 }
 _PADDLEDETECTION: Table = {
     "per_device_train_batch_size": _option("TrainReader.batch_size"),
@@ -35,7 +34,6 @@ _PADDLEDETECTION: Table = {
     # Some heads lay out their anchors for `eval_size`, so the two must agree.
     "eval_size": _in_config("EvalReader.sample_transforms.Resize.target_size", twins=("eval_size",)),
     "inference_batch_size": _flag("--batch_size"),
-    "onednn": _flag("--enable_mkldnn"),
 }
 _PADDLESEG: Table = {
     "per_device_train_batch_size": _flag("--batch_size"),
@@ -47,7 +45,6 @@ _PADDLESEG: Table = {
         is_width_first=True,
     ),
     "inference_batch_size": _flag("--batch_size"),
-    "onednn": _flag("--enable_mkldnn"),
 }
 _PADDLECLAS: Table = {
     "per_device_train_batch_size": _override("DataLoader.Train.sampler.batch_size"),
@@ -57,7 +54,6 @@ _PADDLECLAS: Table = {
     ),
     "eval_size": _in_config("DataLoader.Eval.dataset.transform_ops.CropImage.size", is_width_first=True),
     "inference_batch_size": _override("Global.batch_size"),
-    "onednn": _override("Global.enable_mkldnn"),
 }
 _SCRIPTS = {"ppocr": _PADDLEOCR, "ppdet": _PADDLEDETECTION, "paddleseg": _PADDLESEG, "ppcls": _PADDLECLAS}
 _BATCH_OF_SAMPLER = {
@@ -70,7 +66,6 @@ _BATCH_OF_SAMPLER = {
 _PADDLEOCR_2: Table = {
     "input_side": _of_paddleocr("det_limit_side_len", fixed=(("det_limit_type", "max"),)),
     "inference_batch_size": _of_paddleocr("rec_batch_num"),
-    "onednn": _of_paddleocr("enable_mkldnn"),
 }
 _PADDLEOCR_3: Table = {
     "input_side": _of_paddleocr("text_det_limit_side_len", fixed=(("text_det_limit_type", "max"),)),
@@ -79,7 +74,6 @@ _PADDLEOCR_3: Table = {
 }
 _PADDLECLAS_LIBRARY: Table = {
     "inference_batch_size": _of_paddleclas("batch_size"),
-    "onednn": _of_paddleclas("enable_mkldnn"),
 }
 _PADDLEX: Table = {
     "input_side": SettingName("limit_side_len", within="keys.of_text_detector", fixed=(("limit_type", "max"),)),

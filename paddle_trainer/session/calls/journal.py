@@ -60,6 +60,7 @@ class EndedCall(Struct, gc=False):
     values: list[Any]  # the probe's readings
     rss: int | None
     has_failed: bool
+    is_slowed: bool = False
 
 
 class CallJournal:
@@ -132,7 +133,7 @@ class CallJournal:
         if reading is None or ended.has_failed:
             totals.add_failure(call)
         else:
-            totals.add(call, reading, model.input_bytes(ended.shapes), model.buffers)
+            totals.add(call, reading, model.input_bytes(ended.shapes), model.buffers, is_slowed=ended.is_slowed)
         if totals.device and len(model.accelerators) > (not totals.device.is_cpu):
             model.narrow_to(totals.device)
         if reading and self._run and self._levels:

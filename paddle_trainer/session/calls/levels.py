@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.compat.device import Device
 from paddle_trainer.host.heap import open_heap_gauge
+from paddle_trainer.host.limits import own_memory
 from paddle_trainer.session.calls.predictors import PredictorTotals
 from paddle_trainer.trace.records import Level
 from paddle_trainer.units import KIB
@@ -54,6 +55,7 @@ class Levels:
             at=at,
             rss=self._rss,
             rss_peak=self._rss_peak,
+            mapped=own_memory().mapped,
             tensors=self._recorder.live_bytes() or 0,
             tensor_peak=self._tensor_peak,
             need=self._need,

@@ -34,10 +34,11 @@ class _CallTimes:
         self._totals_so_far = [0]  # at the start, and at the end of each stretch of calls
         self._stretch = self._left_of_stretch = 1
 
-    def add(self, wall: int) -> None:
+    def add(self, wall: int, *, is_typical: bool) -> None:
         self.total += wall
-        self._fastest, self._slowest = min(self._fastest, wall), max(self._slowest, wall)
-        self._counts[round(_BUCKETS_PER_E * math.log(wall or 1))] += 1
+        if is_typical:
+            self._fastest, self._slowest = min(self._fastest, wall), max(self._slowest, wall)
+            self._counts[round(_BUCKETS_PER_E * math.log(wall or 1))] += 1
         self._left_of_stretch -= 1
         if not self._left_of_stretch:
             self._end_stretch()
@@ -73,7 +74,7 @@ class Buffers:
         self.forget()
 
     def forget(self) -> None:
-        self._kept: Counter[Device] = Counter()
+        self.kept: Counter[Device] = Counter()
         self._largest_input = 0
 
     def reused(self, counters: list[CounterReading], input_size: int) -> Counter[Device]:
@@ -81,9 +82,9 @@ class Buffers:
         if input_size <= self._largest_input:
             return Counter()
         self._largest_input = input_size
-        reused = Counter({each.device: min(self._kept[each.device], each.start) for each in counters})
+        reused = Counter({each.device: min(self.kept[each.device], each.start) for each in counters})
         for counter in counters:
-            self._kept[counter.device] = max(reused[counter.device] + counter.end - counter.start, 0)
+            self.kept[counter.device] = max(reused[counter.device] + counter.end - counter.start, 0)
         return reused
 
 
@@ -112,6 +113,7 @@ class PredictorTotals:
         self._times = _CallTimes()
         self._recent: deque[Shapes] = deque(maxlen=_RECENT_CALLS)
         self._peak: ModelCall | None = None
+        self._buffers: Buffers | None = None  # of the copy that was called last
         # The heap is read around few calls, and the median of the latest stands for all. A cache grows with
         # most new shapes, and buffers only with the largest.
         self._growth = {is_new: deque([0], maxlen=_RECENT_SHAPES) for is_new in (True, False)}
@@ -122,9 +124,12 @@ class PredictorTotals:
         """Past `MOST_SHAPES`, a shape that comes twice counts twice."""
         return self._new_shapes
 
-    def add(self, call: ModelCall, reading: CallReading, input_bytes: int, buffers: Buffers | None) -> None:
+    def add(
+        self, call: ModelCall, reading: CallReading, input_bytes: int, buffers: Buffers | None, *, is_slowed: bool
+    ) -> None:
+        """A call that `is_slowed` by tracing counts towards the total time, and not towards the spread."""
         is_new = self._count(call)
-        self._times.add(reading.wall)
+        self._times.add(reading.wall, is_typical=not is_slowed)
         self._overlapped += reading.overlaps
         self._recent.append(call.shapes)
         self._usual.add(self._named(call.shapes))
@@ -182,6 +187,7 @@ class PredictorTotals:
             self.device = next((device for device, need in needs.items() if need), None)
         if self.device not in needs:
             return
+        self._buffers = buffers
         self.last_need = needs[self.device]
         if self.is_layer or not self.device.is_plug_in:  # a plug-in's predictor copies its inputs during the call
             self.last_need += input_bytes
@@ -198,6 +204,7 @@ class PredictorTotals:
             is_layer=self.is_layer,
             device=str(self.device) if self.device else None,
             copies=copies,
+            buffers=self._buffers.kept[self.device] if self._buffers and self.device else 0,
             calls=self.calls,
             overlapped=self._overlapped,
             failed=self._failed,

@@ -34,6 +34,7 @@ class OpenCall(Struct, gc=False):
     shapes: Shapes
     is_close: bool  # the process's memory is read around it
     is_large: bool
+    is_slowed: bool = False  # by measuring its layers
 
 
 class CallTracer:
@@ -154,7 +155,9 @@ class CallTracer:
         if self._announced is opened:
             self._announce(None)
         rss = self.journal.resident_peak() if opened.is_close else None
-        ended = EndedCall(opened.model, opened.number, opened.shapes, probe, values, rss, error is not None)
+        ended = EndedCall(
+            opened.model, opened.number, opened.shapes, probe, values, rss, error is not None, opened.is_slowed
+        )
         self._ended.append(ended)
         if error is not None and errors.is_out_of_memory(error):
             self.journal.add_out_of_memory(ended, error, is_followed=is_followed)

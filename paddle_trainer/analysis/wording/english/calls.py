@@ -48,6 +48,10 @@ SENTENCES: dict[str, Template] = {
         "Paddle's allocator reserves {reserved:bytes} for {tensors:bytes} of tensors. That is no leak: it keeps the "
         "rest as a cache for later calls."
     ),
+    "allocator.buffers": (
+        "{name} keeps {size:bytes} of tensors since its call {number:,}, with an input of {shape:shape}. That is no "
+        "leak: later calls use them again."
+    ),
     "allocator.call": "Call {number:,} of {name} filled it: an input of {shape:shape} needed {size:bytes}.",
 }
 
@@ -65,9 +69,9 @@ ADVICE: dict[str, Template] = {
         "Look at native code that runs for each request, such as a decoder or a library called through ctypes."
     ),
     "native_memory.in_model": "Look at the model's custom operators and hooks, and try another release of Paddle.",
-    "onednn_capacity": "Start the program with ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 in its environment.",
+    "onednn_capacity": "ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 in the environment bounds oneDNN's own part of it.",
     "round_shapes": "Padding the inputs to a few fixed sizes stops it, and keeps the speed.",
-    "onednn_off": "{settings} stops it too, but calls may be slower.",
+    "onednn_off": "{settings} turns oneDNN off, which stops it, but calls may be slower.",
     "malloc_threshold": (
         "To have it given back, at some cost in speed, start the program with MALLOC_MMAP_THRESHOLD_=131072 in its "
         "environment."
