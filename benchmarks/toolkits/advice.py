@@ -29,6 +29,7 @@ class Job(NamedTuple):
     batch: int
     capacities: tuple[int, ...]  # MiB
     on_cpu: bool = False  # then they are limits of `ulimit -d`
+    steps: int = 1  # at that batch. A smaller one takes more.
 
 
 def list_jobs(options: argparse.Namespace) -> dict[str, Job]:
@@ -42,13 +43,15 @@ def list_jobs(options: argparse.Namespace) -> dict[str, Job]:
     }
     if ocr:
         jobs["DB"] = Job(recipes.TextDetection(ocr, 160), 16, (80, 130, 180, 260, 380))
-        jobs["DB-cpu"] = Job(recipes.TextDetection(ocr, 256), 16, (900, 1200), on_cpu=True)
-        jobs["DB-evaluation"] = Job(recipes.TextDetection(ocr, 96, eval_size=(736, 1280)), 2, (70,))
+        jobs["DB-64"] = Job(recipes.TextDetection(ocr, 96), 64, (230, 290, 350))  # it dies near its costly head
+        jobs["DB-cpu"] = Job(recipes.TextDetection(ocr, 256), 16, (800, 900, 1200), on_cpu=True)
+        jobs["DB-evaluation"] = Job(recipes.TextDetection(ocr, 96, eval_size=(736, 1280)), 2, (70,), steps=3)
         jobs["PP-OCRv4"] = Job(recipes.TextRecognition(ocr), 16, (300, 450, 650))
     if detection:
-        jobs["PP-YOLOE"] = Job(recipes.ObjectDetection(detection, 192, (128, 160)), 32, (220, 300, 400))
+        jobs["PP-YOLOE"] = Job(recipes.ObjectDetection(detection, 192, (128, 160)), 32, (300, 400, 600))
         jobs["PP-YOLOE-cpu"] = Job(recipes.ObjectDetection(detection, 256, (192,)), 24, (1200,), on_cpu=True)
-        jobs["PP-YOLOE-evaluation"] = Job(recipes.ObjectDetection(detection, 96, eval_size=(1024, 2048)), 2, (250,))
+        evaluating = recipes.ObjectDetection(detection, 128, eval_size=(1024, 2048))
+        jobs["PP-YOLOE-evaluation"] = Job(evaluating, 2, (300,), steps=3)
     if options.paddleclas:
         jobs["PP-LCNet"] = Job(recipes.ImageClassification(options.paddleclas, 96), 64, (120, 220))
     if options.paddlex and ocr:
@@ -68,7 +71,7 @@ def run(python: str, job: Job, capacity: int, remedy: Remedy | None = None) -> S
         else:
             command.append(Path(__file__).with_name("on_test_device.py"))
             environment |= device.build(device.find_compiler(), folder) | {"TESTDEV_CAPACITY": str(capacity)}
-        words = list(map(str, [*command, *recipe.prepare(Path(folder), job.batch, 1), *after]))
+        words = list(map(str, [*command, *recipe.prepare(Path(folder), job.batch, job.steps), *after]))
         ended = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         if ended.returncode and "Ran out of memory" not in ended.stdout + ended.stderr:
             raise RuntimeError(ended.stderr[-1500:])

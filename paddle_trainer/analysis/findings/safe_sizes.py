@@ -13,9 +13,11 @@ from paddle_trainer.analysis.headroom import ceiling
 from paddle_trainer.trace.records import Breakdown, Failure
 
 ROOM_FOR_AN_OPERATOR = 4  # times the request that failed: its argument, its result and the gradients of both
-# Both cover the allocator's gaps. The first also covers a head that needs more for each parameter than its backbone.
-_MARGIN_FOR_PART_OF_A_PASS = 2
-_MARGIN_FOR_A_WHOLE_PASS = 1.5
+_GAPS_ON_A_DEVICE, _GAPS_ON_THE_HOST = 1.5, 2  # what an allocator may need for each byte of tensors
+_UNSEEN_PART = 4 / 3  # a pass that is unlike the earlier ones may have more to come than its next operator
+_STEM = 0.02  # of the parameters. It may be cheaper than any later layer.
+_HEAD = 0.125  # of the parameters. At the image's full size it may take as much as all that came before.
+_REST_OF_AN_EVALUATION = 2  # times what it had taken, in case training's figures do not scale, as with attention
 # Evaluation's peak, in times one layer's output. A convolution on a CPU first copies its input nine times.
 _WIDENING, _WIDENING_ON_A_CPU = 14, 40
 _BYTES_FOR_A_LOGIT = 20  # five copies: resized, transposed, normalised, its gradient, and the last step's
@@ -35,7 +37,7 @@ def samples_that_train(digest: Digest, failure: Failure) -> float:
     room -= _state_to_come(digest, failure.parts)
     if not needed or room <= 0:
         return 0
-    return failure.shape[0] * room / needed / growth_to_come(digest, failure.shape)
+    return failure.shape[0] * room / (_gaps(failure) * needed) / growth_to_come(digest, failure.shape)
 
 
 def samples_that_evaluate(digest: Digest, failure: Failure) -> float:
@@ -91,19 +93,25 @@ def _room(digest: Digest, failure: Failure, parts: Breakdown) -> float:
     return taken + min(max(most - in_use, 0), failure.requested or 0)
 
 
+def _gaps(failure: Failure) -> float:
+    return _GAPS_ON_A_DEVICE if failure.on_device else _GAPS_ON_THE_HOST
+
+
 def _needed_to_train(digest: Digest, failure: Failure, taken: float, shape: tuple[int, ...]) -> float | None:
+    """Return the most tensors that the whole pass needs, or None if it had hardly begun."""
     request = failure.requested or 0
     with_operator = taken + ROOM_FOR_AN_OPERATOR * request
     measured = _measured_need(digest, shape)
     if failure.phase == "backward":  # all activations had been made
-        return _MARGIN_FOR_A_WHOLE_PASS * max(with_operator, measured or 0)
+        return max(with_operator, measured or 0)
     if measured:
-        return _MARGIN_FOR_PART_OF_A_PASS * max(with_operator, measured)
-    if not failure.share_done:
+        return _UNSEEN_PART * max(with_operator, measured)
+    done = failure.share_done
+    if done is None or done <= _STEM:
         return None
-    layers = max(with_operator, (taken + request) / failure.share_done)
+    times = 1 / (done - _STEM) + min((1 - done) / _HEAD, 1)
     logits = digest.argument("logit_channels") * shape[0] * math.prod(image_size(shape) or [0])
-    return _MARGIN_FOR_PART_OF_A_PASS * layers + _BYTES_FOR_A_LOGIT * logits
+    return max(with_operator, times * (taken + request)) + _BYTES_FOR_A_LOGIT * logits
 
 
 def _needed_to_evaluate(digest: Digest, taken: float, shape: tuple[int, ...]) -> float:
@@ -112,12 +120,12 @@ def _needed_to_evaluate(digest: Digest, taken: float, shape: tuple[int, ...]) ->
     in_training = _measured_need(digest, shape)
     if not in_training:
         return widening * taken
-    needed = _MARGIN_FOR_A_WHOLE_PASS * in_training
+    needed = _GAPS_ON_A_DEVICE * in_training
     model = digest.layers.get("")
     if model and model.shape and image_size(shape) and not digest.argument("evaluates_with_gradients"):
         largest = max(layer.output_bytes / max(layer.calls, 1) for layer in digest.layers.values())
         needed = min(needed, widening * largest * math.prod(shape) / max(math.prod(model.shape), 1))
-    return max(needed, _MARGIN_FOR_PART_OF_A_PASS * taken)
+    return max(needed, _REST_OF_AN_EVALUATION * taken)
 
 
 def _measured_need(digest: Digest, shape: tuple[int, ...]) -> float | None:
@@ -125,10 +133,10 @@ def _measured_need(digest: Digest, shape: tuple[int, ...]) -> float | None:
     step = digest.steps.highest
     if not (step and step.shape and step.live):
         return None
-    at_rest = step.live
-    if digest.steps.count == 1:  # its passes ran before the state was made
-        at_rest = digest.header.model.parameter_bytes
-    in_pass = max(digest.steps.phase_peak("forward"), digest.steps.phase_peak("backward")) - at_rest
+    in_pass = max(digest.steps.phase_peak("forward"), digest.steps.phase_peak("backward")) - step.live
+    parts = digest.failure and digest.failure.parts
+    if digest.steps.count == 1 and parts:  # its forward pass ran before the gradients and the state were made
+        in_pass = digest.steps.phase_peak("forward") - (step.live - parts.gradients - parts.optimizer)
     return max(in_pass, 0) * math.prod(shape) / max(math.prod(step.shape), 1)
 
 
