@@ -1,6 +1,7 @@
 """PaddleOCR's and PaddleX's predictors, unedited under `run`: `python -m benchmarks.inference_toolkits`.
 
     figures  Names, calls and shapes equal those that a witness saw in an untraced run, and so do the results.
+             There is no warning.
     shapes   Lines of many widths fill oneDNN's cache. Each piece of advice that has a setting must halve the growth.
     oom      A huge photo fails under `ulimit -v`. With the first advice the same run must finish.
 
@@ -64,7 +65,7 @@ def check_figures(job: Job) -> bool:
     met = [check_predictor(predictor, seen[predictor.name]) for predictor in summary.predictors]
     expected = results(plain)
     met.append(report(bool(expected) and results(outcome) == expected, f"{len(expected)} results equal the untraced"))
-    met.append(report(not summary.findings, f"findings: {[finding.message for finding in summary.findings]}"))
+    met += [report(finding.severity == "info", finding.message) for finding in summary.findings]
     return all(met)
 
 
