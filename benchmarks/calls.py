@@ -34,7 +34,7 @@ MOST_COST = 0.01
 MOST_GROWTH = MIB
 TRACE_BOUND = 4 * MIB
 WARM_UP = 200
-PATCHED = [(inference.Predictor, "run"), (inference.Tensor, "copy_from_cpu"), (nn.Layer, "__call__")]
+PATCHED = [(inference.Predictor, "run"), (nn.Layer, "__call__")]
 
 
 def convolutions(blocks: int, channels: int) -> nn.Layer:

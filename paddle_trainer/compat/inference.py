@@ -1,6 +1,7 @@
 """Paddle Inference: its entry points, a predictor's inputs, and the model that a predictor was made of."""
 
 import functools
+import traceback
 import weakref
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ from paddle_trainer.runtime.exits import replace_everywhere
 
 _FOLLOWING = "following Paddle Inference"
 PREDICTOR_RUN = EntryPoint("paddle.inference:Predictor.run", feature=_FOLLOWING)
-COPY_INPUT = EntryPoint("paddle.inference:Tensor.copy_from_cpu", feature=_FOLLOWING)
 RELEASE_BUFFERS = EntryPoint(
     "paddle.inference:Predictor.try_shrink_memory",
     "paddle.inference:Predictor.clear_intermediate_tensor",
@@ -107,6 +107,14 @@ class InputHandles:
     def item_sizes(self) -> list[int]:
         """Return the bytes of one element of each."""
         return [_BYTES_BY_TYPE.get(handle.type().name, 4) for handle in self._handles]
+
+
+def shape_of_failed_copy(error: BaseException) -> Shape | None:
+    """Return the shape of the input if an exception came from `copy_from_cpu`, which has given it to the handle."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is paddle.inference.Tensor.copy_from_cpu.__code__:
+            return tuple(frame.f_locals["self"].shape())
+    return None
 
 
 def accelerators_in_use() -> list[Device]:

@@ -102,6 +102,8 @@ class Tracer:
         loop, calls = self._adapter.loop, self._adapter.calls
         self._adapter.report_to(self._new_loop())
         cause = error_behind(error)
+        if cause is not None:
+            calls.note_failure(cause)
         calls.close(has_failed=cause is not None or loop.has_failed)
         if cause is not None:
             loop.fail(cause)
@@ -184,7 +186,7 @@ class _WholeProcess(Tracer):
         """Record the exception that ends the process now, since it keeps the program's variables alive."""
         cause = error_behind(error)
         if cause is not None and self in _open:
-            self._adapter.calls.journal.publish()
+            self._adapter.calls.note_failure(cause)
             self._adapter.loop.fail(cause)
         ending.record(status_of(error), cause)
 

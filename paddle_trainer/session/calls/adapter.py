@@ -25,7 +25,6 @@ class CallAdapter:
         self._layers.is_in_a_call = True
         for entry_point, subscriber, hook in (
             (inference.PREDICTOR_RUN, self._predictors, self._run_predictor),
-            (inference.COPY_INPUT, self._predictors, self._copy_input),
             (inference.RELEASE_BUFFERS, self._predictors, self._release_buffers),
             (entry_points.LAYER_CALL, self._layers, self._call_layer),
             (entry_points.COMPILED_CALL, self._layers, self._call_compiled),
@@ -50,13 +49,6 @@ class CallAdapter:
         if opened is None:
             return call(*args, **kwargs)
         return self.calls.make(opened, call, args, kwargs, is_followed=False)
-
-    def _copy_input(self, call: Call, /, *args: Any, **kwargs: Any) -> object:
-        try:
-            return call(*args, **kwargs)
-        except Exception as error:
-            self.calls.note_failed_copy([*args, *kwargs.values()][-1], error)
-            raise
 
     def _release_buffers(self, call: Call, /, *args: object) -> object:
         self.calls.note_release(args[0])

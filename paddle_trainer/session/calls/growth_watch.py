@@ -4,21 +4,26 @@ from collections.abc import Iterable
 
 from paddle_trainer.analysis.findings.call_growth import growth_in_calls, suspicions_in_calls
 from paddle_trainer.session.growth_watch import STEPS_TO_CONFIRM, GrowthWatch
+from paddle_trainer.units import KIB
 
 _LEAST_GAP = 4  # calls between checks, each of which takes a fraction of a millisecond
+_LEAST_RISE = 64 * KIB
 _MOST_CALLS_TO_CONFIRM = 32  # a leak may come with only one request in ten
 
 
 class CallGrowthWatch(GrowthWatch):
     _unit = "call"
     _rule = staticmethod(growth_in_calls)
-    _checked_call = 0
+    _checked_call = _checked_high = 0
 
-    def is_due(self, calls: int) -> bool:
-        if calls < self._checked_call + (STEPS_TO_CONFIRM if self.is_in_doubt else _LEAST_GAP):
-            return False
-        self._checked_call = calls
-        return True
+    def is_due(self, calls: int, highest: int) -> bool:
+        if self.is_in_doubt:
+            is_due = calls >= self._checked_call + STEPS_TO_CONFIRM
+        else:
+            is_due = calls >= self._checked_call + _LEAST_GAP and highest > self._checked_high + _LEAST_RISE
+        if is_due:
+            self._checked_call, self._checked_high = calls, highest
+        return is_due
 
     @property
     def calls_to_confirm(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -46,8 +47,10 @@ _MOST_SEARCHES = 8
 _TIME_BETWEEN_READINGS = 5 * SECOND
 _REST_PER_SECOND_OF_READING = 1000
 _CALLS_WRITTEN_AT_ONCE = 32  # a pool may end its worker before the first tick
+_CALLS_OF_A_SHORT_RUN = 256
+_TICKS_WHEN_STEADY = 4
 _READINGS_WHILE_RISING = 64  # in as many calls as there have been
-_MOST_CHECKS_BETWEEN_LIMITS = 6
+_MOST_READINGS_BETWEEN_CHECKS = 12
 _SECONDS_TO_FINISH = 5
 _FAILURES_WITH_A_SEARCH = 3  # a service may catch an OOM at every request
 
@@ -82,7 +85,8 @@ class CallJournal:
         self._searches: deque[Holders] = deque(maxlen=_MOST_SEARCHES)
         self._top: TopCall | None = None
         self._failed: FailedCall | None = None
-        self._limit_checks = ThinningSchedule(_MOST_CHECKS_BETWEEN_LIMITS)
+        self._full_checks = ThinningSchedule(_MOST_READINGS_BETWEEN_CHECKS)
+        self._ticks = itertools.count()
         self._last_at = 0
         self._written_count = 0
 
@@ -172,12 +176,16 @@ class CallJournal:
         return self._run is not None and self._run.has_trained
 
     def _tick(self) -> None:
+        """Write the record. It can wait for a few ticks in a service that is busy, and whose memory is not rising."""
+        has_news = bool(self._ended) or self.count != self._written_count
+        if self._run and has_news and not self._is_training:
+            self._run.stalls.note_call(self._run.now())
+        is_steady = self.count > _CALLS_OF_A_SHORT_RUN and self._levels is not None and not self._levels.is_rising
+        if is_steady and next(self._ticks) % _TICKS_WHEN_STEADY:
+            return
         with self._turn() as run:
-            if run and self.count != self._written_count:
-                if not self._is_training:
-                    run.stalls.note_call(self._last_at)
-                self._write(run)
             if run:
+                self._write(run)
                 with contextlib.suppress(OSError):
                     is_full = not self._is_training and run.writer.path.stat().st_size > FULL_TRACE
                     self.is_trace_full = run.is_full = is_full
@@ -217,18 +225,24 @@ class CallJournal:
             self.next_reading = began + max(_TIME_BETWEEN_READINGS, rest)
             if self.count <= _CALLS_WRITTEN_AT_ONCE:
                 self._write(run)
-            if not self._is_training and self._growth.is_due(self.count):
-                self._publish(run)
-                self._growth.check()
-                self._read_again_after(self._growth.calls_to_confirm)
-                if self._limit_checks.is_due():
-                    run.advisor.warn_of_limits()
+            if not self._is_training:
+                self._check(run, self._levels, self._growth)
+
+    def _check(self, run: TracedRun, levels: Levels, growth: CallGrowthWatch) -> None:
+        """Check for a leak after a new high, and for everything now and then."""
+        is_due = self._full_checks.is_due()
+        if is_due or growth.is_due(self.count, levels.highest):
+            self._publish(run)
+            growth.check()
+            self._read_again_after(growth.calls_to_confirm)
+        if is_due:
+            run.advisor.warn_of_limits()
 
     def _read_again_after(self, calls: int | None) -> None:
         for totals in self._models.totals.values() if calls else ():
             totals.next_close_call = min(totals.next_close_call, totals.calls + (calls or 0))
 
-    def add_out_of_memory(self, ended: EndedCall, error: Exception, *, is_followed: bool) -> None:
+    def add_out_of_memory(self, ended: EndedCall, error: BaseException, *, is_followed: bool) -> None:
         """Record it now, since a service catches it and goes on. The session explains a call that it has followed."""
         with self._turn(waits=True) as run:
             if run is None or self._is_training:
@@ -241,7 +255,7 @@ class CallJournal:
             if not is_followed:
                 run.advisor.report_failed_call()
 
-    def _describe_failure(self, run: TracedRun, ended: EndedCall, error: Exception) -> FailedCall:
+    def _describe_failure(self, run: TracedRun, ended: EndedCall, error: BaseException) -> FailedCall:
         count = self._failed.count + 1 if self._failed else 1
         on_device = errors.ran_out_on_device(error)
         run.recorder.count_error(error)

@@ -23,7 +23,7 @@ class Levels:
     def __init__(self, recorder: Recorder) -> None:
         self.all: list[Level] = []
         self.is_rising = False
-        self._highest = 0
+        self.highest = 0  # of resident memory and tensors together
         self._recorder = recorder
         self._host = get_recorder(Device("cpu"))
         self._heap = open_heap_gauge()
@@ -71,8 +71,8 @@ class Levels:
             copies=copies,
         )
         self._rss_peak = self._tensor_peak = self._need = 0
-        self.is_rising = level.rss + level.tensors > self._highest + _NOTABLE_RISE
-        self._highest = max(self._highest, level.rss + level.tensors)
+        self.is_rising = level.rss + level.tensors > self.highest + _NOTABLE_RISE
+        self.highest = max(self.highest, level.rss + level.tensors)
         levels = [*self.all, level]
         fineness = _FINEST
         while len(levels) > _MOST_LEVELS:

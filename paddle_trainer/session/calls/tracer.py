@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from paddle_trainer.compat import errors
 from paddle_trainer.compat.device import Device
+from paddle_trainer.compat.inference import shape_of_failed_copy
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call
 from paddle_trainer.session.calls.journal import CallJournal, EndedCall
@@ -167,14 +168,16 @@ class CallTracer:
             self.journal.sum_up()
 
     @harmless
-    def note_failed_copy(self, array: Any, error: Exception) -> None:
-        """Charge an input that did not fit to its predictor: the one whose handle has just been given that shape."""
-        if not errors.is_out_of_memory(error):
+    def note_failure(self, error: BaseException) -> None:
+        """Get ready for a post-mortem. An input that did not fit is charged to the predictor that has its shape."""
+        self.journal.publish()
+        shape = shape_of_failed_copy(error) if errors.is_out_of_memory(error) else None
+        if shape is None or self.has_explained(error):
             return
         for model in list(self._models.living.values()):
             predictor = model.reference() if model.reference else None  # it keeps the handles valid
             shapes = model.inputs.shapes() if model.inputs and predictor else ()
-            if tuple(array.shape) in shapes:
+            if shape in shapes:
                 ended = EndedCall(model, next(model.totals.numbers), shapes, None, [], None, has_failed=True)
                 self._ended.append(ended)
                 self.journal.add_out_of_memory(ended, error, is_followed=False)
@@ -185,7 +188,7 @@ class CallTracer:
         self.loop_lock.acquire(timeout=_SECONDS_TO_SET_UP)
         self.journal.close(has_failed=has_failed)
 
-    def has_explained(self, error: Exception) -> bool:
+    def has_explained(self, error: BaseException) -> bool:
         return id(error) == self.journal.explained_error
 
     def forget_trials(self) -> None:
