@@ -168,7 +168,7 @@ class Digest:
         """Return the highest tensor peak of any stage."""
         if not self.sees_into_calls:
             return None
-        peak = max(self.peaks.values(), key=lambda peak: peak.bytes, default=None)
+        peak = max(self.peaks.values(), key=lambda peak: (peak.bytes, peak.phase != "other"), default=None)
         training, step = self.peaks.get("train"), self.steps.highest
         size = max(self.steps.phase_peaks)
         if not (peak and training and step and step.peaks) or size <= peak.bytes:

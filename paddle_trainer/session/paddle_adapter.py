@@ -17,6 +17,7 @@ from paddle_trainer.protocols import Call, PaddleLayer
 from paddle_trainer.runtime.recursion import WRAPPERS_FRAMES, add_frames
 from paddle_trainer.runtime.signals import with_handlers_allowed, with_handlers_held_back
 from paddle_trainer.session.calls.adapter import CallAdapter
+from paddle_trainer.session.calls.ended import is_explained
 from paddle_trainer.session.calls.tracer import CallTracer
 from paddle_trainer.session.loop import Loop
 
@@ -89,7 +90,7 @@ class PaddleAdapter(Subscriber):
         except StopIteration:
             raise
         except Exception as error:
-            if not self.calls.has_explained(error):
+            if not is_explained(error):
                 self.loop.interrupt(error)
             raise
         finally:

@@ -1,41 +1,32 @@
 """Sums up the calls that have ended into one `Calls` record, and keeps the trace's copy of it fresh."""
 
 import contextlib
-import inspect
 import itertools
 import threading
 from collections import deque
 from collections.abc import Iterator
 from time import perf_counter_ns
-from typing import Any
-
-import paddle
-from msgspec import Struct
 
 from paddle_trainer.capture.process import ThinningSchedule
-from paddle_trainer.compat import errors
 from paddle_trainer.host.processes import Ticker
-from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.runtime.exits import before_os_exit
 from paddle_trainer.runtime.threads import when_forked
+from paddle_trainer.session.calls.ended import EndedCall, describe_failure
 from paddle_trainer.session.calls.growth_watch import CallGrowthWatch
 from paddle_trainer.session.calls.levels import Levels
-from paddle_trainer.session.calls.models import CalledModel, CalledModels
-from paddle_trainer.session.calls.predictors import Buffers, Shapes
-from paddle_trainer.session.calls.probe import CallProbe
-from paddle_trainer.session.leaks import LeakSearch, largest_holders
+from paddle_trainer.session.calls.models import CalledModels
+from paddle_trainer.session.calls.predictors import Buffers
+from paddle_trainer.session.leaks import LeakSearch
 from paddle_trainer.session.run import TracedRun
 from paddle_trainer.session.session import Session
 from paddle_trainer.trace.calls_file import remove_calls_file, write_calls_file
-from paddle_trainer.trace.frames import frames_of, frames_of_traceback
 from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import (
     PULSE_SECONDS,
     AnyRecord,
     Calls,
     FailedCall,
-    Failure,
     Holders,
     ModelCall,
     TopCall,
@@ -52,18 +43,6 @@ _TICKS_WHEN_STEADY = 4
 _READINGS_WHILE_RISING = 64  # in as many calls as there have been
 _MOST_READINGS_BETWEEN_CHECKS = 12
 _SECONDS_TO_FINISH = 5
-_FAILURES_WITH_A_SEARCH = 3  # a service may catch an OOM at every request
-
-
-class EndedCall(Struct, gc=False):
-    model: CalledModel
-    number: int
-    shapes: Shapes
-    probe: CallProbe | None  # None if it failed as its input was copied
-    values: list[Any]  # the probe's readings
-    rss: int | None
-    has_failed: bool
-    is_slowed: bool = False
 
 
 class CallJournal:
@@ -73,7 +52,6 @@ class CallJournal:
         self.next_reading = 0  # of `perf_counter_ns`
         self.is_trace_full = False
         self.count = 0
-        self.explained_error: int | None = None  # the identity of the last one
         self._session = session
         self._models = models
         self._ended = ended
@@ -248,45 +226,11 @@ class CallJournal:
             if run is None or self._is_training:
                 return
             if not is_followed:
-                self.explained_error = id(error)
-                self._failed = self._describe_failure(run, ended, error)
+                self._failed = describe_failure(run, ended, error, self._failed.count + 1 if self._failed else 1)
             self._written_count = -1
             self._write(run)
             if not is_followed:
                 run.advisor.report_failed_call()
-
-    def _describe_failure(self, run: TracedRun, ended: EndedCall, error: BaseException) -> FailedCall:
-        count = self._failed.count + 1 if self._failed else 1
-        on_device = errors.ran_out_on_device(error)
-        run.recorder.count_error(error)
-        model = ended.model.reference() if ended.model.reference else None
-        failure = Failure(
-            at=run.now(),
-            stage="test",
-            step=0,
-            phase="forward",
-            error=type(error).__name__,
-            cause="out_of_memory",
-            on_device=on_device,
-            requested=errors.requested_bytes(error),
-            layer=errors.failing_layer(error, model) if isinstance(model, paddle.nn.Layer) else None,
-            rss=harmless(resident_bytes)(),
-            reserved=run.recorder.reserved_bytes(),
-            limits=harmless(run.recorder.limits)() or [],
-            stack=frames_of_traceback(error.__traceback__) + frames_of(inspect.currentframe()),
-            holders=(count <= _FAILURES_WITH_A_SEARCH and largest_holders(error, on_device=on_device)) or [],
-        )
-        reading = ended.probe.reading_of(ended.values) if ended.probe else None
-        counters = reading.counters if reading else []
-        return FailedCall(
-            predictor=ended.model.totals.name,
-            call=ModelCall(number=ended.number, shapes=ended.shapes, bytes=ended.model.input_bytes(ended.shapes)),
-            failure=redacted(failure),
-            count=count,
-            unusual=ended.model.totals.unusual(ended.shapes),
-            tensors=next((each.start for each in counters if each.device == run.recorder.device), None),
-            overlaps=reading is not None and not reading.owns_counters,
-        )
 
     @harmless
     def publish(self) -> None:

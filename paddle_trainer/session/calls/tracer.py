@@ -14,7 +14,8 @@ from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.inference import shape_of_failed_copy
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call
-from paddle_trainer.session.calls.journal import CallJournal, EndedCall
+from paddle_trainer.session.calls.ended import EndedCall, is_explained
+from paddle_trainer.session.calls.journal import CallJournal
 from paddle_trainer.session.calls.models import Args, CalledModel, CalledModels
 from paddle_trainer.session.calls.predictors import Buffers, PredictorTotals, Shapes, count_elements
 from paddle_trainer.session.calls.probe import CallProbe
@@ -172,7 +173,7 @@ class CallTracer:
         """Get ready for a post-mortem. An input that did not fit is charged to the predictor that has its shape."""
         self.journal.publish()
         shape = shape_of_failed_copy(error) if errors.is_out_of_memory(error) else None
-        if shape is None or self.has_explained(error):
+        if shape is None or is_explained(error):
             return
         for model in list(self._models.living.values()):
             predictor = model.reference() if model.reference else None  # it keeps the handles valid
@@ -187,9 +188,6 @@ class CallTracer:
         """Put the calls into the trace. The program's other threads may go on calling, but open no stage."""
         self.loop_lock.acquire(timeout=_SECONDS_TO_SET_UP)
         self.journal.close(has_failed=has_failed)
-
-    def has_explained(self, error: BaseException) -> bool:
-        return id(error) == self.journal.explained_error
 
     def forget_trials(self) -> None:
         """Training shows that the layers' calls so far were its first passes, or trials before it."""
