@@ -165,8 +165,8 @@ class Survey:
             count = np.ndarray.nbytes.__get__(value)
         elif id(type(value)) in _TEXTS and len(value) >= SHORTEST_TEXT:
             count = len(value)
-        elif type(value) is io.BytesIO:
-            count = sys.getsizeof(value)
+        elif type(value) is io.BytesIO and not value.closed:
+            count = value.tell()  # its buffer grows only now and then
         if count or container_base(value):
             self.counts[path] += count
         if count:

@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from paddle_trainer.compat.tensors import last_node
 from paddle_trainer.log import harmless
 from paddle_trainer.objects import Walker
 from paddle_trainer.protocols import PaddleLayer
@@ -25,7 +26,7 @@ def share_done(error: BaseException, model: PaddleLayer) -> float | None:
     trained = sum(not parameter.stop_gradient for parameter in model.parameters())
     if not trained:
         return None
-    ends = [tensor.grad_fn for tensor in _tensors_of_frames(error) if tensor.grad_fn is not None]
+    ends = [node for node in map(last_node, _tensors_of_frames(error)) if node is not None]
     nodes = Walker(identity=lambda node: node.node_ptr()).walk(ends, _earlier_nodes, most_objects=_MOST_NODES)
     used = sum(node.name() == _LEAF for node in nodes)
     return round(min(used / trained, 1), 3)

@@ -109,14 +109,14 @@ def are_of_one_pass(one: Tensor, other: Tensor, most: int) -> bool:
 
 
 def _nodes_behind(tensor: Any, most: int) -> list[Any]:
-    last = _last_node(tensor)
+    last = last_node(tensor)
     if last is None:
         return []
     walker = Walker(identity=lambda node: node.node_ptr())
     return list(walker.walk([last], _next_nodes, most_objects=most))
 
 
-def _last_node(tensor: Any) -> Any:
+def last_node(tensor: Any) -> Any:
     """Read `grad_fn`. In Paddle 2.6 to 3.3 each read leaks a reference, which would keep the graph alive for good."""
     node = tensor.grad_fn
     if node is None:

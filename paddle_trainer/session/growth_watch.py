@@ -85,13 +85,16 @@ class GrowthWatch:
 
     def conclude(self) -> None:
         """Search once more as the last stage ends. From then on the log says what the summary does."""
+        self.search_last()
+        self.warn_of_all()
+
+    def search_last(self) -> None:
         self._digest.settle()
         places = {memory == "workers" for memory in self._suspicions()}
         if self._first_searched_epoch:
             places.add(False)
         for in_workers in places:
             self._search.search(self._step(), in_workers=in_workers, is_last=True)
-        self.warn_of_all()
 
     def warn_of_all(self) -> None:
         """Bring the log up to date without a further search, for which a run that has failed may have no memory."""

@@ -108,6 +108,7 @@ class Tracer:
         if cause is not None:
             loop.fail(cause)
         loop.end()
+        calls.journal.warn_of_growth()
         has_worked = loop.program.finished_steps or loop.has_failed or calls.journal.count > _MOST_TRIAL_CALLS
         if self._has_met_trainer and not has_worked:
             loop.session.discard_run()  # a trial call of the model must not pass for the latest run

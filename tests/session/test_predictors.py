@@ -1,5 +1,7 @@
 """Paddle Inference, and layers that only predict: a call is the unit."""
 
+import contextlib
+import gc
 import os
 import signal
 import threading
@@ -175,6 +177,24 @@ def test_an_oom_that_a_service_catches_is_explained_all_the_same(on_device, tmp_
     assert (summary.status, summary.predictors[0].calls, summary.predictors[0].failed_calls) == ("finished", 10, 1)
     [finding] = findings(tmp_path, "out_of_memory")
     assert finding.evidence["times_usual"] == 50 and "caught" in finding.message
+
+
+def catch_an_oom_in_training():
+    model, counter = Scaler(), current_device().allocated()
+    optimizer = loops.adam(model)
+    device.set_device_capacity(40 * MIB)
+    with Tracer("trace"):
+        loops.update(optimizer, model(paddle.ones([1, 3, 8, 8])).mean())
+        before = counter.current()
+        model.register_forward_post_hook(lambda layer, inputs, output: output * paddle.ones([100, 1, 400, 400]))
+        with contextlib.suppress(MemoryError):
+            model(paddle.ones([1, 3, 400, 400]))
+    gc.collect()
+    return counter.current() - before
+
+
+def test_the_post_mortem_keeps_nothing_of_a_pass_whose_oom_was_caught(on_device):
+    assert on_device(catch_an_oom_in_training) < MIB
 
 
 def input_that_does_not_fit():

@@ -9,6 +9,7 @@ from paddle_trainer.analysis.figures import RankSummary, Severity
 from paddle_trainer.analysis.findings.call_growth import leaks_in_calls
 from paddle_trainer.analysis.findings.call_peaks import smaller_input
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.inputs import input_sentence
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.trace.records import Calls, Level
 from paddle_trainer.units import MIB
@@ -61,6 +62,8 @@ def _shape_cache(calls: Calls, size: int) -> Diagnosis:
     advice = [Advice("round_shapes")]
     if uses_onednn:
         advice = [*advice, Advice("onednn_off", {"onednn": False}), Advice("onednn_capacity")]
+    if _kept_free(calls.levels) >= _LEAST_KEPT:  # blocks of ever new sizes leave holes in the heap
+        advice.append(Advice("malloc_threshold.too"))
     evidence: EvidenceByName = {
         "memory": "process",
         "cause": "shape_cache",
@@ -92,16 +95,18 @@ def _host_allocator(calls: Calls, by_shapes: int) -> Iterator[Diagnosis]:
 
 
 def _kept_buffers(calls: Calls) -> Iterator[Diagnosis]:
-    """Find a predictor that keeps the tensors of its largest call, as one of Paddle 2's models does."""
+    """Find a predictor that keeps its tensors between calls, as one of Paddle 2's models does."""
     predictor = max(calls.predictors, key=lambda each: each.buffers)
     rise = min(level.tensors for level in calls.levels[-_WARM_UP:]) - calls.levels[0].tensors
-    size, peak = min(predictor.buffers, rise), predictor.peak
-    if size < max(_LEAST_KEPT, _SHARE_OF_PROCESS * calls.levels[0].rss) or not (peak and peak.shapes):
+    size = min(predictor.buffers, rise)
+    if size < max(_LEAST_KEPT, _SHARE_OF_PROCESS * calls.levels[0].rss):
         return
-    sentence = Message("allocator.buffers", name=predictor.name, size=size, number=peak.number, shape=peak.shapes[0])
-    advice = [smaller_input(predictor, peak.shapes, predictor.unusual), Advice("release_cache")]
-    evidence: EvidenceByName = {"memory": "tensors", "cause": "allocator", "bytes": size, "call": peak.number}
-    yield Diagnosis("memory_growth", "info", [sentence], advice, evidence)
+    sentences = [Message("allocator.buffers", name=predictor.name, size=size), input_sentence(predictor.unusual)]
+    advice = [Advice("release_cache")]
+    if predictor.unusual:
+        advice.insert(0, smaller_input(predictor, (), predictor.unusual))
+    evidence: EvidenceByName = {"memory": "tensors", "cause": "allocator", "bytes": size}
+    yield Diagnosis("memory_growth", "info", sentences, advice, evidence)
 
 
 def _device_allocator(calls: Calls) -> Iterator[Diagnosis]:

@@ -24,7 +24,7 @@ _BUFFER_MARGIN = 1.25
 _LEAST_COPIES = 8
 _BYTES_OF_AN_OBJECT = 64
 _MOSTLY = 0.5
-_PATIENT_CALLS = 256
+_PATIENT_CALLS = 1000  # a table of sessions that is trimmed looks like a leak until it is full
 _PATIENT_SHARE = 0.05
 
 

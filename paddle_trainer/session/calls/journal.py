@@ -105,7 +105,7 @@ class CallJournal:
         if self._run and self._levels:
             remove_calls_file(self._run.writer.path)
             self._levels.close()
-        self._run = self._levels = self._growth = None
+        self._run = self._levels = None
 
     def _add(self, ended: EndedCall) -> None:
         model, totals = ended.model, ended.model.totals
@@ -248,15 +248,18 @@ class CallJournal:
         with contextlib.suppress(ValueError):
             _started.remove(self)
         with self._turn(waits=True) as run:
-            if run and self._growth and not self._is_training:
+            if run and self._growth and not (self._is_training or has_failed):  # there may be no memory for it
                 self._publish(run)
-                if has_failed:
-                    self._growth.warn_of_all()
-                else:
-                    self._growth.conclude()
+                self._growth.search_last()
             if run:
                 self._append_to_trace(run)
             self._let_go_of_run()
+
+    @harmless
+    def warn_of_growth(self) -> None:
+        """Call it once the run has ended. From then on the log says what the summary does."""
+        if self._growth:
+            self._growth.warn_of_all()
 
     def _append_to_trace(self, run: TracedRun) -> None:
         record = self._publish(run)

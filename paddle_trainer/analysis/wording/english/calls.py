@@ -48,10 +48,7 @@ SENTENCES: dict[str, Template] = {
         "Paddle's allocator reserves {reserved:bytes} for {tensors:bytes} of tensors. That is no leak: it keeps the "
         "rest as a cache for later calls."
     ),
-    "allocator.buffers": (
-        "{name} keeps {size:bytes} of tensors since its call {number:,}, with an input of {shape:shape}. That is no "
-        "leak: later calls use them again."
-    ),
+    "allocator.buffers": "{name} keeps {size:bytes} of tensors between calls. That is no leak, but its own buffers.",
     "allocator.call": "Call {number:,} of {name} filled it: an input of {shape:shape} needed {size:bytes}.",
 }
 
@@ -76,6 +73,7 @@ ADVICE: dict[str, Template] = {
         "To have it given back, at some cost in speed, start the program with MALLOC_MMAP_THRESHOLD_=131072 in its "
         "environment."
     ),
+    "malloc_threshold.too": "MALLOC_MMAP_THRESHOLD_=131072 also gives back what was freed, at some cost in speed.",
     "malloc_trim": 'Or call ctypes.CDLL("libc.so.6").malloc_trim(0) after a large input.',
     "release_cache": "If another program needs the room, call predictor.try_shrink_memory() after a large input.",
     "release_cache.of_layer": (
