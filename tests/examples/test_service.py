@@ -23,7 +23,8 @@ COMMAND = ["-m", "paddle_trainer", "run", REPOSITORY / "examples" / "serve_image
 @contextlib.contextmanager
 def serving(folder, *options):
     """Gives the port, and stops the service as Ctrl-C does."""
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    # With this threshold malloc keeps no freed picture, so the process grows by what is held and no more.
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY), "MALLOC_MMAP_THRESHOLD_": "131072"}
     with subprocess.Popen(
         [sys.executable, *COMMAND, *options],
         cwd=folder,
