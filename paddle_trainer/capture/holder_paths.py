@@ -76,7 +76,8 @@ def libraries_containers() -> list[NamedObject]:
     """List the globals of all other modules that are containers or caches, and so may grow."""
     found = []
     for home, name, value in _globals_of_modules(of_user=False):
-        if issubclass(type(value), _MAY_GROW):
+        is_of_running_threads = home == "threading.py"  # they lead to all that the program has
+        if issubclass(type(value), _MAY_GROW) and not is_of_running_threads:
             found.append(NamedObject(f"{home}:{name}", value))
     return list(filter(_may_hold_memory, found))
 
