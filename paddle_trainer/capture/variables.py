@@ -67,10 +67,7 @@ def scopes_of(frames: Iterable[FrameType], is_wanted: Callable[[CodeType], bool]
 
 
 def scopes_of_all_threads(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
-    """Copy the variables of every thread, in an order that does not depend on who asks: the oldest thread's first.
-
-    Those of waiting generators and coroutines come last.
-    """
+    """Copy the variables of every thread, in an order that does not depend on who asks: the oldest thread's first."""
     stacks = {thread: stack_from(frame) for thread, frame in sys._current_frames().items()}
     known = [thread.ident for thread in threading.enumerate() if thread.ident in stacks]
     scopes = []
@@ -80,16 +77,16 @@ def scopes_of_all_threads(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
         else:
             wanted = [frame for frame in stacks[thread] if is_wanted(frame.f_code)]
             scopes += [Scope(frame.f_code, _copy_from_other_thread(frame, [thread])) for frame in wanted]
-    threads = list(stacks)
     stacks.clear()  # it has this frame, and the cycle would keep every frame's variables alive
-    paused = [frame for frame in _paused_frames() if is_wanted(frame.f_code)][:_MOST_PAUSED]
-    return scopes + [Scope(frame.f_code, _copy_from_other_thread(frame, threads)) for frame in paused]
+    return scopes
 
 
-def _paused_frames() -> list[FrameType]:
-    """List the frames of the generators and coroutines that wait to go on, as an asyncio task's do."""
+def scopes_of_waiting_generators(is_wanted: Callable[[CodeType], bool]) -> list[Scope]:
+    """Copy the variables of generators and coroutines that wait to go on. To find them takes some MiB."""
     frames = [getattr(each, _FRAMES_BY_KIND[type(each)]) for each in living_objects_of(*_FRAMES_BY_KIND)]
-    return [frame for frame in frames if frame is not None and frame.f_back is None]
+    waiting = [frame for frame in frames if frame is not None and frame.f_back is None and is_wanted(frame.f_code)]
+    threads = list(sys._current_frames())
+    return [Scope(frame.f_code, _copy_from_other_thread(frame, threads)) for frame in waiting[:_MOST_PAUSED]]
 
 
 def _copy_from_this_thread(frame: FrameType) -> dict[str, object] | None:

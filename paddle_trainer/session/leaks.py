@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from paddle_trainer.authorship import Author, author_of_module
 from paddle_trainer.capture.holder_paths import may_have_programs_objects
 from paddle_trainer.capture.holders import Counts, Survey, SurveyTotals
-from paddle_trainer.capture.variables import scopes_of, scopes_of_all_threads, stack_from
+from paddle_trainer.capture.variables import scopes_of, scopes_of_all_threads, scopes_of_waiting_generators, stack_from
 from paddle_trainer.compat.device import Device, current_device
 from paddle_trainer.host.processes import worker_ids
 from paddle_trainer.log import harmless
@@ -101,6 +101,7 @@ class LeakSearch:
 
     def _search_this_process(self, step: int, *, is_last: bool) -> None:
         scopes = scopes_of_all_threads(may_have_programs_objects)
+        scopes += scopes_of_waiting_generators(may_have_programs_objects)
         survey = Survey(current_device(), scopes, with_libraries=True, first=self._first)
         self._first = self._first or survey.totals
         found = self._baseline.compare(step, survey)

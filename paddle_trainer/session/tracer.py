@@ -19,6 +19,7 @@ from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.summary import merge
 from paddle_trainer.compat.inference import remember_origins
 from paddle_trainer.compat.patching import Role, is_muted
+from paddle_trainer.host.high_water import erased_peak
 from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.report.screen import Screen
@@ -199,6 +200,7 @@ class _WholeProcess(Tracer):
             self._record_exit(error)
         self._stop(None)
         ending.record_failure_in_latest_trace()
+        erased_peak.put_back()  # its own exit handler has run before the readings above
 
 
 @harmless

@@ -565,7 +565,8 @@ def test_every_finding_in_the_manual_has_its_advice_followed():
         (REPOSITORY / "docs/findings.md").read_text("utf-8").partition("\n## ")[0],
         re.MULTILINE,
     )
-    assert set(listed) == {"dominant_part", "out_of_memory", *(each.values[0] for each in OTHER_FINDINGS)}
+    in_tests_of_their_own = {"dominant_part", "out_of_memory", "unusual_input"}  # the last in test_predictors.py
+    assert set(listed) == {*in_tests_of_their_own, *(each.values[0] for each in OTHER_FINDINGS)}
 
 
 @stack.needs_peak_reset

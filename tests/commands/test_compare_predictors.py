@@ -119,7 +119,8 @@ def test_inputs_of_many_sizes_raise_no_alarm_and_do_not_hide_a_slowdown(compare)
     def record(slowdown):
         times = _CallTimes()
         for _ in range(3000):
-            times.add(int(slowdown * CALL * chance.choice((1, 2, 8)) * chance.lognormvariate(0, 0.3)))
+            wall = slowdown * CALL * chance.choice((1, 2, 8)) * chance.lognormvariate(0, 0.3)
+            times.add(int(wall), is_typical=True)
         return calls(predictor(stretches=times.stretches(), spread=times.spread()))
 
     for _ in range(10):

@@ -165,7 +165,7 @@ def test_ctrl_c_ends_the_trace_and_the_program_dies_by_it(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "reason"),
-    [("loops.Net()", "no paddle.nn.Layer with parameters was called"), ("paddle.enable_static()", "a static graph")],
+    [("loops.Net()", "no paddle.nn.Layer with parameters"), ("paddle.enable_static()", "a static graph")],
 )
 def test_it_says_why_nothing_was_traced(tmp_path, source, reason):
     assert reason in run_loop(tmp_path, source).stderr.splitlines()[-1]

@@ -171,6 +171,15 @@ def test_case_57_a_huge_photo_is_blamed_and_not_the_weights(on_device, tmp_path)
     assert summarize(tmp_path / "trace").status == "finished"
 
 
+def test_the_limit_for_an_unusual_input_lowers_the_peak(on_device, tmp_path):
+    on_device(photo_among_thumbnails, 900, catches=False)
+    before = summarize(tmp_path / "trace")
+    [finding] = findings(tmp_path, "unusual_input")
+    on_device(photo_among_thumbnails, finding.remedies[0].settings["input_side"], catches=False)
+    after = summarize(tmp_path / "trace")
+    assert after.peak.tensor_bytes < before.peak.tensor_bytes / 5 and not after.findings
+
+
 def test_an_oom_that_a_service_catches_is_explained_all_the_same(on_device, tmp_path):
     on_device(photo_among_thumbnails, 9999, catches=True)
     summary = summarize(tmp_path / "trace")

@@ -18,6 +18,8 @@ from tests.report import runs
 
 
 class Run:
+    is_full = False
+
     def __init__(self, folder, seconds):
         self.writer, self.time = TraceWriter(folder, runs.header()), 0
         self.add, self.advisor = self.writer.append, SimpleNamespace(digest=Digest(runs.header()))

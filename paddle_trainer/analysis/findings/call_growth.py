@@ -1,7 +1,7 @@
 """Finds a leak in a program whose unit is a call: memory that is held in Python, or else native memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ _BUCKETS = 48
 _LEAST_CALLS_WITHOUT_A_HOLDER = 32  # each thread's first calls set things up
 _INPUTS_LEFT_OVER = 2  # times what a call needs: a loop's variables and a predictor's buffers hold the last call's
 _BUFFER_MARGIN = 1.25
-_LEAST_COPIES = 8
+_LEAST_COPIES = 32  # fewer may be one for each thread of a pool
 _BYTES_OF_AN_OBJECT = 64
 _MOSTLY = 0.5
 _PATIENT_CALLS = 1000  # a table of sessions that is trimmed looks like a leak until it is full
@@ -37,6 +37,7 @@ class CallLeak(NamedTuple):
     last: Level
     culprits: list[Culprit]
     was_searched: bool
+    is_of_predictors: bool = False  # they pile up
 
     def rise(self, figure: Callable[[Level], int | None]) -> int:
         return (figure(self.last) or 0) - (figure(self.first) or 0)
@@ -91,7 +92,25 @@ def leaks_in_calls(digest: Digest) -> list[CallLeak]:
         is_the_same = process.trend.rate <= RESIDENT_PER_TENSOR_BYTE * tensors.trend.rate
         if is_the_same:
             del leaks["process"]
-    return [leak for leak in leaks.values() if leak]
+    found = [leak for leak in leaks.values() if leak]
+    piling = _piling_predictors(digest)
+    return [piling] if piling and not any(leak.culprits for leak in found) else found
+
+
+def _piling_predictors(digest: Digest) -> CallLeak | None:
+    """Find that the number of living predictors has risen in each quarter of the run. That is exact, unlike bytes."""
+    levels = digest.service.levels if digest.service else []
+    if not levels or levels[-1].copies < _LEAST_COPIES:
+        return None
+    first, last = levels[0], levels[-1]
+    counts = [next(each.copies for each in levels if 4 * each.calls >= quarter * last.calls) for quarter in range(5)]
+    memory, rise = "process", last.rss - first.rss
+    if digest.header.device != "cpu":
+        memory, rise = "tensors", last.tensors - first.tensors
+    if rise <= 0 or any(after <= before for before, after in pairwise(counts)):
+        return None
+    trend = Trend(rise / (last.calls - first.calls), first.calls, last.calls)
+    return CallLeak(memory, trend, first, last, [], was_searched=False, is_of_predictors=True)
 
 
 def _find_leak(digest: Digest, memory: str, trend: Trend) -> CallLeak | None:
@@ -182,8 +201,7 @@ class _Explanation(NamedTuple):
 
 
 def _explain(digest: Digest, leak: CallLeak) -> _Explanation:
-    copies = leak.rise(lambda level: level.copies)
-    if copies >= _LEAST_COPIES and leak.last.copies > 2 * leak.first.copies and not leak.culprits:
+    if leak.is_of_predictors:
         return _Explanation("held", [Message("call_growth.copies", count=leak.last.copies)], [Advice("one_predictor")])
     if leak.culprits:
         culprit = leak.culprits[0]
