@@ -46,6 +46,9 @@ class Walker:
         self._object_of = object_of
         self._visited: dict[Hashable, object] = {}
 
+    def has_visited(self, value: object) -> bool:
+        return self._identity(value) in self._visited
+
     def walk(
         self,
         roots: Iterable[Node],
@@ -65,7 +68,9 @@ class Walker:
             del level[room:]
             self.objects_taken += len(level)
             below: list[Node] = []
-            for node in level:
+            level.reverse()
+            while level:  # it lets go of each node, since this runs when memory has run out
+                node = level.pop()
                 held = self._object_of(node) if self._object_of else node
                 identity = self._identity(held)
                 if identity in self._visited:

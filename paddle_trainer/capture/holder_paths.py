@@ -3,6 +3,7 @@
 A path starts at a variable, or at the nearest class or function that the user would recognise.
 """
 
+import enum
 import functools
 import gc
 import itertools
@@ -165,7 +166,9 @@ def _children(path: str, value: Any) -> Iterator[NamedObject]:
         yield from (NamedObject(path, part) for part in gc.get_referents(value))
     elif issubclass(kind, type):
         yield from _members_of_class(value)
-    elif not (is_tensor(value) or issubclass(kind, np.ndarray | paddle.optimizer.Optimizer | types.ModuleType)):
+    elif not (
+        is_tensor(value) or issubclass(kind, enum.Enum | np.ndarray | paddle.optimizer.Optimizer | types.ModuleType)
+    ):
         yield from _attributes(path, value)
 
 

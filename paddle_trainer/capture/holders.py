@@ -105,7 +105,6 @@ class Survey:
             for named in self._walk(libraries_containers(), max_depth=1):
                 self._count(named)
         self.totals = SurveyTotals(self.counts, self._allocated - pass_bytes - round(self._in_sight.bytes))
-        del self._walker, self._in_sight  # their tables are its largest, and memory may have run out
 
     def _walk(self, roots: list[NamedObject], max_depth: int) -> Iterator[NamedObject]:
         for named in self._walker.walk(roots, self._children, most_objects=_MOST_VISITED, max_depth=max_depth):
@@ -116,7 +115,7 @@ class Survey:
         children = named_children(owner)
         if container_base(owner.value) is None:
             self._note_capacity(owner.value, [child.value for child in children if container_base(child.value)])
-        return list(map(self._named_after_its_field, children))
+        return [self._named_after_its_field(each) for each in children if not self._walker.has_visited(each.value)]
 
     def _named_after_its_field(self, named: NamedObject) -> NamedObject:
         """Make a field's value an item of the field, so that it is not named a second time."""
