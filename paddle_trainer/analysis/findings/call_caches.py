@@ -1,7 +1,7 @@
 """Finds growth over calls that is no leak: a cache by input shape, or an allocator that keeps what was freed."""
 
 from collections.abc import Iterator
-from statistics import median
+from statistics import median, median_low
 from typing import cast
 
 from paddle_trainer.analysis.digest import Digest
@@ -15,6 +15,7 @@ from paddle_trainer.trace.records import Calls, Level
 from paddle_trainer.units import MIB
 
 _WARM_UP = 3  # levels
+_LATEST = 5  # levels. Another thread may be in the middle of a large request at one or two.
 _LEAST_LEVELS = 8
 _LEAST_SHAPES = 16
 _LEAST_SHAPE_CACHE = 16 * MIB
@@ -78,10 +79,10 @@ def _kept_free(levels: list[Level]) -> int:
     """Return how much more malloc keeps than after the warm-up. What it has trimmed is free, but not resident."""
     if levels[0].heap_free is None:
         return 0
-    early, late = levels[:_WARM_UP], levels[-_WARM_UP:]
-    free = min(level.heap_free or 0 for level in late) - max(level.heap_free or 0 for level in early)
+    early, late = levels[:_WARM_UP], levels[-_LATEST:]
+    free = median_low(level.heap_free or 0 for level in late) - max(level.heap_free or 0 for level in early)
     unused = [[level.rss - (level.heap_used or 0) for level in part] for part in (early, late)]
-    return min(free, min(unused[1]) - max(unused[0]))
+    return min(free, median_low(unused[1]) - max(unused[0]))
 
 
 def _host_allocator(calls: Calls, by_shapes: int) -> Iterator[Diagnosis]:
