@@ -179,7 +179,8 @@ class Loop:
     @property
     def is_only_predicting(self) -> bool:
         """Whether a model's next call would be a prediction that no loader has fed."""
-        return self.session.stage == "test" and not (self._batches or self._prediction_failed)
+        may_train = self.program.optimizers.all()
+        return self.session.stage == "test" and not (self._batches or self._prediction_failed or may_train)
 
     def _forget_wait_for_evaluation(self) -> None:
         """Take evaluation's first batch out of the step. It was loaded before anything showed what it was for."""

@@ -292,3 +292,18 @@ def test_training_keeps_its_steps_and_lists_only_the_predictor(isolated, tmp_pat
     assert (summary.steps.count, summary.is_of_calls, summary.settings.model.name) == (5, False, "Segmenter")
     assert [(predictor.name, predictor.calls) for predictor in summary.predictors] == [("teacher", 6)]
     assert len(list((tmp_path / "trace").iterdir())) == 1
+
+
+def predict_and_then_train():
+    with Tracer("trace"):
+        model = Segmenter(4)
+        with paddle.no_grad():
+            for _ in range(201):
+                model(paddle.ones([1, 3, 8, 8]))
+        loops.update(loops.adam(model), model(paddle.ones([1, 3, 8, 8])).mean())
+
+
+def test_training_after_many_predictions_has_its_whole_first_step(isolated, tmp_path):
+    isolated(predict_and_then_train)
+    summary = summarize(tmp_path / "trace")
+    assert (summary.steps.count, summary.predictors) == (1, []) and summary.time.forward > 0
