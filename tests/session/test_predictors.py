@@ -21,15 +21,7 @@ from tests.session import loops
 from tests.session.predicting import Scaler, Segmenter, configure, export, findings, image, load, predict
 from tests.support import device, stack
 
-SIZES = [(40, 60)] * 70 + [(300, 400)] + [(40, 60), (40, 80)] * 5
-
-
-def untraced_need(predictor, array):
-    """By Paddle's own counter: the input, and the rise to the peak."""
-    counter = current_device().allocated()
-    start = counter.current()
-    predict(predictor, array)
-    return counter.peak() - start
+SIZES = [(20, 30)] * 70 + [(150, 200)] + [(20, 30), (20, 40)] * 5
 
 
 def two_predictors():
@@ -44,23 +36,17 @@ def two_predictors():
             seconds += time.perf_counter() - began
             output = predict(late, image(8, 32, batch=2))
     assert np.array_equal(output, predict(load(recognizer), image(8, 32, batch=2)))
-    del early
-    fresh = load(detector)
-    counter = current_device().allocated()
-    if not stack.OLD_PADDLE:
-        counter.reset_peak()
-    return seconds, untraced_need(fresh, image(300, 400))
+    return seconds
 
 
 def test_each_predictor_has_its_name_its_calls_and_the_call_behind_its_peak(isolated, tmp_path):
-    seconds, need = isolated(two_predictors)
+    seconds = isolated(two_predictors)
     summary = summarize(tmp_path / "trace")
     detector, recognizer = summary.predictors
     assert (summary.status, summary.settings.model.name, summary.is_of_calls) == ("finished", "det + rec", True)
     assert (detector.name, detector.kind, detector.calls, detector.distinct_shapes) == ("det", "inference", 81, 3)
-    assert (detector.peak_call, detector.peak_shapes) == (71, [(1, 3, 300, 400)])
-    assert (detector.peak_times_usual, detector.usual_shapes) == (50, [(1, 3, 40, 60)])
-    assert detector.peak_bytes == pytest.approx(need, rel=0.05)
+    assert (detector.peak_call, detector.peak_shapes) == (71, [(1, 3, 150, 200)])
+    assert (detector.peak_times_usual, detector.usual_shapes) == (50, [(1, 3, 20, 30)])
     assert detector.call_seconds.fastest <= detector.call_seconds.median < detector.call_seconds.slowest
     assert detector.call_seconds.slowest < detector.seconds < seconds
     assert (recognizer.name, recognizer.calls, recognizer.distinct_shapes) == ("rec", 81, 1)
@@ -68,6 +54,25 @@ def test_each_predictor_has_its_name_its_calls_and_the_call_behind_its_peak(isol
     assert (summary.peak.predictor, summary.peak.call) == ("det", 71)
     assert [finding.id for finding in summary.findings] == ["unusual_input"]
     assert [path.suffix for path in (tmp_path / "trace").iterdir()] == [".jsonl"]
+
+
+def need_on_the_host():
+    """Of one operator. A predictor frees its operators' results in another thread, so a longer model's peak varies."""
+    path, counter = export(paddle.nn.Conv2D(3, 16, 3, bias_attr=False)), current_device().allocated()
+    untraced, traced = load(path), load(path)
+    start = counter.current()
+    counter.reset_peak()
+    predict(untraced, image(300, 400))
+    need = counter.peak() - start
+    with Tracer("trace"):
+        predict(traced, image(300, 400))
+    return need
+
+
+@stack.needs_peak_reset
+def test_a_calls_memory_on_the_host_is_what_an_untraced_call_adds(isolated, tmp_path):
+    need = isolated(need_on_the_host)
+    assert summarize(tmp_path / "trace").predictors[0].peak_bytes == pytest.approx(need, rel=0.03)
 
 
 def need_on_the_device(*, is_layer):
