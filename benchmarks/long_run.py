@@ -1,7 +1,6 @@
 """Our own memory over a long run: `python benchmarks/long_run.py`. Exits 1 if it reaches 10 MiB or keeps growing."""
 
 import argparse
-import ctypes
 import sys
 from typing import Any
 from unittest import mock
@@ -14,30 +13,17 @@ import numpy as np
 import psutil
 
 from paddle_trainer import read_trace
+from paddle_trainer.host.heap import open_heap_gauge
 from paddle_trainer.units import MIB
 
 READINGS = 10
 LIMIT, GROWTH_LIMIT = 10 * MIB, MIB
 
 
-class _HeapInfo(ctypes.Structure):
-    """glibc's `mallinfo2`."""
-
-    _fields_ = (
-        ("unused", ctypes.c_size_t * 4),
-        ("mapped", ctypes.c_size_t),
-        ("also_unused", ctypes.c_size_t * 2),
-        ("in_use", ctypes.c_size_t),
-        ("rest", ctypes.c_size_t * 2),
-    )
-
-
 def heap_in_use() -> int:
     """Unlike resident memory, this does not depend on which free pages the allocator happens to reuse."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = _HeapInfo
-    info = mallinfo()
-    return int(info.mapped + info.in_use)
+    heap = open_heap_gauge()
+    return heap.level(heap.read()).used
 
 
 def export_nothing(name: bytes, value: bytes) -> None:

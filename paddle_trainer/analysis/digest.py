@@ -141,6 +141,11 @@ class Digest:
         return self.service.searches if self.service else self._searches
 
     @property
+    def device_has_own_memory(self) -> bool:
+        """Whether its tensors are surely not resident. A plug-in's device may share the host's memory."""
+        return self.header.device.startswith(("gpu", "xpu"))
+
+    @property
     def stall_seconds(self) -> float:
         given = self.header.arguments.get("trace_stall_seconds")
         return given if isinstance(given, int | float) else STALL_SECONDS

@@ -16,14 +16,13 @@ from paddle_trainer.capture.recorder import Recorder
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Shape
 from paddle_trainer.session.inputs import KindOfPass
-from paddle_trainer.trace.records import AnyRecord, Limit, Lines, PeakPass
+from paddle_trainer.trace.records import LIMITS_THAT_RAISE, AnyRecord, Limit, Lines, PeakPass
 
 # Passes of one stage
 _AT_ONCE = 4  # after these, one needs twice the size, or must wait until the run is twice as long
 _MOST_ORDINARY = 8
 MOST_PASSES = 12  # the last are kept for unusual inputs
 
-_LIMITS_THAT_RAISE = ("rlimit_as", "rlimit_data", "commit", "job_object")
 _LARGER = 1.02
 _MOST_KINDS = 64
 _LAYERS_IN_A_RECORD = 1000  # a reader takes lines of up to 1 MiB
@@ -63,7 +62,7 @@ class PeakPasses:
         self._recorder = recorder
         self._add = add
         # Other limits kill the process, and leave no time to write what was measured.
-        self._can_run_out = not recorder.device.is_cpu or any(limit.kind in _LIMITS_THAT_RAISE for limit in limits)
+        self._can_run_out = not recorder.device.is_cpu or any(limit.kind in LIMITS_THAT_RAISE for limit in limits)
         self._sizes: dict[KindOfPass, _Sizes] = {}
         self._counts: Counter[str] = Counter()  # by stage, as is the next
         self._highest: Counter[str] = Counter()

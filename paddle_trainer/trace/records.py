@@ -13,6 +13,9 @@ VERSION: Final = (1, 2)
 
 SIDE_FILE_SUFFIX: Final = ".stacks"  # in place of ".jsonl"
 
+# The host's limits at which an allocation fails. At the others the process is swapped out or killed.
+LIMITS_THAT_RAISE: Final = ("rlimit_as", "rlimit_data", "commit", "job_object")
+
 PULSE_SECONDS: Final = 0.5
 STALL_SECONDS: Final = 30  # no shorter pause is a stall, unless `trace_stall_seconds` says so
 

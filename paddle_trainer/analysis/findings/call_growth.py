@@ -1,7 +1,7 @@
 """Finds a leak in a program whose unit is a call: memory that is held in Python, or else native memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,10 @@ import numpy as np
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import Headroom, RankSummary, Severity
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.growth import is_pressing
 from paddle_trainer.analysis.findings.holders import Culprit, HolderSearches, advice_for, holder_phrase, pace_phrase
 from paddle_trainer.analysis.findings.suspicions import LEAST_BYTES, RESIDENT_PER_TENSOR_BYTE
-from paddle_trainer.analysis.findings.trends import Trend, find_slope
+from paddle_trainer.analysis.findings.trends import Trend, beyond_falls, find_slope
 from paddle_trainer.analysis.headroom import headroom_under, tightest
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.trace.records import Level
@@ -25,7 +26,6 @@ _LEAST_COPIES = 32  # fewer may be one for each thread of a pool
 _BYTES_OF_AN_OBJECT = 64
 _MOSTLY = 0.5
 _PATIENT_CALLS = 1000  # a table of sessions that is trimmed looks like a leak until it is full
-_PATIENT_SHARE = 0.05
 
 
 class CallLeak(NamedTuple):
@@ -62,8 +62,7 @@ def _find_trend(calls: list[int], values: list[int], memory: str) -> Trend | Non
     """Try the whole run, then its last half, and so on. The readings are not evenly spaced, and a slope needs that."""
     if len(values) < _POINTS[memory] or max(values) - min(values) < LEAST_BYTES[memory]:
         return None
-    deepest_fall = max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
-    least = max(LEAST_BYTES[memory], 2 * deepest_fall)
+    least = beyond_falls(values, LEAST_BYTES[memory])
     span = calls[-1] - calls[0]
     while True:
         floors = _floors(calls, values, calls[-1] - span, span)
@@ -88,16 +87,16 @@ def leaks_in_calls(digest: Digest) -> list[CallLeak]:
     trends = suspicions_in_calls(digest)
     leaks = {memory: _find_leak(digest, memory, trend) for memory, trend in trends.items()}
     tensors, process = leaks.get("tensors"), leaks.get("process")
-    if tensors and process and not digest.header.device.startswith(("gpu", "xpu")):
+    if tensors and process and not digest.device_has_own_memory:
         is_the_same = process.trend.rate <= RESIDENT_PER_TENSOR_BYTE * tensors.trend.rate
         if is_the_same:
             del leaks["process"]
     found = [leak for leak in leaks.values() if leak]
-    piling = _piling_predictors(digest)
+    piling = piling_predictors(digest)
     return [piling] if piling and not any(leak.culprits for leak in found) else found
 
 
-def _piling_predictors(digest: Digest) -> CallLeak | None:
+def piling_predictors(digest: Digest) -> CallLeak | None:
     """Find that the number of living predictors has risen in each quarter of the run. That is exact, unlike bytes."""
     levels = digest.service.levels if digest.service else []
     if not levels or levels[-1].copies < _LEAST_COPIES:
@@ -153,7 +152,7 @@ def _due_to_inputs(digest: Digest, memory: str, levels: Sequence[Level]) -> floa
     if memory == "tensors":
         return size
     size += max(last.kept_by_shapes - first.kept_by_shapes, 0)  # compiled kernels, which lie outside the heap
-    if not digest.header.device.startswith(("gpu", "xpu")):  # a plug-in's device may share the host's memory
+    if not digest.device_has_own_memory:
         size += max((last.reserved or 0) - (first.reserved or 0), 0)
     return size
 
@@ -176,7 +175,7 @@ def growth_in_calls(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
         if room:
             calls_left = int(room.free_bytes / trend.rate)
             sentences.append(Message("call_growth.left", limit=room.limit_bytes, kind=room.kind, count=calls_left))
-            if rank.status == "running" and not _is_pressing(trend, room):
+            if rank.status == "running" and not is_pressing(trend, room, _PATIENT_CALLS):
                 severity = "info"
                 sentences.append(Message("growth.may_level_off"))
         evidence: EvidenceByName = {
@@ -187,11 +186,6 @@ def growth_in_calls(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
             "holders": [culprit.evidence() for culprit in leak.culprits] or None,
         }
         yield Diagnosis("memory_growth", severity, sentences, advice, evidence)
-
-
-def _is_pressing(trend: Trend, room: Headroom) -> bool:
-    has_lasted = trend.last_step - trend.first_step >= _PATIENT_CALLS
-    return has_lasted or trend.growth >= _PATIENT_SHARE * (room.free_bytes + trend.growth)
 
 
 class _Explanation(NamedTuple):

@@ -168,7 +168,7 @@ def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) ->
         sentences.append(
             Message("growth.steps_left", limit=room.limit_bytes, kind=room.kind, count=steps_left, to_go=to_go)
         )
-    if room and is_running and not _is_pressing(trend, room):
+    if room and is_running and not is_pressing(trend, room, _PATIENT_STEPS):
         severity = "info"
         if final_size is None:
             sentences.append(Message("growth.may_level_off"))
@@ -192,8 +192,9 @@ def _holder_sentence(digest: Digest, memory: str, culprit: Culprit, trend: Trend
     return Message("growth.holder_in_workers", holder=holder, pace=pace)
 
 
-def _is_pressing(trend: Trend, room: Headroom) -> bool:
-    has_lasted = trend.last_step - trend.first_step >= _PATIENT_STEPS
+def is_pressing(trend: Trend, room: Headroom, patience: int) -> bool:
+    """Tell whether growth has outlasted `patience`, in steps or calls, or has taken much of what was free."""
+    has_lasted = trend.last_step - trend.first_step >= patience
     return has_lasted or trend.growth >= _PATIENT_SHARE * (room.free_bytes + trend.growth)
 
 

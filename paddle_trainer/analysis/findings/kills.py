@@ -15,12 +15,11 @@ from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.phrases import line_phrase, place_phrase, room_phrase
 from paddle_trainer.host.processes import oom_kills_since_start
 from paddle_trainer.trace.frames import users_line
-from paddle_trainer.trace.records import SharedMemory
+from paddle_trainer.trace.records import LIMITS_THAT_RAISE, SharedMemory
 from paddle_trainer.units import GIB, MIB
 
 _FIRST_VERSION_WITH_SIGNALS = (1, 2)
 _SILENT_DEATHS = {"win32": "killed.on_windows", "darwin": "killed.by_signal"}  # Linux notes all other signals
-_ALLOCATIONS_FAIL_AT = ("rlimit_as", "rlimit_data", "commit", "job_object")  # at other limits, they swap or kill
 _ADVICE_FOR_SIGNALS = {"SIGHUP": Advice("keep_terminal"), "SIGXCPU": Advice("more_cpu_time")}
 _ROOM_FOR_BATCHES = 2  # times those in flight: later ones may be larger, and evaluation has a loader of its own
 _ADVICE_FOR_WORKERS = {"SIGSEGV": Advice("numpy_batches"), "SIGBUS": Advice("shared_memory")}
@@ -173,6 +172,6 @@ def _sign_of_oom_killer(digest: Digest, room: Headroom | None) -> Message | None
 
 
 def _near_a_ulimit(room: Headroom | None) -> Message | None:
-    if room and room.is_tight and room.kind in _ALLOCATIONS_FAIL_AT:
+    if room and room.is_tight and room.kind in LIMITS_THAT_RAISE:
         return Message("killed.near_ulimit")
     return None

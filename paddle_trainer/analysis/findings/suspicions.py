@@ -45,7 +45,7 @@ def due_to_inputs(digest: Digest, memory: str, trend: Trend) -> float:
     if memory == "tensors":
         return in_batches + in_passes
     resident = RESIDENT_PER_TENSOR_BYTE * (in_batches + in_passes)
-    if digest.header.device.startswith(("gpu", "xpu")):
+    if digest.device_has_own_memory:
         return resident
     # A plug-in's device may share the host's memory, and its allocator keeps the blocks of every smaller batch.
     return resident + (digest.reserved_peak or 0)

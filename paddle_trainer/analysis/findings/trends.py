@@ -41,15 +41,21 @@ def find_slope(steps: Sequence[int], values: Sequence[int], *, least: float, poi
     """
     if len(values) < points or max(values) - min(values) < least:
         return None
-    deepest_fall = max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
+    least = beyond_falls(values, least)
     halvings = range((len(values) // points).bit_length())
     for length in (*(len(values) >> times for times in halvings), points):
         trend = _steady_trend(steps[-length:], values[-length:])
-        if trend and trend.growth >= max(least, 2 * deepest_fall):
+        if trend and trend.growth >= least:
             if _has_levelled(steps[-length:], values[-length:], trend.rate):
                 return None
             return trend
     return None
+
+
+def beyond_falls(values: Sequence[int], least: float) -> float:
+    """Raise the `least` growth that counts to twice the deepest fall."""
+    deepest_fall = max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
+    return max(least, 2 * deepest_fall)
 
 
 def _steady_trend(steps: Sequence[int], values: Sequence[int]) -> Trend | None:

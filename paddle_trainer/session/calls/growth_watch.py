@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from paddle_trainer.analysis.findings.call_growth import growth_in_calls, leaks_in_calls, suspicions_in_calls
+from paddle_trainer.analysis.findings.call_growth import growth_in_calls, piling_predictors, suspicions_in_calls
 from paddle_trainer.session.growth_watch import STEPS_TO_CONFIRM, GrowthWatch
 from paddle_trainer.units import KIB
 
@@ -31,7 +31,9 @@ class CallGrowthWatch(GrowthWatch):
         return _MOST_CALLS_TO_CONFIRM if self.is_in_doubt else None
 
     def _suspicions(self) -> Iterable[str]:
-        return {*suspicions_in_calls(self._digest), *(leak.memory for leak in leaks_in_calls(self._digest))}
+        suspects = set(suspicions_in_calls(self._digest))
+        piling = piling_predictors(self._digest)
+        return suspects | {piling.memory} if piling else suspects
 
     def _step(self) -> int:
         return self._digest.call_count
