@@ -177,11 +177,16 @@ class _WholeProcess(Tracer):
         multiprocessing.util.Finalize(None, self._stop_in_child, exitpriority=0)
 
     def _stop_in_child(self) -> None:
-        """A pool terminates a worker that is slow to exit, as we make this one. Paddle would print a fatal error."""
-        is_worker = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
-        if is_worker and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # in place of Paddle's native handler
+        if multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread():
+            self._expect_termination()
         self._stop_at_exit()
+
+    def _expect_termination(self) -> None:
+        """A pool terminates a worker that is slow to exit, as we make this one. That may come at any moment now."""
+        if ending.exit is None:  # first, since a signal leaves no stack while its handler is being changed
+            self._record_exit(sys.exc_info()[1] or SystemExit(0))
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # in place of Paddle's, which would print a fatal error
 
     @harmless
     def _record_exit(self, error: BaseException) -> None:

@@ -113,8 +113,9 @@ paddle.disable_signal_handler()  # or it prints a message for each worker that t
 def predict(rows):
     with paddle.no_grad():
         return round(float(net(paddle.ones([rows, 16])).sum()), 5)
-with multiprocessing.Pool(2) as pool:
-    print(pool.map(predict, range(1, 9)))
+for _ in range(15):  # each pool terminates its workers at another moment of their exit
+    with multiprocessing.Pool(3) as pool:
+        print(pool.map(predict, range(1, 9)))
 """),
     "uses the model in an executor": Program("""
 from concurrent.futures import ProcessPoolExecutor

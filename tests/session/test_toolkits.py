@@ -34,7 +34,7 @@ def remedies_of(summary):
     return finding(summary, "out_of_memory").remedies
 
 
-@pytest.mark.parametrize(("toolkit", "mebibytes"), zip(BATCH_KEYS, (26, 40, 54, 70), strict=True))
+@pytest.mark.parametrize(("toolkit", "mebibytes"), list(zip(BATCH_KEYS, (26, 40, 54, 70), strict=True)))
 def test_the_first_advice_is_the_toolkits_own_key_and_finishes_the_run(on_device, toolkit, mebibytes):
     capacity = mebibytes * MIB
     first, budget, *_ = remedies_of(on_device(train, toolkit, capacity, batch=48))
