@@ -19,8 +19,10 @@ from paddle_trainer.installation import BrokenStackError
 from paddle_trainer.levers.choice import MOVING, Choice
 from paddle_trainer.log import FeatureOffError
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.planning.estimate.config import ConfigError, load, read_config
-from paddle_trainer.planning.estimate.job import STAGES, Job, forecast_levers, read_arguments
+from paddle_trainer.planning.estimate.arguments_file import read_arguments
+from paddle_trainer.planning.estimate.config import read_config
+from paddle_trainer.planning.estimate.files import ConfigError, load
+from paddle_trainer.planning.estimate.job import STAGES, Job, forecast_levers
 from paddle_trainer.report.screen import Lines, Screen
 from paddle_trainer.units import format_bytes, parse_budget
 
@@ -127,10 +129,10 @@ def _read_job(options: argparse.Namespace) -> Job:
     if "model_name_or_path" in values and not values.keys() & {"architectures", "model_type", "init_class"}:
         file = read_arguments(values, path)
         settings = file.settings | settings
-        config = read_config(file.model, options.architecture)
+        config = read_config(load(file.model), options.architecture)
         config = dataclasses.replace(config, values=config.values | file.of_the_model).with_notes(*file.notes)
     else:
-        config = read_config(path, options.architecture)
+        config = read_config(values, options.architecture)
     for name in ("batch_size", "seq_len"):
         if name not in settings:
             raise CommandError(f"{_flag(name)} is needed")

@@ -112,12 +112,12 @@ def test_it_agrees_with_a_plan(isolated):
 
 
 def count_parameters(folder):
-    from paddle_trainer.planning.estimate import config, job, lazy_model, upstream
+    from paddle_trainer.planning.estimate import config, files, job, lazy_model, upstream
 
     counts = {}
     for name, (values, _) in PUBLISHED.items():
         (folder / "config.json").write_text(json.dumps(values))
-        read = config.read_config(folder)
+        read = config.read_config(files.load(folder))
         read = replace(read, architecture=upstream.trainable_class(read.architecture))
         counts[name] = lazy_model.build_lazy_model(job.Job(config=read, batch_size=1, seq_len=8)).parameters
     return counts

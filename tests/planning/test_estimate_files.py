@@ -5,8 +5,9 @@ import json
 import pytest
 
 from paddle_trainer import cli
-from paddle_trainer.planning.estimate.config import load, read_config
-from paddle_trainer.planning.estimate.job import read_arguments
+from paddle_trainer.planning.estimate.arguments_file import read_arguments
+from paddle_trainer.planning.estimate.config import read_config
+from paddle_trainer.planning.estimate.files import load
 from tests.planning.estimates import PUBLISHED, SMALL, answer, decoder, encoder, run
 from tests.support import stack
 
@@ -143,7 +144,7 @@ def test_a_config_and_arguments_that_notepad_saved(tmp_path, encoding, mark, nam
     file = save(tmp_path / "arguments.json", {"model_name_or_path": name, "max_length": 96}, encoding, mark)
     arguments = read_arguments(load(file), file)
     assert arguments.settings == {"seq_len": 96}
-    assert read_config(arguments.model).values == LLAMA | {"note": name}
+    assert read_config(load(arguments.model)).values == LLAMA | {"note": name}
 
 
 @pytest.mark.parametrize(("encoding", "note"), [("cp1252", "café"), ("gbk", "中文")])

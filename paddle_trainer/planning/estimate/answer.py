@@ -13,8 +13,9 @@ from paddle_trainer.compat.simulated_gpu import fused_kernels, recompute_on_cpu
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import mark
 from paddle_trainer.planning.estimate import upstream
-from paddle_trainer.planning.estimate.config import ConfigError, sizes_of
+from paddle_trainer.planning.estimate.config import sizes_of
 from paddle_trainer.planning.estimate.estimator import Estimator, UnknownPassError
+from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.margin import measure_room, room_on_any_gpu
 from paddle_trainer.units import parse_budget

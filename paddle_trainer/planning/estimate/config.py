@@ -1,18 +1,14 @@
 """Reads a model's configuration as people save it. It needs no Paddle, so a bad file is refused at once."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from paddle_trainer.units import MIB, format_bytes
+from paddle_trainer.planning.estimate.files import ConfigError
 
-_LARGEST_FILE = 16 * MIB
 _MOST_LAYERS = 1000
 _LARGEST_SIZE = 1 << 31
-_FILE_NAMES = ("config.json", "model_config.json")
-_QUOTED_BOOLEANS = {"true": True, "false": False}  # to Python, "false" in quotes would be true
 
 # The keys that give a model its shape, by what they mean.
 SHAPE_KEYS = {
@@ -48,10 +44,6 @@ _OF_THE_SAVED_RUN = (
 _OF_NO_USE = ("tensor_parallel_rank", "torch_dtype", "dtype", "id2label", "label2id", "num_classes")
 
 
-class ConfigError(ValueError):
-    """The configuration cannot be used. The message names the cause."""
-
-
 @dataclass(frozen=True, eq=False)
 class ModelConfig:
     values: dict[str, Any]
@@ -77,9 +69,9 @@ def size_of(values: Mapping[str, Any], role: str, default: int = 0) -> int:
     return next(iter(sizes_of(values, role)), default)
 
 
-def read_config(path: Path, architecture: str | None = None) -> ModelConfig:
-    """Read a local file, or a model's folder. A name is never looked up anywhere else."""
-    values = _flattened(load(path))
+def read_config(saved: dict[str, Any], architecture: str | None = None) -> ModelConfig:
+    """Check what a config file holds, and bring it into one form."""
+    values = _flattened(saved)
     values = {key: value for key, value in values.items() if value is not None or key not in _DERIVED_IF_NULL}
     _count_labels(values)
     for key in values.keys() & {*ROLES, "num_labels"}:
@@ -97,51 +89,11 @@ def read_config(path: Path, architecture: str | None = None) -> ModelConfig:
     return ModelConfig(kept, architecture or _architecture(values), tuple(_notes(values, architecture)), dtype)
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Return the JSON object in a file, or in a folder's config."""
-    if path.is_dir():
-        candidates = [path / name for name in _FILE_NAMES]
-        path = next(filter(Path.exists, candidates), candidates[0])
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        message = f"cannot open {str(path)!r}: {error.strerror}"
-        if isinstance(error, FileNotFoundError):
-            message += ". Give a local config.json, or a folder with one"
-        raise ConfigError(message) from None
-    if len(content) > _LARGEST_FILE:
-        raise ConfigError(f"it is larger than {format_bytes(_LARGEST_FILE)}, so it is no configuration")
-    try:
-        values = json.loads(content, object_pairs_hook=_object)
-    except ConfigError:
-        raise
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"it is not JSON in UTF-8 or UTF-16 (at byte {error.start:,}). Save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"it is not JSON ({error})") from None
-    if not isinstance(values, dict):
-        raise ConfigError("it is JSON, but not an object")
-    return values
-
-
 def whole(key: str, value: object) -> int:
     """Return a key's value as a count, or refuse it."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < _LARGEST_SIZE or value % 1:
         raise ConfigError(f'"{key}" must be a whole number of 1 or more, not {value!r:.40}')
     return int(value)
-
-
-def _object(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
-    values: dict[str, object] = {}
-    for key, written in pairs:
-        value = written
-        if isinstance(written, str):
-            value = _QUOTED_BOOLEANS.get(written.lower(), written)
-        if key in values and values[key] != value:
-            raise ConfigError(f"it gives {key!r:.40} twice, as {values[key]!r:.40} and as {value!r:.40}")
-        values[key] = value
-    return values
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Any]:

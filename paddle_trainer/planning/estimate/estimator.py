@@ -12,7 +12,8 @@ from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Chooser
 from paddle_trainer.planning.estimate import upstream
-from paddle_trainer.planning.estimate.config import ConfigError, sizes_of
+from paddle_trainer.planning.estimate.config import sizes_of
+from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import LazyModel, build_lazy_model
 from paddle_trainer.planning.estimate.ranks import (

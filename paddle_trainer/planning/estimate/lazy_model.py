@@ -12,7 +12,8 @@ import paddle
 from paddle_trainer.compat.simulated_gpu import tensor_parallel_rank
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.workloads import workload_of
-from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ConfigError, ModelConfig, size_of, sizes_of
+from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ModelConfig, size_of, sizes_of
+from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.upstream import TENSOR_DEGREE, build
 from paddle_trainer.planning.pace import Pace

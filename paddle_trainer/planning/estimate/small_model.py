@@ -24,10 +24,11 @@ from paddle_trainer.levers.chunked_loss.head import chunked_loss, find_head
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.planning.allocations import BEFORE_THE_PASS, Allocation, MemoryChange, mark, record
 from paddle_trainer.planning.block_chunks import blocks_in_two_parts
-from paddle_trainer.planning.estimate.config import ConfigError, sizes_of
+from paddle_trainer.planning.estimate.config import sizes_of
+from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import BlockStacks, WeightName
-from paddle_trainer.planning.estimate.upstream import build
+from paddle_trainer.planning.estimate.models import build
 from paddle_trainer.planning.estimate.widths import SPECIAL_TOKENS
 from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_POSITIONS
 from paddle_trainer.planning.probes import CHUNK, TwoChunks, levers_without_formulas

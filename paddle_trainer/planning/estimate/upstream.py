@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from paddle_trainer.installation import TITLES, explained_imports, installed_trainers
 from paddle_trainer.planning import in_brief
-from paddle_trainer.planning.estimate.config import ConfigError
+from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.protocols import PaddleLayer
 

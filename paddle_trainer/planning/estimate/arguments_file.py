@@ -1,0 +1,101 @@
+"""Reads a job from a file of training arguments. It needs no Paddle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paddle_trainer.layout import Layout
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.levers.choice import MOVING
+from paddle_trainer.planning import unsupported_mode
+from paddle_trainer.planning.estimate.config import whole
+from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.job import PRECISIONS, STAGES, SWITCHES, forecast_levers
+
+# A job's fields, by the names that they have among the arguments.
+_COUNTS = {
+    "per_device_train_batch_size": "batch_size",
+    "max_seq_length": "seq_len",
+    "max_length": "seq_len",
+    "gradient_accumulation_steps": "accumulation",
+    "tensor_parallel_degree": "tensor_parallel",
+    "tensor_model_parallel_size": "tensor_parallel",
+    "pipeline_parallel_degree": "pipeline_parallel",
+    "pipeline_model_parallel_size": "pipeline_parallel",
+    "sharding_parallel_degree": "shards",
+    "sharding_parallel_size": "shards",
+}
+_DEFAULT_LORA_RANK = 8
+# Upstream's scripts copy these to the model's config.
+_OF_THE_MODEL = (
+    *("use_fused_rms_norm", "use_fused_rope", "use_fused_linear_cross_entropy", "tensor_parallel_output"),
+    *("fuse_attention_qkv", "fuse_attention_ffn", "recompute_granularity", "hidden_dropout_prob"),
+    "attention_probs_dropout_prob",
+)
+_NOT_FORECAST = ("weight_quantize_algo", "prefix_tuning", "vera", "lokr", "reft", "sequence_parallel")
+_NOT_MODELLED = (
+    *("sharding_parallel_config", "pipeline_parallel_config", "tensor_parallel_config", "virtual_pp_degree"),
+    *("release_grads", "refined_recompute", "zero_padding", "optim", "memory_budget", "auto_micro_batch"),
+)
+
+
+@dataclass(frozen=True)
+class ArgumentsFile:
+    """What a JSON of PaddleNLP's arguments says."""
+
+    model: Path
+    settings: dict[str, Any]  # by the name of a `Job`'s field, or of a lever's setting
+    of_the_model: dict[str, Any]
+    notes: list[str]
+
+
+def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
+    on = {name: value for name, value in values.items() if value not in (None, False, "", -1)}
+    layout = Layout.read(on, 1)
+    _check_arguments(on, layout)
+    counts = _COUNTS | {lever.setting: lever.setting for lever in forecast_levers()}
+    settings: dict[str, Any] = {setting: whole(name, on[name]) for name, setting in counts.items() if name in on}
+    settings |= {setting: True for name, setting in SWITCHES.items() if name in on}
+    settings |= {name: True for name in MOVING if name in on}
+    forbidden = tuple(lever.setting for lever in LEVERS if values.get(lever.setting) == 0)
+    if forbidden:
+        settings["forbidden"] = forbidden
+    if layout.upstream_offload:
+        settings["upstream_offload"] = layout.upstream_offload
+    if layout.precision != "float32":
+        settings["precision"] = layout.precision
+        settings["amp_level"] = "O2" if layout.casts_parameters else "O1"
+    if layout.sharding_stage:
+        settings["sharding"] = STAGES[layout.sharding_stage - 1]
+    else:
+        settings.pop("shards", None)
+    if "lora" in on:
+        settings["lora"] = whole("lora_rank", on.get("lora_rank", _DEFAULT_LORA_RANK))
+    unmodelled = [name for name in _NOT_MODELLED if on.get(name) is True or on.get(name) not in (None, "adamw", 1)]
+    notes = [f'"{name}" is not modelled, and changes nothing here.' for name in unmodelled]
+    of_the_model = {name: values[name] for name in _OF_THE_MODEL if name in values}
+    return ArgumentsFile(_local_model(values["model_name_or_path"], file), settings, of_the_model, notes)
+
+
+def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
+    mode = unsupported_mode(layout)
+    if mode:
+        raise ConfigError(f"memory cannot be forecast with {mode}")
+    for name in _NOT_FORECAST:
+        if name in on:
+            raise ConfigError(f'memory cannot be forecast with "{name}"')
+    for name in (*SWITCHES, *PRECISIONS.values(), *MOVING, "lora"):
+        if on.get(name, True) not in (True, 1):
+            raise ConfigError(f'"{name}" must be true or false, not {on[name]!r:.40}')
+    if on.get("sharding") and not layout.sharding_stage:
+        raise ConfigError(f'"sharding" must be one of {", ".join(STAGES)}, not {on["sharding"]!r:.40}')
+
+
+def _local_model(name: object, file: Path) -> Path:
+    """Find the model as a script would, from where it is started. That is often the folder of its arguments."""
+    if isinstance(name, str) and name and name.isprintable():
+        for path in (Path(name).expanduser(), file.parent / name):
+            if path.exists():
+                return path
+    raise ConfigError(f'its "model_name_or_path", {name!r:.200}, is no local folder, and nothing is looked up online')
