@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import json
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ _DOES_NOT_FIT = 1
 _LARGEST_COUNT = 1 << 24
 _MOST_GPUS = 1 << 16
 _OFFLOADED = {"optimizer": "optimizer state", "activations": "activations, roughly"}
+_BESIDE_THE_DECODER = {"multi_token_parameters": "multi-token layers", "vision_parameters": "the vision tower"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=_budget, help="a GPU's memory, such as 24GiB: say whether it fits, and what does")
     add("--architecture", metavar="CLASS", help="the model's class (default: the one that CONFIG names)")
     add("--device", choices=("gpu", "cpu"), help="to forecast for (default: gpu)")
+    add("--by-parts", action="store_true", help="measure a decoder put together from its parts, not the model's class")
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
     add = parser.add_argument_group("training").add_argument
     add("--precision", choices=("float32", "bfloat16", "float16"), help="default: float32")
@@ -52,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", choices=("adamw", "momentum", "sgd"), default="adamw", help="default: adamw")
     add("--lora", metavar="RANK", type=_count, help="train LoRA adapters of this rank")
     add("--lora-targets", metavar="NAME,...", type=_names, help="the linear layers to adapt (default: all)")
+    add("--quantization", metavar="NAME", help="of the weights that LoRA freezes, such as nf4 or weight_only_int8")
+    add("--dpo", action="store_true", help="train on preferences, with a reference model")
     add = parser.add_argument_group("ways to save memory").add_argument
     add("--recompute", action="store_true", help="upstream's gradient checkpointing, of every layer")
     for lever in forecast_levers():
@@ -63,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sharding", choices=STAGES)
     add("--tensor-parallel", metavar="N", type=_gpu_count)
     add("--pipeline-parallel", metavar="N", type=_gpu_count)
+    add("--expert-parallel", metavar="N", type=_gpu_count, help="the GPUs that share each layer's experts out")
     add("--accumulation", metavar="N", type=_count, help="batches in a step (default: one for each pipeline stage)")
 
 
@@ -140,7 +146,8 @@ def _read_job(options: argparse.Namespace) -> Job:
         raise CommandError("--lora-targets needs --lora RANK")
     stages = settings.get("pipeline_parallel", 1)
     settings.setdefault("accumulation", stages)
-    settings.setdefault("cards", stages * settings.get("tensor_parallel", 1) * settings.get("shards", 1))
+    in_a_stage = settings.get("tensor_parallel", 1) * settings.get("shards", 1)
+    settings.setdefault("cards", stages * math.lcm(in_a_stage, settings.get("expert_parallel", 1)))
     choice = Choice(**{setting: settings.pop(setting, None) for setting in lever_settings})
     job = Job(config=config, choice=choice, **settings)
     return dataclasses.replace(job, config=config.with_notes(*_notes_on_idle_flags(options, job)))
@@ -203,15 +210,31 @@ def _heading(job: Job, answer: _Answer) -> list[str]:
     settings = [f"batch size {job.batch_size}", f"length {job.seq_len}", precision, job.optimizer]
     if job.lora:
         settings.append(f"LoRA of rank {job.lora}")
+    if job.quantization:
+        settings.append(f"weights in {job.quantization}")
+    if job.dpo:
+        settings.append("DPO")
+    if job.expert_parallel > 1:
+        settings.append(f"experts shared out among {job.expert_parallel}")
     device = answer["device"].upper()
     place = f"one {device}"
     if job.cards > 1:
         place = f"the fullest of {job.cards} {device}s"
     return [
         f"{answer['architecture']}: {answer['parameters']:,} parameters in {answer['layers']} layers",
+        *_other_counts(answer),
         f"On {place}, with {', '.join(settings)}",
         json.dumps(answer["arguments"]),
     ]
+
+
+def _other_counts(answer: _Answer) -> Iterator[str]:
+    if answer.get("active_parameters") not in (None, 0, answer["parameters"]):
+        yield f"A token uses {answer['active_parameters']:,} of them"
+    beside = {name: answer[key] for key, name in _BESIDE_THE_DECODER.items() if answer.get(key)}
+    if beside:
+        counts = " and ".join(f"{count:,} in {name}" for name, count in beside.items())
+        yield f"With {counts}, {answer['parameters'] + sum(beside.values()):,} in all"
 
 
 def _rows(answer: _Answer) -> list[tuple[str, str, str, str]]:
@@ -234,9 +257,14 @@ def _rows(answer: _Answer) -> list[tuple[str, str, str, str]]:
 def _method(answer: _Answer) -> Iterator[str]:
     measured = answer["measured"]
     if measured:
+        if answer.get("why_by_parts"):
+            yield answer["why_by_parts"]
+        models = f"models of {answer['architecture']}"
+        if answer.get("method") == "parts":
+            models = f"decoders put together from its parts: {', '.join(answer['parts'])}"
         yield (
-            f"Measured on small models with {' and '.join(map(str, measured['layers']))} layers. Their formulas "
-            f"missed one that they had not seen by {measured['error']:.2%}. The margin is {answer['margin']}."
+            f"Measured on small {models}. They had {' and '.join(map(str, measured['layers']))} layers, and their "
+            f"formulas missed one that they had not seen by {measured['error']:.2%}. The margin is {answer['margin']}."
         )
         if answer["cards"] > 1:
             yield "What the layout adds to activations, temporaries and other is calculated."
