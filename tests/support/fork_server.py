@@ -41,11 +41,17 @@ def import_tracer():
         importlib.import_module(module)
 
 
+def import_command():
+    for module in ("cli.launcher", "transformers.auto.tokenizer", "transformers.auto.processing"):
+        stack.upstream(module)
+
+
 # Upstream has three times as many modules as Paddle, and each search for a leak or a name goes through them all.
 IMPORTS = {
     "tracer": (import_paddle, import_tracer),
     "upstream": (import_paddle, import_upstream),
     "trainer": (import_paddle, import_upstream, import_tracer, stack.ours),
+    "command": (import_paddle, import_upstream, import_tracer, import_command),  # PaddleFormers'
 }
 
 
