@@ -18,12 +18,14 @@ setup(
     entry_points={"console_scripts": ["paddle-trainer = paddle_trainer.cli:main"]},
     # Paddle is not here: its CPU and GPU builds install the same files, and a user's own stack must stay as it is.
     install_requires=[
+        "huggingface_hub>=0.20",
         "jinja2>=3",
         "msgspec>=0.18",
         "numpy",
         "packaging>=22",
         "plotly>=5.18",  # the script of 5.0 needs eval, which the page forbids
         "psutil>=5.9",
+        "pyyaml>=5.1",
         "rich>=13",
         "wrapt",
     ],
