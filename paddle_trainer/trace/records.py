@@ -554,6 +554,7 @@ class Failure(Record, tag="failure", frozen=True):
     is_resumed: bool = False
     unusual: UnusualField | None = None
     shared_memory: SharedMemory | None = None
+    refusal: str | None = None  # our own words, if we refused the job. They quote nothing of the program's.
 
 
 class FailedCall(_Named, frozen=True):
