@@ -1,16 +1,26 @@
 """`Job`: the training that is asked about. It needs no Paddle."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from paddle_trainer.installation import installed_trainers
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever
 from paddle_trainer.levers.choice import MOVING, OFFLOAD_STATE, Choice
 from paddle_trainer.planning import unsupported_mode
-from paddle_trainer.planning.estimate.config import ModelConfig
+from paddle_trainer.planning.estimate.config import ModelConfig, size_of
+from paddle_trainer.planning.estimate.quantization import (
+    INT4,
+    INT8,
+    MIXED,
+    OTHER_NAMES,
+    Quantization,
+    quantization_refusal,
+)
 
 STAGES = ("stage1", "stage2", "stage3")
 _GPUS_IN_A_MACHINE = 8  # tensor parallel is too slow between machines
@@ -23,6 +33,10 @@ def forecast_levers() -> list[Lever]:
     return [lever for lever in LEVERS if lever.is_forecast and lever.setting not in MOVING]
 
 
+def _installed_library() -> str:
+    return next(iter(installed_trainers()), "paddleformers")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A model, and how it is to be trained. Most fields are named after the command's flags."""
@@ -30,6 +44,7 @@ class Job:
     config: ModelConfig
     batch_size: int
     seq_len: int
+    library: str = field(default_factory=_installed_library)  # that trains it: "paddlenlp" or "paddleformers"
     device: str = "gpu"
     precision: str = "float32"
     amp_level: str = "O2"
@@ -39,7 +54,11 @@ class Job:
     lora: int | None = None  # the rank
     lora_targets: tuple[str, ...] = ()
     quantization: str | None = None  # of the frozen weights, by upstream's name for it, such as "nf4"
-    dpo: bool = False
+    quantization_block: int = 64  # elements that share a scale, in nf4 and fp4
+    double_quantization: bool = False
+    trains_vision: bool = False  # a vision tower has gradients and state too
+    dpo: bool = False  # a prompt and both its answers share one row of `seq_len`
+    reference_free: bool = False  # DPO with no reference to compare with
     recompute: bool = False  # upstream's own gradient checkpointing
     choice: Choice = field(default_factory=Choice)
     forbidden: tuple[str, ...] = ()  # the levers that a file of arguments sets to 0 or false
@@ -47,10 +66,14 @@ class Job:
     cards: int = 1
     sharding: str | None = None
     shards: int | None = None  # None for all the copies of the model
+    split_param: bool | None = None  # stage 1 cuts weights, to shard evenly. None for the library's default.
     tensor_parallel: int = 1
+    sequence_parallel: bool = False
     pipeline_parallel: int = 1
-    expert_parallel: int = 1
+    expert_parallel: int = 1  # it takes no more cards: the experts are shared out among those of a pipeline's stage
     accumulation: int = 1
+    is_laid_out: bool = False  # a file gives the layout, even plain data parallel, so none is searched for
+    left_out: tuple[str, ...] = ()  # settings that lower the peak and are not modelled
     by_parts: bool = False  # measure a decoder that is put together from its parts, and not the model's class
 
     @property
@@ -67,6 +90,60 @@ class Job:
     @property
     def sharding_degree(self) -> int:
         return self.shards or self.cards // (self.tensor_parallel * self.pipeline_parallel)
+
+    @property
+    def experts(self) -> int:
+        return size_of(self.config.values, "experts")
+
+    @property
+    def expert_ranks(self) -> int:
+        """Among how many GPUs a layer's experts are shared out. Upstream ignores the setting for a dense model."""
+        return self.expert_parallel if self.experts else 1
+
+    @property
+    def expert_copies(self) -> int:
+        """Under expert parallel, how many GPUs have the same experts. They shard those experts' state."""
+        return self.cards // (self.pipeline_parallel * self.expert_parallel)
+
+    @property
+    def shards_evenly(self) -> bool:
+        """Whether sharding stage 1 gives each rank a slice of every weight's state, and not whole weights'."""
+        if self.sharding != "stage1":
+            return False
+        if self.split_param is None:
+            return self.library == "paddleformers" or self.expert_ranks > 1
+        return self.split_param
+
+    @property
+    def has_reference(self) -> bool:
+        return self.dpo and not self.reference_free
+
+    @property
+    def has_reference_model(self) -> bool:
+        """With LoRA, DPO's reference is the model itself, without its adapters."""
+        return self.has_reference and not self.lora
+
+    @property
+    def is_upper_bound(self) -> bool:
+        return bool(self.left_out) or self.layout.sequence_parallel
+
+    @property
+    def ruled_out(self) -> tuple[str, ...]:
+        """The levers that are never offered for it."""
+        if self.expert_ranks > 1:
+            return (*self.forbidden, "micro_batch_size", "loss_chunk_size")
+        if self.dpo or self.layout.micro_batch_refusal:
+            return (*self.forbidden, "micro_batch_size")
+        return self.forbidden
+
+    def quantization_of(self, *, is_expert: bool) -> Quantization | None:
+        """Tell how a linear layer of a block is stored. A shared expert is an expert too."""
+        if self.quantization is None:
+            return None
+        algorithm = OTHER_NAMES.get(self.quantization, self.quantization)
+        if algorithm == MIXED:
+            algorithm = INT4 if is_expert else INT8
+        return Quantization(algorithm, self.quantization_block, self.double_quantization)
 
     @property
     def accumulates(self) -> bool:
@@ -106,10 +183,9 @@ class Job:
         if self.sharding:
             arguments["sharding"] = self.sharding
             arguments["sharding_parallel_degree"] = self.sharding_degree
-        if self.tensor_parallel > 1:
-            arguments["tensor_parallel_degree"] = self.tensor_parallel
-        if self.pipeline_parallel > 1:
-            arguments["pipeline_parallel_degree"] = self.pipeline_parallel
+        if self.shards_evenly and self.library == "paddlenlp":
+            arguments["sharding_parallel_config"] = "split_param"
+        arguments |= self._arguments_that_split_it()
         arguments |= {name: True for name, switch in SWITCHES.items() if getattr(self, switch)}
         if self.upstream_offload:
             arguments[self.upstream_offload] = True
@@ -117,7 +193,8 @@ class Job:
 
     def refusal(self) -> str | None:
         """Say why upstream would not run it, or why it cannot be forecast."""
-        return next(itertools.chain(self._against_layout(), self._against_settings()), None)
+        reasons = (self._against_layout, self._against_expert_parallel, self._against_settings, self._against_training)
+        return next(itertools.chain(*(against() for against in reasons)), None)
 
     def layouts(self) -> Iterator["Job"]:
         """Yield the ways to lay it out on its GPUs, simplest first."""
@@ -131,10 +208,30 @@ class Job:
                 )
         for split in sorted(splits, key=_complexity):
             stages = STAGES[:1] if split.layout.split_model_modes else STAGES
-            for stage in (None, *stages):
-                job = replace(split, sharding=stage)
-                if not job.refusal():
-                    yield job
+            jobs = [replace(split, sharding=stage) for stage in (None, *stages)]
+            jobs[2:2] = split._with_expert_parallel()  # which communicates less than the higher stages
+            yield from (job for job in jobs if not job.refusal())
+
+    def _with_expert_parallel(self) -> list["Job"]:
+        """List it with the experts shared out within a machine, where that is fast, and then as widely as can be."""
+        widest = math.gcd(self.experts, self.cards // self.pipeline_parallel)
+        if not self.experts or self.expert_parallel > 1:
+            return []
+        degrees = sorted({math.gcd(widest, _GPUS_IN_A_MACHINE), widest} - {1})
+        sharded = replace(self, sharding="stage1", master_grad=self.layout.casts_parameters)  # as upstream demands
+        return [replace(sharded, expert_parallel=degree) for degree in degrees]
+
+    def _arguments_that_split_it(self) -> dict[str, object]:
+        arguments: dict[str, object] = {}
+        if self.tensor_parallel > 1:
+            arguments["tensor_parallel_degree"] = self.tensor_parallel
+        if self.tensor_parallel > 1 and self.sequence_parallel:
+            arguments["sequence_parallel"] = True
+        if self.pipeline_parallel > 1:
+            arguments["pipeline_parallel_degree"] = self.pipeline_parallel
+        if self.expert_ranks > 1:
+            arguments |= {"use_expert_parallel": True, "expert_parallel_degree": self.expert_parallel}
+        return arguments
 
     def _against_layout(self) -> Iterator[str]:
         group = self.tensor_parallel * self.pipeline_parallel * (self.shards or 1)
@@ -146,6 +243,34 @@ class Job:
             yield "A pipeline works only with sharding stage1."
         if self.sharding == "stage3" and self.tensor_parallel > 1:
             yield "Tensor parallel works only with sharding stage1 or stage2."
+
+    def _against_expert_parallel(self) -> Iterator[str]:
+        ranks, in_a_stage = self.expert_ranks, self.cards // self.pipeline_parallel
+        if ranks == 1:
+            return
+        if self.experts % ranks:
+            yield f"Its {self.experts} experts do not split among {ranks} GPUs."
+        if in_a_stage % ranks:
+            yield f"Expert parallel takes {ranks * self.pipeline_parallel} GPUs at a time, and there are {self.cards}."
+        if self.layout.data_degree > 1 or self.sharding in STAGES[1:]:
+            yield "Expert parallel needs sharding stage1, over all the copies of the model."
+        if self.sharding and not self.shards_evenly:
+            yield "Expert parallel needs split_param."
+        if self.sharding_degree % self.expert_copies:
+            yield f"Expert parallel ({ranks}) must be a multiple of tensor parallel ({self.tensor_parallel})."
+        if self.choice.loss_chunk_size:
+            yield "loss_chunk_size does not work with expert parallelism."
+
+    def _against_training(self) -> Iterator[str]:
+        if self.dpo and self.choice.micro_batch_size:
+            yield "micro_batch_size cannot be forecast for DPO, whose loss sees the whole batch."
+        if self.quantization is None:
+            return
+        yield from filter(None, [quantization_refusal(self.quantization)])
+        if not self.lora:
+            yield "Quantized weights are frozen, so they need LoRA."
+        if self.device == "cpu":
+            yield "Quantized weights need a GPU."
 
     def _against_settings(self) -> Iterator[str]:
         if self.sharding == "stage3" and self.lora:
@@ -161,7 +286,7 @@ class Job:
         in_passes = self.choice.with_values(offload_optimizer_state=None)
         if in_passes and self.pipeline_parallel > 1:
             yield f"{' and '.join(in_passes)} cannot be forecast in a pipeline."
-        mode = unsupported_mode(self.layout)
+        mode = unsupported_mode(replace(self, expert_parallel=1).layout)  # no probe has its ranks, but this needs none
         if mode:
             yield f"Memory cannot be forecast with {mode}."
         if self.upstream_offload and self.optimizer != "adamw":

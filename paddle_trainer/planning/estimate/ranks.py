@@ -42,7 +42,23 @@ class RankWeights(NamedTuple):
 
 
 def blocks_of_stage(job: Job, stage: int, blocks: int) -> range:
-    return range(stage * blocks // job.pipeline_parallel, (stage + 1) * blocks // job.pipeline_parallel)
+    """Share the blocks out as upstream does. If they do not divide, a stage may get none."""
+    stages = job.pipeline_parallel
+    if blocks % stages == 0:
+        return range(stage * blocks // stages, (stage + 1) * blocks // stages)
+    # Then the embedding, the last norm and the head count as much as a block, and the last stages take one more.
+    each, left_over = divmod(blocks + 3, stages)
+    start, end = (index * each + max(index - (stages - left_over), 0) for index in (stage, stage + 1))
+    return range(max(start - 1, 0), min(end - 1, blocks))
+
+
+def fullest_stages(job: Job, kinds: Sequence[int]) -> list[int]:
+    """List the stages of a pipeline that may need most. Of two with the same blocks, the earlier holds more batches."""
+    first_with: dict[tuple[int, ...], int] = {}
+    for stage in range(1, job.pipeline_parallel - 1):
+        first_with.setdefault(tuple(kinds[block] for block in blocks_of_stage(job, stage, len(kinds))), stage)
+    first_with.pop(tuple(kinds[block] for block in blocks_of_stage(job, 0, len(kinds))), None)
+    return sorted({0, *first_with.values(), job.pipeline_parallel - 1})
 
 
 def weights_marked(segments: Iterable[Segment], *uses: WeightUse) -> set[WeightName]:
@@ -58,10 +74,10 @@ def weights_marked(segments: Iterable[Segment], *uses: WeightUse) -> set[WeightN
 def fullest_ranks(job: Job, stage: int, weights: Mapping[WeightName, Weight]) -> list[RankWeights]:
     """List the ranks of one pipeline stage that may need most, the likeliest first.
 
-    Sharding stages 1 and 2 give each whole parameter to the rank that has least so far.
+    Sharding stages 1 and 2 give each whole parameter to the rank that has least so far, unless they cut them.
     """
     trained = [name for name, weight in weights.items() if weight.is_trained]
-    if job.sharding not in ("stage1", "stage2"):
+    if job.shards_evenly or job.sharding not in ("stage1", "stage2"):
         return [RankWeights(stage, weights, frozenset(trained))]
     if job.sharding == "stage1":
         trained.sort(key=lambda name: -weights[name].elements)
@@ -79,6 +95,9 @@ def fullest_ranks(job: Job, stage: int, weights: Mapping[WeightName, Weight]) ->
 def steady_of(job: Job, rank: RankWeights, buffers: int) -> Steady:
     weights = rank.weights
     parameters = sum(_own_share(job, weight, weight.bytes) for weight in weights.values())
+    if job.has_reference_model:  # no stage shards it
+        parameters += rank.unsharded_bytes
+        buffers *= 2
     states = [_own_state(job, weights[name]) for name in rank.updated]
     state = sum(each.total for each in states)
     largest = max((weight.bytes for weight in weights.values()), default=0)
@@ -93,7 +112,8 @@ def steady_of(job: Job, rank: RankWeights, buffers: int) -> Steady:
     if job.state_switch:  # the wrappers make their master weights on the device
         at_first.append(sum(each.master for each in states))
     if job.sharding == "stage3":  # the model is whole at first
-        at_first.append(rank.unsharded_bytes - parameters - gradients - steady.optimizer)
+        models = 2 if job.has_reference_model else 1
+        at_first.append(models * rank.unsharded_bytes - parameters - gradients - steady.optimizer)
     return steady._replace(optimizer_scratch=max(at_first))
 
 
@@ -143,7 +163,7 @@ def _own_share(job: Job, weight: Weight, size: int) -> int:
 
 def _own_state(job: Job, weight: Weight) -> ParameterState:
     state = _state_of(job.optimizer, weight)
-    if _is_sharded(job, weight):
+    if job.shards_evenly or _is_sharded(job, weight):
         return state.share(job.sharding_degree)
     return state
 

@@ -29,6 +29,7 @@ from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import BlockStacks, WeightName
 from paddle_trainer.planning.estimate.models import build
+from paddle_trainer.planning.estimate.preference_loss import preference_loss
 from paddle_trainer.planning.estimate.widths import SPECIAL_TOKENS
 from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_POSITIONS
 from paddle_trainer.planning.probes import CHUNK, TwoChunks, levers_without_formulas
@@ -73,7 +74,7 @@ def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[
         cast_weights(model, job.precision)
     buffers = _buffers(model, stacks)
     batch = _batch(model, values, dimensions["rows"], dimensions["length"])
-    one_pass = _MarkedPass(model, stacks, parameters, sizes_of(values, "vocabulary"), is_half=job.is_half)
+    one_pass = _MarkedPass(job, model, stacks, parameters, sizes_of(values, "vocabulary"))
     if not job.chunks_mlps:  # only stage 3 and pipelines need these marks
         _mark_uses_of_weights(model, parameters)
     with (
@@ -143,17 +144,16 @@ class _MarkedPass:
 
     def __init__(
         self,
+        job: Job,
         model: PaddleLayer,
         stacks: BlockStacks,
         parameters: Mapping[WeightName, Tensor],
         vocabularies: Sequence[int],
-        *,
-        is_half: bool,
     ) -> None:
         self.has_own_loss = True
+        self._job = job
         self._model = model
         self._vocabularies = vocabularies
-        self._is_half = is_half
         self._is_in_forward = True
         for number, block in enumerate(stacks.blocks):
             block.register_forward_pre_hook(partial(self._mark_block, number))
@@ -163,7 +163,7 @@ class _MarkedPass:
 
     def run(self, batch: dict[str, Tensor]) -> None:
         with contextlib.ExitStack() as stack:
-            if self._is_half:  # T5 takes any autocast for half precision, even one that is not enabled
+            if self._job.is_half:  # T5 takes any autocast for half precision, even one that is not enabled
                 stack.enter_context(paddle.amp.auto_cast())
             self._kept_loss = self._loss(batch)  # with its graph, whose last tensors are freed after the pass
         self._is_in_forward = False
@@ -171,6 +171,8 @@ class _MarkedPass:
 
     def _loss(self, batch: dict[str, Tensor]) -> Tensor:
         """Run forward, in a method of its own so that the other outputs are freed before backward."""
+        if self._job.dpo:
+            return preference_loss(self._model, batch["input_ids"], self._vocabularies, self._job.tensor_parallel)
         outputs = list(tensors_in(self._model(**batch)))
         self.has_own_loss = len(batch) > 1 and outputs[0].size == 1
         if self.has_own_loss:
