@@ -91,11 +91,11 @@ def test_dpo_as_the_command_runs_it(isolated, on_device, tmp_path, words, keys, 
 @jobs.needs_formers
 def test_the_commands_stage_1_shards_evenly(isolated, start_on_device, tmp_path):
     """No rank could take a whole table of 20,000 words and have only its share."""
-    config = LLAMA | {"vocab_size": 20_000, "num_hidden_layers": 3, "tie_word_embeddings": True}
+    config = LLAMA | {"vocab_size": 20_000, "num_hidden_layers": 3}
     keys = BF16_KEYS | {"fp16_opt_level": "O1", "max_seq_len": 128, "per_device_train_batch_size": 1}
     config = write_job(tmp_path, config, sharding="stage1", **keys)
-    real = max(run_ranks(start_on_device, peak_of_the_command, tmp_path))
-    found = isolated(estimated, config, batch_size=1, seq_len=128, cards=2, sharding="stage1", **BF16_AT_O1)
+    real = max(run_ranks(start_on_device, peak_of_the_command, tmp_path, world_size=3))
+    found = isolated(estimated, config, batch_size=1, seq_len=128, cards=3, sharding="stage1", **BF16_AT_O1)
     print("RATIO", found["peak_bytes"] / real, real)
     assert found["peak_bytes"] == pytest.approx(real, rel=WITHIN)
 
