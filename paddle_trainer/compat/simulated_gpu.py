@@ -109,14 +109,19 @@ class _SimulatedKernel(paddle.autograd.PyLayer):  # type: ignore[misc]
         return gradients
 
 
-def _flash_attention(query: Tensor, key: Tensor, value: Tensor, *more: object, **named: object) -> object:
+def _kernel(*inputs: Tensor, **how: object) -> Tensor:
+    result: Tensor = _SimulatedKernel.apply(*inputs, **how)
+    return result
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, *more: object, **named: object) -> Tensor:
     """It keeps its inputs, its result and a float32 sum for each row of scores."""
     half = query.dtype
     if half == paddle.float32:
         half = value.dtype
     inputs = [each.astype(half).contiguous() for each in (query, key, value)]
     masks = [each for each in (*more, *named.values()) if isinstance(each, paddle.Tensor)]
-    return _SimulatedKernel.apply(
+    return _kernel(
         *inputs,
         shape=[*query.shape[:-1], value.shape[-1]],
         saved=lambda result: [*inputs, result, _filled(query.shape[:-1], "float32"), *masks],
@@ -131,8 +136,8 @@ def _attention_workspace(query: Tensor, key: Tensor, *_: Tensor) -> list[Tensor]
     return workspace
 
 
-def _rms_norm(values: Tensor, weight: Tensor, *_: object, **__: object) -> object:
-    return _SimulatedKernel.apply(
+def rms_norm(values: Tensor, weight: Tensor, *_: object, **__: object) -> Tensor:
+    return _kernel(
         values.astype(weight.dtype),
         weight,
         shape=values.shape,
@@ -141,7 +146,22 @@ def _rms_norm(values: Tensor, weight: Tensor, *_: object, **__: object) -> objec
 
 
 def _rotary_embedding(q: Tensor, k: Tensor | None = None, v: Tensor | None = None, *_: object, **__: object) -> object:
-    return [None if each is None else _SimulatedKernel.apply(each, shape=each.shape) for each in (q, k, v)]
+    return [None if each is None else rotary_embedding(each) for each in (q, k, v)]
+
+
+def rotary_embedding(heads: Tensor) -> Tensor:
+    return _kernel(heads, shape=heads.shape)
+
+
+def swiglu(*projected: Tensor) -> Tensor:
+    """It takes the gate and the values, apart or joined, and keeps only those."""
+    *tokens, width = projected[0].shape
+    return _kernel(*projected, shape=[*tokens, width * len(projected) // 2], saved=lambda result: list(projected))
+
+
+def keeping(values: Tensor, size: int) -> Tensor:
+    """Keep `size` more bytes until backward reaches `values`."""
+    return _kernel(values, shape=values.shape, saved=lambda result: [_filled([size], "uint8")])
 
 
 class _FusedKernel(NamedTuple):
@@ -152,12 +172,12 @@ class _FusedKernel(NamedTuple):
 
 
 _FUSED_KERNELS = [
-    _FusedKernel("paddle", "scaled_dot_product_attention", _flash_attention),
-    _FusedKernel("paddle", "flashmask_attention", _flash_attention),
-    _FusedKernel("paddle", "flash_attention", _flash_attention, returns_a_pair=True),
+    _FusedKernel("paddle", "scaled_dot_product_attention", flash_attention),
+    _FusedKernel("paddle", "flashmask_attention", flash_attention),
+    _FusedKernel("paddle", "flash_attention", flash_attention, returns_a_pair=True),
     _FusedKernel("paddle", "fused_rotary_position_embedding", _rotary_embedding),
-    _FusedKernel("paddle", "fused_rms_norm_ext", _rms_norm, returns_a_pair=True),
-    _FusedKernel("paddlenlp", "rms_norm_fused", _rms_norm),
+    _FusedKernel("paddle", "fused_rms_norm_ext", rms_norm, returns_a_pair=True),
+    _FusedKernel("paddlenlp", "rms_norm_fused", rms_norm),
 ]
 
 
@@ -190,10 +210,15 @@ def _identity(_: Call, tensor: Any, *__: object) -> object:
 
 
 def _concat(_: Call, part: Tensor, rank: int, ranks: int, *__: object) -> object:
+    return gathered(part, ranks)
+
+
+def gathered(part: Tensor, ranks: int) -> Tensor:
+    """Join the parts that the ranks have of a tensor's last axis."""
     shape = [*part.shape[:-1], part.shape[-1] * ranks]
-    gathered = _filled(shape, part.dtype)  # the kernel gathers along the first axis, and then joins along the last
-    joined = _SimulatedKernel.apply(part, shape=shape)
-    del gathered
+    stacked = _filled(shape, part.dtype)  # the kernel gathers along the first axis, and then joins along the last
+    joined = _kernel(part, shape=shape)
+    del stacked
     return joined
 
 

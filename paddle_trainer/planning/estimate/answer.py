@@ -10,13 +10,18 @@ import paddle
 from paddle_trainer.analysis.figures import shown_parts
 from paddle_trainer.compat.half_on_cpu import half_precision
 from paddle_trainer.compat.simulated_gpu import fused_kernels, recompute_on_cpu
+from paddle_trainer.installation import TITLES, installed_trainers
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import mark
-from paddle_trainer.planning.estimate import upstream
-from paddle_trainer.planning.estimate.config import sizes_of
+from paddle_trainer.planning.estimate.built import IgnoredKeyError, UnusableClassError
+from paddle_trainer.planning.estimate.config import size_of, sizes_of
 from paddle_trainer.planning.estimate.estimator import Estimator, UnknownPassError
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.lazy_model import LazyModel
+from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
+from paddle_trainer.planning.estimate.parts.description import parts_of
+from paddle_trainer.planning.estimate.parts.families import FAMILIES, family_name
 from paddle_trainer.planning.margin import measure_room, room_on_any_gpu
 from paddle_trainer.units import parse_budget
 
@@ -38,6 +43,15 @@ _MORE_UNFUSED = (
     *("use_fused_dropout_add", "fused_softmax_with_triangular"),
 )
 _NO_LOSS = "The model returns no loss. Your criterion is counted as a cross-entropy on logits for words, or as nothing."
+_NO_HEAD = "{} has no head, so this is for {}. --architecture names another."
+_VISION = (
+    "The peak is the text model's, with the frozen weights of the vision tower. Left out: the tower's activations, "
+    "the images, and its gradients and state if it trains. Count an image's tokens in the length."
+)
+_MULTI_TOKEN = (
+    'The multi-token layers train too, as "num_nextn_predict_layers" says. paddleformers-cli leaves them out unless '
+    "the job's YAML sets that key."
+)
 _OFFLOADS = (
     "offload_activations fills whatever room there is. The peak is that of the tensors that cannot leave, and the "
     "margin has the room that it keeps free."
@@ -45,8 +59,84 @@ _OFFLOADS = (
 
 
 def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) -> Answer:
-    """Answer for the job. Given a budget and no layout, take the simplest that fits, or the nearest miss."""
+    """Answer by measuring the model's class or, where that cannot be done, a decoder with the same parts."""
+    why = _why_not_by_class(job)
+    if why is None:
+        try:
+            answer = _answer(_for_its_class(job), budget, progress)
+        except UnusableClassError as error:
+            if not _may_go_by_parts(job, error):
+                raise
+            why = str(error).partition(". ")[0] + "."  # without its advice
+        else:
+            if not (answer["missing"] and job.config.family):
+                return answer | {"method": "class", "parts": [], "why_by_parts": None}
+            why = answer["why_missing"]
+    job = _for_its_parts(job)
+    return _answer(job, budget, progress) | {"method": "parts", "parts": parts_of(job).phrases(), "why_by_parts": why}
+
+
+def _why_not_by_class(job: Job) -> str | None:
+    """Say why the class cannot be measured, if that is known without the seconds that importing it takes."""
+    if job.by_parts:
+        return "That was asked for."
+    if job.quantization:
+        return "Quantized layers do not run on a CPU."
+    if job.expert_ranks > 1:
+        return "Expert parallel does not run on a CPU."
+    if job.config.family is None:
+        return None
+    library = FAMILIES[job.config.family].code_in(job.library).library
+    if library == "paddlefleet":
+        return "PaddleFormers builds this model with PaddleFleet, which needs a GPU."
+    if library not in installed_trainers()[:1]:
+        return f"Its class is {TITLES[library]}'s, which is not in use here."
+    if job.config.vision_parameters:
+        return "Its class needs images."
+    if job.experts:
+        return "Its experts do not run on a CPU, or are too many to."
+    return None
+
+
+def _may_go_by_parts(job: Job, error: UnusableClassError) -> bool:
+    """If a class ignores a key, only the config's `model_type` tells that the model is still of that family."""
+    if isinstance(error, IgnoredKeyError):
+        return job.config.family == family_name(str(job.config.values.get("model_type")))
+    return job.config.family is not None
+
+
+def _for_its_class(job: Job) -> Job:
+    """Give a class without a head its family's usual one."""
+    from paddle_trainer.planning.estimate import upstream
+
     upstream.log_only_errors()
+    config = job.config
+    name = upstream.trainable_class(config.architecture)
+    if config.architecture.endswith("Model") and "LMHead" not in config.architecture and name != config.architecture:
+        config = config.with_notes(_NO_HEAD.format(config.architecture, name))
+    return replace(job, config=replace(config, architecture=name))
+
+
+def _for_its_parts(job: Job) -> Job:
+    """Rule out the levers that would not work on the real model, and note what the decoder does not have."""
+    parts, config = parts_of(job), job.config
+    forbidden = ["block_chunk_size"]
+    if config.architecture.endswith("Model"):
+        config = config.with_notes(_NO_HEAD.format(config.architecture, "a causal language model"))
+    if config.vision_parameters:
+        config = config.with_notes(_VISION)
+    if parts.multi_token_layers:
+        config = config.with_notes(_MULTI_TOKEN)
+        forbidden.append("loss_chunk_size")
+    if parts.experts or config.vision_parameters:
+        forbidden.append("micro_batch_size")
+    if parts.code.library == "paddlefleet":
+        forbidden += ["micro_batch_size", "loss_chunk_size", "recompute_layers"]
+    return replace(job, config=config, by_parts=True, forbidden=(*job.forbidden, *forbidden))
+
+
+def _answer(job: Job, budget: str | None, progress: Callable[[str], object]) -> Answer:
+    """Given a budget and no layout, take the simplest that fits, or the nearest miss."""
     room = room_on_any_gpu()
     if job.device == "cpu" or (budget and parse_budget(budget).is_share):
         room = measure_room()
@@ -54,7 +144,7 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
         job = replace(job, device="cpu")
     limit = room.resolve(budget) if budget else None
     is_upper_bound = any(map(job.config.values.get, _MORE_UNFUSED))
-    job = _without_unsimulated_kernels(_with_a_head(job))
+    job = _without_unsimulated_kernels(job)
     refusal = job.refusal()
     if refusal:
         raise PlanningError(refusal)
@@ -69,27 +159,20 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
             fitting = estimator.first_that_fit(possible, limit)
             job = fitting[0] if fitting else min(possible, key=estimator.least)
             layouts["layouts"] = [_offer(estimator, each, limit) for each in fitting]
-        answer = _question(job, whole_model.parameters, is_upper_bound=is_upper_bound)
+        answer = _question(job, whole_model, is_upper_bound=is_upper_bound)
         answer |= _memory(estimator, job, limit)
         if limit is not None:
             answer |= _verdict(estimator, job, limit, answer)
 
     notes = list(job.config.notes)
-    if not answer["missing"]:
+    if job.config.dtype in ("float16", "bfloat16") and not job.is_half:
+        notes.append(
+            f"The weights were saved in {job.config.dtype}. To train in that, add --precision {job.config.dtype}."
+        )
+    if not (answer["missing"] or job.by_parts):
         notes += _notes_on_kernels(job, kernels_used)
     answer["notes"] = [*notes, *whole_model.notes, *answer["notes"], *estimator.notes]
     return answer | layouts
-
-
-def _with_a_head(job: Job) -> Job:
-    config = job.config
-    notes = []
-    name = upstream.trainable_class(config.architecture)
-    if config.architecture.endswith("Model") and "LMHead" not in config.architecture and name != config.architecture:
-        notes.append(f"{config.architecture} has no head, so this is for {name}. --architecture names another.")
-    if config.dtype in ("float16", "bfloat16") and not job.is_half:
-        notes.append(f"The weights were saved in {config.dtype}. To train in that, add --precision {config.dtype}.")
-    return replace(job, config=replace(config, architecture=name).with_notes(*notes))
 
 
 def _without_unsimulated_kernels(job: Job) -> Job:
@@ -147,14 +230,19 @@ def _check_length(job: Job, sizes: dict[str, int]) -> None:
     known = sizes | job.config.values
     most = known.get("max_position_embeddings") or known.get("n_positions")
     if most and job.seq_len > most and not known.get("rope_scaling"):
-        raise ConfigError(f"it allows {most:,} positions, and --seq-len is {job.seq_len:,}")
+        raise ConfigError(f"it allows {most:,} positions, and the length is {job.seq_len:,}")
 
 
-def _question(job: Job, parameters: int, *, is_upper_bound: bool) -> Answer:
+def _question(job: Job, model: LazyModel, *, is_upper_bound: bool) -> Answer:
+    routed = model.count(lambda name, weight: weight.is_routed and name.block is not None)
+    idle_share = 1 - size_of(model.sizes, "experts for a token", 1) / size_of(model.sizes, "experts", 1)
     return {
         "architecture": job.config.architecture,
         "layers": job.config.depth,
-        "parameters": parameters,
+        "parameters": model.parameters,
+        "active_parameters": model.parameters - round(routed * idle_share),
+        "multi_token_parameters": model.count(lambda name, _: name.name.startswith(MULTI_TOKEN)),
+        "vision_parameters": job.config.vision_parameters,
         "batch_size": job.batch_size,
         "seq_len": job.seq_len,
         "recompute": job.recompute,

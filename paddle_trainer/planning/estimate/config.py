@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.parts.families import FAMILIES, family_name
+from paddle_trainer.planning.estimate.text_model import text_model_of
 
 _MOST_LAYERS = 1000
 _LARGEST_SIZE = 1 << 31
@@ -24,6 +26,7 @@ SHAPE_KEYS = {
     ),
     "key-value heads": ("num_key_value_heads", "multi_query_group_num", "num_kv_heads"),
     "head size": ("head_dim", "d_kv", "kv_channels"),
+    "latent head size": ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     "inner width": (
         *("intermediate_size", "n_inner", "d_ff", "ffn_hidden_size", "ffn_dim", "hidden_dim", "inner_hidden_size"),
         *("encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -50,6 +53,8 @@ class ModelConfig:
     architecture: str
     notes: tuple[str, ...] = ()
     dtype: str | None = None  # in which the weights were saved
+    family: str | None = None  # among `FAMILIES`, if it is a decoder that can be put together from its parts
+    vision_parameters: int = 0  # `values` are then those of the text model alone
 
     @property
     def depth(self) -> int:
@@ -71,7 +76,8 @@ def size_of(values: Mapping[str, Any], role: str, default: int = 0) -> int:
 
 def read_config(saved: dict[str, Any], architecture: str | None = None) -> ModelConfig:
     """Check what a config file holds, and bring it into one form."""
-    values = _flattened(saved)
+    text_model = text_model_of(_flattened(saved))
+    values = text_model.values
     values = {key: value for key, value in values.items() if value is not None or key not in _DERIVED_IF_NULL}
     _count_labels(values)
     for key in values.keys() & {*ROLES, "num_labels"}:
@@ -86,7 +92,9 @@ def read_config(saved: dict[str, Any], architecture: str | None = None) -> Model
     if not isinstance(dtype, str):
         dtype = None
     kept = {key: value for key, value in values.items() if key not in (*_OF_THE_SAVED_RUN, *_OF_NO_USE)}
-    return ModelConfig(kept, architecture or _architecture(values), tuple(_notes(values, architecture)), dtype)
+    name = architecture or _architecture(values)
+    family = _family(name) or (text_model.family if not architecture else None)
+    return ModelConfig(kept, name, tuple(_notes(values, architecture)), dtype, family, text_model.vision_parameters)
 
 
 def whole(key: str, value: object) -> int:
@@ -144,6 +152,13 @@ def _architecture(values: dict[str, Any]) -> str:
     if name == "ChatGLMModel" and "padded_vocab_size" in values:  # the second generation kept the first one's name
         return "ChatGLMv2ForCausalLM"
     return name.strip().removesuffix("Pipe")
+
+
+def _family(architecture: str) -> str | None:
+    is_language_model = architecture.endswith(("ForCausalLM", "ForConditionalGeneration", "Model"))
+    if is_language_model and family_name(architecture) in FAMILIES:
+        return family_name(architecture)
+    return None
 
 
 def _notes(values: Mapping[str, Any], architecture: str | None) -> Iterator[str]:

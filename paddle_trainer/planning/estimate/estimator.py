@@ -11,11 +11,11 @@ import msgspec
 from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Chooser
-from paddle_trainer.planning.estimate import upstream
+from paddle_trainer.planning.estimate.built import UnusableClassError
 from paddle_trainer.planning.estimate.config import sizes_of
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.planning.estimate.lazy_model import LazyModel, build_lazy_model
+from paddle_trainer.planning.estimate.lazy_model import VISION, LazyModel, build_lazy_model
 from paddle_trainer.planning.estimate.ranks import (
     RankWeights,
     blocks_of_stage,
@@ -59,7 +59,8 @@ class Estimator:
     def lazy_model(self, job: Job) -> LazyModel:
         if job.tensor_parallel not in self._lazy_models:
             self._progress("Counting parameters")
-            with failures_as(ConfigError, f"{job.config.architecture} cannot train with it ({{}})"):
+            message = f"{job.config.architecture} cannot train with it ({{}})"
+            with failures_as(UnusableClassError, message, passing=(ConfigError,)):
                 self._lazy_models[job.tensor_parallel] = build_lazy_model(job)
         return self._lazy_models[job.tensor_parallel]
 
@@ -191,7 +192,7 @@ class Estimator:
                     if heads % job.tensor_parallel:
                         return f"Its {heads} {role} do not split among {job.tensor_parallel} GPUs."
         if job.pipeline_parallel > 1:
-            if not upstream.has_pipeline_class(name) or len(whole.kinds) != 1:
+            if not whole.has_pipeline or len(whole.kinds) != 1:
                 return f"A pipeline needs the class {name}Pipe, and there is none."
             if job.config.depth % job.pipeline_parallel:
                 return f"Its {job.config.depth} layers do not split evenly into {job.pipeline_parallel} stages."
@@ -207,7 +208,7 @@ class Estimator:
             used = weights_marked(segments, WeightUse.FORWARD_BEGINS, WeightUse.GRADIENT_IS_READY)
             weights = {}
             for name, weight in self.lazy_model(job).weights.items():
-                if job.pipeline_parallel == 1 or name in used or name.block in blocks:
+                if job.pipeline_parallel == 1 or name in used or name.block in blocks or (name, stage) == (VISION, 0):
                     weights[name] = weight._replace(is_trained=name in trained)
             buffers = sum(size.at(formulas.dimensions) for segment in segments for size in segment.buffers)
             for rank in fullest_ranks(job, stage, weights):

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +12,17 @@ import paddle
 from paddle_trainer.compat.simulated_gpu import tensor_parallel_rank
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.workloads import workload_of
+from paddle_trainer.planning.estimate.built import IgnoredKeyError
 from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, ModelConfig, size_of, sizes_of
-from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.planning.estimate.upstream import TENSOR_DEGREE, build
+from paddle_trainer.planning.estimate.models import build
+from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
+from paddle_trainer.planning.estimate.parts.feed_forward import Experts
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.rates import Rates
 from paddle_trainer.protocols import PaddleLayer
 
+_VISION_MATRIX = 1 << 22  # elements in a usual weight of a vision tower
 _FEW_POSITIONS = 211
 _EXTRA_POSITIONS = range(3)  # some tables of positions have a row or two more
 # These add or save parameters, or change what attention keeps.
@@ -43,11 +46,18 @@ class WeightName(NamedTuple):
         return WeightName(self.block + blocks, self.name)
 
 
+VISION = WeightName(None, "vision")  # all that only images use. No pass touches it.
+
+
 class Weight(NamedTuple):
-    elements: int
+    """A parameter. In a decoder by parts, that of a routed expert stands for several experts'."""
+
+    elements: int  # of all its copies
     dtype: object
     element_bytes: int
     is_trained: bool
+    copies: int = 1
+    is_routed: bool = False  # it is a routed expert's
 
     @property
     def bytes(self) -> int:
@@ -91,14 +101,20 @@ class LazyModel:
     kinds: list[list[int]]  # for each stack, a number for each block that is the same where blocks are alike
     sizes: dict[str, int]  # the shape keys that the class reads, be they the file's or its defaults
     has_tensor_parallel: bool
+    has_pipeline: bool
     workload: Workload
     pace: Pace
     notes: list[str]
 
+    def count(self, which: Callable[[WeightName, Weight], bool]) -> int:
+        """Count some of the parameters, without adapters."""
+        counted = (weight for name, weight in self.weights.items() if "lora_" not in name.name and which(name, weight))
+        return sum(weight.elements for weight in counted)
+
     @property
     def parameters(self) -> int:
-        """Their number, without adapters."""
-        return sum(weight.elements for name, weight in self.weights.items() if "lora_" not in name.name)
+        """Their number, without adapters, multi-token layers and a vision tower."""
+        return self.count(lambda name, _: name != VISION and not name.name.startswith(MULTI_TOKEN))
 
 
 @contextlib.contextmanager
@@ -115,27 +131,45 @@ def as_a_rank(job: Job) -> Iterator[None]:
 def build_lazy_model(job: Job) -> LazyModel:
     """Rotary tables and masks are allocated even so. So it is built for few positions, and their number put back."""
     values = job.config.values
-    few_positions = _few_positions(values)
+    few_positions = {} if job.by_parts else _few_positions(values)
     true_sizes = {few + extra: values[key] + extra for key, few in few_positions.items() for extra in _EXTRA_POSITIONS}
     with as_a_rank(job):
-        model, settings = build(job, values | few_positions)
+        model, settings, has_tensor_parallel, has_pipeline = build(job, values | few_positions)
         workload = workload_of(model)
         pace = Pace(model, job.layout, _rates(job), job.accumulation)
     sizes = {key: value for key, value in settings.items() if key in ROLES and type(value) is int}
     for key in sizes.keys() & SHAPE_KEYS["positions"]:
         sizes[key] = true_sizes.get(sizes[key], sizes[key])
-    _refuse_ignored_keys(job.config, sizes)
+    notes = []
+    if not job.by_parts:  # which has refused whatever it did not read
+        _refuse_ignored_keys(job.config, sizes)
+        notes = list(_notes(job.config, sizes, settings))
 
     stacks = BlockStacks(model, sizes_of(values | sizes, "depth"))
-    weights = {}
-    for path, parameter in model.named_parameters():
-        elements = math.prod(true_sizes.get(axis, axis) for axis in parameter.shape)
-        weight = Weight(elements, parameter.dtype, parameter.element_size(), is_trained=not parameter.stop_gradient)
-        weights[stacks.name_of(path)] = weight
+    weights = {stacks.name_of(path): weight for path, weight in _weights(model, true_sizes)}
+    if job.config.vision_parameters:
+        weights[VISION] = _vision_weights(job)
     numbers: dict[str, int] = {}
     kinds = [[numbers.setdefault(_describe(block), len(numbers)) for block in stack] for stack in stacks.stacks]
-    notes = list(_notes(job.config, sizes, settings))
-    return LazyModel(weights, kinds, sizes, TENSOR_DEGREE in settings, workload, pace, notes)
+    return LazyModel(weights, kinds, sizes, has_tensor_parallel, has_pipeline, workload, pace, notes)
+
+
+def _weights(model: PaddleLayer, true_sizes: Mapping[int, int]) -> Iterator[tuple[str, Weight]]:
+    routed_copies: dict[int, int] = {}
+    for layer in model.sublayers():
+        if isinstance(layer, Experts):
+            routed_copies |= {id(parameter): layer.copies for parameter in layer.experts.parameters()}
+    for path, parameter in model.named_parameters():
+        copies = routed_copies.get(id(parameter), 1)
+        elements = copies * math.prod(true_sizes.get(axis, axis) for axis in parameter.shape)
+        weight = Weight(elements, parameter.dtype, parameter.element_size(), is_trained=not parameter.stop_gradient)
+        yield path, weight._replace(copies=copies, is_routed=id(parameter) in routed_copies)
+
+
+def _vision_weights(job: Job) -> Weight:
+    elements = job.config.vision_parameters
+    element = paddle.empty([1], job.dtype)
+    return Weight(elements, element.dtype, element.element_size(), False, copies=math.ceil(elements / _VISION_MATRIX))
 
 
 def _rates(job: Job) -> Rates | None:
@@ -182,7 +216,7 @@ def _refuse_ignored_keys(config: ModelConfig, sizes: dict[str, int]) -> None:
             continue
         built = sizes_of(sizes, role) or [usual.get(role, 0)]
         if value not in built:
-            raise ConfigError(
+            raise IgnoredKeyError(
                 f'{config.architecture} ignores "{key}": {value}, so it would build another model than the file\'s'
             )
 

@@ -14,7 +14,7 @@ from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import BACKWARD_BEGINS, Allocation, MemoryChange
 from paddle_trainer.planning.estimate.config import size_of
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.planning.estimate.lazy_model import LazyModel, as_a_rank
+from paddle_trainer.planning.estimate.lazy_model import VISION, LazyModel, as_a_rank
 from paddle_trainer.planning.estimate.small_model import BlockMark, SmallModelPass, WeightMark, record_small_model
 from paddle_trainer.planning.estimate.widths import RatioSolver, Widths
 from paddle_trainer.planning.forecast import TOLERANCE
@@ -126,13 +126,15 @@ def _probe(job: Job, model: LazyModel, widths: Widths, fewest_blocks: int) -> Mo
         raise _NoFormulaError(f"the formulas missed a tensor of a third small model by {error:.1%}")
     # The weights are known at the true widths. They show a width that the model rounds, or works out in its own way.
     for name, weight in model.weights.items():
+        if name == VISION:
+            continue
         small_name = name
         if name.block is not None:
             small_name = name._replace(block=counterparts[name.block])
         if small_name not in first.weights or small_name not in second.weights:
             raise _NoFormulaError(f"its small models have no {name.name}")
         elements = _solve(solver, first.weights[small_name], second.weights[small_name]).at(widths.true_dimensions)
-        if elements != weight.elements:
+        if elements * weight.copies != weight.elements:
             raise _NoFormulaError(f"{name.name} has {weight.elements:,} elements, and its formula gives {elements:,}")
 
     true_segments = [segments[small].moved(block - small) for block, small in enumerate(counterparts)]

@@ -5,10 +5,11 @@ import difflib
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle_trainer.installation import TITLES, explained_imports, installed_trainers
 from paddle_trainer.planning import in_brief
+from paddle_trainer.planning.estimate.built import BuiltModel, UnusableClassError
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.protocols import PaddleLayer
@@ -31,15 +32,10 @@ with explained_imports(_PACKAGE):
         from paddleformers.transformers.model_utils import PretrainedModel, no_init_weights
         from paddleformers.utils.log import logger
 
-TENSOR_DEGREE = {"paddlenlp": "tensor_parallel_degree", "paddleformers": "tensor_model_parallel_size"}[_PACKAGE]
+_TENSOR_DEGREE = {"paddlenlp": "tensor_parallel_degree", "paddleformers": "tensor_model_parallel_size"}[_PACKAGE]
 _RENAMED = {"GPT2LMHeadModel": "GPTForCausalLM", "GPT2Model": "GPTModel"}
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 _LINEAR = (paddle.nn.Linear, ColumnParallelLinear, RowParallelLinear)
-
-
-class BuiltModel(NamedTuple):
-    model: PaddleLayer  # with its adapters, and no memory for its parameters
-    settings: dict[str, Any]  # those that the class read from its config, with their values
 
 
 def log_only_errors() -> None:
@@ -53,16 +49,12 @@ def trainable_class(name: str) -> str:
         message = f"{TITLES[_PACKAGE]} has no model {name!r}. Name another with --architecture"
         for close in difflib.get_close_matches(name, set(dir(transformers)) - {name}, n=1, cutoff=0.8):
             message += f", such as {close}"
-        raise ConfigError(message)
+        raise UnusableClassError(message)
     family = name.removesuffix("Model")
     heads = ["ConditionalGeneration", "CausalLM", "SequenceClassification"]
     if _is_model(f"{family}ForMaskedLM"):  # an encoder
         heads = ["SequenceClassification"]
     return next(filter(_is_model, [f"{family}For{head}" for head in heads]), name)
-
-
-def has_pipeline_class(name: str) -> bool:
-    return _is_model(f"{name}Pipe")
 
 
 def small_llama(words: int) -> Any:
@@ -80,7 +72,7 @@ def build(job: Job, values: Mapping[str, Any]) -> BuiltModel:
         "dtype": job.dtype,
         "use_cache": False,
         "use_flash_attention": job.flash_attention,
-        TENSOR_DEGREE: job.tensor_parallel,
+        _TENSOR_DEGREE: job.tensor_parallel,
         "tensor_parallel_rank": 0,
     }
     if job.flash_attention and _PACKAGE == "paddleformers":
@@ -94,14 +86,15 @@ def build(job: Job, values: Mapping[str, Any]) -> BuiltModel:
         if job.lora:
             _add_lora(model, job)
     model.train()
-    return BuiltModel(model, {name: value for name, value in settings.items() if name in vars(config)})
+    read = {name: value for name, value in settings.items() if name in vars(config)}
+    return BuiltModel(model, read, _TENSOR_DEGREE in read, _is_model(f"{job.config.architecture}Pipe"))
 
 
 def _is_model(name: str) -> bool:
     try:
         found = getattr(transformers, name, None)
     except ImportError as error:  # PaddleFormers imports a model on first use
-        raise ConfigError(f"{TITLES[_PACKAGE]} cannot import {name} ({in_brief(error)})") from error
+        raise UnusableClassError(f"{TITLES[_PACKAGE]} cannot import {name} ({in_brief(error)})") from error
     return isinstance(found, type) and issubclass(found, PretrainedModel) and bool(getattr(found, "config_class", None))
 
 
@@ -119,5 +112,5 @@ def _add_lora(model: PaddleLayer, job: Job) -> None:
     if not chosen:
         raise ConfigError("it has no linear layers for LoRA to adapt")
     settings = peft.LoRAConfig(target_modules=["|".join(map(re.escape, chosen))], r=job.lora, dtype=job.dtype)
-    setattr(settings, TENSOR_DEGREE, job.tensor_parallel)
+    setattr(settings, _TENSOR_DEGREE, job.tensor_parallel)
     peft.LoRAModel(model, settings).mark_only_lora_as_trainable()  # it changes the model in place

@@ -17,6 +17,7 @@ from paddle_trainer.levers.chunked_loss.token_losses import PIECES
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, size_of
 from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.parts.feed_forward import experts_built
 from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_POSITIONS
 from paddle_trainer.planning.formula import Dimensions, Formula
 from paddle_trainer.planning.probes import CHUNK
@@ -61,7 +62,8 @@ class Widths:
     def __init__(self, job: Job, read: Mapping[str, int], *, keeps_heads: bool) -> None:
         self.true_dimensions: dict[str, float] = {}
         self._job = job
-        self._sizes = {key: value for key, value in {**job.config.values, **read}.items() if value and key in ROLES}
+        given = {} if job.by_parts else job.config.values  # a class may read a key later, in its pass
+        self._sizes = {key: value for key, value in {**given, **read}.items() if value and key in ROLES}
         self._formulas = self._attention_formulas(read, keeps_heads=keeps_heads)
         for key, size in self._sizes.items():
             if key not in self._formulas and ROLES[key] not in ("depth", "experts", "experts for a token"):
@@ -80,6 +82,8 @@ class Widths:
         values = {name: _VALUES.get(name) or next(others) for name in ("rows", "length", *self.true_dimensions)}
         models = SmallDimensions(*({name: each[model] for name, each in values.items()} for model in range(3)))
         experts = size_of(self._sizes, "experts", 1)
+        if self._job.by_parts:
+            experts = experts_built(experts)
         for dimensions in models:  # even routing needs a whole number of tokens for each expert
             dimensions["rows"] *= experts // math.gcd(experts, size_of(self._sizes, "experts for a token"))
         for name in values:
@@ -106,7 +110,8 @@ class Widths:
         width = size_of(self._sizes, "width")
         heads = size_of(self._sizes, "heads", 1)
         key_heads = size_of(read, "key-value heads", heads)
-        head_size = size_of(read, "head size") or width / heads
+        latent_sizes = {key: read[key] for key in SHAPE_KEYS["latent head size"] if key in read}
+        head_size = math.gcd(*latent_sizes.values()) or size_of(read, "head size") or width / heads
         if heads % key_heads or head_size % 1:
             raise PlanningError(f"A width of {width} does not split into {heads} heads that share {key_heads} of keys.")
         by_role = {"key-value heads": Formula.of(key_heads), "heads": Formula.of(heads)}
@@ -121,6 +126,7 @@ class Widths:
         else:
             by_role["width"] = Formula.of(2) * self._dimension("width", width / 2)
         formulas = {key: by_role[ROLES[key]] for key in self._sizes if ROLES[key] in by_role}
+        formulas |= {key: by_role["head size"] * Formula.of(size / head_size) for key, size in latent_sizes.items()}
         for key in SHAPE_KEYS["other width"]:
             if self._sizes.get(key) == width:  # a model adds a projection where they differ
                 formulas[key] = by_role["width"]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paddle_trainer.planning.estimate.config import whole
 from paddle_trainer.planning.estimate.files import ConfigError
 
 # The keys of a whole config that are the tower's business, and so are not the decoder's.
@@ -28,7 +27,10 @@ class _ConfigLevel:
         return default if value is None else value
 
     def size(self, key: str, default: int) -> int:
-        return whole(self.prefix + key, self.get(key, default))
+        value = self.get(key, default)
+        if type(value) is not int or value < 1:
+            raise self.refusal(key, "a whole number of 1 or more")
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)

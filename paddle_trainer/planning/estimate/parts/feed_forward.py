@@ -1,0 +1,110 @@
+"""The decoder's MLPs: dense, or routed and shared experts."""
+
+import math
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from paddle_trainer.compat.simulated_gpu import keeping, swiglu
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.parts.description import DecoderParts, ExpertParts, MlpParts
+from paddle_trainer.planning.estimate.parts.linear import Projection, Split
+
+_MOST_EXPERTS_BUILT = 8
+_LIMIT = 7.0
+
+
+def experts_built(count: int) -> int:
+    """Return how many experts a layer is built with. Each stands for an equal share of all, and takes their tokens.
+
+    They keep as much as all would. Only what an expert holds for a moment is larger.
+    """
+    return max(built for built in range(1, _MOST_EXPERTS_BUILT + 1) if count % built == 0)
+
+
+class Mlp(paddle.nn.Layer):  # type: ignore[misc]
+    """A gated MLP."""
+
+    def __init__(self, job: Job, parts: DecoderParts, mlp: MlpParts, *, is_split: bool = True) -> None:
+        super().__init__()
+        self._mlp = mlp
+        self._fuses_swiglu = parts.code.fuses_swiglu and mlp.activation == "silu"
+        up, down = Split.NOTHING, Split.NOTHING
+        if is_split:
+            up, down = Split.OUTPUTS, Split.INPUTS
+        widths = {"gate_proj w1": mlp.inner_width, "up_proj w3": mlp.inner_width}
+        if parts.code.fuses_gate_and_up:
+            widths = {"up_gate_proj gate_up_proj": 2 * mlp.inner_width}
+        self.projections = paddle.nn.LayerDict()
+        for names, width in widths.items():
+            projection = Projection(job, names, parts.width, width, has_bias=mlp.has_bias, split=up)
+            self.projections[projection.names[0]] = projection
+        self.down = Projection(job, "down_proj w2", mlp.inner_width, parts.width, has_bias=mlp.has_bias, split=down)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down(self._gated([projection(hidden) for projection in self.projections.values()]))
+
+    def _gated(self, projected: list[Tensor]) -> Tensor:
+        if self._fuses_swiglu:
+            return swiglu(*projected)
+        if len(projected) == 1:
+            projected = paddle.chunk(projected[0], 2, axis=-1)
+        gate, up = projected
+        if self._mlp.is_clamped:
+            gate, up = paddle.clip(gate, max=_LIMIT), paddle.clip(up, -_LIMIT, _LIMIT)
+            return (gate * functional.sigmoid(paddle.scale(gate, 2.0))) * (up + 1)
+        return getattr(functional, self._mlp.activation)(gate) * up
+
+
+class Experts(paddle.nn.Layer):  # type: ignore[misc]
+    """A router, the experts that it sends each token to, and those that every token passes."""
+
+    def __init__(self, job: Job, parts: DecoderParts, experts: ExpertParts) -> None:
+        super().__init__()
+        self._parts = experts
+        self._casts_weights = job.is_half and not job.layout.casts_parameters
+        self.router = paddle.nn.Linear(parts.width, experts.count, bias_attr=None if experts.has_router_bias else False)
+        if experts.has_routing_bias:
+            self.routing_bias = self.create_parameter([experts.count], dtype="float32")
+            self.routing_bias.stop_gradient = True
+        built = experts_built(experts.count)
+        self.copies = experts.count // built  # how many experts each one stands for
+        self.experts = paddle.nn.LayerDict()
+        for number in range(built):
+            self.experts[f"expert_{number}"] = Mlp(job, parts, experts.routed, is_split=parts.code.splits_experts)
+        if experts.shared:
+            self.shared = Mlp(job, parts, experts.shared)
+        if experts.has_shared_gate:
+            self.shared_gate = paddle.nn.Linear(parts.width, 1, bias_attr=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tokens = hidden.reshape([-1, hidden.shape[-1]])
+        result = self._routed(tokens)
+        if self._parts.shared:
+            shared = self.shared(tokens)
+            if self._parts.has_shared_gate:
+                shared = shared * functional.sigmoid(self.shared_gate(tokens))
+            result = result + shared
+        return result.reshape(hidden.shape)
+
+    def _routed(self, tokens: Tensor) -> Tensor:
+        shares = functional.softmax(self.router(tokens).astype("float32"))
+        weights, chosen = paddle.topk(shares, self._parts.for_a_token)
+        weights = weights.astype(tokens.dtype).reshape([-1, 1])
+        takers = chosen.numpy().ravel() % len(self.experts)
+        result = paddle.zeros_like(tokens)
+        for number, expert in enumerate(self.experts.values()):
+            (choices,) = (takers == number).nonzero()
+            if len(choices):
+                rows = paddle.to_tensor(choices // self._parts.for_a_token)
+                output = self._run(expert, paddle.gather(tokens, rows))
+                weighted = output * paddle.gather(weights, paddle.to_tensor(choices))
+                result = paddle.index_add(result, rows, 0, weighted.astype(result.dtype))
+        return result
+
+    def _run(self, expert: Mlp, tokens: Tensor) -> Tensor:
+        if self._casts_weights and self.copies > 1:  # autocast keeps a half copy of each expert's weights
+            elements = sum(math.prod(weight.shape) for weight in expert.parameters() if weight.ndim == 2)
+            tokens = keeping(tokens, 2 * elements * (self.copies - 1))
+        return expert(tokens)
