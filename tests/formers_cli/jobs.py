@@ -30,7 +30,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support import stack
+from tests.support import device, stack
 from tests.support.isolation import REPOSITORY, TIMEOUT_SECONDS
 
 needs_formers = pytest.mark.skipif(not stack.FORMERS, reason="needs PaddleFormers")
@@ -216,6 +216,7 @@ def work(folder, *overrides, traced=True, budget=None, command="train"):
 
     os.chdir(folder)
     os.environ.update(LOOPBACK)
+    _write_through_slices()
     if budget:
         os.environ[ledger.MEMORY_BUDGET] = budget
     if traced:
@@ -225,6 +226,29 @@ def work(folder, *overrides, traced=True, budget=None, command="train"):
     sys.argv = [_worker_script(), command, "job.yaml", *overrides]
     runpy.run_path(sys.argv[0], run_name="__main__")
     return log.getvalue()
+
+
+def _write_through_slices():
+    """Checkpoints load, and sharded buffers fill, by `assign` into a slice. The test device's slices are copies."""
+    import paddle
+
+    assign, slice_of = paddle.assign, paddle.slice
+
+    def assign_in_place(source, output=None):
+        if output is None or not isinstance(source, paddle.Tensor):
+            return assign(source, output)
+        output.copy_(source, True)
+        return output
+
+    def view_of(tensor, axes, starts, ends):
+        if list(ends) == tensor.shape and not any(starts):
+            return tensor
+        if tensor.ndim == 1:
+            return tensor._slice(*starts, *ends)
+        return slice_of(tensor, axes, starts, ends)
+
+    if paddle.get_device().startswith(device.NAME):
+        paddle.assign, paddle.slice = assign_in_place, view_of
 
 
 def losses(output, name="loss"):
