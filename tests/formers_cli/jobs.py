@@ -83,6 +83,7 @@ KEYS = {
     "output_dir": "./out",
 }
 LOOPBACK = {"POD_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+_WRITERS_INTO_SLICES = ("paddle.distributed.flex_checkpoint.dcp.", "paddle.distributed.fleet.utils.tensor_fusion")
 _WORDS = ["tensor", "step", "of", "memory", "a", "gradient", "fits", "the", "batch", "peak", "layer", "in"]
 
 
@@ -229,26 +230,27 @@ def work(folder, *overrides, traced=True, budget=None, command="train"):
 
 
 def _write_through_slices():
-    """Checkpoints load, and sharded buffers fill, by `assign` into a slice. The test device's slices are copies."""
+    """Paddle loads checkpoints, and fills sharded buffers, by `assign` into a slice. The test device's are copies."""
     import paddle
 
-    assign, slice_of = paddle.assign, paddle.slice
+    class PaddleWithViews:
+        def __getattr__(self, name):
+            return getattr(paddle, name)
 
-    def assign_in_place(source, output=None):
-        if output is None or not isinstance(source, paddle.Tensor):
-            return assign(source, output)
-        output.copy_(source, True)
-        return output
+        def assign(self, source, output):
+            output.copy_(source, True)
 
-    def view_of(tensor, axes, starts, ends):
-        if list(ends) == tensor.shape and not any(starts):
-            return tensor
-        if tensor.ndim == 1:
-            return tensor._slice(*starts, *ends)
-        return slice_of(tensor, axes, starts, ends)
+        def slice(self, tensor, axes, starts, ends):
+            if list(ends) == tensor.shape and not any(starts):
+                return tensor
+            if tensor.ndim == 1:
+                return tensor._slice(*starts, *ends)
+            return paddle.slice(tensor, axes, starts, ends)
 
     if paddle.get_device().startswith(device.NAME):
-        paddle.assign, paddle.slice = assign_in_place, view_of
+        for name, module in list(sys.modules.items()):
+            if name.startswith(_WRITERS_INTO_SLICES):
+                module.paddle = PaddleWithViews()
 
 
 def losses(output, name="loss"):
