@@ -100,7 +100,7 @@ def test_a_question_that_is_refused(isolated, tmp_path, capsys, config, words, c
         ({"n_embd": 64}, "in more than one way"),
         ({"tie_word_embeddings": "no"}, "must be true or false"),
         ('{"hidden_size": 8, "hidden_size": 16}', "twice"),
-        ('{"model_name_or_path": "Qwen/Qwen2-7B"}', "is no local folder"),
+        ('{"model_name_or_path": "./Qwen/Qwen2-7B"}', "there is no file or folder"),
         ('{"model_name_or_path": ".", "sharding": "stage4"}', "must be one of"),
         ('{"model_name_or_path": ".", "sharding": "stage2 offload"}', "an offloaded optimizer"),
         ('{"model_name_or_path": ".", "sharding": "stage3", "offload_optim": true}', "offload_optim under sharding"),
@@ -115,11 +115,6 @@ def test_a_file_that_cannot_be_used(tmp_path, capsys, content, cause):
         (tmp_path / "config.json").write_text(content)
     assert cli.main(["estimate", str(tmp_path), *SHAPE]) == 2
     assert cause in capsys.readouterr().err
-
-
-def test_a_models_name_is_not_looked_up(isolated, capsys):
-    assert isolated(run, "meta-llama/Llama-2-7b", *SHAPE) == 2
-    assert "No such file or directory" in capsys.readouterr().err
 
 
 # Notepad's choices, with the byte-order mark that it writes, and a name that each can hold.

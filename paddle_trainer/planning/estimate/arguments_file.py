@@ -1,5 +1,6 @@
 """Reads a job from a file of training arguments. It needs no Paddle."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any
 
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
-from paddle_trainer.levers.choice import MOVING
+from paddle_trainer.levers.choice import MOVING, Choice
 from paddle_trainer.planning import unsupported_mode
-from paddle_trainer.planning.estimate.config import whole
+from paddle_trainer.planning.estimate.config import ModelConfig, whole
 from paddle_trainer.planning.estimate.files import ConfigError
-from paddle_trainer.planning.estimate.job import PRECISIONS, STAGES, SWITCHES, forecast_levers
+from paddle_trainer.planning.estimate.hub import find_model
+from paddle_trainer.planning.estimate.job import PRECISIONS, STAGES, SWITCHES, Job, forecast_levers
 
 # A job's fields, by the names that they have among the arguments.
 _COUNTS = {
@@ -54,13 +56,9 @@ def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
     on = {name: value for name, value in values.items() if value not in (None, False, "", -1)}
     layout = Layout.read(on, 1)
     _check_arguments(on, layout)
-    counts = _COUNTS | {lever.setting: lever.setting for lever in forecast_levers()}
-    settings: dict[str, Any] = {setting: whole(name, on[name]) for name, setting in counts.items() if name in on}
+    settings: dict[str, Any] = {setting: whole(name, on[name]) for name, setting in _COUNTS.items() if name in on}
     settings |= {setting: True for name, setting in SWITCHES.items() if name in on}
-    settings |= {name: True for name in MOVING if name in on}
-    forbidden = tuple(lever.setting for lever in LEVERS if values.get(lever.setting) == 0)
-    if forbidden:
-        settings["forbidden"] = forbidden
+    settings |= lever_settings(values)
     if layout.upstream_offload:
         settings["upstream_offload"] = layout.upstream_offload
     if layout.precision != "float32":
@@ -75,7 +73,33 @@ def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
     unmodelled = [name for name in _NOT_MODELLED if on.get(name) is True or on.get(name) not in (None, "adamw", 1)]
     notes = [f'"{name}" is not modelled, and changes nothing here.' for name in unmodelled]
     of_the_model = {name: values[name] for name in _OF_THE_MODEL if name in values}
-    return ArgumentsFile(_local_model(values["model_name_or_path"], file), settings, of_the_model, notes)
+    name = values["model_name_or_path"]
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f'"model_name_or_path" must be a folder or a name on the hub, not {name!r:.40}')
+    return ArgumentsFile(find_model(name, file.parent), settings, of_the_model, notes)
+
+
+def lever_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Read our own levers from a file's arguments."""
+    on = {name: value for name, value in values.items() if value not in (None, False, "", -1)}
+    counts = [lever.setting for lever in forecast_levers()]
+    settings: dict[str, Any] = {name: whole(name, on[name]) for name in counts if name in on}
+    settings |= {name: True for name in MOVING if name in on}
+    forbidden = tuple(lever.setting for lever in LEVERS if values.get(lever.setting) == 0)
+    if forbidden:
+        settings["forbidden"] = forbidden
+    return settings
+
+
+def make_job(config: ModelConfig, settings: Mapping[str, Any]) -> Job:
+    """Make a job from its fields and its levers' settings. It has as few GPUs as its layout takes, unless they say."""
+    fields = dict(settings)
+    stages = fields.get("pipeline_parallel", 1)
+    in_a_stage = fields.get("tensor_parallel", 1) * fields.get("shards", 1)
+    fields.setdefault("accumulation", stages)
+    fields.setdefault("cards", stages * math.lcm(in_a_stage, fields.get("expert_parallel", 1)))
+    choice = Choice(**{lever.setting: fields.pop(lever.setting, None) for lever in LEVERS})
+    return Job(config=config, choice=choice, **fields)
 
 
 def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
@@ -90,12 +114,3 @@ def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
             raise ConfigError(f'"{name}" must be true or false, not {on[name]!r:.40}')
     if on.get("sharding") and not layout.sharding_stage:
         raise ConfigError(f'"sharding" must be one of {", ".join(STAGES)}, not {on["sharding"]!r:.40}')
-
-
-def _local_model(name: object, file: Path) -> Path:
-    """Find the model as a script would, from where it is started. That is often the folder of its arguments."""
-    if isinstance(name, str) and name and name.isprintable():
-        for path in (Path(name).expanduser(), file.parent / name):
-            if path.exists():
-                return path
-    raise ConfigError(f'its "model_name_or_path", {name!r:.200}, is no local folder, and nothing is looked up online')

@@ -1,26 +1,54 @@
 """Opens the files that `estimate` is asked about, as people save them."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import yaml
 
 from paddle_trainer.units import MIB, format_bytes
 
 _LARGEST_FILE = 16 * MIB
 _FILE_NAMES = ("config.json", "model_config.json")
 _QUOTED_BOOLEANS = {"true": True, "false": False}  # to Python, "false" in quotes would be true
+YAML_SUFFIXES = (".yaml", ".yml")
+# What editors, web pages and Chinese keyboards put into a YAML.
+_ODD_SPACE = re.compile(r"[^\S\r\n ]")
+_KEY_AND_ANY_COLON = re.compile(r"^(\w+) *[:\N{FULLWIDTH COLON}]", re.ASCII | re.MULTILINE)
 
 
 class ConfigError(ValueError):
     """The configuration cannot be used. The message names the cause."""
 
 
+class SavedFile(NamedTuple):
+    values: dict[str, Any]
+    is_yaml: bool = False
+    notes: tuple[str, ...] = ()
+
+
 def load(path: Path) -> dict[str, Any]:
-    """Return the JSON object in a file, or in a folder's config."""
+    """Return the settings in a file, or in a folder's config."""
+    return read(path).values
+
+
+def read(path: Path) -> SavedFile:
+    """Read JSON or YAML. Where the file's name does not tell which, its first character does."""
     if path.is_dir():
         candidates = [path / name for name in _FILE_NAMES]
         path = next(filter(Path.exists, candidates), candidates[0])
+    content = _content(path)
+    # A comment in a legacy code page does no harm, and a path in one is not found.
+    text = content.decode(json.detect_encoding(content), "replace")
+    suffix = path.suffix.lower()
+    if suffix in YAML_SUFFIXES or not (suffix == ".json" or text.lstrip().startswith("{")):
+        return _read_yaml(text)
+    return SavedFile(_read_json(content))
+
+
+def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             content = stream.read(_LARGEST_FILE + 1)
@@ -31,6 +59,10 @@ def load(path: Path) -> dict[str, Any]:
         raise ConfigError(message) from None
     if len(content) > _LARGEST_FILE:
         raise ConfigError(f"it is larger than {format_bytes(_LARGEST_FILE)}, so it is no configuration")
+    return content
+
+
+def _read_json(content: bytes) -> dict[str, Any]:
     try:
         values = json.loads(content, object_pairs_hook=_object)
     except ConfigError:
@@ -54,3 +86,37 @@ def _object(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
             raise ConfigError(f"it gives {key!r:.40} twice, as {values[key]!r:.40} and as {value!r:.40}")
         values[key] = value
     return values
+
+
+def _read_yaml(text: str) -> SavedFile:
+    """Read it as the training would. If that fails, a slip of the keyboard may be all that is wrong."""
+    try:
+        return _parse_yaml(text)
+    except ConfigError as error:
+        mended = _parse_yaml(_KEY_AND_ANY_COLON.sub(r"\1: ", _ODD_SPACE.sub(" ", text)))
+        note = f"This is for the file with plain spaces and colons. Mend it before you train: as it stands, {error}."
+        return mended._replace(notes=(note, *mended.notes))
+
+
+def _parse_yaml(text: str) -> SavedFile:
+    try:
+        values = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        is_of_a_key = "simple key" in (error.context or "")  # which is missed only on the next line
+        mark = error.context_mark if is_of_a_key else error.problem_mark
+        raise ConfigError(f"it is not YAML (line {mark.line + 1}: {error.problem})") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"it is not YAML ({str(error).splitlines()[0]})") from None
+    if not isinstance(values, dict):
+        raise ConfigError('it has no lines of the form "key: value"')
+    notes = tuple(_notes_on_repeated_keys(yaml.compose(text, yaml.SafeLoader)))
+    return SavedFile({str(key): value for key, value in values.items()}, is_yaml=True, notes=notes)
+
+
+def _notes_on_repeated_keys(mapping: Any) -> Iterator[str]:
+    lines: dict[str, list[int]] = {}
+    for key, _ in mapping.value:
+        lines.setdefault(key.value, []).append(key.start_mark.line + 1)
+    for name, numbers in lines.items():
+        if len(numbers) > 1 and name != "<<":
+            yield f"{name} is on lines {' and '.join(map(str, numbers))}. The last one counts, as it does in training."

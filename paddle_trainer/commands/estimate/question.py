@@ -1,0 +1,61 @@
+"""Reads the job that `estimate` is asked about, from its flags and its file."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+
+from paddle_trainer.commands import CommandError
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.planning.estimate.arguments_file import make_job, read_arguments
+from paddle_trainer.planning.estimate.config import read_config
+from paddle_trainer.planning.estimate.files import load, read
+from paddle_trainer.planning.estimate.hub import find_model
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.job_file.meaning import JobFile, is_of_the_command
+
+_OF_A_CONFIG = {"architectures", "model_type", "init_class"}
+
+
+def flag_of(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def read_question(options: argparse.Namespace) -> tuple[Job, JobFile | None]:
+    """Return the job and, if it is one for PaddleFormers' command, its file. Flags win over a file."""
+    names = {*(lever.setting for lever in LEVERS), *(field.name for field in dataclasses.fields(Job))} - {"config"}
+    settings = {name: value for name, value in vars(options).items() if name in names and value}
+    path = find_model(options.config)
+    saved = read(path)
+    is_a_config = bool(saved.values.keys() & _OF_A_CONFIG)
+    if not is_a_config and is_of_the_command(saved):
+        file = JobFile.read(saved, path.parent, settings, options.architecture)
+        return file.job, file
+    if not is_a_config and "model_name_or_path" in saved.values:
+        arguments = read_arguments(saved.values, path)
+        settings = arguments.settings | settings
+        config = read_config(load(arguments.model), options.architecture)
+        config = dataclasses.replace(config, values=config.values | arguments.of_the_model).with_notes(*arguments.notes)
+    else:
+        config = read_config(saved.values, options.architecture)
+    for name in ("batch_size", "seq_len"):
+        if name not in settings:
+            raise CommandError(f"{flag_of(name)} is needed")
+    if "lora_targets" in settings and "lora" not in settings:
+        raise CommandError("--lora-targets needs --lora RANK")
+    job = make_job(config, settings)
+    return dataclasses.replace(job, config=config.with_notes(*saved.notes, *_notes_on_idle_flags(options, job))), None
+
+
+def _notes_on_idle_flags(options: argparse.Namespace, job: Job) -> Iterator[str]:
+    if options.amp_level and not job.is_half:
+        yield "--amp-level changes nothing in float32."
+    if options.accumulation and job.pipeline_parallel == 1 and job.sharding != "stage3":
+        yield "--accumulation changes the peak only in a pipeline and under sharding stage3."
+    if (job.choice.micro_batch_size or 0) >= job.batch_size:
+        yield "micro_batch_size changes nothing: it holds the whole batch."
+    if (job.choice.block_chunk_size or 0) >= (job.choice.micro_batch_size or job.batch_size) * job.seq_len:
+        yield "block_chunk_size changes nothing: it holds all the tokens."
+    if job.choice.offload_optimizer_state and job.upstream_offload:
+        yield f"offload_optimizer_state changes nothing beside {job.upstream_offload}."
+    if job.recompute and job.choice.recompute_layers:
+        yield "recompute_layers changes nothing: recompute takes every layer."
