@@ -26,6 +26,13 @@ REPLIES = {
     "down": (503, {}),
 }
 PRINT_CONFIG = "from paddle_trainer.planning.estimate import hub; print(hub.find_model('someone/llama').read_text())"
+# Older releases of the library try a closed port again and again.
+IMPATIENT = """
+from paddle_trainer import cli
+from paddle_trainer.planning.estimate import hub
+hub.PATIENCE_SECONDS = 1
+raise SystemExit(cli.main())
+"""
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -68,8 +75,8 @@ def python(*words):
     )
 
 
-def refusal(name):
-    finished = python("-m", "paddle_trainer", "estimate", name, *SHAPE)
+def refusal(name, command=("-m", "paddle_trainer")):
+    finished = python(*command, "estimate", name, *SHAPE)
     assert (finished.returncode, finished.stdout) == (2, "")
     (line,) = finished.stderr.splitlines()
     return line
@@ -81,7 +88,7 @@ def test_only_the_config_is_fetched_and_then_it_is_there_offline(server):
     server.shutdown()
     server.server_close()
     assert json.loads(python("-c", PRINT_CONFIG).stdout) == SMALL["Llama"]
-    assert "Hugging Face cannot be reached" in refusal("someone/other")
+    assert "Hugging Face cannot be reached" in refusal("someone/other", ("-c", IMPATIENT))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Finds a model's config: on this machine, or else by its name on a hub, from which nothing more is fetched."""
 
 import functools
-import logging
 import os
 import re
 import threading
@@ -52,7 +51,7 @@ def _fetch(name: str, hub: str) -> Path:
         package = _MODULES[hub].partition(".")[0]
         raise ConfigError(f"{not_here} {HUBS[hub]} needs a recent {package}. Install it, or {_BY_HAND}") from None
     if hub == "huggingface":
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it warns of each new try
+        library.logging.set_verbosity_error()  # it warns of each new try
         download = functools.partial(_from_hugging_face, name)
     else:
         download = functools.partial(library.model_file_download, name, _CONFIG)
@@ -69,7 +68,7 @@ def _from_hugging_face(name: str) -> str:
     cached = huggingface_hub.try_to_load_from_cache(name, _CONFIG)
     if isinstance(cached, str):
         return cached
-    # This fails at once and with the cause, where a download would try again and then report an empty cache.
+    # This fails with the cause, where a download would try again and then report an empty cache.
     huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, _CONFIG))
     return str(huggingface_hub.hf_hub_download(name, _CONFIG))
 
