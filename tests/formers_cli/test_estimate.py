@@ -27,7 +27,8 @@ def child_imports():
 def real_defaults():
     classes = stack.upstream("cli.hparams.parser")._TRAIN_ARGS
     fields = [field for arguments in classes for field in dataclasses.fields(arguments)]
-    return {field.name: None if field.default is dataclasses.MISSING else field.default for field in fields}
+    defaults = {field.name: getattr(field.default, "value", field.default) for field in fields}  # One is an enum.
+    return {name: None if default is dataclasses.MISSING else default for name, default in defaults.items()}
 
 
 def test_every_key_of_the_command_is_known_with_its_default(isolated):

@@ -56,7 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora", metavar="RANK", type=_count, help="train LoRA adapters of this rank")
     add("--lora-targets", metavar="NAME,...", type=_names, help="the linear layers to adapt (default: all)")
     add("--quantization", metavar="NAME", help="of the weights that LoRA freezes, such as nf4 or weight_only_int8")
+    add("--double-quantization", action="store_true", help="as weight_double_quant does")
     add("--dpo", action="store_true", help="train on preferences, with a reference model")
+    add("--reference-free", action="store_true", help="DPO with no reference, as in ORPO and SimPO")
     add = parser.add_argument_group("ways to save memory").add_argument
     add("--recompute", action="store_true", help="upstream's gradient checkpointing, of every layer")
     for lever in forecast_levers():
@@ -67,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cards", metavar="N", type=_gpu_count, help="in all (default: as few as the layout takes)")
     add("--sharding", choices=STAGES)
     add("--tensor-parallel", metavar="N", type=_gpu_count)
+    add("--sequence-parallel", action="store_true", help="what it saves is left out, so the peak is an upper bound")
     add("--pipeline-parallel", metavar="N", type=_gpu_count)
     add("--expert-parallel", metavar="N", type=_gpu_count, help="the GPUs that share each layer's experts out")
     add("--accumulation", metavar="N", type=_count, help="batches in a step (default: one for each pipeline stage)")

@@ -65,9 +65,9 @@ def _heading(job: Job, answer: _Answer) -> list[str]:
 
 
 def _other_counts(answer: _Answer) -> Iterator[str]:
-    if answer.get("active_parameters") not in (None, 0, answer["parameters"]):
+    if answer["active_parameters"] != answer["parameters"]:
         yield f"A token uses {answer['active_parameters']:,} of them"
-    beside = {name: answer[key] for key, name in _BESIDE_THE_DECODER.items() if answer.get(key)}
+    beside = {name: answer[key] for key, name in _BESIDE_THE_DECODER.items() if answer[key]}
     if beside:
         counts = " and ".join(f"{count:,} in {name}" for name, count in beside.items())
         yield f"With {counts}, {answer['parameters'] + sum(beside.values()):,} in all"
@@ -93,10 +93,10 @@ def _rows(answer: _Answer) -> list[tuple[str, str, str, str]]:
 def _method(answer: _Answer) -> Iterator[str]:
     measured = answer["measured"]
     if measured:
-        if answer.get("why_by_parts"):
+        if answer["why_by_parts"]:
             yield answer["why_by_parts"]
         models = f"models of {answer['architecture']}"
-        if answer.get("method") == "parts":
+        if answer["method"] == "parts":
             models = f"decoders put together from its parts: {', '.join(answer['parts'])}"
         yield (
             f"Measured on small {models}. They had {' and '.join(map(str, measured['layers']))} layers, and their "
@@ -161,17 +161,17 @@ def _largest_batch(answer: _Answer) -> str:
 
 
 def _verdict_on_a_file(answer: _Answer) -> Iterator[str]:
-    if "changes" not in answer:
-        if answer.get("fits") is False:
-            yield f"It does not fit in {format_bytes(answer['budget_bytes'])}."
-        else:
-            yield from _verdict(answer)
+    if answer.get("fits", True):
+        yield from _verdict(answer)
         return
     verdict = "It does not fit" if answer["fits"] is False else "It may or may not fit"
     verdict += f" in {format_bytes(answer['budget_bytes'])}"
-    changes = answer["changes"]
+    if answer["missing"]:
+        yield f"{verdict}."
+        return
+    changes = answer["fit"]
     if changes is None:
-        yield f"{verdict}, and no change that was tried makes it. Lower max_seq_len, or use more GPUs (--cards)."
+        yield f"{verdict}, and no change that was tried makes it. Ask about more GPUs with --cards."
         return
     needed = format_bytes(changes["peak_bytes"] + changes["margin_bytes"])
     if changes["offloaded"]:
@@ -181,16 +181,16 @@ def _verdict_on_a_file(answer: _Answer) -> Iterator[str]:
 
 def _changed_lines(answer: _Answer) -> list[str]:
     """They are not indented, so that they can be pasted."""
-    if not answer.get("changes"):
+    if not answer.get("fit"):
         return []
-    return as_lines(answer["changes"]["lines"])
+    return as_lines(answer["fit"]["arguments"])
 
 
 def _on_changes(answer: _Answer) -> Iterator[str]:
-    changes = answer.get("changes")
+    changes = answer.get("fit")
     if not changes:
         return
     if changes["changes_the_result"]:
-        yield f"The model that you get changes with {' and '.join(changes['changes_the_result'])}."
+        yield f"These change what you train, and not only its memory: {', '.join(changes['changes_the_result'])}."
     if changes["needs_paddle_trainer_run"]:
         yield "Some of these keys are paddle_trainer's, so start it with: paddle-trainer run paddleformers-cli train"

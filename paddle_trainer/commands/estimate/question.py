@@ -14,6 +14,7 @@ from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.job_file.meaning import JobFile, is_of_the_command
 
 _OF_A_CONFIG = {"architectures", "model_type", "init_class"}
+_NEEDS = {"lora_targets": "lora", "double_quantization": "quantization", "reference_free": "dpo"}
 
 
 def flag_of(setting: str) -> str:
@@ -29,6 +30,7 @@ def read_question(options: argparse.Namespace) -> tuple[Job, JobFile | None]:
     is_a_config = bool(saved.values.keys() & _OF_A_CONFIG)
     if not is_a_config and is_of_the_command(saved):
         file = JobFile.read(saved, path.parent, settings, options.architecture)
+        _check_flags(options, file.job)
         return file.job, file
     if not is_a_config and "model_name_or_path" in saved.values:
         arguments = read_arguments(saved.values, path)
@@ -40,10 +42,17 @@ def read_question(options: argparse.Namespace) -> tuple[Job, JobFile | None]:
     for name in ("batch_size", "seq_len"):
         if name not in settings:
             raise CommandError(f"{flag_of(name)} is needed")
-    if "lora_targets" in settings and "lora" not in settings:
-        raise CommandError("--lora-targets needs --lora RANK")
     job = make_job(config, settings)
+    if job.expert_ranks > 1 and job.sharding_degree > 1 and not job.sharding:  # upstream takes no other
+        job = dataclasses.replace(job, sharding="stage1")
+    _check_flags(options, job)
     return dataclasses.replace(job, config=config.with_notes(*saved.notes, *_notes_on_idle_flags(options, job))), None
+
+
+def _check_flags(options: argparse.Namespace, job: Job) -> None:
+    for flag, needed in _NEEDS.items():
+        if getattr(options, flag) and not getattr(job, needed):
+            raise CommandError(f"{flag_of(flag)} needs {flag_of(needed)}")
 
 
 def _notes_on_idle_flags(options: argparse.Namespace, job: Job) -> Iterator[str]:
@@ -57,5 +66,7 @@ def _notes_on_idle_flags(options: argparse.Namespace, job: Job) -> Iterator[str]
         yield "block_chunk_size changes nothing: it holds all the tokens."
     if job.choice.offload_optimizer_state and job.upstream_offload:
         yield f"offload_optimizer_state changes nothing beside {job.upstream_offload}."
+    if job.expert_parallel > 1 and not job.experts:
+        yield "Expert parallel changes nothing: the model has no experts."
     if job.recompute and job.choice.recompute_layers:
         yield "recompute_layers changes nothing: recompute takes every layer."

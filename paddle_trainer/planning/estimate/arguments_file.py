@@ -27,7 +27,11 @@ _COUNTS = {
     "pipeline_model_parallel_size": "pipeline_parallel",
     "sharding_parallel_degree": "shards",
     "sharding_parallel_size": "shards",
+    "expert_parallel_degree": "expert_parallel",
+    "expert_model_parallel_size": "expert_parallel",
+    "weight_blocksize": "quantization_block",
 }
+_SWITCHES = SWITCHES | {"sequence_parallel": "sequence_parallel", "weight_double_quant": "double_quantization"}
 _DEFAULT_LORA_RANK = 8
 # Upstream's scripts copy these to the model's config.
 _OF_THE_MODEL = (
@@ -35,11 +39,12 @@ _OF_THE_MODEL = (
     *("fuse_attention_qkv", "fuse_attention_ffn", "recompute_granularity", "hidden_dropout_prob"),
     "attention_probs_dropout_prob",
 )
-_NOT_FORECAST = ("weight_quantize_algo", "prefix_tuning", "vera", "lokr", "reft", "sequence_parallel")
+_NOT_FORECAST = ("prefix_tuning", "vera", "lokr", "reft")
 _NOT_MODELLED = (
     *("sharding_parallel_config", "pipeline_parallel_config", "tensor_parallel_config", "virtual_pp_degree"),
     *("release_grads", "refined_recompute", "zero_padding", "optim", "memory_budget", "auto_micro_batch"),
 )
+_MODELLED_VALUES = (None, 1, "adamw", "split_param")
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,12 @@ class ArgumentsFile:
 
 def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
     on = {name: value for name, value in values.items() if value not in (None, False, "", -1)}
-    layout = Layout.read(on, 1)
+    # With its degree, expert parallel is forecast.
+    has_degree = any(_COUNTS.get(name) == "expert_parallel" for name in on)
+    layout = Layout.read(on | {"use_expert_parallel": False} if has_degree else on, 1)
     _check_arguments(on, layout)
     settings: dict[str, Any] = {setting: whole(name, on[name]) for name, setting in _COUNTS.items() if name in on}
-    settings |= {setting: True for name, setting in SWITCHES.items() if name in on}
+    settings |= {setting: True for name, setting in _SWITCHES.items() if name in on}
     settings |= lever_settings(values)
     if layout.upstream_offload:
         settings["upstream_offload"] = layout.upstream_offload
@@ -68,9 +75,13 @@ def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
         settings["sharding"] = STAGES[layout.sharding_stage - 1]
     else:
         settings.pop("shards", None)
+    if "split_param" in str(on.get("sharding_parallel_config")):
+        settings["split_param"] = True
+    if "weight_quantize_algo" in on:
+        settings["quantization"] = str(on["weight_quantize_algo"])
     if "lora" in on:
         settings["lora"] = whole("lora_rank", on.get("lora_rank", _DEFAULT_LORA_RANK))
-    unmodelled = [name for name in _NOT_MODELLED if on.get(name) is True or on.get(name) not in (None, "adamw", 1)]
+    unmodelled = [name for name in _NOT_MODELLED if on.get(name) is True or on.get(name) not in _MODELLED_VALUES]
     notes = [f'"{name}" is not modelled, and changes nothing here.' for name in unmodelled]
     of_the_model = {name: values[name] for name in _OF_THE_MODEL if name in values}
     name = values["model_name_or_path"]
@@ -109,7 +120,7 @@ def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
     for name in _NOT_FORECAST:
         if name in on:
             raise ConfigError(f'memory cannot be forecast with "{name}"')
-    for name in (*SWITCHES, *PRECISIONS.values(), *MOVING, "lora"):
+    for name in (*_SWITCHES, *PRECISIONS.values(), *MOVING, "lora"):
         if on.get(name, True) not in (True, 1):
             raise ConfigError(f'"{name}" must be true or false, not {on[name]!r:.40}')
     if on.get("sharding") and not layout.sharding_stage:

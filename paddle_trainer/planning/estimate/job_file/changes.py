@@ -7,6 +7,8 @@ from paddle_trainer.levers import LEVERS
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.answer import Answer, estimate
 from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.parts.families import FAMILIES
 from paddle_trainer.planning.estimate.job_file import keys
 from paddle_trainer.planning.estimate.job_file.meaning import JobFile
 from paddle_trainer.planning.estimate.job_file.written import Values, as_lines
@@ -14,13 +16,17 @@ from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.units import GIB, parse_budget
 
 _LEVERS = [lever.setting for lever in LEVERS]
-_CHANGING_THE_RESULT = ("compute_type", "fp16_opt_level", "fine_tuning")
+_CHANGING_THE_RESULT = ("compute_type", "fp16_opt_level", "fine_tuning", "max_seq_len")
+_HALVINGS = 3  # of the length
 
 
 def estimate_file(file: JobFile, given_budget: str | None, progress: Callable[[str], object]) -> Answer:
-    """Answer as `estimate` does. If the job may not fit, `changes` has the lines that make it, or is None."""
+    """Answer as `estimate` does. If the job may not fit, the `arguments` of its `fit` are the lines to change."""
     budget, picks_levers = _budget(file, given_budget)
-    answer = estimate(file.job, budget, progress)
+    job = file.job
+    if not (picks_levers or job.recompute):  # the search for levers is slow, and recompute comes before them
+        job = replace(job, forbidden=tuple(_LEVERS))
+    answer = estimate(job, budget, progress)
     if picks_levers and answer.get("fit"):
         levers = _levers_of(answer, file)
         answer = estimate(file.with_lines(levers).job, budget, progress)
@@ -34,7 +40,7 @@ def estimate_file(file: JobFile, given_budget: str | None, progress: Callable[[s
         )
     if not answer["fits"] and not answer["missing"]:
         progress("Looking for lines to change")
-        answer["changes"] = _find_changes(_Draft(file, {}, answer, lambda job: estimate(job, budget, progress)))
+        answer["fit"] = _find_changes(_Draft(file, {}, answer, lambda job: estimate(job, budget, progress)))
     return answer
 
 
@@ -72,7 +78,7 @@ class _Draft:
     file: JobFile
     lines: Values
     answer: Answer
-    ask: Callable[..., Answer]
+    ask: Callable[[Job], Answer]
 
     def with_lines(self, lines: Values) -> "_Draft":
         """Try them. Lines that change nothing, or that this job cannot take, leave the draft as it is."""
@@ -94,8 +100,8 @@ def _find_changes(draft: _Draft) -> Answer | None:
     smaller = _with_a_smaller_batch(draft)
     if smaller.answer["fits"]:
         return _offer(smaller.lines, smaller.answer)
-    for step in (_recompute, _half_precision, _lora, _quantization):
-        changed = draft.with_lines(step(draft.file))
+    for step in (_recompute, _half_precision, _lora, _quantization, *[_half_the_length] * _HALVINGS):
+        changed = draft.with_lines(step(draft))
         if changed is not draft:
             draft, smaller = changed, _with_a_smaller_batch(changed)
         if smaller.answer["fits"]:
@@ -112,31 +118,45 @@ def _with_a_smaller_batch(draft: _Draft) -> _Draft:
         return draft
     batch = file.job.batch_size
     size = max(size for size in range(1, min(largest, batch) + 1) if batch % size == 0)
-    lines = {"per_device_train_batch_size": size, "gradient_accumulation_steps": file.job.accumulation * batch // size}
+    lines = {"per_device_train_batch_size": size}
+    if _can_accumulate(file.job):
+        lines["gradient_accumulation_steps"] = file.job.accumulation * batch // size
     if file.evaluates and file["per_device_eval_batch_size"] > size:
         lines["per_device_eval_batch_size"] = size
     return draft.with_lines(lines)
 
 
-def _recompute(file: JobFile) -> Values:
+def _can_accumulate(job: Job) -> bool:
+    family = FAMILIES.get(job.config.family or "")
+    is_fleets = family is not None and family.code_in(job.library).library == "paddlefleet"
+    return replace(job.layout, fleet_model=is_fleets).can_accumulate
+
+
+def _recompute(draft: _Draft) -> Values:
     return dict(keys.FULL_RECOMPUTE)
 
 
-def _half_precision(file: JobFile) -> Values:
-    if file.job.device == "cpu":
+def _half_precision(draft: _Draft) -> Values:
+    if draft.file.job.device == "cpu":
         return {}
     lines = {"fp16_opt_level": "O2", "_attn_implementation": "flashmask", "use_attn_mask_startend_row_indices": True}
-    if not file.job.is_half:
+    if not draft.file.job.is_half:
         lines["compute_type"] = "bf16"
     return lines
 
 
-def _lora(file: JobFile) -> Values:
+def _lora(draft: _Draft) -> Values:
     return {"fine_tuning": "lora"}
 
 
-def _quantization(file: JobFile) -> Values:
+def _quantization(draft: _Draft) -> Values:
     return {"compute_type": "nf4"}
+
+
+def _half_the_length(draft: _Draft) -> Values:
+    if draft.answer["breakdown"]["parameters"] > draft.answer["budget_bytes"]:
+        return {}
+    return {"max_seq_len": (draft.file["max_seq_len"] + 1) // 2}
 
 
 def _levers_of(answer: Answer, file: JobFile) -> Values:
@@ -145,9 +165,12 @@ def _levers_of(answer: Answer, file: JobFile) -> Values:
 
 
 def _offer(lines: Values, figures: Answer) -> Answer:
+    changing = [key for key in _CHANGING_THE_RESULT if key in lines]
+    if "per_device_train_batch_size" in lines and "gradient_accumulation_steps" not in lines:
+        changing.append("per_device_train_batch_size")
     return {
-        "lines": lines,
+        "arguments": lines,
         **{key: figures[key] for key in ("peak_bytes", "margin_bytes", "offloaded")},
         "needs_paddle_trainer_run": any(key in lines for key in _LEVERS),
-        "changes_the_result": [key for key in _CHANGING_THE_RESULT if key in lines],
+        "changes_the_result": changing,
     }

@@ -6,6 +6,7 @@ from typing import Any
 MODELLED: dict[str, Any] = {
     "model_name_or_path": None,
     "download_hub": None,
+    "continue_training": True,
     "device": "gpu",
     "stage": "SFT",
     "per_device_train_batch_size": 8,
@@ -143,7 +144,7 @@ _IDLE = """
 adam_beta1 adam_beta2 adam_epsilon adaptive_max_imgtoken_option adaptive_max_imgtoken_rate aoa_config
 auto_parallel_resume_form_hybrid_parallel auto_parallel_sync_shared_params autotuner_benchmark balanced_image_preprocess
 batch_p2p_comm best_unbalanced_scheduler beta bf16_full_eval binpacking bos_token_id buffer_size chat_template
-ckpt_quant_stage clear_every_step_cache continue_training convert_from_hf copy_custom_file_list corpus_name
+ckpt_quant_stage clear_every_step_cache convert_from_hf copy_custom_file_list corpus_name
 count_trained_tokens cp_balance_mode cp_comm_type custom_register_path data_cache data_impl data_parallel_config
 dataloader_drop_last dataloader_num_workers dataloader_shuffle dataset_batch_size dataset_kwargs dataset_num_proc
 dataset_output_dir dataset_text_field dataset_type ddp_find_unused_parameters decay_function decay_steps

@@ -69,6 +69,10 @@ class JobFile:
     def evaluates(self) -> bool:
         return bool(self["do_eval"]) or self["evaluation_strategy"] not in ("no", False)
 
+    @property
+    def _may_quantize(self) -> bool:
+        return self["continue_training"] and "DPO" not in self["stage"]
+
     @cached_property
     def job(self) -> Job:
         settings = self._training() | self._layout() | lever_settings(self.values)
@@ -100,7 +104,7 @@ class JobFile:
             "recompute": all(self[key] == value for key, value in keys.FULL_RECOMPUTE.items()),
             "upstream_offload": "tensorwise_offload_optimizer" if self["tensorwise_offload_optimizer"] else None,
             "lora": self["lora_rank"] if has_lora else None,
-            "quantization": None if is_dpo else _QUANTIZATIONS.get(self["compute_type"]),
+            "quantization": _QUANTIZATIONS.get(self["compute_type"]) if self._may_quantize else None,
             "dpo": is_dpo,
             "reference_free": is_dpo and (self["reference_free"] or self["loss_type"] in _LOSSES_WITH_NO_REFERENCE),
             "trains_vision": sees_images and not has_lora and "freeze_vision" not in self["freeze_config"],
@@ -187,8 +191,8 @@ class JobFile:
         for key, precision in (("bf16", "bfloat16"), ("fp16", "float16")):
             if self.values.get(key, job.precision == precision) != (job.precision == precision):
                 yield f"The command ignores {key}. compute_type decides."
-        if job.dpo and (self["weight_quantize_algo"] or self["compute_type"] in _QUANTIZATIONS):
-            yield "The command does not quantize weights for DPO."
+        if not self._may_quantize and (self["weight_quantize_algo"] or self["compute_type"] in _QUANTIZATIONS):
+            yield "The command does not quantize weights for DPO, or with continue_training: false."
         elif self["weight_quantize_algo"]:
             yield "The command ignores weight_quantize_algo. compute_type decides, as in compute_type: nf4."
 

@@ -75,9 +75,9 @@ def clean(written: Mapping[str, Any]) -> tuple[Values, list[str]]:
 def _notes_on_mending(written: Mapping[str, Any], to_mend: Values) -> Iterator[str]:
     strangers = [name for name in written if name not in _KNOWN]
     if strangers:
-        yield f"PaddleFormers 1.2 no longer takes, or never took: {', '.join(strangers)}."
+        yield f"PaddleFormers 1.2 does not take these keys: {', '.join(strangers)}."
     if to_mend:
-        yield f"The command wants these lines written so, and this is for them: {', '.join(as_lines(to_mend))}."
+        yield f"This is for these lines, as the command wants them written: {', '.join(as_lines(to_mend))}."
 
 
 def _refuse_unknown(key: str, value: object, written: Mapping[str, Any]) -> None:
