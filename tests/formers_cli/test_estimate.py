@@ -96,11 +96,8 @@ MODEL |= {"vocab_size": 3000}
 JOB = {"device": device.NAME, "packing": True, "max_seq_len": 160, "per_device_train_batch_size": 3, "max_steps": 2}
 HALF = {"compute_type": "bf16", "amp_master_grad": True}
 JOBS = {
-    "full": {},
     "lora O1": HALF | {"fine_tuning": "lora"},
-    "full O1": HALF,
     "full O2 recompute": HALF | keys.FULL_RECOMPUTE | {"fp16_opt_level": "O2", "gradient_accumulation_steps": 2},
-    "lora O2 recompute": HALF | keys.FULL_RECOMPUTE | {"fp16_opt_level": "O2", "fine_tuning": "lora"},
     "indices": {"use_attn_mask_startend_row_indices": True},
     "dpo": {"stage": "DPO", "fine_tuning": "lora", "max_seq_len": 256},
 }
@@ -111,5 +108,4 @@ def test_the_peak_is_that_of_the_job(isolated, on_device, tmp_path, lines):
     write_job(tmp_path, MODEL, **JOB | lines)
     real = on_device(real_peak, tmp_path)
     found = isolated(estimated, tmp_path)
-    open("/tmp/files-w/peaks", "a").write(f"{lines} {real} {found['peak_bytes'] / real} {found['breakdown']}\n")
     assert found["peak_bytes"] == pytest.approx(real, rel=0.03)

@@ -23,7 +23,7 @@ REPLIES = {
     "gated": (401, {"X-Error-Code": "GatedRepo"}),
     "unknown": (404, {"X-Error-Code": "RepoNotFound"}),
     "only-weights": (404, {"X-Error-Code": "EntryNotFound"}),
-    "down": (503, {}),
+    "behind-a-proxy": (407, {}),
 }
 PRINT_CONFIG = "from paddle_trainer.planning.estimate import hub; print(hub.find_model('someone/llama').read_text())"
 # Older releases of the library try a closed port again and again.
@@ -97,7 +97,7 @@ def test_only_the_config_is_fetched_and_then_it_is_there_offline(server):
         ("gated", "it is gated"),
         ("unknown", "has no such model"),
         ("only-weights", "does not give a config.json"),
-        ("down", "cannot be reached (HTTP 503)"),
+        ("behind-a-proxy", "cannot be reached (HTTP 407)"),
     ],
 )
 def test_a_config_that_the_hub_does_not_give(server, model, cause):

@@ -13,7 +13,6 @@ from paddle_trainer import cli
 from paddle_trainer.commands import estimate
 from paddle_trainer.commands.estimate.question import read_question
 from tests.planning.estimates import SMALL, run
-from tests.support import stack
 
 LLAMA = SMALL["Llama"] | {"model_type": "llama", "max_position_embeddings": 4096}
 CLEAN = """\
@@ -223,7 +222,6 @@ WIDE |= {"num_hidden_layers": 32, "vocab_size": 128256}
 UNTUNED = "model_name_or_path: model\nfine_tuning: full\nper_device_train_batch_size: 4\nmax_seq_len: 2048\n"
 
 
-@stack.needs_paddlenlp_3
 @pytest.mark.parametrize(
     ("budget", "keys"),
     [
@@ -240,7 +238,6 @@ def test_the_lines_to_change_make_it_fit(isolated, save, budget, keys):
     assert "--" not in text.replace("--cards", "")
 
 
-@stack.needs_paddlenlp_3
 def test_the_files_own_budget_picks_levers(isolated, save):
     file = save(UNTUNED + "fp16_opt_level: O2\nmemory_budget: 50%", config=WIDE)
     status, text = isolated(printed, file, "--budget", "160GiB", "--json")

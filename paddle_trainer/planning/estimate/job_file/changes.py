@@ -8,10 +8,10 @@ from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.answer import Answer, estimate
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.planning.estimate.parts.families import FAMILIES
 from paddle_trainer.planning.estimate.job_file import keys
 from paddle_trainer.planning.estimate.job_file.meaning import JobFile
 from paddle_trainer.planning.estimate.job_file.written import Values, as_lines
+from paddle_trainer.planning.estimate.parts.families import FAMILIES
 from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.units import GIB, parse_budget
 
@@ -127,9 +127,10 @@ def _with_a_smaller_batch(draft: _Draft) -> _Draft:
 
 
 def _can_accumulate(job: Job) -> bool:
+    """PaddleFormers 1.2 tells a PaddleFleet model of accumulation only if ranks share the model out."""
     family = FAMILIES.get(job.config.family or "")
     is_fleets = family is not None and family.code_in(job.library).library == "paddlefleet"
-    return replace(job.layout, fleet_model=is_fleets).can_accumulate
+    return not is_fleets or bool(job.sharding or job.layout.split_model_modes)
 
 
 def _recompute(draft: _Draft) -> Values:
