@@ -9,6 +9,7 @@ from paddle_trainer import ledger
 from paddle_trainer.arguments import outer_settings, tracing_options
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.entry_points import BACKWARD
+from paddle_trainer.compat.flex_checkpoints import FlexResume
 from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_in_stages
 from paddle_trainer.compat.trainers import around_callback_events, batches_set_aside
 from paddle_trainer.fitting.fitter import Fitter
@@ -42,6 +43,7 @@ HOOKS = {
     "preprocess_logits_for_metrics": ("predictions",),
     "_maybe_log_save_evaluate": ("state_offload", "loop"),
     "_load_optimizer_and_scheduler": ("state_offload",),
+    "_load_flex_checkpoint": ("flex_resume",),
     "_save_checkpoint": ("loop", "state_offload"),
     "log": ("predictions", "loop"),
 }
@@ -63,6 +65,7 @@ class TrainerAdapter:
         self.open_budget = _OpenBudget()
         self.takeover = _Takeover(trainer)
         self.announcement = _Announcement(trainer)
+        self.flex_resume = FlexResume(trainer)
         self.loop = _TrainerLoop(self)
         self.passes = _TrainerPasses(self.loop, trainer, self.session)
         self.predictions = PredictionWatch(trainer, self.session, self._tracker)
