@@ -143,7 +143,7 @@ def _answer(job: Job, budget: str | None, progress: Callable[[str], object]) -> 
     if room.device == "cpu":
         job = replace(job, device="cpu")
     limit = room.resolve(budget) if budget else None
-    is_upper_bound = any(map(job.config.values.get, _MORE_UNFUSED))
+    is_upper_bound = job.is_upper_bound or any(map(job.config.values.get, _MORE_UNFUSED))
     job = _without_unsimulated_kernels(job)
     refusal = job.refusal()
     if refusal:
@@ -154,7 +154,8 @@ def _answer(job: Job, budget: str | None, progress: Callable[[str], object]) -> 
         whole_model = estimator.whole_model(job)
         _check_length(job, whole_model.sizes)
         layouts = {}
-        if limit is not None and job.cards > 1 and not (job.sharding or job.layout.split_model_modes):
+        is_laid_out = job.is_laid_out or job.sharding or job.layout.split_model_modes
+        if limit is not None and job.cards > 1 and not is_laid_out:
             possible = list(filter(estimator.can_be_split, job.layouts()))
             fitting = estimator.first_that_fit(possible, limit)
             job = fitting[0] if fitting else min(possible, key=estimator.least)

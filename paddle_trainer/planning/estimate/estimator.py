@@ -31,6 +31,7 @@ from paddle_trainer.planning.forecast import Forecast, PassForecast, Shape
 from paddle_trainer.planning.margin import Room
 from paddle_trainer.planning.probes import probe_kind
 from paddle_trainer.planning.steady import BATCHES_HELD, Steady
+from paddle_trainer.units import FLOAT32_BYTES
 
 _LAYOUTS_LISTED = 3
 _BYTES_OF_A_TOKEN = 16  # its id and its label
@@ -232,7 +233,7 @@ class Estimator:
             is_cached=not job.choice.offload_activations,  # the cap does without it where it must
             room=self.room,
             passes=lambda choice: pass_of_kind(probe_kind(choice)).under(choice),
-            input_bytes=lambda shape: batches * _BYTES_OF_A_TOKEN * shape.rows * shape.length,
+            input_bytes=lambda shape: batches * shape.rows * _bytes_of_a_sample(job, shape.length),
         )
 
     def _probed(self, job: Job, routes_evenly: bool) -> ModelFormulas:
@@ -254,3 +255,8 @@ class Estimator:
             if len(plain.segments[-1].backward) == len(formulas.segments[-1].backward):
                 raise ConfigError(f"recompute changes nothing in {job.config.architecture} as it is configured")
         return formulas
+
+
+def _bytes_of_a_sample(job: Job, length: int) -> int:
+    mask = FLOAT32_BYTES * length**2 if job.has_dense_mask else 0
+    return _BYTES_OF_A_TOKEN * length + mask

@@ -50,6 +50,7 @@ class Job:
     amp_level: str = "O2"
     master_grad: bool = False
     flash_attention: bool = False
+    has_dense_mask: bool = False  # a sample brings a float32 for each pair of its tokens
     optimizer: str = "adamw"
     lora: int | None = None  # the rank
     lora_targets: tuple[str, ...] = ()
