@@ -8,6 +8,7 @@ import ctypes
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -96,6 +97,42 @@ class _Packed:
             raise
 
 
+def _goes_to_hooks(saved: object) -> bool:
+    return saved is None or isinstance(saved, paddle.Tensor)
+
+
+def _flatten_for_hooks(context: Any, saved: tuple[object, ...]) -> tuple[object, ...]:
+    """Return the tensors among what a PyLayer saves, and have its `saved_tensor` put them back in their places.
+
+    Without hooks, Paddle keeps whatever it is given. With hooks it refuses a number, and a list crashes the process.
+    PaddleFleet's experts save one list of tensors, numbers and Nones.
+    """
+    tensors: list[object] = []
+    outline = _outline(saved, tensors)
+    weak_context = weakref.ref(context)  # a cycle would keep the tensors until the next collection
+    saved_tensor = type(context).saved_tensor
+    context.saved_tensor = lambda: _filled(outline, iter(saved_tensor(weak_context())))
+    return tuple(tensors)
+
+
+def _outline(saved: Any, tensors: list[object]) -> object:
+    """Move the tensors to a list, and return the rest with a None in the place of each."""
+    if type(saved) in (list, tuple):
+        return type(saved)(_outline(item, tensors) for item in saved)
+    if _goes_to_hooks(saved):
+        tensors.append(saved)
+        return None
+    return saved
+
+
+def _filled(outline: Any, tensors: Iterator[object]) -> object:
+    if type(outline) in (list, tuple):
+        return type(outline)(_filled(item, tensors) for item in outline)
+    if outline is None:
+        return next(tensors)
+    return outline
+
+
 class _HookStack:
     """Pairs of hooks, nested. It is registered with Paddle for as long as it is not empty."""
 
@@ -134,15 +171,18 @@ class _HookStack:
         else:
             _PADDLES_RESET()
 
-    def save_for_pylayer(self, save: Call, *args: object) -> None:
+    def save_for_pylayer(self, save: Call, context: Any, *saved: object) -> None:
+        vars(context).pop("saved_tensor", None)  # in case it has saved before
+        if self.hooks and not all(map(_goes_to_hooks, saved)):
+            saved = _flatten_for_hooks(context, saved)
         try:
-            save(*args)
+            save(context, *saved)
         except ValueError:  # Paddle 2 takes a None only while no hooks are set
             if not self.hooks:
                 raise
             _PADDLES_RESET()
             try:
-                save(*args)
+                save(context, *saved)
             finally:
                 self._register()
         if self._failure:

@@ -93,6 +93,21 @@ class SavesAView(PyLayer):
         return gradient * (1 + (view * paddle.linspace(-1, 1, len(view))).sum())
 
 
+class SavesLists(PyLayer):
+    """Paddle keeps whatever it is given, but not under hooks. There a number is an error, and a list a crash."""
+
+    @staticmethod
+    def forward(ctx, values):
+        ctx.save_for_backward([values * 2, values.sin()], [None, 3, (values.cos(), [])], {"power": 2})
+        return values * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        [twice, sine], [nothing, factor, (cosine, empty)], options = ctx.saved_tensor()
+        assert nothing is None and empty == [] and isinstance(ctx.saved_tensor()[0], list)
+        return gradient * (twice + factor * sine - cosine ** options["power"])
+
+
 def filled_later(model, hidden):
     buffer = paddle.zeros(hidden.shape)
     result = FilledLater.apply(hidden, buffer).tanh().sin()
@@ -131,6 +146,7 @@ MIDDLES = {
         hidden, lambda each: each.unfold(1, 3, 2)
     ),
     "pylayer with a graph": lambda model, hidden: InnerGraph.apply(hidden),
+    "pylayer with lists": lambda model, hidden: SavesLists.apply(hidden),
     "pylayer with a buffer": filled_later,
     "hooks of its own": own_hooks,
     "a buffer that changes": changed_buffer,
