@@ -13,6 +13,7 @@ from paddle_trainer.protocols import Call, PaddleLayer, Tensor, UpstreamTrainer
 _FEATURE = "following a pipeline"
 _PIPELINE_LAYER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineLayer", _FEATURE)
 _PIPELINE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineParallel", _FEATURE)
+_ONE_STAGE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:NoPipelineParallel", _FEATURE)
 _MESSENGER = PrivateAttribute("_p2p_helper", "planning for a pipeline")
 _STAGE = PrivateAttribute("_stage_id", _FEATURE)
 _STAGE_COUNT = PrivateAttribute("_num_stages", _FEATURE)
@@ -41,6 +42,11 @@ def runs_in_stages(wrapper: PaddleLayer) -> bool:
     if not _is_pipeline_wrapper(wrapper):
         return False
     return not (getattr(wrapper, "overlap_schedule_mode", False) or hasattr(wrapper, "overlapped_forward_backward"))
+
+
+def runs_as_one_stage(wrapper: PaddleLayer) -> bool:
+    """Tell whether it is the schedule of PaddleFleet's models: forward and then backward, for each batch of a step."""
+    return _ONE_STAGE_WRAPPER.exists and isinstance(wrapper, _ONE_STAGE_WRAPPER.value)
 
 
 def shared_with_earlier_stages(pipeline: Any) -> Iterator[Tensor]:

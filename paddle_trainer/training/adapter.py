@@ -10,7 +10,7 @@ from paddle_trainer.arguments import outer_settings, tracing_options
 from paddle_trainer.capture.parameters import get_num_params, model_name, parameter_bytes
 from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.flex_checkpoints import FlexResume
-from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_in_stages
+from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_as_one_stage, runs_in_stages
 from paddle_trainer.compat.trainers import around_callback_events, batches_set_aside
 from paddle_trainer.fitting.fitter import Fitter
 from paddle_trainer.fitting.state_offload import StateOffload
@@ -291,13 +291,17 @@ class _TrainerPasses:
         if not self._loop.is_training:
             return call(model, inputs, *args, **kwargs)
         session = self._session
-        in_stages = self._is_split = runs_in_stages(model)
+        in_stages = runs_in_stages(model)
+        self._is_split = in_stages or runs_as_one_stage(model)
         phase = "forward"
         if in_stages:
             phase = "other"  # between its forward and backward steps, a pipeline waits for other stages
         elif self._ever_merged:
             phase = "forward_backward"
-        session.begin_pass(phase, inputs, set_aside=batches_set_aside(self._trainer), in_stages=in_stages)
+        set_aside = batches_set_aside(self._trainer)
+        if self._is_split:  # these schedules empty a batch's dict, even if they have set none aside
+            set_aside = set_aside or []
+        session.begin_pass(phase, inputs, set_aside=set_aside, in_stages=in_stages)
         try:
             if self._uses_compute_loss and not in_stages:
                 loss = call(model, inputs, *args, **kwargs)
@@ -353,6 +357,8 @@ class _TrainerPasses:
         if runs_in_stages(model):
             steps = around_pipeline_steps(model, forward=self._stage_forward, backward=self._stage_backward)
             subscriptions.enter_context(steps)
+        elif runs_as_one_stage(model):
+            subscriptions.enter_context(BACKWARD.subscribed(self._backward_between_forwards, outermost=True))
         elif self._session.run:
             subscriptions.enter_context(BACKWARD.subscribed(self._own_backward, outermost=True))
 
@@ -364,6 +370,12 @@ class _TrainerPasses:
     def _stage_backward(self, call: Call, *args: object, **kwargs: object) -> object:
         with self._session.stage_of_pipeline("backward"):
             return call(*args, **kwargs)
+
+    def _backward_between_forwards(self, call: Call, *args: object, **kwargs: object) -> object:
+        self._session.enter("backward")
+        result = self._own_backward(call, *args, **kwargs)
+        self._session.enter("forward")
+        return result
 
     def _own_backward(self, call: Call, *args: object, **kwargs: object) -> object:
         if self._uses_compute_loss:

@@ -475,7 +475,7 @@ def train_as_a_fleet_model(output_dir):
 def test_a_fleet_model_has_its_activations_and_layers(isolated, tmp_path):
     isolated(train_as_a_fleet_model, tmp_path)
 
-    assert all(step.merged for step in records(tmp_path, Step)) and records(tmp_path, Note) == []
+    assert not any(step.merged for step in records(tmp_path, Step)) and records(tmp_path, Note) == []
     assert records(tmp_path, Peak)[-1].parts.activations == pytest.approx(4 * MIB, rel=0.02)
     blocks = [
         (layer.calls, round(layer.activations / MIB)) for layer in records(tmp_path, Layer) if layer.type == "Block"
