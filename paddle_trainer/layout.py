@@ -4,6 +4,8 @@ A run and its trace get the same `Layout`, so advice that asks it never names a 
 """
 
 import math
+import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +33,9 @@ _OVERLAPS = (
 )
 SHARDING_OFFLOAD = 'sharding="offload"'
 _OFFLOADS = ("tensorwise_offload_optimizer", "offload_optim")
-_FLEET_MODEL = "using_fleet_model"  # an attribute of the trainer, which a trace keeps among the arguments
+FLEET_MODEL = "using_fleet_model"  # an attribute of the trainer, which a trace keeps among the arguments
+_FLEET = "paddlefleet"
+_has_fleet_layers: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()  # each batch asks
 _ARGUMENTS = (
     *("fp16", "bf16", "fp16_opt_level", "amp_master_grad"),
     *("sharding", "sharding_parallel_config", *_SHARDING, *_OVERLAPS, *_OFFLOADS),
@@ -43,7 +47,19 @@ _ARGUMENTS = (
 def layout_arguments(trainer: Any) -> dict[str, object]:
     """Collect all that a layout is read from. A trace's header keeps these, even at their defaults."""
     found = {name: getattr(trainer.args, name, None) for name in _ARGUMENTS}
-    return found | {_FLEET_MODEL: getattr(trainer, _FLEET_MODEL, None)}
+    return found | {FLEET_MODEL: _uses_fleet(trainer)}
+
+
+def _uses_fleet(trainer: Any) -> bool | None:
+    """The trainer knows only of a model that is all PaddleFleet's. A vision-language model has one inside it."""
+    is_all_fleets: bool | None = getattr(trainer, FLEET_MODEL, None)
+    model = getattr(trainer, "model", None)
+    if is_all_fleets or model is None or _FLEET not in sys.modules:
+        return is_all_fleets
+    if model not in _has_fleet_layers:
+        kinds = {base for layer in model.sublayers(include_self=True) for base in type(layer).__mro__}
+        _has_fleet_layers[model] = any(kind.__module__.startswith(f"{_FLEET}.") for kind in kinds)
+    return _has_fleet_layers[model]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +83,7 @@ class Layout:
     upstream_offload: str | None
     overlap: str | None  # the option that moves sharding's communication into backward
     distributed_loader: bool  # one rank of a group reads each batch, and broadcasts it
-    fleet_model: bool
+    fleet_model: bool  # it is built from PaddleFleet, and so only its bytes are moved
     carries_past: bool
 
     @classmethod
@@ -111,7 +127,7 @@ class Layout:
             upstream_offload=_upstream_offload(arguments, stage, options),
             overlap=next(iter(overlaps), None),
             distributed_loader=bool(arguments.get("distributed_dataloader")),
-            fleet_model=bool(arguments.get(_FLEET_MODEL)),
+            fleet_model=bool(arguments.get(FLEET_MODEL)),
             carries_past=isinstance(past_index, int) and past_index >= 0,
         )
 
@@ -129,6 +145,11 @@ class Layout:
     def may_shard(self) -> bool:
         """Whether some ranks hold the same optimizer state, which `sharding="stage1"` would split."""
         return self.data_degree > 1 and not self.sharding_stage
+
+    @property
+    def can_accumulate(self) -> bool:
+        """PaddleFormers 1.2 tells a PaddleFleet model's schedule of accumulation only if ranks share the model out."""
+        return not self.fleet_model or bool(self.sharding_stage or self.split_model_modes)
 
     @property
     def micro_batch_refusal(self) -> str | None:

@@ -42,6 +42,7 @@ from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_users_callable
 from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError, most_rows
 from paddle_trainer.levers.offload.cap import Ceiling
+from paddle_trainer.log import logger
 from paddle_trainer.protocols import Batch, Call, PaddleLayer, UpstreamTrainer
 from paddle_trainer.session.session import Session
 
@@ -69,6 +70,7 @@ class Fitter:
         self._settings = ("memory_budget", "auto_micro_batch", *(lever.setting for lever in LEVERS))
         self._in_train = False
         self._has_gradient_hooks = False
+        self._has_told_of_fleet = False
         self._training: LeverController | None = None
         self._training_attempts: _TrainingAttempts | None = None  # only where batches may be split
         self._evaluation: LeverController | None = None
@@ -80,9 +82,8 @@ class Fitter:
 
     def check(self) -> None:
         """Raise if a lever that the user has asked for is sure not to work on this trainer."""
-        args = self._trainer.args
-        asked = Choice.of(args)
-        if option(args, "auto_micro_batch"):
+        asked = self._asked_choice()
+        if option(self._trainer.args, "auto_micro_batch") and not self._only_offloads:
             asked = asked.with_values(micro_batch_size=1)  # it may come to that
         for lever in asked.levers():
             lever.check(asked[lever.setting], self._trainer)
@@ -156,9 +157,39 @@ class Fitter:
             return step(inputs)
 
     @property
+    def _only_offloads(self) -> bool:
+        return Layout.of_trainer(self._trainer).fleet_model
+
+    def _settings_that_stand_aside(self) -> list[str]:
+        """List those of the user's settings whose place offloading takes."""
+        layout = Layout.of_trainer(self._trainer)
+        return [lever.setting for lever in Choice.of(self._trainer.args).levers() if lever.stands_aside(layout)]
+
+    def _asked_choice(self) -> Choice:
+        args = self._trainer.args
+        idle = self._settings_that_stand_aside()
+        if not idle:
+            return Choice.of(args)
+        may_offload = option(args, "offload_activations") is not False
+        return Choice.of(args).with_values(**dict.fromkeys(idle), offload_activations=may_offload)
+
+    def _tell_what_stands_aside(self) -> None:
+        args = self._trainer.args
+        idle = self._settings_that_stand_aside()
+        if self._has_told_of_fleet or not idle or args.process_index != 0:
+            return
+        self._has_told_of_fleet = True
+        instead = "Activations are offloaded instead, when memory is nearly full."
+        if option(args, "offload_activations") is False:
+            instead = "Offloading would take its place, but offload_activations is False."
+        logger.warning("Going on without %s, since the model is PaddleFleet's. %s", " and ".join(idle), instead)
+
+    @property
     def _may_split(self) -> bool:
         """Whether batches may run in parts. A budget may begin with that at any batch."""
         args = self._trainer.args
+        if self._only_offloads:
+            return False
         if option(args, "micro_batch_size") or option(args, "auto_micro_batch"):
             return True
         return bool(adapting_setting(args)) and not Layout.of_trainer(self._trainer).micro_batch_refusal
@@ -167,11 +198,11 @@ class Fitter:
     def _may_rearrange(self) -> bool:
         """Whether each batch must first find out whose code it is about to run."""
         args = self._trainer.args
-        return bool(option(args, "micro_batch_size") or adapting_setting(args))
+        return bool(option(args, "micro_batch_size") or adapting_setting(args)) and not self._only_offloads
 
     def _training_controller(self) -> LeverController:
         """It starts from the user's arguments, and follows a change of those until batches are split."""
-        asked = Choice.of(self._trainer.args)
+        asked = self._asked_choice()
         controller = self._training
         if controller is None or not (controller.start == asked or controller.adapts or self._training_attempts):
             self._end_training()
@@ -182,7 +213,7 @@ class Fitter:
 
     def _evaluation_controller(self) -> LeverController:
         """It starts from training's choice, and follows a change of that between loops."""
-        start = self._training.start if self._training else Choice.of(self._trainer.args)
+        start = self._training.start if self._training else self._asked_choice()
         idle = [lever.setting for lever in start.levers() if not lever.has_effect(trains=False, needs_logits=False)]
         start = start.with_values(**dict.fromkeys(idle))
         controller = self._evaluation
@@ -193,6 +224,7 @@ class Fitter:
         return controller
 
     def _new_controller(self, choice: Choice, *, trains: bool) -> LeverController:
+        self._tell_what_stands_aside()
         return LeverController(self._trainer, self._session, choice, self._budget.ceiling, self._state, trains=trains)
 
     def _note_gradient_hook(self) -> None:

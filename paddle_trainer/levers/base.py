@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from paddle_trainer.layout import Layout
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import PaddleLayer, UpstreamTrainer
@@ -47,6 +48,7 @@ class Lever(abc.ABC):
     is_forecast = True  # whether probes see what it saves, so that a budget can pick it ahead
     has_formula = False  # whether one set of probes forecasts all its values. If not, each value is probed.
     needs_known_code = True  # if so, it is chosen for the user only while none of their code runs in the step
+    rearranges = True  # if not, it only moves bytes, and changes no operator
     is_last_resort = False  # if so, it is on for any pass that could not be run again with a lighter choice
     replaces: str | None = None  # the setting whose place it takes, once that is at its end
     shrinks_a_block = False  # whether it makes the tensors of one sample in one block smaller
@@ -73,6 +75,13 @@ class Lever(abc.ABC):
         return Effort()
 
     # Where it applies
+
+    def stands_aside(self, layout: Layout) -> bool:
+        """Tell whether offloading takes its place, even if the user has asked for it.
+
+        PaddleFleet's layers free their inputs and write gradients themselves, and no test can run them.
+        """
+        return self.rearranges and layout.fleet_model
 
     def check(self, value: int, trainer: UpstreamTrainer) -> None:  # noqa: B027
         """Raise, with the reason, if the user has asked for a value that is sure not to work."""

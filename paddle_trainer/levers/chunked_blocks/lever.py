@@ -38,6 +38,8 @@ class _BlockSizes(NamedTuple):
         config = work.model.config
         sizes = {name: value for name, value in config.items() if isinstance(value, int)}
         width, heads, inner = sizes.get("hidden_size", 0), 0, 0
+        if work.layout.fleet_model:  # it has the same `model_type`, and other classes
+            return cls(width, heads, inner)
         if config.get("model_type") in _WITH_ATTENTION and not config.get("use_flash_attention"):
             heads = sizes.get("num_attention_heads", 0)
         if config.get("model_type") in _WITH_MLP and work.layout.sharding_stage != 3:

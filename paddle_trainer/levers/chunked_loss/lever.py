@@ -129,7 +129,7 @@ class ChunkedLossLever(Lever):
 
     def _advised_for(self, work: Workload, tokens: int) -> Value:
         size = min(self._tokens_at_once(work, tokens) // _ADVISED_CHUNKS, _SIZES[0])
-        if work.needs_logits or not work.model.can_chunk or size < 1:
+        if work.needs_logits or work.layout.fleet_model or not work.model.can_chunk or size < 1:
             return None
         return 1 << (size.bit_length() - 1)  # rounded down to a power of two
 
@@ -148,7 +148,7 @@ def _effort_of_slabs(size: int, work: Workload) -> Effort:
 
 
 def _can_chunk(work: Workload) -> bool:
-    return work.model.can_chunk and work.model.words > 0 and not work.needs_logits
+    return work.model.can_chunk and work.model.words > 0 and not (work.needs_logits or work.layout.fleet_model)
 
 
 def _logits_fit(size: int, target: Target) -> bool:

@@ -21,6 +21,7 @@ class OffloadLever(Lever):
     setting = "offload_activations"
     advice = "{settings} moves activations off the device when it is nearly full{saving}."
     is_forecast = False  # a probe is too small to fill the device, so what it saves is calculated
+    rearranges = False
     needs_known_code = False
     is_last_resort = True
     replaces = "recompute_layers"  # a block's replay needs room of its own
@@ -47,5 +48,7 @@ class OffloadLever(Lever):
         return self.values(work)[-1]
 
     def next_value(self, work: Workload) -> Value:
-        """What it saves depends on the limit, so the other levers are advised instead."""
+        """What it saves depends on the limit, so the other levers are advised instead, unless they stand aside."""
+        if work.layout.fleet_model and not work.in_use.get(self.setting):
+            return self.values(work)[-1]
         return None

@@ -14,6 +14,7 @@ class OptimizerStateLever(Lever):
     setting = "offload_optimizer_state"
     advice = "{settings} keeps the optimizer's state in host memory{saving}."
     has_formula = True
+    rearranges = False
     needs_known_code = False
 
     def values(self, work: Workload) -> Sequence[Value]:

@@ -75,6 +75,6 @@ class RecomputeLever(Lever):
 
 
 def _usable_blocks(work: Workload) -> int:
-    if work.trains and work.can_recompute:
+    if work.trains and work.can_recompute and not work.layout.fleet_model:
         return len(work.model.blocks)
     return 0
