@@ -13,7 +13,7 @@ class Author(enum.Enum):
 
     OURS = enum.auto()
     PADDLE = enum.auto()
-    UPSTREAM = enum.auto()  # PaddleNLP and PaddleFormers
+    UPSTREAM = enum.auto()  # PaddleNLP, PaddleFormers and PaddleFleet
     PYTHON = enum.auto()  # the standard library, and the two packages that Paddle makes its decorators with
     LIBRARY = enum.auto()  # any other installed package, which may be the user's own
     USER = enum.auto()  # a script, a notebook or a checkout
@@ -29,6 +29,8 @@ _AUTHOR_OF_PACKAGE = {
     "paddle": Author.PADDLE,
     "paddlenlp": Author.UPSTREAM,
     "paddleformers": Author.UPSTREAM,
+    "paddlefleet": Author.UPSTREAM,
+    "paddlefleet_ops": Author.UPSTREAM,
     "decorator": Author.PYTHON,
     "wrapt": Author.PYTHON,
     "__main__": Author.USER,
@@ -41,6 +43,7 @@ _AUTHOR_OF_OTHER_PATH = (
     (re.compile(rf"/paddle_trainer/({_OUR_PARTS})"), Author.OURS),
     (re.compile(r"/python/paddle/"), Author.PADDLE),
     (re.compile(r"/paddle(nlp|formers)/(layers|nn|peft|trainer|transformers|trl|utils)/"), Author.UPSTREAM),
+    (re.compile(r"/src/paddlefleet/"), Author.UPSTREAM),
     (re.compile(r"/lib(64)?/python3\.\d+/|^<(frozen|decorator-gen)"), Author.PYTHON),
 )
 # Python 3.10 spells it "lib", as many projects do a folder of their own. So the module's name decides.

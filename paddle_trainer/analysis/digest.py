@@ -14,6 +14,7 @@ from paddle_trainer.analysis.headroom import LeastRoom
 from paddle_trainer.analysis.pauses import Pauses
 from paddle_trainer.analysis.step_totals import Floors, StepTotals, peak_of
 from paddle_trainer.layout import Layout
+from paddle_trainer.levers import LEVERS
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import STALL_SECONDS, AnyRecord, Header, Step, Timing
 from paddle_trainer.units import SECOND
@@ -203,9 +204,19 @@ class Digest:
         chosen = 0
         if setting == "offload_optimizer_state" and self.most_offloaded.optimizer:  # it may leave at any moment
             return True
+        if self.layout.fleet_model and setting != "offload_optimizer_state":
+            return setting == "offload_activations" and self._offloads_for_fleet
         if stage in self.choices:
             chosen = chosen_values(self.choices[stage]).get(setting, 0)
         return chosen or self.argument(setting)
+
+    @property
+    def _offloads_for_fleet(self) -> bool:
+        """Offloading takes the place of a budget's levers, and of each that the user has set."""
+        replaced = [lever.setting for lever in LEVERS if lever.stands_aside(self.layout)]
+        return any(
+            map(self.header.arguments.get, ("offload_activations", "auto_micro_batch", "memory_budget", *replaced))
+        )
 
     @property
     def splits_batches(self) -> bool:

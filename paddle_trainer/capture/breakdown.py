@@ -217,7 +217,7 @@ class PhaseMemory:
         """Begin to count as activations any rise from the latest boundary that the census does not explain."""
         self._inputs = inputs
         self.pass_peak = 0
-        if set_aside:
+        if set_aside is not None:
             self._inputs = list(tensors_in([inputs, set_aside]))  # a pipeline takes the tensors out of their batches
         self.pinned = find_pinned(self._inputs, self._recorder.device)
         live, census, _ = self._latest

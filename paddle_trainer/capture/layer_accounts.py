@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import paddle
+
 from paddle_trainer.capture.census import Tally
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.layer_state import own_parameters
@@ -76,7 +78,8 @@ def open_accounts(model: PaddleLayer, device: Device) -> dict[int, LayerAccount]
     all_weights = Tally(device)
     by_name: dict[str, LayerAccount] = {}
     by_identity: dict[int, LayerAccount] = {}
-    for name, layer in model.named_sublayers(include_self=True):
+    # PaddleFormers gives a PaddleFleet model the methods of another object, which would list that one in its place.
+    for name, layer in paddle.nn.Layer.named_sublayers(model, include_self=True):
         parameters = own_parameters(layer)
         trained = [parameter for parameter in parameters if not parameter.stop_gradient]
         account = LayerAccount(

@@ -18,6 +18,7 @@ MODES = {
     "overlap": (2, {"sharding": ["stage1"], "sharding_parallel_config": "enable_stage1_overlap"}),
     "past": (1, {"past_index": 2}),
     "fleet": (1, {"using_fleet_model": True}),
+    "sharded fleet": (2, {"using_fleet_model": True, "sharding": ["stage1"]}),
 }
 
 
@@ -46,7 +47,7 @@ def test_every_finding_names_only_what_the_mode_allows(tmp_path, name):
 
     layout, advice = Layout.read(arguments, world_size), " ".join(each.advice for each in findings)
     assert ("micro_batch_size" in advice) == (layout.micro_batch_refusal is None)
-    assert ("gradient_accumulation_steps" in advice) == (layout.micro_batch_refusal is not None)
+    assert ("gradient_accumulation_steps" in advice) == (layout.micro_batch_refusal is not None and name != "fleet")
     assert ("auto_micro_batch" in advice) == (name in ("single", "data", "stage1"))
     assert ("sharding=" in advice) == (name in ("data", "use_expert_parallel", "enable_auto_parallel"))
 

@@ -80,7 +80,7 @@ def lightest_settings(work: Workload) -> dict[str, int]:
 def smaller_batches(digest: Digest, samples: int) -> SettingValues:
     """Return the settings that make the same step of batches of this size. There are none unless it divides."""
     batch_size = digest.argument("per_device_train_batch_size")
-    if samples >= batch_size or batch_size % samples:
+    if samples >= batch_size or batch_size % samples or not digest.layout.can_accumulate:
         return {}
     batches = max(digest.argument("gradient_accumulation_steps"), 1) * batch_size // samples
     return {"per_device_train_batch_size": samples, "gradient_accumulation_steps": batches}
