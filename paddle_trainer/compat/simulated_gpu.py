@@ -164,6 +164,11 @@ def keeping(values: Tensor, size: int) -> Tensor:
     return _kernel(values, shape=values.shape, saved=lambda result: [_filled([size], "uint8")])
 
 
+def needing(values: Tensor, size: int) -> Tensor:
+    """Take `size` more bytes for a moment when backward reaches `values`."""
+    return _kernel(values, shape=values.shape, workspace=lambda: [_filled([size], "uint8")])
+
+
 class _FusedKernel(NamedTuple):
     package: str  # that defines the function
     name: str

@@ -160,9 +160,10 @@ def _whole_model(config, settings, lora_rank):
         values |= {key: getattr(settings, key) for key in ("tensor_parallel_degree", "tensor_parallel_rank")}
     is_pipeline = getattr(settings, "pipeline_parallel_degree", 1) > 1
     model_class = getattr(stack.upstream("transformers"), name + "Pipe" * is_pipeline)
-    model = model_class(
-        model_class.config_class.from_dict(values | {"recompute": getattr(settings, "recompute", False)})
-    )
+    built = model_class.config_class.from_dict(values | {"recompute": getattr(settings, "recompute", False)})
+    for key in filter(lambda key: key.startswith("recompute_"), values):  # ERNIE's constructor drops them
+        setattr(built, key, values[key])
+    model = model_class(built)
     if lora_rank:
         peft = stack.upstream("peft")
         targets = [f".*{target}.*" for target in LORA_TARGETS.split(",")]

@@ -52,6 +52,7 @@ def config_of(family, sizes):
     in_turn = (["sliding_attention", "full_attention"] * sizes.layers)[: sizes.layers]
     latent = {"q_lora_rank": 3 * sizes.head, "kv_lora_rank": 2 * sizes.head, "num_key_value_heads": sizes.heads}
     latent |= {"qk_nope_head_dim": sizes.head, "qk_rope_head_dim": sizes.head // 2, "v_head_dim": sizes.head}
+    yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 64, "mscale": 1, "mscale_all_dim": 1}
     more = {
         "Gemma": {"head_dim": sizes.head, "tie_word_embeddings": True},
         "Gemma3": windows | {"tie_word_embeddings": True, "layer_types": in_turn},
@@ -62,7 +63,7 @@ def config_of(family, sizes):
         "Qwen3Moe": qwen_experts | {"head_dim": sizes.head + 16},
         "Qwen2Moe": qwen_experts | {"shared_expert_intermediate_size": sizes.inner},
         "Glm4Moe": shared | {"head_dim": sizes.head + 16, "attention_bias": True, "partial_rotary_factor": 0.5},
-        "DeepseekV3": shared | latent | {"num_nextn_predict_layers": 0},
+        "DeepseekV3": shared | latent | {"num_nextn_predict_layers": 0, "rope_scaling": yarn},
     }
     usual = (sizes.layers, width, sizes.heads, sizes.key_heads, sizes.inner, sizes.words, 256)
     return estimates.decoder(family, *usual, fuse_rms_norm=False) | more.get(family, {})
@@ -111,7 +112,7 @@ def _arguments(sizes, precision):
 def _import_without_paddlefleet(family):
     """These modules import PaddleFleet for other classes than the one that is wanted."""
     sys.modules["paddlefleet_ops"] = SimpleNamespace(is_deep_ep_available=lambda: False)
-    sys.modules["paddleformers.transformers.gpt_provider"] = SimpleNamespace(GPTModelProvider=object)
+    sys.modules["paddleformers.transformers.gpt_provider"] = SimpleNamespace(GPTModelProvider=type("Provider", (), {"transform_rules": {}}))
     if family in IN_PLAIN_PADDLE:
         modeling = stack.upstream(f"transformers.{family.lower().replace('moe', '_moe')}.modeling")
         name = f"{family}ForCausalLM"

@@ -79,7 +79,7 @@ class Attention(paddle.nn.Layer):  # type: ignore[misc]
 
     def _with_scores(self, heads: Heads, mask: Tensor) -> Tensor:
         queries, keys, values = (each.transpose([0, 2, 1, 3]) for each in _for_every_head(heads))
-        if self._parts.code.library == "paddlenlp":  # it scales the queries, and keeps those
+        if self._parts.code.scales_queries:
             queries = paddle.scale(queries, 0.5)
         scores = paddle.matmul(queries, keys.transpose([0, 1, 3, 2])) + mask
         if self._parts.attention.has_sinks:

@@ -79,7 +79,11 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         with paddle.amp.auto_cast(False):
-            wide, labels = logits.astype("float32"), labels.unsqueeze(-1)
+            labels = labels.unsqueeze(-1)
+            if self._parts.code.library == "paddlenlp":
+                wide = logits.astype("float32")
+            else:
+                wide = paddle.cast(logits, "float32")  # a copy, even of float32
             if logits.shape[-1] < self._parts.vocabulary:
                 return meta_parallel.ParallelCrossEntropy()(wide, labels).mean()
             return functional.cross_entropy(wide, labels, reduction="none").mean()

@@ -25,17 +25,19 @@ class Code:
     fuses_gate_and_up: bool = True
     fuses_swiglu: bool = False  # into one operator, which does not keep the gate's activation
     rotates_in_float32: bool = False
+    scales_queries: bool = False  # and keeps those, where others scale the scores
     repeats_keys: bool = False  # and values, for each head of their group, even for flash attention
+    stacks_experts: bool = False  # in one weight, from which a pass copies each expert that it runs
     splits_experts: bool = True  # under tensor parallel
 
 
 FORMERS = Code()
 PADDLEFLEET = Code(library="paddlefleet", fuses_swiglu=True)
-PADDLENLP = Code(library="paddlenlp", fuses_qkv=False, fuses_gate_and_up=False)
+PADDLENLP = Code(library="paddlenlp", fuses_qkv=False, fuses_gate_and_up=False, fuses_swiglu=True, scales_queries=True)
 _UNFUSED = replace(FORMERS, fuses_qkv=False, fuses_gate_and_up=False)
 _ERNIE = replace(FORMERS, rotates_in_float32=True, splits_experts=False)
 _GEMMA = replace(FORMERS, norm=NormCode.STAYS_WIDE, can_fuse_norm=False)
-_MISTRAL = replace(PADDLENLP, norm=NormCode.WIDENS_ONCE, can_fuse_norm=False, repeats_keys=True)
+_MIXTRAL = replace(PADDLENLP, norm=NormCode.WIDENS_ONCE, can_fuse_norm=False, fuses_swiglu=False, repeats_keys=True)
 
 
 @dataclass(frozen=True)
@@ -68,19 +70,19 @@ _GPT_OSS = {
 
 # By `model_type`, or the class's name without its head, in small letters and digits.
 FAMILIES = {
-    "llama": Family(replace(_UNFUSED, rotates_in_float32=True), in_paddlenlp=replace(PADDLENLP, fuses_swiglu=True)),
+    "llama": Family(replace(_UNFUSED, rotates_in_float32=True), in_paddlenlp=PADDLENLP),
     "smollm3": Family(_UNFUSED, _TIED),
     "granite": Family(_UNFUSED),
-    "mistral": Family(_MISTRAL),
-    "mixtral": Family(_MISTRAL),
+    "mistral": Family(replace(_MIXTRAL, scales_queries=False)),
+    "mixtral": Family(_MIXTRAL),
     "phi3": Family(FORMERS),
     "olmo2": Family(_UNFUSED, {"qk_norm_across_heads": True}),
     "olmoe": Family(_UNFUSED, {"qk_norm_across_heads": True}),
     "seedoss": Family(_UNFUSED, {"only_qkv_bias": True}),
-    "gemma": Family(replace(PADDLENLP, norm=NormCode.WIDENS_ONCE), _TIED | {"head_dim": 256, "hidden_act": "gelu"}),
+    "gemma": Family(replace(_MIXTRAL, can_fuse_norm=True), _TIED | {"head_dim": 256, "hidden_act": "gelu"}),
     "gemma2": Family(_GEMMA, _GEMMA2),
     "gemma3": Family(_GEMMA, _GEMMA3),
-    "gptoss": Family(replace(_UNFUSED, splits_experts=False), _GPT_OSS),
+    "gptoss": Family(replace(FORMERS, fuses_qkv=False, stacks_experts=True, splits_experts=False), _GPT_OSS),
     "qwen2": Family(PADDLEFLEET, _QWEN2, PADDLENLP),
     "qwen2moe": Family(PADDLEFLEET, _QWEN2 | {"shared_expert_gate": True}),
     "qwen2vl": Family(FORMERS, _QWEN2),

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from paddle_trainer.compat.simulated_gpu import keeping, swiglu
+from paddle_trainer.compat.simulated_gpu import keeping, needing, swiglu
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.description import DecoderParts, ExpertParts, MlpParts
 from paddle_trainer.planning.estimate.parts.linear import Projection, Split
@@ -63,7 +63,8 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
     def __init__(self, job: Job, parts: DecoderParts, experts: ExpertParts) -> None:
         super().__init__()
         self._parts = experts
-        self._casts_weights = job.is_half and not job.layout.casts_parameters
+        self._job = job
+        self._is_stacked = parts.code.stacks_experts
         self.router = paddle.nn.Linear(parts.width, experts.count, bias_attr=None if experts.has_router_bias else False)
         if experts.has_routing_bias:
             self.routing_bias = self.create_parameter([experts.count], dtype="float32")
@@ -98,13 +99,26 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
             (choices,) = (takers == number).nonzero()
             if len(choices):
                 rows = paddle.to_tensor(choices // self._parts.for_a_token)
-                output = self._run(expert, paddle.gather(tokens, rows))
+                output = expert(self._keeping_weights(expert, paddle.gather(tokens, rows)))
                 weighted = output * paddle.gather(weights, paddle.to_tensor(choices))
                 result = paddle.index_add(result, rows, 0, weighted.astype(result.dtype))
+        if self._is_stacked and not self._job.lora:
+            # The gradients of both stacks are added up, and each expert makes one as large as the first stack.
+            stacks = _elements(self.experts) * self.copies * tokens.element_size()
+            return needing(result, stacks * 5 // 3)
         return result
 
-    def _run(self, expert: Mlp, tokens: Tensor) -> Tensor:
-        if self._casts_weights and self.copies > 1:  # autocast keeps a half copy of each expert's weights
-            elements = sum(math.prod(weight.shape) for weight in expert.parameters() if weight.ndim == 2)
-            tokens = keeping(tokens, 2 * elements * (self.copies - 1))
-        return expert(tokens)
+    def _keeping_weights(self, expert: Mlp, tokens: Tensor) -> Tensor:
+        """Keep the copies that a pass makes of the weights of all the experts that this one stands for."""
+        elements = _elements(expert)
+        if self._job.is_half and not self._job.layout.casts_parameters:  # autocast has made this expert's own
+            return keeping(tokens, 2 * elements * (self.copies - 1))
+        if self._is_stacked:
+            return keeping(tokens, tokens.element_size() * elements * self.copies)
+        return tokens
+
+
+def _elements(layer: paddle.nn.Layer) -> int:
+    """Count those of its matrices, without adapters."""
+    matrices = (weight for name, weight in layer.named_parameters() if weight.ndim == 2 and "lora_" not in name)
+    return sum(math.prod(weight.shape) for weight in matrices)
