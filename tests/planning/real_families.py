@@ -96,6 +96,14 @@ def by_parts(family, sizes, precision, recompute, *words):
     return found["peak_bytes"]
 
 
+def on_a_gpu(family, sizes, *words):
+    """The method and the peak of an estimate with a GPU's kernels, which the test device does not have."""
+    config = config_of(family, sizes) | {"fuse_rms_norm": True, "max_position_embeddings": 4096}
+    shape = ("--batch-size", sizes.rows, "--seq-len", 2048, "--precision", "bfloat16", "--flash-attention")
+    found = estimates.answer(config, *shape, *words)
+    return found["method"], found["peak_bytes"]
+
+
 def real_peak(family, sizes, precision, recompute):
     """Paddle's counter in a steady step of the real class."""
     config, arguments = config_of(family, sizes), _arguments(sizes, precision)
@@ -112,7 +120,9 @@ def _arguments(sizes, precision):
 def _import_without_paddlefleet(family):
     """These modules import PaddleFleet for other classes than the one that is wanted."""
     sys.modules["paddlefleet_ops"] = SimpleNamespace(is_deep_ep_available=lambda: False)
-    sys.modules["paddleformers.transformers.gpt_provider"] = SimpleNamespace(GPTModelProvider=type("Provider", (), {"transform_rules": {}}))
+    sys.modules["paddleformers.transformers.gpt_provider"] = SimpleNamespace(
+        GPTModelProvider=type("Provider", (), {"transform_rules": {}})
+    )
     if family in IN_PLAIN_PADDLE:
         modeling = stack.upstream(f"transformers.{family.lower().replace('moe', '_moe')}.modeling")
         name = f"{family}ForCausalLM"

@@ -131,7 +131,7 @@ def as_a_rank(job: Job) -> Iterator[None]:
 def build_lazy_model(job: Job) -> LazyModel:
     """Rotary tables and masks are allocated even so. So it is built for few positions, and their number put back."""
     values = job.config.values
-    few_positions = {} if job.by_parts else _few_positions(values)
+    few_positions = _few_positions(values)
     true_sizes = {few + extra: values[key] + extra for key, few in few_positions.items() for extra in _EXTRA_POSITIONS}
     with as_a_rank(job):
         model, settings, has_tensor_parallel, has_pipeline = build(job, values | few_positions)

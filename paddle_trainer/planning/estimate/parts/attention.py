@@ -18,7 +18,10 @@ class Positions(NamedTuple):
 
     cosines: Tensor
     sines: Tensor
-    mask: Tensor | None  # None for flash attention
+    mask: Tensor | None  # flash attention needs none
+
+    def copied(self) -> "Positions":
+        return Positions(self.cosines.clone(), self.sines.clone(), self.mask)
 
 
 class Heads(NamedTuple):
@@ -33,7 +36,7 @@ def positions_of(job: Job, parts: DecoderParts, hidden: Tensor) -> Positions:
     rows, length, _ = hidden.shape
     shape = [rows, length, 1, parts.attention.rotary_size]
     mask = None
-    if not job.flash_attention:
+    if parts.code.always_masks or not job.flash_attention:
         mask = paddle.zeros([rows, 1, length, length], hidden.dtype)
     return Positions(paddle.ones(shape, hidden.dtype), paddle.ones(shape, hidden.dtype), mask)
 
@@ -43,6 +46,11 @@ class Attention(paddle.nn.Layer):  # type: ignore[misc]
         super().__init__()
         attention = parts.attention
         self._parts = parts
+        self._is_flash = job.flash_attention
+        if attention.tabled_positions:
+            self.register_buffer(
+                "angles", paddle.ones([2, attention.tabled_positions, attention.rotary_size], job.dtype)
+            )
         value_size = attention.head_size
         if attention.latent:
             value_size = attention.latent.value_size
@@ -57,14 +65,16 @@ class Attention(paddle.nn.Layer):  # type: ignore[misc]
         )  # fmt: skip
 
     def forward(self, hidden: Tensor, positions: Positions) -> Tensor:
+        if self._parts.attention.tabled_positions:
+            positions = positions.copied()
         heads = self.heads(hidden, positions)
-        if positions.mask is None:
-            attended = self._flash(heads)
+        if self._is_flash:
+            attended = self._flash(heads, positions.mask)
         else:
             attended = self._with_scores(heads, positions.mask)
         return self.output(attended.reshape([*hidden.shape[:2], -1]))
 
-    def _flash(self, heads: Heads) -> Tensor:
+    def _flash(self, heads: Heads, mask: Tensor | None) -> Tensor:
         if self._parts.code.repeats_keys:
             heads = _for_every_head(heads)
         queries, keys, values = heads
@@ -72,7 +82,7 @@ class Attention(paddle.nn.Layer):  # type: ignore[misc]
         if value_size < queries.shape[-1]:  # the kernel wants heads of one size
             padding = paddle.zeros([*values.shape[:-1], queries.shape[-1] - value_size], values.dtype)
             return flash_attention(queries, keys, paddle.concat([values, padding], axis=-1))[..., :value_size]
-        attended = flash_attention(queries, keys, values)
+        attended = flash_attention(queries, keys, values, mask)
         if self._parts.attention.has_sinks:  # they scale the kernel's result, which is kept beside the scaled one
             return attended * self.sinks.reshape([-1, 1])
         return attended

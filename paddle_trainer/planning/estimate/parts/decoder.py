@@ -61,6 +61,8 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
         hidden = self.embedding(input_ids).astype(self.embedding.weight.dtype)
         positions = positions_of(self._job, self._parts, hidden)
         for block in self.blocks:
+            if self.enable_recompute and self._parts.code.checkpoints_positions:
+                positions = positions.copied()
             hidden = self._checkpointed(block, hidden, *positions)
         states = [hidden]
         for layer in self._multi_token_layers:

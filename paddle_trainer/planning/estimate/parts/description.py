@@ -38,6 +38,7 @@ class AttentionParts:
     has_wide_norms: bool  # on the queries and keys of all heads together
     has_sinks: bool
     has_window: bool  # in some layers
+    tabled_positions: int  # for which each layer has a table of rotary angles, as in PaddleNLP. Elsewhere 0.
     fuses_rotation: bool
     dropout: float
 
@@ -136,7 +137,7 @@ def parts_of(job: Job, values: Mapping[str, Any] | None = None) -> DecoderParts:
         depth=depth,
         width=width,
         vocabulary=keys.size("vocab_size"),
-        attention=_attention(keys, width),
+        attention=_attention(keys, width, code),
         mlp=mlp,
         experts=experts,
         has_norms_after=keys.switch("norms_after"),
@@ -170,7 +171,7 @@ def _fuses_norms(keys: Keys, code: Code) -> bool:
     return code.can_fuse_norm and in_the_others
 
 
-def _attention(keys: Keys, width: int) -> AttentionParts:
+def _attention(keys: Keys, width: int, code: Code) -> AttentionParts:
     heads = keys.size("num_attention_heads")
     key_value_heads = keys.count("num_key_value_heads", default=heads)
     if heads % key_value_heads:
@@ -203,6 +204,7 @@ def _attention(keys: Keys, width: int) -> AttentionParts:
         has_wide_norms=keys.switch("qk_norm_across_heads"),
         has_sinks=keys.switch("attention_sinks"),
         has_window=_has_window(keys),
+        tabled_positions=keys.count("max_position_embeddings") if code.library == "paddlenlp" else 0,
         fuses_rotation=any([keys.switch("apply_rope_fusion"), keys.switch("use_fused_rope")]),
         dropout=keys.number("attention_dropout", "attention_probs_dropout_prob", "attention_dropout_prob"),
     )

@@ -25,6 +25,8 @@ class Code:
     fuses_gate_and_up: bool = True
     fuses_swiglu: bool = False  # into one operator, which does not keep the gate's activation
     rotates_in_float32: bool = False
+    checkpoints_positions: bool = False  # each recomputed layer keeps a copy of the rotary angles
+    always_masks: bool = False  # and gives flash attention a mask of length squared
     scales_queries: bool = False  # and keeps those, where others scale the scores
     repeats_keys: bool = False  # and values, for each head of their group, even for flash attention
     stacks_experts: bool = False  # in one weight, from which a pass copies each expert that it runs
@@ -32,7 +34,7 @@ class Code:
 
 
 FORMERS = Code()
-PADDLEFLEET = Code(library="paddlefleet", fuses_swiglu=True)
+PADDLEFLEET = Code(library="paddlefleet", fuses_swiglu=True, checkpoints_positions=True)
 PADDLENLP = Code(library="paddlenlp", fuses_qkv=False, fuses_gate_and_up=False, fuses_swiglu=True, scales_queries=True)
 _UNFUSED = replace(FORMERS, fuses_qkv=False, fuses_gate_and_up=False)
 _ERNIE = replace(FORMERS, rotates_in_float32=True, splits_experts=False)
@@ -70,10 +72,10 @@ _GPT_OSS = {
 
 # By `model_type`, or the class's name without its head, in small letters and digits.
 FAMILIES = {
-    "llama": Family(replace(_UNFUSED, rotates_in_float32=True), in_paddlenlp=PADDLENLP),
+    "llama": Family(replace(_UNFUSED, rotates_in_float32=True, checkpoints_positions=True), in_paddlenlp=PADDLENLP),
     "smollm3": Family(_UNFUSED, _TIED),
     "granite": Family(_UNFUSED),
-    "mistral": Family(replace(_MIXTRAL, scales_queries=False)),
+    "mistral": Family(replace(_MIXTRAL, scales_queries=False, always_masks=True)),
     "mixtral": Family(_MIXTRAL),
     "phi3": Family(FORMERS),
     "olmo2": Family(_UNFUSED, {"qk_norm_across_heads": True}),

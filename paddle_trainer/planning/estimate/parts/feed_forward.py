@@ -95,6 +95,7 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
         weights = weights.astype(tokens.dtype).reshape([-1, 1])
         takers = chosen.numpy().ravel() % len(self.experts)
         result = paddle.zeros_like(tokens)
+        result.stop_gradient = False  # or Paddle 2 fails in the backward of `index_add`
         for number, expert in enumerate(self.experts.values()):
             (choices,) = (takers == number).nonzero()
             if len(choices):
