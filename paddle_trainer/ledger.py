@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from paddle_trainer.runtime.descriptors import STANDARD_ERROR, file_behind_standard_error
 from paddle_trainer.runtime.shell import command_line
@@ -20,6 +21,16 @@ _FIRST_ERROR_FILE = "PADDLE_TRAINER_STDERR"
 NO_MODEL = "no predictor ran, and no paddle.nn.Layer with parameters predicted, or trained on the main thread"
 _NO_PADDLE = "no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own"
 _MOST_RUNS = 5
+
+
+class FailedProcess(NamedTuple):
+    """A process that an exception has ended."""
+
+    error: str  # in a word
+    words: str  # in a line
+    is_first_cause: bool  # surely, and not the result of another rank's failure
+    rank: str | None
+    log: str | None  # where its errors go, if not to the standard error of `run`. Empty if that has no name.
 
 
 def open_ledger(trace_dir: str | None) -> bool:
@@ -55,6 +66,18 @@ def note_reason(reason: str) -> None:
     _note("reason", reason)
 
 
+def note_failure(failure: FailedProcess) -> None:
+    _note("failure", json.dumps(failure))
+
+
+def own_log() -> str | None:
+    """Return this process's `FailedProcess.log`."""
+    if file_behind_standard_error() == os.environ.get(_FIRST_ERROR_FILE):
+        return None
+    path = Path(f"/proc/self/fd/{STANDARD_ERROR}").resolve()
+    return str(path) if path.is_file() else ""
+
+
 def _note(kind: str, text: str) -> None:
     path = os.environ.get(LEDGER)
     if path:
@@ -72,10 +95,12 @@ def close_ledger() -> None:
         path.unlink()
         traces = [Path(text) for kind, text in entries if kind == "trace" and Path(text).is_file()]
         reasons = [text for kind, text in entries if kind == "reason"]
+        failures = [FailedProcess(*json.loads(text)) for kind, text in entries if kind == "failure"]
+        has_said_why = _say_why_a_rank_failed(failures)
         if traces:
             _say_where(traces)
-        else:
-            _say_why_nothing_was_traced(reasons)
+        elif not has_said_why:
+            _say_why_nothing_was_traced(reasons, failures)
 
 
 def _read_entries(path: Path) -> list[list[str]]:
@@ -87,8 +112,22 @@ def _read_entries(path: Path) -> list[list[str]]:
     return [entry for entry in entries if isinstance(entry, list)]
 
 
-def _say_why_nothing_was_traced(reasons: list[str]) -> None:
+def _say_why_a_rank_failed(failures: list[FailedProcess]) -> bool:
+    """Repeat the error that ended a launcher's job. The launcher shows only the end of one rank's log, of any rank."""
+    hidden = [failure for failure in failures if failure.rank is not None and failure.log is not None]
+    if not hidden:
+        return False
+    first = max(hidden, key=lambda failure: failure.is_first_cause)
+    where = f" (its log is {first.log})" if first.log else ""
+    say(f"rank {first.rank} failed{where}: {first.words}")
+    return True
+
+
+def _say_why_nothing_was_traced(reasons: list[str], failures: list[FailedProcess]) -> None:
     specific = [reason for reason in reasons if reason != NO_MODEL]  # Each process that imports Paddle notes NO_MODEL.
+    if failures and not specific:
+        say(f"the job ended with {failures[0].error}, and left no trace.")
+        return
     candidates = specific or reasons or [_NO_PADDLE]
     say(f"nothing was traced: {candidates[-1]}.")
 

@@ -90,7 +90,7 @@ def _failure_order(digest: Digest, rank: RankSummary) -> FailureOrder:
     if digest.steps.last:
         ended -= digest.steps.last.at
     return FailureOrder(
-        may_be_a_consequence=failure is None or failure.cause not in ("out_of_memory", "worker_died"),
+        may_be_a_consequence=not (failure and (failure.refusal or failure.cause in ("out_of_memory", "worker_died"))),
         has_lost_a_peer=_has_lost_a_peer(digest, rank),
         finished_steps=finished,
         may_have_waited=not worked_alone,

@@ -23,6 +23,7 @@ from paddle_trainer.analysis.figures import (
 )
 from paddle_trainer.analysis.findings import diagnose_rank, diagnose_run, gravity
 from paddle_trainer.analysis.findings.diagnosis import Diagnosis, word_finding
+from paddle_trainer.analysis.findings.refusals import without_second_opinions
 from paddle_trainer.analysis.findings.stalls import diagnose_stall
 from paddle_trainer.analysis.halts import StalledRank, stalled_rank
 from paddle_trainer.analysis.layers import group_lines, layer_figures
@@ -119,7 +120,7 @@ def _assemble(
     failed = next((rank.summary for rank in in_order_of_failure if rank.has_failed), None)
     stall = diagnose_stall(in_order_of_failure, past_stalls)
     ending = failed or _still_running(summaries, stall) or fullest
-    diagnoses = diagnose_run(ranks, by_rank, digest, ending.rank)
+    diagnoses = without_second_opinions(diagnose_run(ranks, by_rank, digest, ending.rank))
     if stall:
         diagnoses = [stall, *diagnoses]
     program = kind_of_program(header)

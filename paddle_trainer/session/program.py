@@ -21,6 +21,7 @@ from paddle_trainer.capture.timers import open_timer
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.store import first_ranks_number
 from paddle_trainer.host.processes import this_process
+from paddle_trainer.spelling import FORMERS_COMMAND, is_in_formers_command
 from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import FORMAT, SAMPLED, UNAVAILABLE, VERSION, Header, Model
 
@@ -50,6 +51,9 @@ class Program(MeasuredProgram, ModelOwner, Protocol):
 
 def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = False) -> Header:
     versions = {FORMAT: __version__, "python": platform.python_version(), "paddle": paddle.__version__}
+    versions |= program.describe_software()
+    if is_in_formers_command():
+        versions[FORMERS_COMMAND] = versions.get("paddleformers", "unknown")
     header = Header(
         format=FORMAT,
         version=VERSION,
@@ -58,7 +62,7 @@ def describe_run(program: Program, recorder: Recorder, *, is_setting_up: bool = 
         world_size=paddle.distributed.get_world_size(),
         started=0,
         process=this_process(),
-        software=versions | program.describe_software() | {"platform": sys.platform},
+        software=versions | {"platform": sys.platform},
         device=str(recorder.device),
         device_name=recorder.device.name(),
         has_trainer=program.has_trainer,

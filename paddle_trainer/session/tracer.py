@@ -30,6 +30,7 @@ from paddle_trainer.runtime.threads import when_forked
 from paddle_trainer.session.advisor import print_run
 from paddle_trainer.session.discovery import FoundProgram
 from paddle_trainer.session.ending import ending, error_behind
+from paddle_trainer.session.failures import note_in_ledger
 from paddle_trainer.session.loop import Loop
 from paddle_trainer.session.paddle_adapter import PaddleAdapter
 from paddle_trainer.session.session import Session
@@ -82,7 +83,7 @@ class Tracer:
     ) -> None:
         with self._outer:
             self._stop(error)
-            self._show()
+            self._show(has_failed=error_behind(error) is not None)
 
     def _subscribe(self, thread: threading.Thread) -> None:
         relay_handlers()
@@ -107,13 +108,18 @@ class Tracer:
             calls.note_failure(cause)
         calls.close(has_failed=cause is not None or loop.has_failed)
         if cause is not None:
-            loop.fail(cause)
+            self._fail(loop, cause)
         loop.end()
         calls.journal.warn_of_growth()
         has_worked = loop.program.finished_steps or loop.has_failed or calls.journal.count > _MOST_TRIAL_CALLS
         if self._has_met_trainer and not has_worked:
             loop.session.discard_run()  # a trial call of the model must not pass for the latest run
         self._digest = loop.session.digest or self._digest
+
+    def _fail(self, loop: Loop, error: BaseException) -> None:
+        """With no stage open, the loop would blame building the model. But a Trainer has had the model since."""
+        if loop.session.stages or not self._has_met_trainer:
+            loop.fail(error)
 
     @contextlib.contextmanager
     def _standing_aside(self, *, for_training: bool) -> Iterator[None]:
@@ -134,9 +140,9 @@ class Tracer:
         _open.remove(self)
 
     @harmless
-    def _show(self) -> None:
+    def _show(self, *, has_failed: bool) -> None:
         """Show the summary, unless a Trainer has shown its own."""
-        if not (self._digest or self._has_met_trainer):
+        if not (self._digest or self._has_met_trainer or has_failed):
             logger.warning("Nothing was traced: %s.", ledger.NO_MODEL)
         elif self._digest and self._digest.header.rank == 0:
             if Console().is_jupyter:
@@ -194,7 +200,8 @@ class _WholeProcess(Tracer):
         cause = error_behind(error)
         if cause is not None and self in _open:
             self._adapter.calls.note_failure(cause)
-            self._adapter.loop.fail(cause)
+            self._fail(self._adapter.loop, cause)
+            note_in_ledger(cause)
         ending.record(status_of(error), cause)
 
     def _stop_at_exit(self) -> None:

@@ -36,7 +36,7 @@ _CHOICES = (
     *("sharding_parallel_config", "unified_checkpoint_config", "ckpt_quant_stage", "flex_ckpt_comm_method"),
     *("save_checkpoint_format", "load_checkpoint_format", "muon_qkv_update_mode", "muon_ns_coeff_type"),
     *("recompute_granularity", "recompute_method", "recompute_modules", "refined_recompute"),
-    *("recompute_mtp_granularity", "recompute_mtp_method", "recompute_mtp_modules"),
+    *("recompute_mtp_granularity", "recompute_mtp_method", "recompute_mtp_modules", "_attn_implementation"),
 )
 # A script may have an argument of the same name for something else, so the text must look the part too.
 _OPTIONS = re.compile(r"([a-z][a-z_]*([0-9]{1,2}[a-z_]*){0,2}(:-?[0-9]{1,3})?|O[0-9D])")
@@ -55,7 +55,7 @@ OTHER_SETTINGS = "<other>"  # together, those whose names are data
 # We choose these, and findings read them.
 _OUR_OWN_NAMES = (
     *(OTHER_SETTINGS, *ALWAYS_KEPT, "evaluates_with_gradients", "recompute_layers", "trace_stall_seconds"),
-    *("eval_batch_size", "first_bs", "largest_image_pixels", "logit_channels"),
+    *("eval_batch_size", "first_bs", "largest_image_pixels", "logit_channels", "padding_free", "_attn_implementation"),
 )
 _DEEPEST = 4
 

@@ -21,6 +21,7 @@ from paddle_trainer.analysis.findings.pressure import (
     idle_switch,
     near_limit,
 )
+from paddle_trainer.analysis.findings.refusals import refused
 from paddle_trainer.analysis.findings.slowdowns import slowdown
 from paddle_trainer.analysis.findings.waste import input_bound, padding_waste, slow_callback
 from paddle_trainer.analysis.ranks import RankState
@@ -31,6 +32,7 @@ Rule = Callable[[Digest, RankSummary], Iterator[Diagnosis]]
 
 POST_MORTEMS: tuple[Rule, ...] = (out_of_memory, out_of_memory_in_a_call, killed)
 _RULES = (
+    refused,  # the log has it already, as the error itself
     *POST_MORTEMS,
     memory_growth,
     growth_in_calls,

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from paddle_trainer.analysis.figures import Evidence, Finding, Remedy, Severity
 from paddle_trainer.analysis.wording import Message, say, say_all
 from paddle_trainer.analysis.wording.settings import ProgramKind, SettingName, Value
 from paddle_trainer.levers.pricing import Saving
+from paddle_trainer.spelling import yaml_value
 
 SettingValues = Mapping[str, Value]  # by the names that our Trainer has for them
 EvidenceByName = Mapping[str, Evidence | None]
@@ -23,6 +24,7 @@ class Advice:
     saving: Saving = _NO_SAVING  # off the tensor peak
     figures: Mapping[str, object] = field(default_factory=dict)  # any others that its sentence gives
     also_set: SettingValues = field(default_factory=dict)  # needed with it, and given in a sentence of their own
+    by_setting: "Advice | None" = None  # takes its place in a program that has those settings
 
     @property
     def kind(self) -> str:
@@ -36,7 +38,7 @@ class Diagnosis:
 
     id: str
     severity: Severity
-    sentences: Sequence[Message | None]
+    sentences: Sequence[Message | str | None]
     advice: Sequence[Advice]
     evidence: EvidenceByName
     rank: int | None = None
@@ -46,7 +48,8 @@ def word_finding(diagnosis: Diagnosis, program: ProgramKind) -> Finding:
     """Put a diagnosis into words, with only the advice that this kind of program can follow."""
     remedies = []
     prerequisites = []
-    for advice in diagnosis.advice:
+    for general in diagnosis.advice:
+        advice = _most_exact(general, program)
         key = program.advice.get(advice.key, program.kinds.get(advice.kind, advice.key))
         settings = [*advice.settings, *advice.also_set]
         if key is not None and all(setting in program.settings for setting in settings):
@@ -64,6 +67,13 @@ def word_finding(diagnosis: Diagnosis, program: ProgramKind) -> Finding:
         rank=diagnosis.rank,
         evidence={name: value for name, value in diagnosis.evidence.items() if value is not None},
     )
+
+
+def _most_exact(advice: Advice, program: ProgramKind) -> Advice:
+    exact = advice.by_setting
+    if exact and exact.settings.keys() <= program.settings.keys():
+        return replace(exact, saving=advice.saving)
+    return advice
 
 
 def _word_remedy(advice: Advice, key: str, program: ProgramKind) -> Remedy:
@@ -89,7 +99,7 @@ def _settings_phrase(settings: SettingValues, program: ProgramKind) -> Message |
     for setting, value in settings.items():
         named = program.settings[setting]
         if named.within is None:
-            phrases.append(Message("keys", keys=_key_phrases(named, value)))
+            phrases += _key_phrases(named, value)
         else:
             shared.setdefault(named.within, []).extend(_key_phrases(named, value))
     phrases += [Message(within, keys=keys) for within, keys in shared.items()]
@@ -101,6 +111,13 @@ def _settings_phrase(settings: SettingValues, program: ProgramKind) -> Message |
 def _key_phrases(named: SettingName, value: Value) -> list[Message]:
     phrases = []
     for name, own_value in named.keys_for(value).items():
-        literal = json.dumps(own_value) if isinstance(own_value, str | list) else own_value
-        phrases.append(Message(named.form, name=name, value=literal))
+        phrases.append(Message(named.form, name=name, value=_literal(own_value, named)))
     return phrases
+
+
+def _literal(value: Value, named: SettingName) -> Value:
+    if named.form == "setting.in_yaml":
+        return yaml_value(value)
+    if isinstance(value, str | list):
+        return json.dumps(value)
+    return value

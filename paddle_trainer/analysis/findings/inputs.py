@@ -1,7 +1,10 @@
 """Says which input is to blame for a peak, an OOM or a kill, and advises a limit for it."""
 
+from dataclasses import replace
+
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.findings.diagnosis import Advice, EvidenceByName
+from paddle_trainer.analysis.findings.lengths import cap_length
 from paddle_trainer.analysis.usual_shapes import times_the_usual
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.toolkits import toolkit_in_charge
@@ -47,7 +50,8 @@ def with_input_advice(digest: Digest, field: UnusualField | None, advice: list[A
         return [input_advice(field), *(each for each in advice if each.kind not in _SAID_BETTER_BY_A_LIMIT)]
     if any(each.kind == "shorten_rows" for each in advice):
         return advice
-    return [*advice, input_advice(field)]
+    by_setting = cap_length(digest, field.ordinary) if field.name == "input_ids" else None
+    return [*advice, replace(input_advice(field), by_setting=by_setting)]
 
 
 def input_at_peak(digest: Digest) -> UnusualField | None:

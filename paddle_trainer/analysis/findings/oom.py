@@ -14,6 +14,7 @@ from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, Eviden
 from paddle_trainer.analysis.findings.growth import memory_growth
 from paddle_trainer.analysis.findings.holders import Culprit, holder_phrase, is_possible
 from paddle_trainer.analysis.findings.inputs import input_evidence, input_sentence, with_input_advice
+from paddle_trainer.analysis.findings.lengths import shorten_rows
 from paddle_trainer.analysis.findings.step_memory import traced_workload
 from paddle_trainer.analysis.headroom import tightest
 from paddle_trainer.analysis.wording import Message
@@ -32,12 +33,13 @@ _WELL_WITHIN = 0.95  # of a device: the driver takes a share that may be unknown
 _ROOM_FOR_A_PASS = 2  # times its activations: for backward's temporaries, the allocator's gaps and longer samples
 _STATE = "offload_optimizer_state"
 _RECOVER = Advice("recover", {"auto_micro_batch": True})
+_WEIGHTS_ONLY = Advice("weights_only", by_setting=Advice("weights_only.by_setting", {"ignore_load_lr_and_optim": True}))
 
 
 def out_of_memory(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     """Say where memory ran out, what held it, and what would let the run finish."""
     failure = digest.failure
-    if failure is None or failure.cause != "out_of_memory":
+    if failure is None or failure.cause != "out_of_memory" or failure.refusal:
         return
     limit = tightest(digest.room.limits, on_device=failure.on_device)
     logits = _logits_asked_for(digest, failure)
@@ -176,18 +178,19 @@ def _ways_to_finish(digest: Digest, rank: RankSummary, failure: Failure, limit: 
     elif failure.phase == "load" and failure.step:
         return [Advice("load_apart")]
     elif failure.phase == "load" or (failure.phase == "optimizer" and _is_resuming(digest, failure)):
-        return [*_state_to_host(digest, failure, limit), Advice("weights_only")]
+        return [*_state_to_host(digest, failure, limit), _WEIGHTS_ONLY]
     elif failure.stage == "train":
         advice = _ways_to_train(digest, failure, limit)
     else:
         advice = _ways_to_evaluate(digest, failure)
     if failure.long_row:
-        advice.append(Advice("shorten_rows.outlier"))
+        advice.append(shorten_rows(digest, failure.shape, "shorten_rows.outlier"))
     return advice
 
 
 def _could_recover(digest: Digest) -> bool:
-    return digest.layout.recovers_from_oom and not digest.argument("auto_micro_batch")
+    has_tried = digest.argument("auto_micro_batch") or "memory_budget" in digest.header.arguments
+    return digest.layout.recovers_from_oom and not has_tried
 
 
 def _ways_to_train(digest: Digest, failure: Failure, limit: Limit | None) -> list[Advice]:
@@ -195,7 +198,7 @@ def _ways_to_train(digest: Digest, failure: Failure, limit: Limit | None) -> lis
         one_sample = remedies.smaller_batches(digest, 1)
         if one_sample:
             return [Advice("load_less", one_sample)]
-        return [Advice("shorten_rows")]
+        return [shorten_rows(digest, failure.shape)]
     state = _whole_state(digest, failure)
     to_host = _state_to_host(digest, failure, limit)
     if failure.phase in ("optimizer", "save"):
@@ -230,7 +233,7 @@ def _state_to_host(digest: Digest, failure: Failure, limit: Limit | None) -> lis
 def _ways_to_fit_the_pass(digest: Digest, failure: Failure, room: int | None, *, moves_state: bool) -> list[Advice]:
     least = remedies.least_memory(digest, failure.shape, {_STATE: True} if moves_state else None)
     if least is None:
-        advice = [Advice("shorten_rows")]
+        advice = [shorten_rows(digest, failure.shape)]
     elif _could_recover(digest):
         advice = [_RECOVER, least]
     else:
@@ -251,7 +254,7 @@ def _ways_to_evaluate(digest: Digest, failure: Failure) -> list[Advice]:
     if _logits_asked_for(digest, failure):
         settings |= remedies.lightest_settings(work)
     if not settings:
-        return [Advice("shorten_rows")]
+        return [shorten_rows(digest, failure.shape)]
     if work.samples > 1 and _could_recover(digest):
         return [Advice("least_memory", settings), _RECOVER]
     return [Advice("least_memory", settings)]

@@ -1,10 +1,11 @@
 """Finds what fills memory, and how little of it was left."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from paddle_trainer.analysis.digest import Digest, expected_bytes
 from paddle_trainer.analysis.figures import BATCH_PARTS, DEVICE, Headroom, RankSummary, Severity, largest_part
-from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
+from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName, SettingValues
 from paddle_trainer.analysis.findings.inputs import input_at_peak, input_evidence, input_sentence, with_input_advice
 from paddle_trainer.analysis.findings.remedies import next_settings, shrink_peak
 from paddle_trainer.analysis.findings.step_memory import traced_step_memory, traced_workload
@@ -20,6 +21,7 @@ _COPIES_OF_LOGITS = 2  # with their softmax, or that with its gradient
 _COPIES_OF_PREDICTIONS = 2  # each batch is added by copying them all
 _LEAST_PREDICTIONS = 64 * MIB
 _FAIR_SHARE = 0.1  # of resident memory
+_WITH_FULL_RECOMPUTE: SettingValues = {"recompute_method": "uniform", "recompute_num_layers": 1}  # in PaddleFormers
 
 
 def dominant_part(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
@@ -166,14 +168,8 @@ def _accumulation_diagnosis(collected: Predictions, too_little: Headroom | None,
 
 def idle_switch(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     """Find settings that should save memory, and did nothing."""
-    config, root = digest.header.model.config, digest.layers.get("")
-    granularity = config.get("recompute_granularity")
-    asks_to_recompute = digest.argument("recompute") or config.get("recompute")
-    if "paddleformers" in digest.header.software:
-        asks_to_recompute = granularity
-    would_show = root and root.shape and granularity in (None, "full", "full_attn")  # finer ones rerun no whole layer
-    if asks_to_recompute and would_show and not any(layer.reruns for layer in digest.layers.values()):
-        yield _idle("recompute", Message("idle.recompute"), _use_instead(digest, "recompute_layers"))
+    config = digest.header.model.config
+    yield from _idle_recompute(digest)
 
     first, batch_size = digest.steps.first, digest.argument("per_device_train_batch_size")
     if first and first.shape and not digest.choices:
@@ -186,6 +182,23 @@ def idle_switch(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
 
     if config.get("use_flash_attention") and digest.header.device == "cpu" and digest.steps.count:
         yield _idle("use_flash_attention", Message("idle.use_flash_attention"), Advice("drop"))
+
+
+def _idle_recompute(digest: Digest) -> Iterator[Diagnosis]:
+    config, root = digest.header.model.config, digest.layers.get("")
+    granularity = config.get("recompute_granularity")
+    switch, is_on = "recompute", digest.argument("recompute") or config.get("recompute")
+    if "paddleformers" in digest.header.software:
+        switch, is_on = "recompute_granularity", granularity
+    would_show = root and root.shape and granularity in (None, "full", "full_attn")  # finer ones rerun no whole layer
+    # PaddleFormers' criterion runs its loss again whatever the switch says.
+    has_rerun = any(layer.reruns and "criterion" not in layer.name for layer in digest.layers.values())
+    if has_rerun or not (is_on and would_show):
+        return
+    advice = _use_instead(digest, "recompute_layers")
+    if granularity == "full" and not _WITH_FULL_RECOMPUTE.items() <= digest.header.arguments.items():
+        advice = replace(advice, by_setting=Advice("complete_recompute", _WITH_FULL_RECOMPUTE))
+    yield _idle("recompute", Message("idle.recompute", switch=switch), advice)
 
 
 def _use_instead(digest: Digest, setting: str) -> Advice:

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator
 from paddle_trainer.analysis.digest import Digest
 from paddle_trainer.analysis.figures import BATCH_PARTS, RankSummary, largest_part
 from paddle_trainer.analysis.findings.diagnosis import Advice, SettingValues
+from paddle_trainer.analysis.findings.lengths import shorten_rows
 from paddle_trainer.analysis.findings.own_loops import shrink_peak_of_loop
 from paddle_trainer.analysis.findings.step_memory import bucket_bytes, traced_step_memory, traced_workload
 from paddle_trainer.analysis.wording.settings import Value
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.pricing import Saving, StepMemory, Workload
-from paddle_trainer.trace.records import Breakdown, Peak
+from paddle_trainer.trace.records import Breakdown, Header, Peak
 
 _LEAST_SAVING = 0.05  # of the peak
 _MOST_REMEDIES = 3
 _FLASH_ATTENTION_MODELS = ("gemma", "gpt", "llama", "mistral", "mixtral", "qwen", "qwen2", "qwen2_moe")
+_FLASH_MASK: SettingValues = {"_attn_implementation": "flashmask", "use_attn_mask_startend_row_indices": True}
 
 
 def shrink_peak(digest: Digest, rank: RankSummary) -> list[Advice]:
@@ -42,7 +44,7 @@ def shrink_peak(digest: Digest, rank: RankSummary) -> list[Advice]:
     if peak.stage == "train":
         candidates += _for_the_pass(digest, traced_workload(digest, peak.shape), traced_step_memory(digest, peak))
     if part in BATCH_PARTS:
-        return _best(candidates, peak.bytes) or [Advice("shorten_rows")]
+        return _best(candidates, peak.bytes) or [shorten_rows(digest, peak.shape)]
     candidates += _for_the_state(digest, peak.parts)
     return _best(candidates, peak.bytes) or [Advice("smaller_model")]
 
@@ -132,7 +134,7 @@ def _for_the_pass(digest: Digest, work: Workload, memory: StepMemory) -> Iterato
     if _needs_smaller_batches(work):
         yield from _accumulation(digest, work, memory)
 
-    header, config = digest.header, digest.header.model.config
+    header = digest.header
     has_one_backward = digest.argument("gradient_accumulation_steps") <= 1 and not digest.splits_batches
     has_plain_gradients = header.world_size == 1 and not digest.layout.master_gradients
     if header.arguments.get("release_grads") is False and has_one_backward and has_plain_gradients:
@@ -140,9 +142,16 @@ def _for_the_pass(digest: Digest, work: Workload, memory: StepMemory) -> Iterato
         yield Advice("release_gradients", {"release_grads": True}, saving)
 
     has_kernel = header.device.startswith("gpu") and digest.layout.precision != "float32"
-    reads_the_switch = config.get("model_type") in _FLASH_ATTENTION_MODELS
-    if has_kernel and reads_the_switch and config.get("use_flash_attention") is False:
-        yield Advice("flash_attention", saving=Saving(_attention_score_bytes(digest, work.shape)))
+    if has_kernel and _could_fuse_attention(header):
+        saving = Saving(_attention_score_bytes(digest, work.shape))
+        yield Advice("flash_attention", saving=saving, by_setting=Advice("flash_attention.by_setting", _FLASH_MASK))
+
+
+def _could_fuse_attention(header: Header) -> bool:
+    config = header.model.config
+    if "paddleformers" in header.software:
+        return config.get("_attn_implementation") == "eager"
+    return config.get("model_type") in _FLASH_ATTENTION_MODELS and config.get("use_flash_attention") is False
 
 
 def _attention_score_bytes(digest: Digest, shape: tuple[int, ...] | None) -> float:
@@ -187,10 +196,14 @@ def _for_the_state(digest: Digest, parts: Breakdown) -> Iterator[Advice]:
         saved = parts.optimizer * (1 - 1 / layout.data_degree) + bucket_bytes(digest, parts)
         yield Advice("shard", {"sharding": "stage1"}, Saving(saved))
     if 2 * model.trainable_parameters > model.parameters:
-        yield Advice("lora", saving=Saving(parts.gradients + parts.optimizer))
+        by_setting = Advice("lora.by_setting", {"fine_tuning": "lora"})
+        yield Advice("lora", saving=Saving(parts.gradients + parts.optimizer), by_setting=by_setting)
     elif digest.header.device != "cpu" and model.parameter_bytes > 3 * model.parameters and not layout.casts_parameters:
-        dtype = "float16" if layout.precision == "float16" else "bfloat16"
-        yield Advice("half_precision", saving=Saving(parts.parameters / 2), figures={"dtype": dtype})
+        dtype, compute_type = ("float16", "fp16") if layout.precision == "float16" else ("bfloat16", "bf16")
+        by_setting = Advice("half_precision.by_setting", {"compute_type": compute_type, "fp16_opt_level": "O2"})
+        yield Advice(
+            "half_precision", saving=Saving(parts.parameters / 2), figures={"dtype": dtype}, by_setting=by_setting
+        )
 
 
 def _shrink_evaluation(digest: Digest, peak: Peak) -> list[Advice]:
@@ -202,4 +215,4 @@ def _shrink_evaluation(digest: Digest, peak: Peak) -> list[Advice]:
     advice = [lever for lever in _levers(work, memory) if lever.saving.bytes > memory.in_pass / 2]
     if work.samples > 1:
         advice.append(Advice("evaluate_fewer", {"per_device_eval_batch_size": work.samples // 2}))
-    return advice or [Advice("shorten_rows")]
+    return advice or [shorten_rows(digest, peak.shape)]

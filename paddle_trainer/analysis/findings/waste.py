@@ -17,6 +17,10 @@ _MOST_NEW_WORKERS = 8
 _LEAST_PADDING = 0.6  # samples of evenly spread lengths, padded to each batch's longest, come close to a half
 _LEAST_INSPECTED_STEPS = 3
 _LEAST_SAVING = 0.1  # of the tokens
+_LESS_PADDING = {
+    "pad_to_longest": Advice("pad_to_longest", by_setting=Advice("pad_nothing", {"padding_free": True})),
+    "group_by_length": Advice("group_by_length", by_setting=Advice("pack", {"packing": True})),
+}
 
 
 def input_bound(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
@@ -66,6 +70,8 @@ def padding_waste(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
         overhang = totals.padding // 2
     saved_tokens = {"pad_to_longest": overhang, "group_by_length": totals.padding - overhang}
     best_first = sorted(saved_tokens, key=saved_tokens.__getitem__, reverse=True)
-    advice = [Advice(key) for key in best_first if saved_tokens[key] >= _LEAST_SAVING * totals.inspected_tokens]
+    advice = [_LESS_PADDING[key] for key in best_first if saved_tokens[key] >= _LEAST_SAVING * totals.inspected_tokens]
+    if digest.argument("packing"):  # and still the rows are not full
+        advice = [_LESS_PADDING["pad_to_longest"]]
     sentence = Message("padding_waste", share=share, padding=totals.padding, tokens=totals.inspected_tokens)
     yield Diagnosis("padding_waste", "warning", [sentence], advice, {"share": share})

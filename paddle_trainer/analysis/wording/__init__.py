@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle_trainer.analysis.wording.english import CATALOGUE, english_template
+from paddle_trainer.spelling import is_in_formers_command
 from paddle_trainer.trace.frames import describe_frame
 from paddle_trainer.units import format_bytes, format_duration
 
@@ -41,6 +42,14 @@ def say(message: Message) -> str:
         singular, plural = template
         template = singular if message.figures["count"] == 1 else plural
     return _FORMATTER.vformat(template, (), message.figures)
+
+
+def say_to_this_program(message: Message) -> str:
+    """Put a message into words from inside a job. PaddleFormers' command gets its own form, if there is one."""
+    in_yaml = f"{message.key}.in_yaml"
+    if in_yaml in CATALOGUE and is_in_formers_command():
+        return say(Message(in_yaml, **message.figures))
+    return say(message)
 
 
 def say_all(sentences: Sequence[Message | str | None]) -> str:

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from paddle_trainer.analysis.wording.formers_command import formers_command
 from paddle_trainer.analysis.wording.settings import ProgramKind, SettingName
 from paddle_trainer.analysis.wording.toolkits import toolkit_in_charge, toolkit_settings
 from paddle_trainer.levers import LEVERS
+from paddle_trainer.spelling import FORMERS_COMMAND
 from paddle_trainer.trace.records import Header
 
 __all__ = ["ProgramKind", "SettingName", "kind_of_program"]
@@ -44,6 +46,9 @@ _OWN_LOOP = ProgramKind(
         "slow_callback": "slow_callback.in_loop",
     },
 )
+
+# It has no ZeroPaddingMapDataset, and no model that reads use_flash_attention.
+_ADVICE_ON_FORMERS = {"group_by_length": "group_by_length.in_loop", "flash_attention": "flash_attention.formers"}
 
 _SET_OUTSIDE_A_PROGRAM = ("input_side", "memory_budget")
 _ADVICE_FOR_TOOLKITS = {
@@ -85,11 +90,12 @@ def _without_trainer(header: Header) -> ProgramKind:
 
 
 def _with_trainer(header: Header) -> ProgramKind:
-    if header.model.has_our_arguments:
-        return _trainer(requires=None)
+    if FORMERS_COMMAND in header.software:
+        return formers_command(_trainer(requires=None).settings)
+    requires, advice = "our_arguments", {}
     if "paddleformers" in header.software:
-        return _trainer(requires="our_arguments.formers")
-    return _trainer(requires="our_arguments")
+        requires, advice = "our_arguments.formers", _ADVICE_ON_FORMERS
+    return replace(_trainer(None if header.model.has_our_arguments else requires), advice=advice)
 
 
 def kind_of_program(header: Header) -> ProgramKind:

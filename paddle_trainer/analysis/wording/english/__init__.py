@@ -4,12 +4,12 @@ A phrase that begins with a space or a comma fills an optional field of a senten
 first setting or, if it has none, its key in `ADVICE` up to the dot.
 """
 
-from paddle_trainer.analysis.wording.english import calls, common, growth, peaks, post_mortems, waiting
+from paddle_trainer.analysis.wording.english import budgets, calls, common, growth, peaks, post_mortems, waiting
 from paddle_trainer.analysis.wording.english.common import Template
 from paddle_trainer.levers import LEVERS
 
 CATALOGUE = dict(common.SENTENCES)
-for _topic in (calls, growth, peaks, post_mortems, waiting):
+for _topic in (budgets, calls, growth, peaks, post_mortems, waiting):
     CATALOGUE |= _topic.SENTENCES
     CATALOGUE |= {f"advice.{key}": template for key, template in _topic.ADVICE.items()}
 

@@ -13,6 +13,7 @@ SENTENCES: dict[str, Template] = {
     "setting.flag": "{name} {value}",
     "setting.override": "-o {name}={value}",
     "setting.yaml": "{name}: {value}",
+    "setting.in_yaml": "`{name}: {value}`",
     "keys": "{keys:spaces}",
     "keys.after_o": "-o {keys:spaces}",
     "keys.in_config": "{keys:and} in the config",
@@ -41,7 +42,7 @@ SENTENCES: dict[str, Template] = {
     "predictions.samples_so_far": ("1 sample so far", "{count:,} samples so far"),
     "predictions.do_not_fit": "That does not fit: there is {room}.",
     "predictions.moved": "eval_accumulation_steps only moves them there.",
-    "idle.recompute": "recompute did nothing: backward ran no layer again.",
+    "idle.recompute": "{switch} did nothing: backward ran no layer again.",
     "idle.micro_batch_size": (
         "micro_batch_size did nothing: a batch has only 1 sample.",
         "micro_batch_size did nothing: a batch has only {count:,} samples.",
@@ -73,16 +74,28 @@ ADVICE: dict[str, Template] = {
     "load_less": "{settings} loads less at a time.",
     "more_workers": "{settings} shortens the wait, if the collator returns numpy arrays.",
     "more_workers.in_toolkit": "{settings} shortens the wait.",
+    "more_workers.in_yaml": "{settings} shortens the wait. Leave out dataset_num_proc, which cannot go with it.",
     "more_workers.on_rank": "{settings} loads more at once.",
     "no_workers": "{settings} loads in the main process, where a fault shows its traceback.",
     "predictions_to_host": "{settings} moves them to host memory instead.",
     "recover": "{settings} makes room as memory fills up.",
     "release_gradients": "{settings} frees the gradients between steps{saving}.",
     "resume": "{settings} in the call of train() goes on from there.",
+    "resume.in_yaml": "To go on from there, run the same command with {settings}.",
     "save_less": "{settings} saves only the weights, so a resumed run loses its moments.",
     "shard": "{settings} splits the optimizer's state.",
     "what_fitted": "{settings} starts from what fitted, without the attempts that failed.",
     "works_here": "{settings} does work on this model.",
+    # For a program that has a setting where others need a change of code
+    "cap_length": "{settings} shortens the rows. SFT then cuts off a longer sample's start, and DPO may skip it.",
+    "complete_recompute": "It also needs {settings}.",
+    "flash_attention.by_setting": "Set {settings} to keep no attention scores, on Ampere or later.",
+    "half_precision.by_setting": "Set {settings} to halve the weights.",
+    "lora.by_setting": "{settings} does without most of the gradients and the optimizer's state.",
+    "pack": "{settings} fills each row up to max_seq_len. A step then has more samples, and needs room for full rows.",
+    "pad_nothing": "{settings} joins a batch's samples into one row, with no padding.",
+    "weights_only.by_setting": "Resume with more memory, or with {settings}, which loses the optimizer's moments.",
+    # Before ours are accepted
     "our_arguments": "First import TrainingArguments from paddle_trainer, or mix TracingArguments into your own.",
     "our_arguments.formers": (
         "First import TrainingArguments from paddle_trainer.formers, or mix TracingArguments into your own."
@@ -100,12 +113,19 @@ ADVICE: dict[str, Template] = {
     "flash_attention": (
         "use_flash_attention=True in the model's configuration keeps no attention scores, on Ampere or later."
     ),
+    "flash_attention.formers": (
+        '_attn_implementation="sdpa" in the configuration of the model keeps no attention scores, on Ampere or later.'
+    ),
     "freeze": "Layers with trainable=False need no gradients and no optimizer state.",
     "half_precision": 'Loading the model with dtype="{dtype}" halves it.',
     "less_state": "Momentum keeps half of Adam's state, and SGD none.",
     "load_apart": (
         "The checkpoint's tensors are held beside the model's. For the best one, leave out load_best_model_at_end, "
         "and load it in a new process."
+    ),
+    "load_apart.in_yaml": (
+        "The checkpoint's tensors are held beside the model's. `load_best_model_at_end: false` leaves the best one on "
+        "disk."
     ),
     "lora": "LoRA, or freezing layers, does without most of the gradients and the optimizer's state.",
     "more_memory": "Give the job more memory, or keep less data in the process.",
@@ -132,11 +152,13 @@ ADVICE: dict[str, Template] = {
         "lambda logits, labels: logits.argmax(-1)."
     ),
     "shorten_rows": "No setting would save much more, so shorten the longest samples.",
+    "shorten_rows.in_yaml": "Lower max_seq_len.",
     "shorten_rows.outlier": "Truncate or drop the longest samples.",
     "shorten_rows.on_rank": "Cap the samples' length, or spread long samples over the ranks.",
     "smaller_inputs": "Smaller inputs need fewer activations.",
     "smaller_model": "Little but the model itself is left: only a smaller or quantized one needs less.",
     "smaller_model.in_toolkit": "It is the weights: choose the config of a smaller model.",
+    "smaller_model.in_yaml": "It is the weights: name a smaller model in model_name_or_path, or split it over GPUs.",
     "smaller_model.weights": "It is the weights: build them in half precision, or split them over GPUs.",
     "weights_only": (
         "Resume with more memory, or load only the checkpoint's weights into the model and start a fresh run."

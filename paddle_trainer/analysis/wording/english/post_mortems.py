@@ -5,6 +5,7 @@ from paddle_trainer.analysis.wording.english.common import Template
 SENTENCES: dict[str, Template] = {
     "oom.device": "Ran out of memory (OOM) on {device} {facts:commas}.",
     "oom.host": "Ran out of memory (OOM) on the host {facts:commas}.",
+    "ledger.out_of_memory": "It ran out of memory (OOM).",
     "oom.layer": "in the layer {layer}",
     "oom.line": "in {line:frame}",
     "oom.batch": "with a batch of {shape:shape}",
@@ -61,6 +62,9 @@ ADVICE: dict[str, Template] = {
     "read_log.of_rank": "Stop the job, since the others cannot go on, and read that rank's log.",
     "resume_from_checkpoint": (
         "To go on, pass the path of {checkpoint}, in the job's output folder, to train() as resume_from_checkpoint."
+    ),
+    "resume_from_checkpoint.in_yaml": (
+        "To go on from {checkpoint}, run the same command with `overwrite_output_dir: false`."
     ),
     "shared_memory": "Workers pass batches through /dev/shm, which may be full: enlarge it.",
     "shared_memory.size": (

@@ -94,4 +94,5 @@ ADVICE: dict[str, Template] = {
     "stuck_line": (
         "Give what that line waits for a timeout. If it is only slow, raise trace_stall_seconds (Trainer or Tracer)."
     ),
+    "stuck_line.in_yaml": "Check what that line waits for. If it is only slow, raise trace_stall_seconds.",
 }

@@ -1,0 +1,65 @@
+"""What is said of an error beyond its class: a refusal in the trace, and the cause in `paddle-trainer run`'s ledger."""
+
+import os
+import textwrap
+
+from paddle_trainer import ledger
+from paddle_trainer.analysis.wording import Message, say
+from paddle_trainer.compat import errors
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.log import harmless
+from paddle_trainer.refusals import refusal_in
+from paddle_trainer.runtime.exits import status_of
+
+_LONGEST_MESSAGE = 600
+
+
+@harmless
+def describe_refusal(error: BaseException) -> str | None:
+    """Return what a trace may say of an error, if it is our refusal."""
+    words = refusal_in(error)
+    if words:
+        return words
+    # Asking each lever would import them all, and memory may have run out.
+    for lever in LEVERS:
+        if _package_of(error) == _package_of(lever):
+            # In the middle of a pass, its message may name a layer or a field that was made of data.
+            return say(Message("refusal.of_lever", setting=lever.setting))
+    return None
+
+
+def _package_of(thing: object) -> str:
+    return type(thing).__module__.rpartition(".")[0] or type(thing).__qualname__
+
+
+@harmless
+def note_in_ledger(error: BaseException) -> None:
+    """Note the error that ends this process."""
+    if isinstance(error, KeyboardInterrupt):
+        return
+    cause = errors.root_cause(error)
+    kind, _ = errors.cause_of(cause)
+    refusal = refusal_in(error)
+    if refusal:
+        words = refusal
+    elif kind == "out_of_memory":  # Paddle's own message runs to pages
+        words = say(Message("ledger.out_of_memory"))
+    else:
+        words = _in_one_line(cause)
+    is_first_cause = bool(refusal) or kind in ("out_of_memory", "worker_died")
+    rank = os.environ.get("PADDLE_TRAINER_ID")  # the launcher's name for it. The ranks may not have met yet.
+    ledger.note_failure(ledger.FailedProcess(_name_of(cause), words, is_first_cause, rank, ledger.own_log()))
+
+
+def _name_of(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"exit status {status_of(error)}"
+    return type(error).__name__
+
+
+def _in_one_line(error: BaseException) -> str:
+    try:
+        message = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
+    except Exception:  # the program's own class may fail at anything
+        message = ""
+    return textwrap.shorten(f"{type(error).__name__}: {message}", _LONGEST_MESSAGE, placeholder=" ...")
