@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import paddle
 
+from paddle_trainer.analysis.wording import Message, say_to_this_program
 from paddle_trainer.arguments import adapting_setting, option
 from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
@@ -21,7 +22,7 @@ from paddle_trainer.fitting.state_offload import StateOffload
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Target
-from paddle_trainer.levers.choice import Choice
+from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.levers.chunked_loss.head import can_chunk
 from paddle_trainer.levers.device_errors import caching_after_device_error
 from paddle_trainer.levers.known_code import provenance
@@ -32,6 +33,7 @@ from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Batch, PaddleLayer, UpstreamTrainer
 from paddle_trainer.session.session import Session
+from paddle_trainer.spelling import spelled
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
 from paddle_trainer.units import format_bytes
 
@@ -260,7 +262,7 @@ class LeverController:
         lighter = self.lighter_choice(batch)
         if (lighter is None or not self._state.floor().fits) and self._state.move_out():
             self._note_retry(error)
-            self._log(logging.WARNING, "Out of memory. Trying again with offload_optimizer_state=True.")
+            self._log(logging.WARNING, f"Out of memory. Trying again with {spelled(OFFLOAD_STATE, True)}.")
             self.record("out_of_memory", batch)
             return True
         if lighter is not None:
@@ -376,13 +378,7 @@ class LeverController:
         sentences += [f"It gave up {refused}. {why}" for refused, why in self._refused.items()]
         if offloads:
             sentences.append(self.cap.explain())
-        if self.trains:
-            sentences.append("Shorter samples, 16-bit weights, LoRA or sharding would need less.")
-        else:
-            sentences.append(
-                "What is left are the weights, the predictions so far and one operator's own tensors. Shorter samples, "
-                "preprocess_logits_for_metrics or eval_accumulation_steps would need less."
-            )
+        sentences.append(say_to_this_program(Message(f"needs_less.{self.activity}")))
         error.args = (f"{error}\n\n{' '.join(sentences)}",)
 
 

@@ -44,11 +44,13 @@ from paddle_trainer.levers.micro_batch.splitting import CommunicationError, Redo
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Batch, Call, PaddleLayer, UpstreamTrainer
+from paddle_trainer.refusals import refusing
 from paddle_trainer.session.session import Session
+from paddle_trainer.spelling import spelled
 
 _MOST_CORRECTIONS = 3  # of one batch's weights
 _BETWEEN_BATCHES = ("on_substep_end", "on_load_data_end")  # a redone window would lose what a callback did there
-_ADVICE = f"Set offload_activations=True in place of micro_batch_size or, if the loss adds up over samples, {DECLARE}."
+_INSTEAD = f"in place of micro_batch_size or, if the loss adds up over samples, {DECLARE}."
 
 
 class BudgetSteering(Protocol):
@@ -86,7 +88,8 @@ class Fitter:
         if option(self._trainer.args, "auto_micro_batch") and not self._only_offloads:
             asked = asked.with_values(micro_batch_size=1)  # it may come to that
         for lever in asked.levers():
-            lever.check(asked[lever.setting], self._trainer)
+            with refusing():
+                lever.check(asked[lever.setting], self._trainer)
 
     def train(self, call: Call, *args: object, **kwargs: object) -> object:
         self._end_training()
@@ -389,7 +392,8 @@ class _TrainingAttempts(_Attempts):
         ranks.shared_error = None
         if micro_batches.way is not Way.KNOWN or not (all_ranks_redo or self._may_redo(batch)):
             reason = str(error).rstrip(".")
-            message = f"Cannot train in micro-batches. {reason[0].upper()}{reason[1:]}. {_ADVICE}"
+            advice = f"Set {spelled('offload_activations', True)} {_INSTEAD}"
+            message = f"Cannot train in micro-batches. {reason[0].upper()}{reason[1:]}. {advice}"
             raise UnsplittableError(message) from error.__cause__
         if not isinstance(error, RedoError) or batch.corrections > _MOST_CORRECTIONS:
             micro_batches.why_not_weighted = str(error)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from paddle_trainer.analysis.wording import Message, say_to_this_program
 from paddle_trainer.capture.census import held_models, take_census
 from paddle_trainer.compat import optimizer_state
 from paddle_trainer.compat.device import current_device
@@ -13,6 +14,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.levers.optimizer_state.hosting import is_hosted
 from paddle_trainer.levers.optimizer_state.offloader import bytes_to_come
 from paddle_trainer.protocols import Tensor, UpstreamTrainer
+from paddle_trainer.spelling import spelled
 from paddle_trainer.units import FLOAT32_BYTES, format_bytes
 
 
@@ -66,9 +68,9 @@ class Floor(NamedTuple):
         if not self.can_state_leave:
             sizes["optimizer state"] = self.state
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)
-        remedy = "Train fewer weights, with LoRA or frozen layers, use 16-bit weights, or shard over more GPUs."
+        remedy = say_to_this_program(Message("needs_less.state"))
         if is_forbidden and self.without_state <= self.room:
-            remedy = "Set offload_optimizer_state=True, which keeps the state in host memory."
+            remedy = f"Set {spelled('offload_optimizer_state', True)}, which keeps the state in host memory."
         return (
             f"No lighter pass can help: a step needs {format_bytes(sum(sizes.values()))} before any activation "
             f"({parts}), and there is room for {format_bytes(int(self.room))}. {remedy}"

@@ -7,6 +7,7 @@ from paddle_trainer.arguments import option
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Value
 from paddle_trainer.levers.pricing import Workload
+from paddle_trainer.spelling import spelled
 
 # These move bytes and change no operator. So they need no probes, and what they save is calculated.
 OFFLOAD_ACTIVATIONS, OFFLOAD_STATE = MOVING = ("offload_activations", "offload_optimizer_state")
@@ -68,7 +69,7 @@ class Choice(Mapping[str, int]):
         return hash(tuple(self._on.items()))
 
     def __str__(self) -> str:
-        return ", ".join(f"{setting}={value}" for setting, value in self._on.items()) or "whole batches"
+        return ", ".join(spelled(setting, value) for setting, value in self._on.items()) or "whole batches"
 
     def __repr__(self) -> str:
         return f"Choice({', '.join(f'{setting}={value}' for setting, value in self._on.items())})"

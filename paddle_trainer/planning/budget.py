@@ -39,6 +39,8 @@ from paddle_trainer.planning.planner import Planner
 from paddle_trainer.planning.samples import item_bytes, sequence_length
 from paddle_trainer.planning.steady import Steady, can_offload_state, steady_without_probes
 from paddle_trainer.protocols import Batch, Call, UpstreamTrainer
+from paddle_trainer.refusals import as_refusal, refusal_in
+from paddle_trainer.spelling import spelled
 from paddle_trainer.units import format_bytes
 
 
@@ -134,6 +136,7 @@ class _BudgetedRun:
         self._parameters = trainer.model.parameters()
         self._why_no_pick: str | None = None
         self._least: LeastBudget | None = None  # if nothing fits by the forecast
+        self._refusal: str | None = None  # likewise
         self._first_step: int | None = None
         asked = min(map(room.resolve, _budgets(trainer)))
         if self._limit < asked:
@@ -203,7 +206,7 @@ class _BudgetedRun:
                 try:  # in here, or the cap would take a refusal that quotes a probe's OOM for that OOM
                     self.pick = Pick(self._trainer, planner, self._limit)
                 except NothingFitsError as error:
-                    self._why_no_pick, self._least = str(error), error.least
+                    self._why_no_pick, self._least, self._refusal = str(error), error.least, refusal_in(error)
         except PlanningError as error:
             self._why_no_pick = str(error)
         controller.close()  # the probes have loaded libraries, which take room
@@ -266,6 +269,8 @@ class _BudgetedRun:
     def _explain(self, error: Exception, batch: Batch) -> None:
         if self._is_first_step:
             self._refuse_steady_state(has_gradients=False)
+            if self._refusal:
+                as_refusal(error, self._refusal)
         if self._why_no_pick:
             error.args = (f"{error} {self._why_no_pick}",)
         if count_rows(batch) == 1 < self._trainer.args.per_device_train_batch_size:
@@ -300,7 +305,7 @@ class _BudgetedRun:
         ]
         if self._least:
             sentences.append(f"With a batch, the least budget that would do is {rounded_up(self._least.bytes)}.")
-        raise PlanningError(" ".join(sentences))
+        raise as_refusal(PlanningError(" ".join(sentences))) from None  # an OOM behind it would pass for the cause
 
 
 def _lasting_sizes(steady: Steady, layout: Layout) -> dict[str, int]:
@@ -372,7 +377,7 @@ class Pick:
         if self._planner.samples.length:
             text += f" of length {self._shape.length}"
         if asked and size and size < min(asked, self._shape.rows):
-            text += f" (nothing fits with micro_batch_size={asked})"
+            text += f" (nothing fits with {spelled('micro_batch_size', asked)})"
         text += f", for a batch of {self._shape.rows}"
         if fit.choice.in_whole_batches():
             text += f", with {fit.choice.in_whole_batches()}"

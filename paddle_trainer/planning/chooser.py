@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from paddle_trainer.analysis.wording import Message, say_to_this_program
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Value
@@ -158,12 +159,10 @@ class Chooser:
         if self._is_packed:
             sentences.append(PACKED)
         if for_training.bytes < least.bytes:
-            sentences.append(
-                f"Without evaluation, {rounded_up(for_training.bytes)} would do. If predictions are the cause, shrink "
-                "them with preprocess_logits_for_metrics, or set eval_accumulation_steps."
-            )
+            size = rounded_up(for_training.bytes)
+            sentences.append(say_to_this_program(Message("budget.without_evaluation", size=size)))
         if for_training.bytes > limit:
-            shorter = _shorter_samples(forecast, for_training.choice, limit)
+            shorter = _shorter_samples(forecast, for_training.choice, limit, is_packed=self._is_packed)
             steady = forecast.steady_under(for_training.choice)
             remedies = [*shorter, *ways_to_hold_less(steady, layout, forecast.steady_offloaded)]
             sentences.append(f"What else would help: {'; '.join(remedies)}.")
@@ -342,7 +341,7 @@ def _place_of(value: Value, values: Sequence[Value]) -> int:
     return values.index(value)
 
 
-def _shorter_samples(forecast: Forecast, choice: Choice, limit: int) -> Iterator[str]:
+def _shorter_samples(forecast: Forecast, choice: Choice, limit: int, *, is_packed: bool) -> Iterator[str]:
     def need(length: int) -> int:
         shape = Shape(forecast.shape.rows, length)
         return forecast.peak(choice, shape) + forecast.margin(choice, shape)
@@ -350,23 +349,23 @@ def _shorter_samples(forecast: Forecast, choice: Choice, limit: int) -> Iterator
     if forecast.can_resize:
         longest = bisect.bisect(range(1, forecast.shape.length), limit, key=need)
         if longest:
-            yield f"shorter samples, of at most {longest} tokens, fit"
+            yield say_to_this_program(Message("budget.shorter_row" if is_packed else "budget.shorter", length=longest))
 
 
 def ways_to_hold_less(steady: Steady, layout: Layout, offloaded: Steady | None) -> Iterator[str]:
     """Name what would shrink the tensors that stay between steps. `offloaded` has the state on the host."""
     if offloaded and offloaded.state_on_host > steady.state_on_host:
-        yield f"offload_optimizer_state=True frees {format_bytes(steady.optimizer - offloaded.optimizer)}"
+        yield say_to_this_program(Message("budget.offload_state", size=steady.optimizer - offloaded.optimizer))
     for_training = steady.gradients + steady.optimizer
     if for_training > steady.parameters / 10:
-        what = "gradients" if steady.state_on_host else "gradients and optimizer state"
-        yield f"LoRA or frozen layers free up to {format_bytes(for_training)} of {what}"
+        what = Message("budget.gradients" if steady.state_on_host else "budget.gradients_and_state")
+        yield say_to_this_program(Message("budget.lora", size=for_training, what=what))
     if steady.optimizer and not steady.state_on_host and (layout.may_shard or layout.world_size == 1):
         cards = max(layout.data_degree, 2)
-        freed = format_bytes(steady.optimizer - steady.optimizer // cards)
-        yield f'sharding="stage1" over {cards} GPUs frees up to {freed} of optimizer state on each'
+        freed = steady.optimizer - steady.optimizer // cards
+        yield say_to_this_program(Message("budget.shard", cards=cards, size=freed))
     if not layout.casts_parameters:
-        yield '16-bit weights (bf16=True, fp16_opt_level="O2") shrink the weights, gradients and activations'
+        yield say_to_this_program(Message("budget.half"))
 
 
 def rounded_up(size: int) -> str:

@@ -51,6 +51,8 @@ from paddle_trainer.planning.steady import (
     steady_after_probes,
 )
 from paddle_trainer.protocols import Batch, UpstreamTrainer
+from paddle_trainer.refusals import as_refusal
+from paddle_trainer.spelling import spelled
 
 _ALIGNED = "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
 _OFFLOADS = "The peaks are those without offload_activations, which keeps a pass within whatever room there is."
@@ -148,6 +150,7 @@ class Planner:
             if fit is None:
                 refusal = chooser.refusal(limit, self._layout)
                 error = NothingFitsError(" ".join([refusal, *self._levers_left_alone(), *self._prober.failures()]))
+                as_refusal(error, refusal)  # the failures may quote the model's own errors
                 error.least = chooser.least_for_training()
                 raise error
             return self._with_evaluation_rows(fit, limit, ranks)
@@ -272,7 +275,7 @@ class Planner:
         for lever in LEVERS:
             value = self._asked[lever.setting]
             if not lever.may_change(value):
-                yield f"{lever.setting}={value} is left as you set it."
+                yield f"{spelled(lever.setting, value)} is left as you set it."
 
     @property
     def _evaluates_in_training(self) -> bool:

@@ -19,6 +19,7 @@ from paddle_trainer.host.resident import resident_bytes
 from paddle_trainer.log import harmless
 from paddle_trainer.session.advisor import Advisor
 from paddle_trainer.session.ending import ending
+from paddle_trainer.session.failures import describe_refusal
 from paddle_trainer.session.inputs import InputWatch
 from paddle_trainer.session.leaks import LeakSearch, largest_holders
 from paddle_trainer.session.peak_passes import PeakPasses
@@ -85,6 +86,7 @@ class TracedRun:
     def record_failure(self, error: BaseException, where: Where, *, is_resumed: bool) -> None:
         """Record an exception that has left a stage. Memory may be out, so this makes no tensor."""
         self._ballast.close()
+        refusal = describe_refusal(error)
         error = errors.root_cause(error)
         self.stalls.cut_short()
         self.recorder.count_error(error)
@@ -106,6 +108,7 @@ class TracedRun:
             stack=frames_of_traceback(error.__traceback__),
             callback=where.callback,
             is_resumed=is_resumed,
+            refusal=refusal,
         )
         if cause == "out_of_memory":
             on_device = errors.ran_out_on_device(error)

@@ -17,6 +17,7 @@ from paddle_trainer.trace.records import AnyRecord, Calls, Header, Stacks
 from paddle_trainer.trace.side_file import read_side_file
 
 _RANK_FILE = re.compile(r".+\.rank\d+\.jsonl")
+_WHO_LEAVES_NONE = ". A job leaves none if it fails before training begins, or if tracing is off"
 _MACOS_METADATA = "._"  # macOS leaves such files beside those that it copies
 # One level further down holds ranks that were gathered into a folder for each host.
 _PATTERNS_BY_LEVEL = (("*.jsonl", "trace/*.jsonl"), ("*/*.rank*.jsonl", "trace/*/*.rank*.jsonl"))
@@ -135,7 +136,7 @@ def _find_run(path: Path) -> list[Trace]:
         traces = [trace for trace in map(_open_if_trace, _files_matching(path, patterns)) if trace is not None]
         if traces:
             return _latest_run(traces)
-    hint = _point_to_a_run_in(path) or " (was skip_memory_metrics=False?)"
+    hint = _point_to_a_run_in(path) or _WHO_LEAVES_NONE
     raise TraceError(f"No trace in {path}: looked for *.jsonl there and in its folder trace/{hint}")
 
 

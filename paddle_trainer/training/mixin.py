@@ -7,6 +7,7 @@ from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.protocols import UpstreamTrainer
 from paddle_trainer.session.tracker import TrainerMemoryTracker
 from paddle_trainer.training.adapter import HOOKS, TrainerAdapter
+from paddle_trainer.training.early_refusal import check_arguments
 from paddle_trainer.units import format_bytes
 
 _REBUILT_ARGUMENTS = (
@@ -38,7 +39,7 @@ class TracingMixin:
         finally:
             if "args" in vars(self):
                 adapter_of(self).tracker.stop_if_running("init")  # upstream does not, if it raises or has no model
-        adapter_of(self).fitter.check()
+        check_arguments(adapter_of(self))
 
     if not TYPE_CHECKING:  # which would take every attribute to exist
 

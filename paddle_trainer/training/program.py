@@ -1,5 +1,6 @@
 """A trainer, as the program that a session follows."""
 
+from functools import partial
 from pathlib import Path
 
 from paddle_trainer.arguments import TracingArguments, outer_settings, scripts_names, tracing_options
@@ -23,7 +24,7 @@ from paddle_trainer.trace.settings import ALWAYS_KEPT, changed_fields, for_trace
 _ARGUMENT_GROUPS = ("data_args", "gen_args", "model_args", "dpo_config", "kto_config", "args")
 _MODEL_CONFIG = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
-    *("recompute", "recompute_granularity", "use_flash_attention"),
+    *("recompute", "recompute_granularity", "use_flash_attention", "_attn_implementation"),
 )
 
 
@@ -110,6 +111,8 @@ class TrainerProgram:
             found["train_dataset"] = type(trainer.train_dataset).__name__
         for group in _ARGUMENT_GROUPS:
             found |= changed_fields(getattr(trainer, group, None))
+        if isinstance(trainer.data_collator, partial):  # of PaddleFormers' command, whose DPO has no `data_args`
+            found["padding_free"] = trainer.data_collator.keywords.get("padding_free") or None
         needed = _attributes(trainer.args, ALWAYS_KEPT) | layout_arguments(trainer)
         needed = {name: value for name, value in needed.items() if value is not None}
         unlike_ours = scripts_names(trainer.args)  # findings would take them for ours

@@ -431,7 +431,7 @@ class InPlace(jobs.Block):
 
 REFUSED = {
     "Mlp has no repeated blocks": dict,
-    "has only 3 repeated blocks, such as blocks.0": lambda: tower() | {"recompute_layers": 4},
+    "has only 3 repeated blocks, such as Block": lambda: tower() | {"recompute_layers": 4},
     "to_static": cases.static_mlp,
     "Block: it made other tensors": partial(tower, step=scaling_its_weights),
     "changes in place a tensor that backward needs": lambda: tower(overwriting) | {"recompute_layers": 3},

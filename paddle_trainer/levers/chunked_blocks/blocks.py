@@ -24,6 +24,7 @@ from paddle_trainer.levers.known_code.replacements import is_known_code
 from paddle_trainer.levers.micro_batch.splitting import spans
 from paddle_trainer.levers.replay.replay import LayerCall
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
+from paddle_trainer.spelling import spelled
 
 __all__ = ["BlockChunkError", "BlockChunking", "BlockChunks", "block_chunking_refusal", "block_config"]
 
@@ -133,7 +134,7 @@ class BlockChunking:
         ways.add(obstacle is None)
         if len(ways) > 1 and self._watch.calls.current:
             message = f"Cannot recompute {name} in chunks: your code was in it for only some of its calls in this step."
-            raise self._watch.errors.noted(BlockChunkError(f"{message} Set block_chunk_size=0."))
+            raise self._watch.errors.noted(BlockChunkError(f"{message} Set {spelled('block_chunk_size', 0)}."))
         if obstacle:
             self._warn(f"block_chunk_size leaves {name} whole: {obstacle}.")
         return obstacle is None

@@ -9,6 +9,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Context, Lever, Precaution, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
 from paddle_trainer.protocols import UpstreamTrainer
+from paddle_trainer.spelling import spelled
 from paddle_trainer.units import FLOAT32_BYTES
 
 _LONGEST_SHORT_ROW = 512  # tokens. Up to here, the other levers leave little of a block's own.
@@ -105,7 +106,7 @@ class ChunkedBlocksLever(Lever):
 
         reason = block_chunking_refusal(trainer.model)
         if reason and Layout.of_trainer(trainer).pipeline_degree == 1:  # a stage need not have a block
-            raise BlockChunkError(f"Cannot use block_chunk_size={value}: {reason}.")
+            raise BlockChunkError(f"Cannot use {spelled(self.setting, value)}: {reason}.")
 
     def has_effect(self, *, trains: bool, needs_logits: bool) -> bool:
         return True

@@ -91,11 +91,11 @@ def recompute_refusal(model: PaddleLayer, count: int = 1) -> str | None:
     """Say why so many blocks cannot be recomputed, if they cannot."""
     if is_static(model):
         return "the model is compiled with to_static"
-    blocks = list(repeated_blocks(model))
+    blocks = list(repeated_blocks(model).values())
     if count and not blocks:
         return f"{type(model).__name__} has no repeated blocks: no two of its sublayers are alike and hold layers"
     if count > len(blocks):
-        return f"the model has only {len(blocks)} repeated blocks, such as {blocks[0]}"
+        return f"the model has only {len(blocks)} repeated blocks, such as {type(blocks[0]).__name__}"
     return None
 
 

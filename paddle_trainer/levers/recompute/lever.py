@@ -8,6 +8,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Lever, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
 from paddle_trainer.protocols import UpstreamTrainer
+from paddle_trainer.spelling import spelled
 
 _RETRIES = 4  # from no block to all
 
@@ -53,7 +54,7 @@ class RecomputeLever(Lever):
             needed_blocks = 0  # its stages need not have as many blocks each
         reason = recompute_refusal(trainer.model, needed_blocks)
         if reason:
-            raise RecomputeError(f"Cannot use recompute_layers={value}: {reason}.")
+            raise RecomputeError(f"Cannot use {spelled(self.setting, value)}: {reason}.")
 
     def is_refusal(self, error: Exception) -> bool:
         from paddle_trainer.levers.recompute.blocks import RecomputeError
