@@ -227,6 +227,11 @@ def gathered(part: Tensor, ranks: int) -> Tensor:
     return joined
 
 
+def all_to_all(tokens: Tensor) -> Tensor:
+    """Receive as many tokens as are sent, and keep none."""
+    return _kernel(tokens, shape=tokens.shape)
+
+
 def _legacy_concat(call: Call, part: Tensor, *settings: Any) -> object:
     return _concat(call, part, 0, settings[settings.index("nranks") + 1])
 

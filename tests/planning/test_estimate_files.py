@@ -72,7 +72,7 @@ def test_another_familys_class_is_noted(isolated):
         (LLAMA, "--lora 4 --lora-targets query", "There are: down_proj"),
         (LLAMA, "--seq-len 257", "it allows 256 positions"),
         (LLAMA, "--tensor-parallel 3", "do not split among 3 GPUs"),
-        (LLAMA, "--pipeline-parallel 4", "do not split evenly into 4 stages"),
+        (LLAMA, "--pipeline-parallel 5", "too few for 5 stages"),
         (LLAMA, "--sharding stage2", "Give more --cards"),
         (LLAMA, "--flash-attention", "needs a GPU and half precision"),
         (LLAMA, "--recompute-layers 7", "it has 6 layers"),
@@ -105,7 +105,6 @@ def test_a_question_that_is_refused(isolated, tmp_path, capsys, config, words, c
         ('{"model_name_or_path": ".", "sharding": "stage2 offload"}', "an offloaded optimizer"),
         ('{"model_name_or_path": ".", "sharding": "stage3", "offload_optim": true}', "offload_optim under sharding"),
         ({"architectures": None}, "--architecture"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
     ],
 )
 def test_a_file_that_cannot_be_used(tmp_path, capsys, content, cause):

@@ -19,9 +19,11 @@ from paddle_trainer.planning.estimate.estimator import Estimator, UnknownPassErr
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import LazyModel
+from paddle_trainer.planning.estimate.mode_notes import notes_on_modes
 from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
 from paddle_trainer.planning.estimate.parts.description import parts_of
 from paddle_trainer.planning.estimate.parts.families import FAMILIES, family_name
+from paddle_trainer.planning.estimate.saved_quantization import with_saved_quantization
 from paddle_trainer.planning.margin import measure_room, room_on_any_gpu
 from paddle_trainer.units import parse_budget
 
@@ -60,6 +62,7 @@ _OFFLOADS = (
 
 def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) -> Answer:
     """Answer by measuring the model's class or, where that cannot be done, a decoder with the same parts."""
+    job = with_saved_quantization(job)
     why = _why_not_by_class(job)
     if why is None:
         try:
@@ -172,7 +175,7 @@ def _answer(job: Job, budget: str | None, progress: Callable[[str], object]) -> 
         )
     if not (answer["missing"] or job.by_parts):
         notes += _notes_on_kernels(job, kernels_used)
-    answer["notes"] = [*notes, *whole_model.notes, *answer["notes"], *estimator.notes]
+    answer["notes"] = [*notes, *notes_on_modes(job), *whole_model.notes, *answer["notes"], *estimator.notes]
     return answer | layouts
 
 

@@ -138,9 +138,6 @@ def _check(values: dict[str, Any]) -> None:
         raise ConfigError(f"it has {depth:,} layers, and the limit is {_MOST_LAYERS:,}")
     if values.get("tie_word_embeddings") not in (None, True, False):
         raise ConfigError(f'"tie_word_embeddings" must be true or false, not {values["tie_word_embeddings"]!r:.40}')
-    quantization = values.get("quantization_config")
-    if isinstance(quantization, dict) and any(map(quantization.get, ("quant_method", "weight_quantize_algo"))):
-        raise ConfigError('it has a "quantization_config", and quantized weights cannot be probed')
 
 
 def _architecture(values: dict[str, Any]) -> str:

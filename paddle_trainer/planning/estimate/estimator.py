@@ -20,6 +20,7 @@ from paddle_trainer.planning.estimate.ranks import (
     RankWeights,
     blocks_of_stage,
     fullest_ranks,
+    fullest_stages,
     pass_of,
     steady_of,
     weights_marked,
@@ -53,20 +54,21 @@ class Estimator:
         self.room = room
         self.notes: list[str] = []  # on the layouts that were passed over
         self._progress = progress
-        self._lazy_models: dict[int, LazyModel] = {}  # by the degree of tensor parallel
+        self._lazy_models: dict[tuple[int, int], LazyModel] = {}  # by the degrees of tensor and expert parallel
         self._probes: dict[object, ModelFormulas | UnknownPassError] = {}
         self._ranks: dict[tuple[Job, bool], list[RankForecast]] = {}
 
     def lazy_model(self, job: Job) -> LazyModel:
-        if job.tensor_parallel not in self._lazy_models:
+        degrees = job.tensor_parallel, job.expert_ranks
+        if degrees not in self._lazy_models:
             self._progress("Counting parameters")
             message = f"{job.config.architecture} cannot train with it ({{}})"
             with failures_as(UnusableClassError, message, passing=(ConfigError,)):
-                self._lazy_models[job.tensor_parallel] = build_lazy_model(job)
-        return self._lazy_models[job.tensor_parallel]
+                self._lazy_models[degrees] = build_lazy_model(job)
+        return self._lazy_models[degrees]
 
     def whole_model(self, job: Job) -> LazyModel:
-        return self.lazy_model(replace(job, tensor_parallel=1))
+        return self.lazy_model(replace(job, tensor_parallel=1, expert_parallel=1))
 
     def least_steady(self, job: Job) -> Steady:
         """Count the steady memory without running anything. A pipeline's fullest stage has an even share at least."""
@@ -132,7 +134,7 @@ class Estimator:
         described = msgspec.structs.replace(model.workload.model, can_chunk=self.formulas(job).has_own_loss)
         work = replace(model.workload, model=described, can_recompute=not job.recompute)
         chooser = Chooser(
-            self.ranks(job)[0].forecast, model.pace, work, {**dict.fromkeys(job.forbidden, False), **job.choice}
+            self.ranks(job)[0].forecast, model.pace, work, {**dict.fromkeys(job.ruled_out, False), **job.choice}
         )
         fit = chooser.fastest(limit)
         while fit is not None:
@@ -195,15 +197,15 @@ class Estimator:
         if job.pipeline_parallel > 1:
             if not whole.has_pipeline or len(whole.kinds) != 1:
                 return f"A pipeline needs the class {name}Pipe, and there is none."
-            if job.config.depth % job.pipeline_parallel:
-                return f"Its {job.config.depth} layers do not split evenly into {job.pipeline_parallel} stages."
+            if not all(blocks_of_stage(job, stage, job.config.depth) for stage in range(job.pipeline_parallel)):
+                return f"Its {job.config.depth} layers are too few for {job.pipeline_parallel} stages."
         return None
 
     def _forecast_ranks(self, job: Job, *, routes_evenly: bool) -> Iterator[RankForecast]:
         formulas = self.formulas(job, routes_evenly=routes_evenly)
         # By even routing, since an expert that one batch leaves out has a gradient from another.
         trained = weights_marked(self.formulas(job).segments, WeightUse.GRADIENT_IS_READY)
-        for stage in sorted({0, job.pipeline_parallel - 1}):
+        for stage in fullest_stages(job, list(itertools.chain(*self.lazy_model(job).kinds))):
             blocks = blocks_of_stage(job, stage, len(formulas.segments))
             segments = [formulas.segments[block] for block in blocks]
             used = weights_marked(segments, WeightUse.FORWARD_BEGINS, WeightUse.GRADIENT_IS_READY)
@@ -218,7 +220,8 @@ class Estimator:
     def _forecast(self, job: Job, rank: RankWeights, buffers: int, *, routes_evenly: bool) -> Forecast:
         @functools.cache
         def pass_of_kind(kind: Choice) -> PassForecast:
-            return pass_of(job, rank, self.formulas(replace(job, choice=kind), routes_evenly=routes_evenly))
+            formulas = self.formulas(replace(job, choice=kind), routes_evenly=routes_evenly)
+            return pass_of(job, rank, formulas, routes_evenly=routes_evenly)
 
         batches = BATCHES_HELD[job.device]
         if job.pipeline_parallel > 1:  # it takes a whole step's batches at once
@@ -238,7 +241,8 @@ class Estimator:
 
     def _probed(self, job: Job, routes_evenly: bool) -> ModelFormulas:
         kind = probe_kind(job.choice.in_whole_batches())
-        key = job.tensor_parallel, job.recompute, job.chunks_mlps, kind, routes_evenly
+        routes_evenly = routes_evenly or job.expert_ranks > 1  # then `pass_of` works out the worst routing
+        key = job.tensor_parallel, job.expert_ranks, job.recompute, job.chunks_mlps, kind, routes_evenly
         if key not in self._probes:
             model = self.lazy_model(job)
             self._progress("Probing small models")

@@ -274,8 +274,8 @@ class Job:
             yield "Quantized weights need a GPU."
 
     def _against_settings(self) -> Iterator[str]:
-        if self.sharding == "stage3" and self.lora:
-            yield "LoRA under sharding stage3 cannot be forecast: it gathers frozen weights and may keep them."
+        if self.sharding == "stage3" and self.quantization:
+            yield "Quantized weights cannot be forecast under sharding stage3, which cuts all weights as floats."
         if self.master_grad and not self.layout.casts_parameters:
             yield "amp_master_grad needs half precision at level O2."
         if self.flash_attention and (self.device == "cpu" or not self.is_half):

@@ -18,6 +18,7 @@ from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.models import build
 from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
 from paddle_trainer.planning.estimate.parts.feed_forward import Experts
+from paddle_trainer.planning.estimate.parts.quantized import QuantizedLinear
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.rates import Rates
 from paddle_trainer.protocols import PaddleLayer
@@ -54,14 +55,14 @@ class Weight(NamedTuple):
 
     elements: int  # of all its copies
     dtype: object
-    element_bytes: int
+    element_bytes: float  # a quantized one has its share of the scales
     is_trained: bool
     copies: int = 1
     is_routed: bool = False  # it is a routed expert's
 
     @property
     def bytes(self) -> int:
-        return self.elements * self.element_bytes
+        return round(self.elements * self.element_bytes)
 
 
 class BlockStacks:
@@ -95,7 +96,7 @@ class BlockStacks:
 
 @dataclass(frozen=True)
 class LazyModel:
-    """What is known of a model without running it. Under tensor parallel, it is one rank's part."""
+    """What is known of a model without running it. Under tensor or expert parallel, it is one rank's part."""
 
     weights: dict[WeightName, Weight]
     kinds: list[list[int]]  # for each stack, a number for each block that is the same where blocks are alike
@@ -156,13 +157,17 @@ def build_lazy_model(job: Job) -> LazyModel:
 
 def _weights(model: PaddleLayer, true_sizes: Mapping[int, int]) -> Iterator[tuple[str, Weight]]:
     routed_copies: dict[int, int] = {}
+    quantized_bytes: dict[int, float] = {}
     for layer in model.sublayers():
+        if isinstance(layer, QuantizedLinear):
+            quantized_bytes[id(layer.weight)] = layer.stored_bytes / math.prod(layer.weight.shape)
         if isinstance(layer, Experts):
             routed_copies |= {id(parameter): layer.copies for parameter in layer.experts.parameters()}
     for path, parameter in model.named_parameters():
         copies = routed_copies.get(id(parameter), 1)
         elements = copies * math.prod(true_sizes.get(axis, axis) for axis in parameter.shape)
-        weight = Weight(elements, parameter.dtype, parameter.element_size(), is_trained=not parameter.stop_gradient)
+        element_bytes = quantized_bytes.get(id(parameter), parameter.element_size())
+        weight = Weight(elements, parameter.dtype, element_bytes, is_trained=not parameter.stop_gradient)
         yield path, weight._replace(copies=copies, is_routed=id(parameter) in routed_copies)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import paddle
 
 from paddle_trainer.planning.block_chunks import with_only_earlier_results
+from paddle_trainer.planning.estimate.crowded_experts import with_crowded_experts
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import Weight, WeightName
 from paddle_trainer.planning.estimate.segments import ModelFormulas, Segment, SegmentChange
@@ -100,11 +101,11 @@ def steady_of(job: Job, rank: RankWeights, buffers: int) -> Steady:
         buffers *= 2
     states = [_own_state(job, weights[name]) for name in rank.updated]
     state = sum(each.total for each in states)
-    largest = max((weight.bytes for weight in weights.values()), default=0)
+    largest = _largest_of(weights.values())
     gradients, scratch = _gradients_of(job, rank)
     steady = Steady(parameters, gradients, state, buffers, scratch, largest_parameter=largest)
     if job.state_switch:
-        largest_updated = max((weights[name].bytes for name in rank.updated), default=0)
+        largest_updated = _largest_of(weights[name] for name in rank.updated)
         steady = steady.with_state_on_host(HostedState.of(job.state_switch, states, largest_updated))
     if job.layout.sharding_stage < 2:
         return steady.with_all_reduce(job.layout, recomputes=job.recompute)
@@ -115,6 +116,10 @@ def steady_of(job: Job, rank: RankWeights, buffers: int) -> Steady:
         models = 2 if job.has_reference_model else 1
         at_first.append(models * rank.unsharded_bytes - parameters - gradients - steady.optimizer)
     return steady._replace(optimizer_scratch=max(at_first))
+
+
+def _largest_of(weights: Iterable[Weight]) -> int:
+    return max((weight.bytes // weight.copies for weight in weights), default=0)
 
 
 def _gradients_of(job: Job, rank: RankWeights) -> tuple[int, int]:
@@ -132,10 +137,13 @@ def _gradients_of(job: Job, rank: RankWeights) -> tuple[int, int]:
     return gradients, 0
 
 
-def pass_of(job: Job, rank: RankWeights, formulas: ModelFormulas) -> PassForecast:
+def pass_of(job: Job, rank: RankWeights, formulas: ModelFormulas, *, routes_evenly: bool = True) -> PassForecast:
     """Put one rank's pass together from its blocks' segments."""
     blocks = blocks_of_stage(job, rank.stage, len(formulas.segments))
-    forward, backward = _join(formulas.segments, blocks, _ShardingWrappers(job, rank, formulas.segments))
+    segments = formulas.segments
+    if job.expert_ranks > 1 and not routes_evenly:
+        segments = with_crowded_experts(job, segments)
+    forward, backward = _join(segments, blocks, _ShardingWrappers(job, rank, segments))
     # A stage of a pipeline runs forward until its first micro-batch comes back.
     in_flight = min(job.pipeline_parallel - rank.stage, job.accumulation)
     forwards = [change._replace(tensor=(batch, change.tensor)) for batch in range(in_flight - 1) for change in forward]
@@ -151,7 +159,9 @@ def pass_of(job: Job, rank: RankWeights, formulas: ModelFormulas) -> PassForecas
 
 
 def _is_sharded(job: Job, weight: Weight) -> bool:
-    return job.sharding == "stage3" and weight.elements > SMALLEST_SHARDED
+    """Stage 3 gathers a weight for backward, and frees it when its gradient is ready. So a frozen one stays whole."""
+    is_frozen = job.lora and not weight.is_trained
+    return job.sharding == "stage3" and weight.elements // weight.copies > SMALLEST_SHARDED and not is_frozen
 
 
 def _own_share(job: Job, weight: Weight, size: int) -> int:
@@ -163,6 +173,8 @@ def _own_share(job: Job, weight: Weight, size: int) -> int:
 
 def _own_state(job: Job, weight: Weight) -> ParameterState:
     state = _state_of(job.optimizer, weight)
+    if weight.is_routed and job.expert_ranks > 1:
+        return state.share(job.expert_copies)
     if job.shards_evenly or _is_sharded(job, weight):
         return state.share(job.sharding_degree)
     return state
@@ -238,7 +250,9 @@ class _ShardingWrappers:
         self._job = job
         self._rank = rank
         self._held: dict[tuple[str, WeightName], Formula] = {}
-        marks = [entry for segment in segments for entry in segment.forward if isinstance(entry, WeightMark)]
+        marks = []
+        if job.sharding == "stage3":
+            marks = [entry for segment in segments for entry in segment.forward if isinstance(entry, WeightMark)]
         layers = dict.fromkeys(mark.weights for mark in marks)
         self._next_layer = dict(itertools.pairwise(layers))
         self._previous_layer = {after: before for before, after in self._next_layer.items()}
@@ -283,7 +297,7 @@ class _ShardingWrappers:
         if job.sharding == "stage3" and not _is_sharded(job, weight):
             return 0
         if what == "weight":  # it takes the place of its shard
-            return weight.bytes - _own_share(job, weight, weight.bytes)
-        if what == "gradient":
-            return _gradient_bytes(job, weight)
+            return (weight.bytes - _own_share(job, weight, weight.bytes)) // weight.copies
+        if what == "gradient":  # experts run one at a time
+            return _gradient_bytes(job, weight) // weight.copies
         return _own_share(job, weight, _gradient_bytes(job, weight))

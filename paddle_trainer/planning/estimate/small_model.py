@@ -29,6 +29,7 @@ from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import BlockStacks, WeightName
 from paddle_trainer.planning.estimate.models import build
+from paddle_trainer.planning.estimate.parts.exchange import Exchange
 from paddle_trainer.planning.estimate.preference_loss import preference_loss
 from paddle_trainer.planning.estimate.widths import SPECIAL_TOKENS
 from paddle_trainer.planning.forecast import BLOCK_CHUNK, CHUNK_POSITIONS
@@ -37,12 +38,15 @@ from paddle_trainer.protocols import PaddleLayer, Tensor
 
 
 class WeightUse(enum.Enum):
-    """The moments at which sharding gathers, frees or reduces a layer's weights."""
+    """The moments at which sharding gathers, frees or reduces a layer's weights, and at which experts get tokens."""
 
     FORWARD_BEGINS = enum.auto()
     FORWARD_ENDS = enum.auto()
     BACKWARD_BEGINS = enum.auto()
     GRADIENT_IS_READY = enum.auto()
+    # Under expert parallel, what is allocated between these two is for the tokens that other GPUs have sent.
+    TOKENS_ARRIVE = enum.auto()
+    TOKENS_LEAVE = enum.auto()
 
 
 class WeightMark(NamedTuple):
@@ -200,6 +204,14 @@ def _mark_uses_of_weights(model: PaddleLayer, parameters: Mapping[WeightName, Te
         if own:
             layer.register_forward_pre_hook(partial(_mark_before_layer, own))
             layer.register_forward_post_hook(partial(_mark_after_layer, own))
+        if isinstance(layer, Exchange):
+            _mark_all_to_all(layer.send, forward=WeightUse.TOKENS_ARRIVE, backward=WeightUse.TOKENS_LEAVE)
+            _mark_all_to_all(layer.send_back, forward=WeightUse.TOKENS_LEAVE, backward=WeightUse.TOKENS_ARRIVE)
+
+
+def _mark_all_to_all(layer: PaddleLayer, *, forward: WeightUse, backward: WeightUse) -> None:
+    layer.register_forward_pre_hook(lambda *_: mark(WeightMark(forward, ())))
+    layer.register_forward_post_hook(lambda _, __, output: _mark_at_gradient_of(output, WeightMark(backward, ())))
 
 
 def _mark_before_layer(weights: tuple[WeightName, ...], _: PaddleLayer, inputs: object) -> None:

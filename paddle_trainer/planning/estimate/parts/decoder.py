@@ -59,6 +59,7 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
     def _last_states(self, input_ids: Tensor) -> list[Tensor]:
         """Return the hidden states that predict the next token, and those that predict each one after it."""
         hidden = self.embedding(input_ids).astype(self.embedding.weight.dtype)
+        embedded = hidden if self._multi_token_layers else None
         positions = positions_of(self._job, self._parts, hidden)
         for block in self.blocks:
             if self.enable_recompute and self._parts.code.checkpoints_positions:
@@ -66,7 +67,7 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
             hidden = self._checkpointed(block, hidden, *positions)
         states = [hidden]
         for layer in self._multi_token_layers:
-            states.append(self._checkpointed(layer, states[-1], self.embedding(input_ids), *positions))
+            states.append(self._checkpointed(layer, states[-1], embedded, *positions))
         return states
 
     def _checkpointed(self, function: Call, hidden: Tensor, *more: object) -> Tensor:

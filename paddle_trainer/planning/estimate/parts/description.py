@@ -13,7 +13,7 @@ from paddle_trainer.planning.estimate.parts.keys import Keys
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 # The job reads the first two. The dense layers' width is idle in a model that has none.
-_READ_ELSEWHERE = ("use_flash_attention", "quantization_config", "intermediate_size", *SHAPE_KEYS["positions"])
+_READ_ELSEWHERE = ("use_flash_attention", "moe_expert_fusion", "intermediate_size", *SHAPE_KEYS["positions"])
 
 
 @dataclass(frozen=True, kw_only=True)

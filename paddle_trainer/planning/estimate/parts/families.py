@@ -31,12 +31,14 @@ class Code:
     repeats_keys: bool = False  # and values, for each head of their group, even for flash attention
     stacks_experts: bool = False  # in one weight, from which a pass copies each expert that it runs
     splits_experts: bool = True  # under tensor parallel
+    adapts_experts: bool = True  # upstream's LoRA does, unless it is given targets
 
 
 FORMERS = Code()
 PADDLEFLEET = Code(library="paddlefleet", fuses_swiglu=True, checkpoints_positions=True)
 PADDLENLP = Code(library="paddlenlp", fuses_qkv=False, fuses_gate_and_up=False, fuses_swiglu=True, scales_queries=True)
 _UNFUSED = replace(FORMERS, fuses_qkv=False, fuses_gate_and_up=False)
+_DEEPSEEK = replace(_UNFUSED, splits_experts=False, adapts_experts=False)
 _ERNIE = replace(FORMERS, rotates_in_float32=True, splits_experts=False)
 _GEMMA = replace(FORMERS, norm=NormCode.STAYS_WIDE, can_fuse_norm=False)
 _MIXTRAL = replace(PADDLENLP, norm=NormCode.WIDENS_ONCE, can_fuse_norm=False, fuses_swiglu=False, repeats_keys=True)
@@ -84,7 +86,7 @@ FAMILIES = {
     "gemma": Family(replace(_MIXTRAL, can_fuse_norm=True), _TIED | {"head_dim": 256, "hidden_act": "gelu"}),
     "gemma2": Family(_GEMMA, _GEMMA2),
     "gemma3": Family(_GEMMA, _GEMMA3),
-    "gptoss": Family(replace(FORMERS, fuses_qkv=False, stacks_experts=True, splits_experts=False), _GPT_OSS),
+    "gptoss": Family(replace(_DEEPSEEK, fuses_gate_and_up=True, stacks_experts=True), _GPT_OSS),
     "qwen2": Family(PADDLEFLEET, _QWEN2, PADDLENLP),
     "qwen2moe": Family(PADDLEFLEET, _QWEN2 | {"shared_expert_gate": True}),
     "qwen2vl": Family(FORMERS, _QWEN2),
@@ -98,8 +100,8 @@ FAMILIES = {
     "glm4v": Family(FORMERS, _GLM | {"norms_after": True, "qkv_bias": True}),
     "glm4moe": Family(PADDLEFLEET, _GLM | {"routing_bias": True}),
     "glm4vmoe": Family(FORMERS, _GLM | {"routing_bias": True}),
-    "deepseekv2": Family(replace(_UNFUSED, splits_experts=False)),
-    "deepseekv3": Family(replace(_UNFUSED, splits_experts=False), {"routing_bias": True}),
+    "deepseekv2": Family(_DEEPSEEK),
+    "deepseekv3": Family(_DEEPSEEK, {"routing_bias": True}),
     "kimik2": Family(PADDLEFLEET, {"routing_bias": True}),
     "ernie45": Family(_ERNIE, _TIED),
     "ernie45moe": Family(_ERNIE, _ERNIE_MOE),

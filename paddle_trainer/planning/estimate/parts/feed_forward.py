@@ -1,6 +1,7 @@
 """The decoder's MLPs: dense, or routed and shared experts."""
 
 import math
+from functools import partial
 
 import paddle
 from paddle import Tensor
@@ -9,6 +10,7 @@ from paddle.nn import functional
 from paddle_trainer.compat.simulated_gpu import keeping, needing, swiglu
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.description import DecoderParts, ExpertParts, MlpParts
+from paddle_trainer.planning.estimate.parts.exchange import Exchange
 from paddle_trainer.planning.estimate.parts.linear import Projection, Split
 
 _MOST_EXPERTS_BUILT = 8
@@ -26,7 +28,9 @@ def experts_built(count: int) -> int:
 class Mlp(paddle.nn.Layer):  # type: ignore[misc]
     """A gated MLP."""
 
-    def __init__(self, job: Job, parts: DecoderParts, mlp: MlpParts, *, is_split: bool = True) -> None:
+    def __init__(
+        self, job: Job, parts: DecoderParts, mlp: MlpParts, *, is_split: bool = True, is_expert: bool = False
+    ) -> None:
         super().__init__()
         self._mlp = mlp
         self._fuses_swiglu = parts.code.fuses_swiglu and mlp.activation == "silu"
@@ -36,11 +40,12 @@ class Mlp(paddle.nn.Layer):  # type: ignore[misc]
         widths = {"gate_proj w1": mlp.inner_width, "up_proj w3": mlp.inner_width}
         if parts.code.fuses_gate_and_up:
             widths = {"up_gate_proj gate_up_proj": 2 * mlp.inner_width}
+        project = partial(Projection, job, has_bias=mlp.has_bias, is_expert=is_expert)
         self.projections = paddle.nn.LayerDict()
         for names, width in widths.items():
-            projection = Projection(job, names, parts.width, width, has_bias=mlp.has_bias, split=up)
+            projection = project(names, parts.width, width, split=up)
             self.projections[projection.names[0]] = projection
-        self.down = Projection(job, "down_proj w2", mlp.inner_width, parts.width, has_bias=mlp.has_bias, split=down)
+        self.down = project("down_proj w2", mlp.inner_width, parts.width, split=down)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down(self._gated([projection(hidden) for projection in self.projections.values()]))
@@ -69,13 +74,16 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
         if experts.has_routing_bias:
             self.routing_bias = self.create_parameter([experts.count], dtype="float32")
             self.routing_bias.stop_gradient = True
-        built = experts_built(experts.count)
-        self.copies = experts.count // built  # how many experts each one stands for
+        own = experts.count // job.expert_ranks
+        built = math.gcd(own, experts_built(experts.count))
+        self.exchange = Exchange() if job.expert_ranks > 1 else None
+        is_split = parts.code.splits_experts and not self.exchange
+        self.copies = own // built  # how many experts each one stands for
         self.experts = paddle.nn.LayerDict()
         for number in range(built):
-            self.experts[f"expert_{number}"] = Mlp(job, parts, experts.routed, is_split=parts.code.splits_experts)
+            self.experts[f"expert_{number}"] = Mlp(job, parts, experts.routed, is_split=is_split, is_expert=True)
         if experts.shared:
-            self.shared = Mlp(job, parts, experts.shared)
+            self.shared = Mlp(job, parts, experts.shared, is_expert=True)
         if experts.has_shared_gate:
             self.shared_gate = paddle.nn.Linear(parts.width, 1, bias_attr=False)
 
@@ -93,6 +101,8 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
         shares = functional.softmax(self.router(tokens).astype("float32"))
         weights, chosen = paddle.topk(shares, self._parts.for_a_token)
         weights = weights.astype(tokens.dtype).reshape([-1, 1])
+        if self.exchange:
+            return self.exchange(tokens, weights, [partial(self._run, expert) for expert in self.experts.values()])
         takers = chosen.numpy().ravel() % len(self.experts)
         result = paddle.zeros_like(tokens)
         result.stop_gradient = False  # or Paddle 2 fails in the backward of `index_add`
@@ -100,7 +110,7 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
             (choices,) = (takers == number).nonzero()
             if len(choices):
                 rows = paddle.to_tensor(choices // self._parts.for_a_token)
-                output = expert(self._keeping_weights(expert, paddle.gather(tokens, rows)))
+                output = self._run(expert, paddle.gather(tokens, rows))
                 weighted = output * paddle.gather(weights, paddle.to_tensor(choices))
                 result = paddle.index_add(result, rows, 0, weighted.astype(result.dtype))
         if self._is_stacked and not self._job.lora:
@@ -108,6 +118,9 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
             stacks = _elements(self.experts) * self.copies * tokens.element_size()
             return needing(result, stacks * 5 // 3)
         return result
+
+    def _run(self, expert: Mlp, tokens: Tensor) -> Tensor:
+        return expert(self._keeping_weights(expert, tokens))
 
     def _keeping_weights(self, expert: Mlp, tokens: Tensor) -> Tensor:
         """Keep the copies that a pass makes of the weights of all the experts that this one stands for."""
