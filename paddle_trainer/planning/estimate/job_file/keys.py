@@ -137,7 +137,10 @@ RENAMED = {
     "context_parallel_degree": "context_parallel_size",
     "virtual_pp_degree": "virtual_pipeline_model_parallel_size",
     "use_sparse_head_and_loss_fn": "use_filtered_label_loss",
+    "moe_grouped_gemm": "moe_expert_fusion",
 }
+# And those that have no successor. The job is what it will be without them.
+RETIRED = ("tp_delay_scale_loss", "fuse_attention_qkv", "fuse_attention_ffn", "fuse_rms_norm", "fuse_linear")
 
 # The rest leave a step's tensors as they are, or count only beside a key above.
 _IDLE = """

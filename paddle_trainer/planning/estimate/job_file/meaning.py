@@ -101,6 +101,7 @@ class JobFile:
             "amp_level": self["fp16_opt_level"],
             "master_grad": self["amp_master_grad"],
             "flash_attention": self["_attn_implementation"] == "flashmask",
+            "has_dense_mask": not self["use_attn_mask_startend_row_indices"],
             "recompute": all(self[key] == value for key, value in keys.FULL_RECOMPUTE.items()),
             "upstream_offload": "tensorwise_offload_optimizer" if self["tensorwise_offload_optimizer"] else None,
             "lora": self["lora_rank"] if has_lora else None,
@@ -149,6 +150,8 @@ class JobFile:
     def _check(self, job: Job) -> None:
         if job.flash_attention and (job.device == "cpu" or not job.is_half):
             raise ConfigError("flashmask needs a GPU and half precision. Write _attn_implementation: eager")
+        if job.flash_attention and job.has_dense_mask:
+            raise ConfigError("flashmask needs use_attn_mask_startend_row_indices: true")
         if self["padding_free"] and job.batch_size > 1 and not job.flash_attention:
             raise ConfigError("memory cannot be forecast with padding_free: true, but for flashmask or batches of 1")
 

@@ -57,6 +57,8 @@ def clean(written: Mapping[str, Any]) -> tuple[Values, list[str]]:
     to_mend: Values = {}
     for name, value in written.items():
         key = keys.RENAMED.get(name, name)
+        if key in keys.RETIRED:
+            continue
         if key not in _KNOWN and key != "recompute":
             _refuse_unknown(key, value, written)
         elif value is not None or keys.DEFAULTS.get(key) is not None:
