@@ -12,6 +12,7 @@ import yaml
 from paddle_trainer.commands import estimate
 from paddle_trainer.commands.estimate.question import read_question
 from paddle_trainer.planning.estimate.job_file import keys
+from paddle_trainer.planning.estimate.job_file.written import as_lines
 from tests.formers_cli.jobs import CONFIG, needs_formers, work, write_job
 from tests.planning.estimates import run
 from tests.support import device, stack
@@ -85,8 +86,12 @@ def estimated(folder, *words):
 
 
 def real_peak(folder, traced=False):
+    """Of the whole process, from loading to saving."""
     import paddle
 
+    from tests.support import like_cuda
+
+    like_cuda.pin_batches()
     work(folder, traced=traced)
     return paddle.base.libpaddle.device_memory_stat_peak_value("Allocated", 0)
 
@@ -96,16 +101,27 @@ MODEL |= {"vocab_size": 3000}
 JOB = {"device": device.NAME, "packing": True, "max_seq_len": 160, "per_device_train_batch_size": 3, "max_steps": 2}
 HALF = {"compute_type": "bf16", "amp_master_grad": True}
 JOBS = {
-    "lora O1": HALF | {"fine_tuning": "lora"},
-    "full O2 recompute": HALF | keys.FULL_RECOMPUTE | {"fp16_opt_level": "O2", "gradient_accumulation_steps": 2},
-    "indices": {"use_attn_mask_startend_row_indices": True},
-    "dpo": {"stage": "DPO", "fine_tuning": "lora", "max_seq_len": 256},
+    "the defaults": HALF | {"fine_tuning": "LoRA", "use_attn_mask_startend_row_indices": True},
+    "O2 and recompute": HALF | keys.FULL_RECOMPUTE | {"fp16_opt_level": "O2", "gradient_accumulation_steps": 2},
+    "DPO": {"stage": "DPO", "fine_tuning": "lora", "max_seq_len": 256},
 }
+CONTEXT = 768 << 20  # which the margin has for CUDA
 
 
 @pytest.mark.parametrize("lines", JOBS.values(), ids=JOBS)
 def test_the_peak_is_that_of_the_job(isolated, on_device, tmp_path, lines):
     write_job(tmp_path, MODEL, **JOB | lines)
-    real = on_device(real_peak, tmp_path)
-    found = isolated(estimated, tmp_path)
-    assert found["peak_bytes"] == pytest.approx(real, rel=0.03)
+    assert isolated(estimated, tmp_path)["peak_bytes"] == pytest.approx(on_device(real_peak, tmp_path), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("room", "key"), [(100 << 20, "gradient_accumulation_steps"), (52 << 20, "offload_optimizer_state")]
+)
+def test_the_job_fits_with_the_lines_to_change(isolated, on_device, tmp_path, room, key):
+    write_job(tmp_path, MODEL, **JOB)
+    answer = isolated(estimated, tmp_path, "--budget", f"{CONTEXT + room}B")
+    fit = answer["fit"]
+    assert answer["peak_bytes"] > room and key in fit["arguments"]
+    with (tmp_path / "job.yaml").open("a") as file:
+        file.write("\n".join(as_lines(fit["arguments"])))
+    assert on_device(real_peak, tmp_path, traced=fit["needs_paddle_trainer_run"]) <= room

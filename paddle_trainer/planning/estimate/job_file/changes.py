@@ -127,10 +127,9 @@ def _with_a_smaller_batch(draft: _Draft) -> _Draft:
 
 
 def _can_accumulate(job: Job) -> bool:
-    """PaddleFormers 1.2 tells a PaddleFleet model of accumulation only if ranks share the model out."""
     family = FAMILIES.get(job.config.family or "")
     is_fleets = family is not None and family.code_in(job.library).library == "paddlefleet"
-    return not is_fleets or bool(job.sharding or job.layout.split_model_modes)
+    return replace(job.layout, fleet_model=is_fleets).can_accumulate
 
 
 def _recompute(draft: _Draft) -> Values:
