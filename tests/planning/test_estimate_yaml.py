@@ -13,6 +13,7 @@ from paddle_trainer import cli
 from paddle_trainer.commands import estimate
 from paddle_trainer.commands.estimate.question import read_question
 from tests.planning.estimates import SMALL, run
+from tests.planning.published_models import TODAY
 
 LLAMA = SMALL["Llama"] | {"model_type": "llama", "max_position_embeddings": 4096}
 CLEAN = """\
@@ -142,6 +143,8 @@ def test_paddlenlps_arguments_in_yaml_get_none_of_the_commands_defaults(save):
         ("n_routed_experts: 8", "which the model's config does not have"),
         ("compute_type: float32", "Write _attn_implementation: eager"),
         ("padding_free: true\n_attn_implementation: eager", "padding_free"),
+        ("use_filtered_label_loss: true", "which copies the logits"),
+        ("use_attn_mask_startend_row_indices: false", "flashmask needs"),
         ("fine_tuning: lora\nlora_path: model", "has no lora_config.json"),
     ],
 )
@@ -182,7 +185,8 @@ def test_a_file_that_names_no_model(save, capsys, text, encoding, cause):
         ("stage: VL-SFT", "", {"trains_vision": True}, ""),
         ("stage: VL-SFT\nfreeze_config: freeze_vision freeze_aligner", "", {"trains_vision": False}, ""),
         ("recompute_method: block", "", {"recompute": False, "left_out": ("recompute_granularity",)}, "only with"),
-        ("use_filtered_label_loss: true", "", {"left_out": ("use_filtered_label_loss",)}, "an upper bound"),
+        ("release_grads: true", "", {"left_out": ("release_grads",)}, "an upper bound"),
+        ("tp_delay_scale_loss: true", "", {"left_out": ()}, "does not take these keys: tp_delay_scale_loss"),
         ("loss_subbatch_sequence_length: 0\nsep_parallel_size: 1\nfp8: ''", "", {"left_out": ()}, ""),
         ("evaluation_strategy: steps", "", {}, "per_device_eval_batch_size is 8"),
         ("recompute_layers: 0\npadding_free: true", "", {"forbidden": ("recompute_layers", "micro_batch_size")}, ""),
@@ -219,27 +223,48 @@ def follow_the_lines(file, budget):
 
 WIDE = LLAMA | {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336}
 WIDE |= {"num_hidden_layers": 32, "vocab_size": 128256}
+QWEN3 = TODAY["Qwen3-8B"].config
+CHANGING = {"per_device_train_batch_size", "fine_tuning"}
 UNTUNED = "model_name_or_path: model\nfine_tuning: full\nper_device_train_batch_size: 4\nmax_seq_len: 2048\n"
 
 
 @pytest.mark.parametrize(
-    ("budget", "keys"),
+    ("config", "budget", "keys"),
     [
-        ("200GiB", {"per_device_train_batch_size", "gradient_accumulation_steps"}),
-        ("24GiB", {"recompute_granularity", "fp16_opt_level", "fine_tuning"}),
+        (WIDE, "200GiB", {"per_device_train_batch_size", "gradient_accumulation_steps"}),
+        (QWEN3, "200GiB", {"per_device_train_batch_size"}),
+        (QWEN3, "100GiB", {"recompute_granularity", "offload_optimizer_state"}),
+        (QWEN3, "24GiB", {"recompute_granularity", "fp16_opt_level", "fine_tuning"}),
     ],
 )
-def test_the_lines_to_change_make_it_fit(isolated, save, budget, keys):
-    status, text, lines, (new_status, new_text) = isolated(follow_the_lines, save(UNTUNED, config=WIDE), budget)
+def test_the_lines_to_change_make_it_fit(isolated, save, config, budget, keys):
+    status, text, lines, (new_status, new_text) = isolated(follow_the_lines, save(UNTUNED, config=config), budget)
     assert (status, new_status) == (1, 0)
     assert keys <= lines.keys() and "It fits in" in new_text
-    assert lines.get("per_device_train_batch_size", 4) * lines.get("gradient_accumulation_steps", 1) == 4
-    assert ("fine_tuning." in text) == ("fine_tuning" in lines)
+    if config is QWEN3:  # PaddleFleet's models cannot accumulate on one GPU
+        assert "gradient_accumulation_steps" not in lines
+    else:
+        assert lines["per_device_train_batch_size"] * lines["gradient_accumulation_steps"] == 4
+    assert ("These change what you train" in text) == bool(config is QWEN3 and lines.keys() & CHANGING)
+    assert ("paddle-trainer run" in " ".join(text.split())) == any(key.startswith("offload") for key in lines)
     assert "--" not in text.replace("--cards", "")
 
 
+def test_a_job_that_no_line_makes_fit(isolated, save):
+    status, text = isolated(printed, save(UNTUNED + "stage: DPO", config=QWEN3), "--budget", "8GiB")
+    assert status == 1 and "no change that was tried makes it" in " ".join(text.split())
+
+
+def test_a_layout_as_upstreams_examples_have_it_gets_an_upper_bound(isolated, save):
+    layout = "tensor_model_parallel_size: 2\npipeline_model_parallel_size: 2\nsequence_parallel: true\n"
+    status, text = isolated(printed, save(CLEAN + layout, config=QWEN3), "--cards", 8, "--budget", "80GB", "--json")
+    answer = json.loads(text)
+    assert (status, answer["fits"], answer["arguments"]["sharding"]) == (0, True, "stage1")
+    assert "activations" in answer["upper_bounds"] and "sequence_parallel" in " ".join(answer["notes"])
+
+
 def test_the_files_own_budget_picks_levers(isolated, save):
-    file = save(UNTUNED + "fp16_opt_level: O2\nmemory_budget: 50%", config=WIDE)
+    file = save(UNTUNED + "fp16_opt_level: O2\nmemory_budget: 50%", config=QWEN3)
     status, text = isolated(printed, file, "--budget", "160GiB", "--json")
     answer = json.loads(text)
     assert (status, answer["fits"], answer["budget_bytes"]) == (0, True, 80 << 30)

@@ -9,9 +9,8 @@ from paddle_trainer.planning.estimate.answer import Answer, estimate
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.job_file import keys
-from paddle_trainer.planning.estimate.job_file.meaning import JobFile
+from paddle_trainer.planning.estimate.job_file.meaning import JobFile, is_of_paddlefleet
 from paddle_trainer.planning.estimate.job_file.written import Values, as_lines
-from paddle_trainer.planning.estimate.parts.families import FAMILIES
 from paddle_trainer.planning.margin import measure_room
 from paddle_trainer.units import GIB, parse_budget
 
@@ -119,17 +118,11 @@ def _with_a_smaller_batch(draft: _Draft) -> _Draft:
     batch = file.job.batch_size
     size = max(size for size in range(1, min(largest, batch) + 1) if batch % size == 0)
     lines = {"per_device_train_batch_size": size}
-    if _can_accumulate(file.job):
+    if replace(file.job.layout, fleet_model=is_of_paddlefleet(file.job)).can_accumulate:
         lines["gradient_accumulation_steps"] = file.job.accumulation * batch // size
     if file.evaluates and file["per_device_eval_batch_size"] > size:
         lines["per_device_eval_batch_size"] = size
     return draft.with_lines(lines)
-
-
-def _can_accumulate(job: Job) -> bool:
-    family = FAMILIES.get(job.config.family or "")
-    is_fleets = family is not None and family.code_in(job.library).library == "paddlefleet"
-    return replace(job.layout, fleet_model=is_fleets).can_accumulate
 
 
 def _recompute(draft: _Draft) -> Values:

@@ -13,6 +13,7 @@ from paddle_trainer.planning.estimate.hub import find_model
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.job_file import keys
 from paddle_trainer.planning.estimate.job_file.written import Values, as_lines, clean
+from paddle_trainer.planning.estimate.parts.families import FAMILIES
 
 _PRECISIONS = {"fp16": "float16", "float32": "float32"}  # the other compute types are all in bfloat16
 _QUANTIZATIONS = {"nf4": "nf4", "wint4": "weight_only_int4", "wint8": "weight_only_int8", "wint4/8": "wint4/8"}
@@ -35,6 +36,11 @@ def is_of_the_command(saved: SavedFile) -> bool:
     if saved.values.keys() & _ONLY_OF_THE_COMMAND:
         return True
     return saved.is_yaml and not saved.values.keys() & _ONLY_OF_PADDLENLP
+
+
+def is_of_paddlefleet(job: Job) -> bool:
+    family = FAMILIES.get(job.config.family or "")
+    return family is not None and family.code_in(job.library).library == "paddlefleet"
 
 
 @dataclass(frozen=True)
@@ -154,11 +160,20 @@ class JobFile:
             raise ConfigError("flashmask needs use_attn_mask_startend_row_indices: true")
         if self["padding_free"] and job.batch_size > 1 and not job.flash_attention:
             raise ConfigError("memory cannot be forecast with padding_free: true, but for flashmask or batches of 1")
+        if self["use_filtered_label_loss"] and not self._filtering_saves(job):
+            raise ConfigError("memory cannot be forecast with use_filtered_label_loss: true, which copies the logits")
+
+    def _filtering_saves(self, job: Job) -> bool:
+        """In the loss that most of PaddleFormers' classes share, it picks from logits that have all been made."""
+        has_another_loss = job.dpo or is_of_paddlefleet(job) or self.model.get("model_type") == "ernie4_5_moe_vl"
+        return has_another_loss or bool(self["use_fused_head_and_loss_fn"])
 
     def _left_out(self, job: Job) -> Iterator[str]:
         yield from (key for key in keys.SAVING if _is_set(self.values, key))
         if self["_attn_implementation"] == "sdpa" and job.device != "cpu":  # its kernel depends on the mask and the GPU
             yield "_attn_implementation"
+        if job.layout.sequence_parallel and self["sequence_parallel"]:
+            yield "sequence_parallel"
         if self["recompute_granularity"] and not job.recompute:
             yield "recompute_granularity"
         if self["use_expert_parallel"] and job.expert_parallel == 1 and job.cards > 1 and job.experts:
