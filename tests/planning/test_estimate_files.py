@@ -146,3 +146,19 @@ def test_text_in_a_legacy_code_page_is_refused_with_the_remedy(tmp_path, capsys,
     file = save(tmp_path / "config.json", LLAMA | {"note": note}, encoding)
     assert cli.main(["estimate", str(file), *SHAPE]) == 2
     assert "Save it as UTF-8" in capsys.readouterr().err
+
+
+def test_paddlenlps_arguments_for_quantized_weights_and_experts(tmp_path):
+    values = {"model_name_or_path": write(tmp_path), "weight_quantize_algo": "nf4", "weight_double_quant": True}
+    values |= {"use_expert_parallel": True, "expert_parallel_degree": 4, "sharding_parallel_config": "split_param"}
+    arguments = read_arguments(values, tmp_path / "arguments.json")
+    expected = {"quantization": "nf4", "double_quantization": True, "expert_parallel": 4, "split_param": True}
+    assert (arguments.settings, arguments.notes) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("flag", "needed"), [("--reference-free", "--dpo"), ("--double-quantization", "--quantization")]
+)
+def test_a_flag_that_needs_another(tmp_path, capsys, flag, needed):
+    assert cli.main(["estimate", write(tmp_path), *SHAPE, flag]) == 2
+    assert f"{flag} needs {needed}" in capsys.readouterr().err
