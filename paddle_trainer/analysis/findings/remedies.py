@@ -192,7 +192,8 @@ def _share_in_flight(digest: Digest, samples: int) -> float:
 def _for_the_state(digest: Digest, parts: Breakdown) -> Iterator[Advice]:
     """Yield advice whose saving is only a guess, since it depends on sizes that a trace lacks, such as LoRA's rank."""
     model, layout = digest.header.model, digest.layout
-    if layout.may_shard:
+    # Without master gradients, PaddleFormers' stage 1 fails as it starts.
+    if layout.may_shard and (layout.master_gradients or "paddleformers" not in digest.header.software):
         saved = parts.optimizer * (1 - 1 / layout.data_degree) + bucket_bytes(digest, parts)
         yield Advice("shard", {"sharding": "stage1"}, Saving(saved))
     if 2 * model.trainable_parameters > model.parameters:

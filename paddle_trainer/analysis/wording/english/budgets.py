@@ -23,7 +23,10 @@ SENTENCES: dict[str, Template] = {
     "budget.gradients": "gradients",
     "budget.gradients_and_state": "gradients and optimizer state",
     "budget.shard": 'sharding="stage1" over {cards} GPUs frees up to {size:bytes} of optimizer state on each',
-    "budget.shard.in_yaml": "`sharding: stage1` over {cards} GPUs frees up to {size:bytes} of optimizer state on each",
+    "budget.shard.in_yaml": (
+        "`sharding: stage1` over {cards} GPUs, in 16 bits with `amp_master_grad: true`, frees up to {size:bytes} of "
+        "optimizer state on each"
+    ),
     "budget.half": '16-bit weights (bf16=True, fp16_opt_level="O2") shrink the weights, gradients and activations',
     "budget.half.in_yaml": (
         "`compute_type: bf16` with `fp16_opt_level: O2` shrinks the weights, gradients and activations"
