@@ -27,7 +27,7 @@ class FailedProcess(NamedTuple):
     """A process that an exception has ended."""
 
     error: str  # in a word
-    words: str  # in a line
+    words: str  # in a line, if it is a rank whose errors go to a log
     is_first_cause: bool  # surely, and not the result of another rank's failure
     rank: str | None
     log: str | None  # where its errors go, if not to the standard error of `run`. Empty if that has no name.
@@ -114,7 +114,7 @@ def _read_entries(path: Path) -> list[list[str]]:
 
 def _say_why_a_rank_failed(failures: list[FailedProcess]) -> bool:
     """Repeat the error that ended a launcher's job. The launcher shows only the end of one rank's log, of any rank."""
-    hidden = [failure for failure in failures if failure.rank is not None and failure.log is not None]
+    hidden = [failure for failure in failures if failure.words]
     if not hidden:
         return False
     first = max(hidden, key=lambda failure: failure.is_first_cause)

@@ -40,15 +40,13 @@ def note_in_ledger(error: BaseException) -> None:
     cause = errors.root_cause(error)
     kind, _ = errors.cause_of(cause)
     refusal = refusal_in(error)
-    if refusal:
-        words = refusal
-    elif kind == "out_of_memory":  # Paddle's own message runs to pages
-        words = say(Message("ledger.out_of_memory"))
-    else:
-        words = _in_one_line(cause)
     is_first_cause = bool(refusal) or kind in ("out_of_memory", "worker_died")
     rank = os.environ.get("PADDLE_TRAINER_ID")  # the launcher's name for it. The ranks may not have met yet.
-    ledger.note_failure(ledger.FailedProcess(_name_of(cause), words, is_first_cause, rank, ledger.own_log()))
+    log = ledger.own_log()
+    words = ""
+    if rank is not None and log is not None:  # or else the user has the traceback before them
+        words = refusal or _in_one_line(cause)
+    ledger.note_failure(ledger.FailedProcess(_name_of(cause), words, is_first_cause, rank, log))
 
 
 def _name_of(error: BaseException) -> str:
@@ -58,6 +56,8 @@ def _name_of(error: BaseException) -> str:
 
 
 def _in_one_line(error: BaseException) -> str:
+    if errors.is_out_of_memory(error):  # Paddle's own message runs to pages
+        return say(Message("ledger.out_of_memory"))
     try:
         message = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
     except Exception:  # the program's own class may fail at anything

@@ -94,7 +94,7 @@ ADVICE: dict[str, Template] = {
     "lora.by_setting": "{settings} does without most of the gradients and the optimizer's state.",
     "pack": "{settings} fills each row up to max_seq_len. A step then has more samples, and needs room for full rows.",
     "pad_nothing": "{settings} joins a batch's samples into one row, with no padding.",
-    "weights_only.by_setting": "Resume with more memory, or with {settings}, which loses the optimizer's moments.",
+    "weights_only.by_setting": "Resume with more memory, or with {settings} to start afresh from its weights alone.",
     # Before ours are accepted
     "our_arguments": "First import TrainingArguments from paddle_trainer, or mix TracingArguments into your own.",
     "our_arguments.formers": (
