@@ -1,5 +1,6 @@
 """The arguments that this library adds to upstream's."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -88,9 +89,11 @@ def _check(args: TracingArguments) -> None:
     ):
         if option(args, name) is not None:
             whole_number(name, option(args, name), least=least)
-    for name in ("offload_activations", "offload_optimizer_state"):
-        if option(args, name) not in (None, True, False):
+    for name in ("offload_activations", "offload_optimizer_state", "auto_micro_batch", "trace_reset_rss_peak"):
+        if option(args, name) not in (None, True, False):  # a file's "false", in quotes, would count as True
             raise ValueError(f"{name} must be True, False or None, not {option(args, name)!r}")
+    if not isinstance(option(args, "trace_dir"), str | os.PathLike | None):
+        raise ValueError(f"trace_dir must be a path, not {option(args, 'trace_dir')!r}")
     whole_number("trace_layer_step", option(args, "trace_layer_step"), least=0)
 
 
