@@ -255,4 +255,4 @@ def _write_through_slices():
 
 def losses(output, name="loss"):
     """The losses in a job's log. Those of evaluation have the name "eval_loss"."""
-    return [float(value) for value in re.findall(rf"(?<![\w/]){name}: ([^,]+),", output)]
+    return [float(value) for value in re.findall(rf"(?<![\w/]){name}: (-?[\d.e+-]+|nan|inf),", output)]
