@@ -82,6 +82,8 @@ KEYS = {
     "report_to": "none",
     "output_dir": "./out",
 }
+BF16 = {"compute_type": "bf16", "fp16_opt_level": "O2", "amp_master_grad": True}  # not on the CPU
+EVALUATING = {"do_eval": True, "evaluation_strategy": "steps", "eval_steps": 2}
 LOOPBACK = {"POD_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 _WRITERS_INTO_SLICES = ("paddle.distributed.flex_checkpoint.dcp.", "paddle.distributed.fleet.utils.tensor_fusion")
 _WORDS = ["tensor", "step", "of", "memory", "a", "gradient", "fits", "the", "batch", "peak", "layer", "in"]
@@ -181,7 +183,7 @@ def _worker_script():
 
 def start(words, folder, ranks=1, **environment):
     """Start any command in `folder`, with what PaddleFormers' needs. For the test device, pass `device_environment`."""
-    cards = ",".join(str(rank) for rank in range(ranks))
+    cards = ",".join(["0"] * ranks)  # Each process has a test device of its own.
     needed = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # It starts "python".
         "PYTHONPATH": str(REPOSITORY),
@@ -227,6 +229,12 @@ def work(folder, *overrides, traced=True, budget=None, command="train"):
     sys.argv = [_worker_script(), command, "job.yaml", *overrides]
     runpy.run_path(sys.argv[0], run_name="__main__")
     return log.getvalue()
+
+
+def work_within(capacity, folder, *overrides, **options):
+    """The same, on a test device that holds `capacity` bytes."""
+    device.set_device_capacity(capacity)
+    return work(folder, *overrides, **options)
 
 
 def _write_through_slices():
