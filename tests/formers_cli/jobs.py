@@ -85,7 +85,12 @@ KEYS = {
 BF16 = {"compute_type": "bf16", "fp16_opt_level": "O2", "amp_master_grad": True}  # not on the CPU
 EVALUATING = {"do_eval": True, "evaluation_strategy": "steps", "eval_steps": 2}
 LOOPBACK = {"POD_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-_WRITERS_INTO_SLICES = ("paddle.distributed.flex_checkpoint.dcp.", "paddle.distributed.fleet.utils.tensor_fusion")
+_WRITERS_INTO_SLICES = (
+    "paddle.distributed.flex_checkpoint.dcp.",
+    "paddle.distributed.fleet.utils.tensor_fusion_helper",
+    "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer",
+    "paddleformers.trainer.trainer",
+)
 _WORDS = ["tensor", "step", "of", "memory", "a", "gradient", "fits", "the", "batch", "peak", "layer", "in"]
 
 
@@ -245,8 +250,10 @@ def _write_through_slices():
         def __getattr__(self, name):
             return getattr(paddle, name)
 
-        def assign(self, source, output):
-            output.copy_(source, True)
+        def assign(self, source, output=None):
+            if output is None:
+                return paddle.assign(source)
+            return output.copy_(source, True)
 
         def slice(self, tensor, axes, starts, ends):
             if list(ends) == tensor.shape and not any(starts):
