@@ -32,6 +32,7 @@ from paddle_trainer.levers.pricing import StepMemory, Workload
 from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Batch, PaddleLayer, UpstreamTrainer
+from paddle_trainer.refusals import as_refusal
 from paddle_trainer.session.session import Session
 from paddle_trainer.spelling import spelled
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
@@ -66,6 +67,7 @@ class LeverController:
         self.needs_logits = False  # as evaluation does, unless only the loss is wanted
         self.user_code: str | None = None  # names what keeps a step from being run again
         self.promise = Promise(choice, 0)
+        self.refusal: Callable[[], str | None] = lambda: None  # a budget's, if memory should run out now
         self._trainer = trainer
         self._ceiling = ceiling
         self._state = state
@@ -333,6 +335,11 @@ class LeverController:
             other_settings=values,
         )
         session.add(record)
+
+    def record_failure(self, error: Exception) -> None:
+        """Put an error into the trace before it has left the batch, and so before a budget has explained it."""
+        refusal = self.refusal() if is_out_of_memory(error) else None
+        self.session.fail(as_refusal(error, refusal) if refusal else error)
 
     def record_splitting(self, method: str, reason: str) -> None:
         """Put the way in which batches are split into the trace, if it has changed."""

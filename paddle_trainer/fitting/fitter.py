@@ -323,7 +323,7 @@ class _TrainingAttempts(_Attempts):
         super().__init__(controller, can_redo_any=False)
         self.micro_batches = TrainingMicroBatches(trainer, model, controller)
         self.exchange = GradientExchange(
-            Layout.of_trainer(trainer), controller.session, self.micro_batches.watch, adapts=controller.adapts
+            Layout.of_trainer(trainer), controller.record_failure, self.micro_batches.watch, adapts=controller.adapts
         )
         self._trainer = trainer
         self._in_train = in_train

@@ -27,7 +27,6 @@ from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.micro_batch.splitting import CommunicationError, RedoError, UnsplittableError
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Call, PaddleLayer
-from paddle_trainer.session.session import Session
 
 _FINE, _REDO, _GIVE_UP = range(3)
 _ABOVE_ANY_VALUE = 1 << 30
@@ -170,10 +169,12 @@ class GradientExchange:
     `DataParallel` would average during backward, where a rank could not go back on a failure. So it is kept from that.
     """
 
-    def __init__(self, layout: Layout, session: Session, watch: CommunicationWatch, *, adapts: bool) -> None:
+    def __init__(
+        self, layout: Layout, record_failure: Callable[[Exception], None], watch: CommunicationWatch, *, adapts: bool
+    ) -> None:
         self.has_averaged = False  # since the last optimizer step. If so, this rank cannot go back alone.
         self._watch = watch
-        self._session = session
+        self._record_failure = record_failure
         self._is_alone = layout.world_size == 1
         self._ranks = Ranks(together=adapts and not layout.communicates_in_passes)
         self._to_average: paddle.DataParallel | None = None
@@ -226,7 +227,7 @@ class GradientExchange:
 
     def _stop_other_ranks(self, error: Exception) -> None:
         """Nothing that goes wrong here may hide the error that this rank is about to raise."""
-        self._session.fail(error)  # before the others do, so that the trace shows who was first
+        self._record_failure(error)  # before the others do, so that the trace shows who was first
         may_wait_in_pass = self._alarm is not None
         self.close()
         cause = "ran out of memory" if is_out_of_memory(error) else "could not split its batch"

@@ -168,6 +168,7 @@ class _BudgetedRun:
             if not self._arena.is_whole:
                 promised = 0
         controller.promise = Promise(controller.choice, promised)
+        controller.refusal = self._refusal_after_oom
         with self._explaining(batch):
             yield
         if is_first_batch:
@@ -276,24 +277,34 @@ class _BudgetedRun:
         if count_rows(batch) == 1 < self._trainer.args.per_device_train_batch_size:
             error.args = (f"{error} {PACKED}",)
 
+    def _refusal_after_oom(self) -> str | None:
+        if not self._is_first_step:
+            return None
+        return self._steady_refusal(has_gradients=False) or self._refusal
+
     def _refuse_steady_state(self, *, has_gradients: bool) -> None:
-        """Raise if what must stay between steps cannot fit. That is known before the optimizer makes its state."""
+        refusal = self._steady_refusal(has_gradients=has_gradients)
+        if refusal:
+            raise as_refusal(PlanningError(refusal)) from None  # an OOM behind it would pass for the cause
+
+    def _steady_refusal(self, *, has_gradients: bool) -> str | None:
+        """Say so if what must stay between steps cannot fit. That is known before the optimizer makes its state."""
         trainer, room = self._trainer, self._room
         layout = Layout.of_trainer(trainer)
         if unsupported_mode(layout) or not self._has_librarys_optimizer:
-            return
+            return None
         count = partial(steady_without_probes, trainer, has_gradients=has_gradients)
         try:
             steady = count(offloads=False)
             offloaded = count(offloads=True) if can_offload_state(trainer) else None
         except PlanningError:  # the optimizer does not tell
-            return
+            return None
         if offloaded and option(trainer.args, OFFLOAD_STATE) is not False:
             steady = offloaded
         sizes = _lasting_sizes(steady, layout)
         needed = sum(sizes.values()) + room.overhead
         if needed <= self._limit:
-            return
+            return None
         parts = [f"{name} {format_bytes(size)}" for name, size in sizes.items() if size]
         if room.overhead:
             parts.append(f"{format_bytes(room.overhead)} {room.overhead_is}")
@@ -305,7 +316,7 @@ class _BudgetedRun:
         ]
         if self._least:
             sentences.append(f"With a batch, the least budget that would do is {rounded_up(self._least.bytes)}.")
-        raise as_refusal(PlanningError(" ".join(sentences))) from None  # an OOM behind it would pass for the cause
+        return " ".join(sentences)
 
 
 def _lasting_sizes(steady: Steady, layout: Layout) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import re
+from functools import partial
 
 import pytest
 
@@ -17,12 +18,14 @@ from tests.formers_cli.jobs import KEYS, needs_formers, run_command, work, write
 from tests.report import runs
 from tests.support import device, stack
 from tests.support.isolation import REPOSITORY
+from tests.support.ranks import run_ranks
 
 pytestmark = needs_formers
 
-COMMAND = kind_of_program(runs.header(software={FORMERS_COMMAND: "1.2.0"}))
+COMMAND = kind_of_program(runs.header(software={"paddleformers": "1.2.0", FORMERS_COMMAND: "1.2.0"}))
 SCRIPT = kind_of_program(runs.header(software={"paddleformers": "1.2.0"}))
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
+MIXED_PRECISION = {"compute_type": "bf16", "fp16_opt_level": "O2", "amp_master_grad": True}
 FALSE_MESSAGES = re.compile("building or loading the model|othing was traced|was skip_memory_metrics|No trace")
 
 
@@ -117,6 +120,23 @@ def test_lora_as_advised_lowers_a_peak_of_state(isolated, tmp_path):
     assert summary_of_job(isolated, tmp_path).peak.tensor_bytes < before.peak.tensor_bytes / 2
 
 
+@pytest.mark.slow
+def test_half_precision_as_advised_lowers_a_peak_of_frozen_weights(on_device, tmp_path):
+    write_job(tmp_path, WIDE, (1, 2), device=device.NAME, fine_tuning="lora", max_steps=2)
+    before = summary_of_job(on_device, tmp_path)
+    paste(tmp_path, remedy(before, "dominant_part", "compute_type"))
+    assert summary_of_job(on_device, tmp_path).peak.tensor_bytes < 0.75 * before.peak.tensor_bytes
+
+
+@pytest.mark.slow
+def test_sharding_as_advised_lowers_each_ranks_peak(start_on_device, tmp_path):
+    write_job(tmp_path, WIDE, (1, 2), device=device.NAME, max_steps=2, sharding="", **MIXED_PRECISION)
+    before = summary_of_job(partial(run_ranks, start_on_device), tmp_path)
+    paste(tmp_path, remedy(before, "dominant_part", "sharding"))
+    after = summary_of_job(partial(run_ranks, start_on_device), tmp_path)
+    assert after.peak.tensor_bytes < 0.85 * before.peak.tensor_bytes
+
+
 def test_each_remedy_for_activations_helps_until_only_max_seq_len_is_left(isolated, tmp_path):
     keys = {"max_seq_len": 512, "packing": True, "max_steps": 3, "loss_chunk_size": 0}
     summary = summary_of_job(isolated, write_job(tmp_path, **keys))
@@ -205,6 +225,14 @@ def test_a_budget_too_small_for_a_row_names_a_max_seq_len_that_fits(on_device, t
     assert "`block_chunk_size: 0` is left as you set it" in error and not re.search(r"[a-z]_[a-z]+=\w", error)
     paste(tmp_path, re.search("`max_seq_len.*?left`", refused.message)[0])
     assert on_device(work_within, 1024 * MIB, tmp_path) is None
+
+
+def test_two_ranks_that_run_out_under_a_budget_tell_of_its_refusal_alone(start_on_device, tmp_path, capsys):
+    write_job(tmp_path, device=device.NAME, memory_budget="100KiB", sharding="", continue_training=False)
+    errors = run_ranks(start_on_device, work_within, 1024 * MIB, tmp_path)
+    [refused] = summarize(tmp_path / "out").findings
+    assert refused.message.startswith(errors[refused.rank]) and "before any batch" in refused.message
+    assert "Advice:" not in capsys.readouterr().err
 
 
 def test_a_lever_that_cannot_apply_takes_the_place_of_the_folders_last_run(isolated, tmp_path):
