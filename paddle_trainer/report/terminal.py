@@ -37,6 +37,7 @@ _MOST_RANKS = 4
 _MOST_MISSING_RANKS = 3
 _MOST_FRAMES = 4
 _MESSAGE_LINES = 6  # the gravest finding may have more, if the screen has room
+_ADVICE_LINES = 4
 _MORE_LINES = 2  # for the names of findings that do not fit
 
 
@@ -270,7 +271,8 @@ def _findings(findings: list[Finding], screen: Screen, room: int) -> Lines:
     for shown, finding in enumerate(findings):
         advice = []
         if finding.remedies:
-            advice = screen.paragraph("  advice", advice_after(findings[:shown], finding), _LABEL, "dim", most_lines=4)
+            most = _ADVICE_LINES if shown else 2 * _ADVICE_LINES  # the gravest one's last sentence may say how to go on
+            advice = screen.paragraph("  advice", advice_after(findings[:shown], finding), _LABEL, "dim", most)
         left = room - len(lines) - len(advice)
         if shown + 1 < len(findings):
             left -= _MORE_LINES

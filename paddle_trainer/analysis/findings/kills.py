@@ -1,7 +1,6 @@
 """The post-mortem of a process, or a loader worker, that died without an exception."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from paddle_trainer.analysis.figures import Headroom, RankSummary
 from paddle_trainer.analysis.findings.diagnosis import Advice, Diagnosis, EvidenceByName
 from paddle_trainer.analysis.findings.inputs import input_evidence, input_sentence, input_when_killed, with_input_advice
 from paddle_trainer.analysis.findings.pressure import relieve_host
+from paddle_trainer.analysis.findings.resuming import ways_to_resume
 from paddle_trainer.analysis.headroom import headroom_under, tightest
 from paddle_trainer.analysis.wording import Message
 from paddle_trainer.analysis.wording.phrases import line_phrase, place_phrase, room_phrase
@@ -40,7 +40,7 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     room = _last_room(digest)
     place = place_phrase(rank.last.stage, rank.last.step, rank.last.phase)
     if digest.failure and digest.failure.shared_memory:
-        yield _bus_error(digest, digest.failure.shared_memory, place)
+        yield _bus_error(digest, rank, digest.failure.shared_memory, place)
         return
     if digest.failure and digest.failure.cause == "worker_died":
         death = _death_of_worker(digest, digest.failure.signal, place, room)
@@ -57,10 +57,10 @@ def killed(digest: Digest, rank: RankSummary) -> Iterator[Diagnosis]:
     evidence: EvidenceByName = {"signal": death.signal, **input_evidence(unusual)}
     if room:
         evidence = {"rss_bytes": room.own_bytes, "limit_bytes": room.limit_bytes, **evidence}
-    yield Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+    yield Diagnosis("killed", "error", sentences, [*advice, *ways_to_resume(digest, rank)], evidence)
 
 
-def _bus_error(digest: Digest, shared: SharedMemory, place: Message) -> Diagnosis:
+def _bus_error(digest: Digest, rank: RankSummary, shared: SharedMemory, place: Message) -> Diagnosis:
     """Set /dev/shm against the batches in flight. A worker that writes past its end dies of SIGBUS."""
     sentences = [
         Message("killed.worker_of_signal", signal="SIGBUS", place=place),
@@ -70,7 +70,7 @@ def _bus_error(digest: Digest, shared: SharedMemory, place: Message) -> Diagnosi
     evidence: dict[str, int | str] = {"signal": "SIGBUS", "shm_bytes": shared.bytes, "shm_free_bytes": shared.free}
     if shared.batch_bytes is None:
         advice.insert(0, Advice("shared_memory"))
-        return Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+        return Diagnosis("killed", "error", sentences, [*advice, *ways_to_resume(digest, rank)], evidence)
     batches = shared.batches * shared.ranks
     needed = batches * shared.batch_bytes
     sentences.append(Message("shared_memory.needed", count=batches, batch=shared.batch_bytes, needed=needed))
@@ -82,7 +82,7 @@ def _bus_error(digest: Digest, shared: SharedMemory, place: Message) -> Diagnosi
         evidence["shm_advised_bytes"] = size
         flag = f"{size // GIB}g" if size >= GIB else f"{size // MIB}m"
         advice.insert(0, Advice("shared_memory.size", figures={"size": flag}))
-    return Diagnosis("killed", "error", sentences, [*advice, *_resume(digest)], evidence)
+    return Diagnosis("killed", "error", sentences, [*advice, *ways_to_resume(digest, rank)], evidence)
 
 
 def _round_size(least: int) -> int:
@@ -127,18 +127,6 @@ def _death_of_process(digest: Digest, rank: RankSummary, place: Message, room: H
     if digest.header.version >= _FIRST_VERSION_WITH_SIGNALS:
         sentences.append(Message("killed.sigkill"))
     return _Death(sentences, [Advice("read_log")], None, _sign_of_oom_killer(digest, room))
-
-
-def _resume(digest: Digest) -> Iterator[Advice]:
-    """Advise to resume from the last checkpoint, by its path: PaddleNLP 3.0 raises a TypeError for True."""
-    if not digest.saved_step:
-        return
-    name = f"checkpoint-{digest.saved_step}"
-    checkpoint = digest.folder and digest.folder.parent / name  # a trace lies in the output folder by default
-    if checkpoint and os.path.isdir(checkpoint):  # noqa: PTH112  Path raises for a folder that may not be entered
-        yield Advice("resume", {"resume_from_checkpoint": str(checkpoint)})
-    else:
-        yield Advice("resume_from_checkpoint", figures={"checkpoint": name})
 
 
 def _last_room(digest: Digest) -> Headroom | None:

@@ -21,15 +21,13 @@ _FURTHER_KEYS: dict[str, tuple[tuple[str, Value], ...]] = {
     # By default a longer sample is skipped, as is one whose answer "right" cuts off. With none left, the job hangs.
     "max_seq_len": (("truncation_strategy", "left"),),
     "sharding": (("sharding_parallel_size", -1),),  # all ranks. A size of 1 in the file would turn sharding off.
-    # DPO ignores the path, and takes the last checkpoint of a folder that it may not overwrite.
-    "resume_from_checkpoint": (("overwrite_output_dir", False),),
 }
 _ADVICE: dict[str, str | None] = {
     "load_apart": "load_apart.in_yaml",
     "more_memory": "more_memory.alone",
     "more_workers": "more_workers.in_yaml",
     "prepare_rows": None,
-    "resume": "resume.in_yaml",
+    "resume": None,  # it finds the checkpoint by itself
     "resume_from_checkpoint": "resume_from_checkpoint.in_yaml",
     "shorten_rows": "shorten_rows.in_yaml",
     "shorten_rows.on_rank": "shorten_rows.in_yaml",

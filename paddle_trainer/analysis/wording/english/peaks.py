@@ -81,7 +81,6 @@ ADVICE: dict[str, Template] = {
     "recover": "{settings} makes room as memory fills up.",
     "release_gradients": "{settings} frees the gradients between steps{saving}.",
     "resume": "{settings} in the call of train() goes on from there.",
-    "resume.in_yaml": "To go on from there, run the same command with {settings}.",
     "save_less": "{settings} saves only the weights, so a resumed run loses its moments.",
     "shard": "{settings} splits the optimizer's state.",
     "what_fitted": "{settings} starts from what fitted, without the attempts that failed.",

@@ -49,6 +49,7 @@ SENTENCES: dict[str, Template] = {
 }
 
 ADVICE: dict[str, Template] = {
+    "delete_checkpoint": "Delete {checkpoint} from the output folder: it is half written.",
     "keep_terminal": "Its terminal closed. Start the job under nohup, tmux or a scheduler.",
     "limit_input": (
         "Limit `{name}` to {shape:shape}, the largest ordinary size that has run: scale down, cut, split or skip what "
@@ -64,8 +65,10 @@ ADVICE: dict[str, Template] = {
         "To go on, pass the path of {checkpoint}, in the job's output folder, to train() as resume_from_checkpoint."
     ),
     "resume_from_checkpoint.in_yaml": (
-        "To go on from {checkpoint}, run the same command with `overwrite_output_dir: false`."
+        "To go on from {checkpoint}, run the same command with `overwrite_output_dir: false` and "
+        "`resume_from_checkpoint: null`."
     ),
+    "resume_in_stage_1": "Also set {settings}: under stage2, PaddleFormers does not load the optimizer's moments.",
     "shared_memory": "Workers pass batches through /dev/shm, which may be full: enlarge it.",
     "shared_memory.size": (
         "Start the container with --shm-size={size}, or run `mount -o remount,size={size} /dev/shm` as root."
