@@ -1,5 +1,6 @@
 """Learns how the process ends. Python's exit handlers are not told, and `os._exit` does not even run them."""
 
+import atexit
 import ctypes
 import functools
 import gc
@@ -103,7 +104,14 @@ def before_system_exit(listener: Callable[[SystemExit], object]) -> None:
             raise SystemExit
         raise SystemExit(*status) if isinstance(status, tuple) else SystemExit(status)
 
-    [attributes] = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
-    attributes["code"] = property(read_code, member.__set__, member.__delete__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    _define_exit_code(property(read_code, member.__set__, member.__delete__))
     replace_everywhere(sys.exit, exit_with_an_instance)
+    # A built-in class is never freed, and nor would be all that the listener leads to. The server of the ranks' store
+    # would then outlive Paddle's libraries, and abort the process if another rank hung up meanwhile.
+    atexit.register(_define_exit_code, member)
+
+
+def _define_exit_code(descriptor: object) -> None:
+    [attributes] = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
+    attributes["code"] = descriptor
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))

@@ -332,6 +332,14 @@ paddle.nn.Layer.__call__ = counted
 train()
 print(calls)
 """),
+    "leaves an object to be freed with Paddle's groups": Program("""
+class Last:
+    def __del__(self, write=os.write):
+        write(1, b"freed")
+paddle.distributed.communication.group.Group.last = Last()
+gc.unfreeze()
+train()
+"""),
     "has turned the collector off": Program("""
 gc.disable()
 class Noisy:
