@@ -211,7 +211,7 @@ def work_and_measure(folder, **options):
     return jobs.losses(jobs.work(folder, **options)), device.most_taken()
 
 
-def test_run_gives_paddleformers_command_a_budget(with_fleet, tmp_path):
+def test_paddleformers_command_takes_a_budget_and_our_advice(with_fleet, tmp_path):
     config = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "num_hidden_layers": 6, "hidden_size": 64}
     keys = {"device": device.CARD or device.NAME, "continue_training": False, "max_steps": 2, "max_seq_len": 128}
     for name in ("stock", "ours"):
@@ -222,4 +222,13 @@ def test_run_gives_paddleformers_command_a_budget(with_fleet, tmp_path):
 
     assert found == expected and len(found) == 2
     assert taken <= budget * MIB
-    assert summarize(tmp_path / "ours" / "out").offload.activation_bytes > MIB
+    summary = summarize(tmp_path / "ours" / "out")
+    assert summary.offload.activation_bytes > MIB
+
+    [finding] = [each for each in summary.findings if each.id == "dominant_part"]
+    assert finding.remedies[0].settings == FULL_RECOMPUTE
+    jobs.write_job(tmp_path / "advised", config, **keys | finding.remedies[0].settings)
+    found, taken = with_fleet(work_and_measure, tmp_path / "advised")
+    assert found == pytest.approx(expected, rel=1e-5) and taken < 0.7 * needed
+    advised = summarize(tmp_path / "advised" / "out")
+    assert "recompute" not in " ".join(each.message + each.advice for each in advised.findings)

@@ -233,11 +233,11 @@ def _state_to_host(digest: Digest, failure: Failure, limit: Limit | None) -> lis
 def _ways_to_fit_the_pass(digest: Digest, failure: Failure, room: int | None, *, moves_state: bool) -> list[Advice]:
     least = remedies.least_memory(digest, failure.shape, {_STATE: True} if moves_state else None)
     if least is None:
-        advice = [shorten_rows(digest, failure.shape)]
+        advice = [*remedies.fleets_checkpointing(digest), shorten_rows(digest, failure.shape)]
     elif _could_recover(digest):
         advice = [_RECOVER, least]
     else:
-        advice = [least]
+        advice = [least, *remedies.fleets_checkpointing(digest)]
     chunk = remedies.next_settings(traced_workload(digest, failure.shape)).get("loss_chunk_size")
     if chunk and room and _is_chunking_enough(digest, failure, chunk, room):
         return [Advice("lever.loss_chunk_size", {"loss_chunk_size": chunk}), advice[0]]

@@ -16,6 +16,11 @@ from paddle_trainer.trace.records import Breakdown, Header, Peak
 
 _LEAST_SAVING = 0.05  # of the peak
 _MOST_REMEDIES = 3
+_FULL_RECOMPUTE: SettingValues = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
 _FLASH_ATTENTION_MODELS = ("gemma", "gpt", "llama", "mistral", "mixtral", "qwen", "qwen2", "qwen2_moe")
 _FLASH_MASK: SettingValues = {"_attn_implementation": "flashmask", "use_attn_mask_startend_row_indices": True}
 
@@ -131,6 +136,8 @@ def _levers(work: Workload, memory: StepMemory) -> Iterator[Advice]:
 def _for_the_pass(digest: Digest, work: Workload, memory: StepMemory) -> Iterator[Advice]:
     """Yield our levers, and then the settings of upstream's own."""
     yield from _levers(work, memory)
+    saved = memory.saving(lambda moment: moment.fixed + moment.growing - moment.recomputable).bytes
+    yield from fleets_checkpointing(digest, saved)
     if _needs_smaller_batches(work):
         yield from _accumulation(digest, work, memory)
 
@@ -142,9 +149,17 @@ def _for_the_pass(digest: Digest, work: Workload, memory: StepMemory) -> Iterato
         yield Advice("release_gradients", {"release_grads": True}, saving)
 
     has_kernel = header.device.startswith("gpu") and digest.layout.precision != "float32"
-    if has_kernel and _could_fuse_attention(header):
+    if has_kernel and not digest.layout.fleet_model and _could_fuse_attention(header):  # PaddleFleet always does
         saving = Saving(_attention_score_bytes(digest, work.shape))
         yield Advice("flash_attention", saving=saving, by_setting=Advice("flash_attention.by_setting", _FLASH_MASK))
+
+
+def fleets_checkpointing(digest: Digest, saved: float = 0) -> list[Advice]:
+    """Advise PaddleFleet's own gradient checkpointing, since ours stands aside. What is `saved` is only a guess."""
+    if not digest.layout.fleet_model or digest.header.model.config.get("recompute_granularity") == "full":
+        return []
+    by_setting = Advice("fleets_checkpointing.by_setting", _FULL_RECOMPUTE)
+    return [Advice("fleets_checkpointing", saving=Saving(saved), by_setting=by_setting)]
 
 
 def _could_fuse_attention(header: Header) -> bool:

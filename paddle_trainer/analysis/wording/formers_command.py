@@ -14,7 +14,7 @@ from paddle_trainer.analysis.wording.settings import ProgramKind, SettingName, V
 
 _OWN_KEYS = (
     *("fine_tuning", "max_seq_len", "packing", "padding_free", "compute_type", "fp16_opt_level"),
-    *("recompute_method", "recompute_num_layers", "ignore_load_lr_and_optim"),
+    *("recompute_granularity", "recompute_method", "recompute_num_layers", "ignore_load_lr_and_optim"),
     *("_attn_implementation", "use_attn_mask_startend_row_indices"),
 )
 _FURTHER_KEYS: dict[str, tuple[tuple[str, Value], ...]] = {

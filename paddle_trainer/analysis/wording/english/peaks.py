@@ -88,6 +88,7 @@ ADVICE: dict[str, Template] = {
     # For a program that has a setting where others need a change of code
     "cap_length": "{settings} shortens the rows. SFT then cuts off a longer sample's start, and DPO may skip it.",
     "complete_recompute": "It also needs {settings}.",
+    "fleets_checkpointing.by_setting": "Set {settings} to turn on PaddleFleet's gradient checkpointing.",
     "flash_attention.by_setting": "Set {settings} to keep no attention scores, on Ampere or later.",
     "half_precision.by_setting": "Set {settings} to halve the weights.",
     "lora.by_setting": "{settings} does without most of the gradients and the optimizer's state.",
@@ -109,6 +110,10 @@ ADVICE: dict[str, Template] = {
     ),
     # Changes of code, for the peak
     "drop": "Leave it out.",
+    "fleets_checkpointing": (
+        "To turn on PaddleFleet's gradient checkpointing, build the model from a config with "
+        'recompute_granularity="full", recompute_method="uniform" and recompute_num_layers=1.'
+    ),
     "flash_attention": (
         "use_flash_attention=True in the model's configuration keeps no attention scores, on Ampere or later."
     ),
