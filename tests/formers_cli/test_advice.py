@@ -63,8 +63,9 @@ def advice_for_trainers():
 
 
 def sentences_for_the_command():
-    replaced_by_a_setting = ("flash_attention", "group_by_length", "half_precision", "pad_to_longest")
-    for key in set(advice_for_trainers()) - set(replaced_by_a_setting):
+    replaced_by_a_setting = {"group_by_length", "pad_to_longest"}
+    replaced_by_a_setting |= {key for key in advice_for_trainers() if f"advice.{key}.by_setting" in CATALOGUE}
+    for key in set(advice_for_trainers()) - replaced_by_a_setting:
         own = COMMAND.advice.get(key, COMMAND.kinds.get(key.partition(".")[0], key))
         if own:
             yield CATALOGUE[f"advice.{own}"]
