@@ -88,10 +88,10 @@ def write_job(folder, config, **keys):
     [
         pytest.param(4000, {}, {}, id="full"),
         pytest.param(4000, BF16_KEYS | {"fine_tuning": "lora"}, BF16 | {"lora": 8}, id="lora"),
-        pytest.param(4000, BF16_KEYS | {"loss_type": "simpo"}, BF16 | {"reference_free": True}, id="free", marks=slow),
-        pytest.param(1000, BF16_KEYS, BF16, id="few words", marks=slow),
-        pytest.param(9000, {"loss_chunk_size": 64}, {"levers": {"loss_chunk_size": 64}}, id="chunks", marks=slow),
-        pytest.param(1500, {"recompute_layers": 6}, {"levers": {"recompute_layers": 6}}, id="recompute", marks=slow),
+        pytest.param(4000, BF16_KEYS | {"loss_type": "simpo"}, BF16 | {"reference_free": True}, id="free"),
+        pytest.param(1000, BF16_KEYS, BF16, id="few words"),
+        pytest.param(4000, BF16_KEYS | RECOMPUTE_KEYS, BF16 | {"by_parts": True, "recompute": True}, id="by parts"),
+        pytest.param(9000, {"loss_chunk_size": 64}, {"levers": {"loss_chunk_size": 64}}, id="chunks"),
     ],
 )
 def test_dpo_as_the_command_runs_it(isolated, on_device, tmp_path, words, keys, settings):
@@ -99,6 +99,27 @@ def test_dpo_as_the_command_runs_it(isolated, on_device, tmp_path, words, keys, 
     real = on_device(peak_of_the_command, tmp_path, traced="levers" in settings)
     found = isolated(estimated_for_the_command, config, dpo=True, **settings)
     assert_near(found["peak_bytes"], real)
+
+
+@jobs.needs_formers
+def test_dpos_reference_model_is_not_sharded(isolated, start_on_device, tmp_path):
+    config = write_job(tmp_path, LLAMA | {"num_hidden_layers": 3}, stage="DPO", sharding="stage2", **BF16_KEYS)
+    real = max(run_ranks(start_on_device, peak_of_the_command, tmp_path))
+    found = isolated(estimated_for_the_command, config, dpo=True, cards=2, sharding="stage2", **BF16)
+    assert_near(found["peak_bytes"], real)
+
+
+@jobs.needs_formers
+@pytest.mark.parametrize(
+    ("tokens", "keys", "settings"),
+    [(96, {"fine_tuning": "lora"}, {"lora": 8}), (16, {}, {})],
+    ids=["the logits decide", "the head decides"],
+)
+def test_the_fused_head_and_loss(isolated, on_device, tmp_path, tokens, keys, settings):
+    keys = keys | {"use_fused_head_and_loss_fn": True, "loss_subbatch_sequence_length": tokens}
+    config = write_job(tmp_path, LLAMA | {"num_hidden_layers": 3, "vocab_size": 9000}, **keys)
+    found = isolated(estimated_for_the_command, config, fused_loss=tokens, **settings)
+    assert_near(found["peak_bytes"], on_device(peak_of_the_command, tmp_path))
 
 
 @jobs.needs_formers
@@ -159,6 +180,17 @@ def test_more_layouts_on_two_cards(isolated, start_on_device, arguments):
     assert_near(found["peak_bytes"], real)
 
 
+@slow
+@stack.needs_paddlenlp_3
+def test_sequence_parallel_gets_an_upper_bound(isolated, start_on_device):
+    arguments = {"tensor_parallel_degree": 2, "sequence_parallel": True}
+    config = LLAMA | {"sequence_parallel": True, "seq_length": 96, "tensor_parallel_output": False}
+    real = max(run_ranks(start_on_device, real_peak, config, arguments))
+    found = isolated(estimated, config, cards=2, tensor_parallel=2, sequence_parallel=True)
+    assert real < found["peak_bytes"] < 1.2 * real
+    assert "activations" in found["upper_bounds"]
+
+
 def quantized(settings, function, *args):
     from tests.planning import upstream_layers
 
@@ -175,28 +207,14 @@ WIDE = LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_attention_he
 
 
 @jobs.needs_formers
-@pytest.mark.parametrize(
-    ("algorithm", "stored", "settings"),
-    [
-        pytest.param("nf4", {}, {}, id="nf4"),
-        pytest.param("weight_only_int8", {}, {}, id="int8"),
-        pytest.param("weight_only_int4", {}, {}, id="int4", marks=slow),
-        pytest.param(
-            "fp4",
-            {"qlora_weight_double_quant": True, "qlora_weight_blocksize": 32},
-            {"double_quantization": True, "quantization_block": 32},
-            id="fp4 twice",
-            marks=slow,
-        ),
-    ],
-)
-def test_qlora_as_the_command_runs_it(isolated, on_device, tmp_path, algorithm, stored, settings):
+@pytest.mark.parametrize("algorithm", ["nf4", "weight_only_int8", "weight_only_int4"])
+def test_qlora_as_the_command_runs_it(isolated, on_device, tmp_path, algorithm):
     """The rows are short, so that the weights and what is dequantized make most of the peak."""
     keys = BF16_KEYS | {"fine_tuning": "lora", "max_seq_len": 96, "per_device_train_batch_size": 1}
     config = write_job(tmp_path, WIDE | {"vocab_size": 1000}, **keys)
-    real = on_device(quantized, {"weight_quantize_algo": algorithm} | stored, peak_of_the_command, tmp_path)
+    real = on_device(quantized, {"weight_quantize_algo": algorithm}, peak_of_the_command, tmp_path)
     found = isolated(
-        estimated_for_the_command, config, batch_size=1, seq_len=96, lora=8, quantization=algorithm, **BF16 | settings
+        estimated_for_the_command, config, batch_size=1, seq_len=96, lora=8, quantization=algorithm, **BF16
     )
     assert_near(found["peak_bytes"], real)
 
@@ -205,9 +223,10 @@ def test_qlora_as_the_command_runs_it(isolated, on_device, tmp_path, algorithm, 
 def test_paddlenlps_qlora_keeps_what_it_dequantizes(isolated, on_device):
     arguments = PRECISIONS["bf16-O2"] | {"lora": True, "lora_rank": 8, "per_device_train_batch_size": 1}
     config = WIDE | {"vocab_size": 1000}
-    real = on_device(quantized, {"weight_quantize_algo": "nf4"}, real_peak, config, arguments)
-    settings = {"lora": 8, "lora_targets": ("q_proj", "v_proj"), "quantization": "nf4", "precision": "bfloat16"}
-    found = isolated(estimated, config, batch_size=1, **settings)
+    stored = {"weight_quantize_algo": "fp4", "weight_double_quant": True, "weight_blocksize": 32}
+    real = on_device(quantized, stored, real_peak, config, arguments)
+    settings = {"lora": 8, "lora_targets": ("q_proj", "v_proj"), "precision": "bfloat16"}
+    found = isolated(estimated, config | {"quantization_config": stored}, batch_size=1, **settings)
     assert_near(found["peak_bytes"], real)
 
 

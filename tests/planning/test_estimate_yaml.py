@@ -187,6 +187,12 @@ def test_a_file_that_names_no_model(save, capsys, text, encoding, cause):
         ("recompute_method: block", "", {"recompute": False, "left_out": ("recompute_granularity",)}, "only with"),
         ("release_grads: true", "", {"left_out": ("release_grads",)}, "an upper bound"),
         ("tp_delay_scale_loss: true", "", {"left_out": ()}, "does not take these keys: tp_delay_scale_loss"),
+        (
+            "use_fused_head_and_loss_fn: true\nloss_subbatch_sequence_length: 8",
+            "",
+            {"fused_loss": 8, "left_out": ()},
+            "",
+        ),
         ("loss_subbatch_sequence_length: 0\nsep_parallel_size: 1\nfp8: ''", "", {"left_out": ()}, ""),
         ("evaluation_strategy: steps", "", {}, "per_device_eval_batch_size is 8"),
         ("recompute_layers: 0\npadding_free: true", "", {"forbidden": ("recompute_layers", "micro_batch_size")}, ""),

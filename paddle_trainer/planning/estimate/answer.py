@@ -87,6 +87,8 @@ def _why_not_by_class(job: Job) -> str | None:
         return "Quantized layers do not run on a CPU."
     if job.expert_ranks > 1:
         return "Expert parallel does not run on a CPU."
+    if job.fused_loss:
+        return "Its fused loss takes more tokens at a time than a small model has."
     if job.config.family is None:
         return None
     library = FAMILIES[job.config.family].code_in(job.library).library

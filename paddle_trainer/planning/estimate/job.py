@@ -60,6 +60,7 @@ class Job:
     trains_vision: bool = False  # a vision tower has gradients and state too
     dpo: bool = False  # a prompt and both its answers share one row of `seq_len`
     reference_free: bool = False  # DPO with no reference to compare with
+    fused_loss: int | None = None  # the tokens that use_fused_head_and_loss_fn takes at a time, if fewer than a row's
     recompute: bool = False  # upstream's own gradient checkpointing
     choice: Choice = field(default_factory=Choice)
     forbidden: tuple[str, ...] = ()  # the levers that a file of arguments sets to 0 or false
@@ -131,11 +132,12 @@ class Job:
     @property
     def ruled_out(self) -> tuple[str, ...]:
         """The levers that are never offered for it."""
-        if self.expert_ranks > 1:
-            return (*self.forbidden, "micro_batch_size", "loss_chunk_size")
+        levers = list(self.forbidden)
         if self.dpo or self.layout.micro_batch_refusal:
-            return (*self.forbidden, "micro_batch_size")
-        return self.forbidden
+            levers.append("micro_batch_size")
+        if self.fused_loss or self.expert_ranks > 1:
+            levers.append("loss_chunk_size")
+        return tuple(levers)
 
     def quantization_of(self, *, is_expert: bool) -> Quantization | None:
         """Tell how a linear layer of a block is stored. A shared expert is an expert too."""
@@ -214,13 +216,14 @@ class Job:
             yield from (job for job in jobs if not job.refusal())
 
     def _with_expert_parallel(self) -> list["Job"]:
-        """List it with the experts shared out within a machine, where that is fast, and then as widely as can be."""
+        """List it with the experts shared out as widely as can be, if it has any.
+
+        With tensor parallel too, upstream would need sequence parallel, for which there is only an upper bound.
+        """
         widest = math.gcd(self.experts, self.cards // self.pipeline_parallel)
-        if not self.experts or self.expert_parallel > 1:
+        if not self.experts or widest == 1 or self.tensor_parallel > 1:
             return []
-        degrees = sorted({math.gcd(widest, _GPUS_IN_A_MACHINE), widest} - {1})
-        sharded = replace(self, sharding="stage1", master_grad=self.layout.casts_parameters)  # as upstream demands
-        return [replace(sharded, expert_parallel=degree) for degree in degrees]
+        return [replace(self, expert_parallel=widest, sharding="stage1", master_grad=self.layout.casts_parameters)]
 
     def _arguments_that_split_it(self) -> dict[str, object]:
         arguments: dict[str, object] = {}
@@ -265,6 +268,8 @@ class Job:
     def _against_training(self) -> Iterator[str]:
         if self.dpo and self.choice.micro_batch_size:
             yield "micro_batch_size cannot be forecast for DPO, whose loss sees the whole batch."
+        if self.fused_loss and self.choice.loss_chunk_size:
+            yield "use_fused_head_and_loss_fn already does what loss_chunk_size would."
         if self.quantization is None:
             return
         yield from filter(None, [quantization_refusal(self.quantization)])

@@ -16,6 +16,8 @@ def notes_on_modes(job: Job) -> Iterator[str]:
     if job.lora and job.experts and job.by_parts and not job.lora_targets:
         adapts_experts = FAMILIES[str(job.config.family)].code_in(job.library).adapts_experts
         yield f"LoRA adapts {'every' if adapts_experts else 'no'} expert, as upstream's does in this family."
+    if job.fused_loss:
+        yield f"The tensors of the fused head and loss are calculated, for {job.fused_loss:,} tokens at a time."
     yield from _notes_on_the_layout(job)
 
 

@@ -175,7 +175,7 @@ class _MarkedPass:
 
     def _loss(self, batch: dict[str, Tensor]) -> Tensor:
         """Run forward, in a method of its own so that the other outputs are freed before backward."""
-        if self._job.dpo:
+        if self._job.dpo and not self._job.fused_loss:  # which is the same for DPO
             return preference_loss(self._model, batch["input_ids"], self._vocabularies, self._job.tensor_parallel)
         outputs = list(tensors_in(self._model(**batch)))
         self.has_own_loss = len(batch) > 1 and outputs[0].size == 1

@@ -49,6 +49,7 @@ OVERWRITTEN: dict[str, Any] = {"bf16": False, "fp16": False, "weight_quantize_al
 OF_THE_MODEL: dict[str, Any] = {
     "tensor_parallel_output": True,
     "apply_rope_fusion": False,
+    "moe_expert_fusion": False,  # fused experts are not quantized
     "use_fast_layer_norm": False,
     "hidden_dropout_prob": 0.0,
     "attention_probs_dropout_prob": 0.0,

@@ -89,6 +89,7 @@ class JobFile:
             job = replace(job, master_grad=False)
         if self["padding_free"]:  # the batch is one row
             job = replace(job, forbidden=(*job.forbidden, "micro_batch_size"))
+        job = replace(job, fused_loss=self._fused_loss(job))
         self._check(job)
         job = replace(job, left_out=tuple(self._left_out(job)))
         return replace(job, config=job.config.with_notes(*self.notes, *self._notes_on(job)))
@@ -168,8 +169,15 @@ class JobFile:
         has_another_loss = job.dpo or is_of_paddlefleet(job) or self.model.get("model_type") == "ernie4_5_moe_vl"
         return has_another_loss or bool(self["use_fused_head_and_loss_fn"])
 
+    def _fused_loss(self, job: Job) -> int | None:
+        """It sets in only for rows that are longer than its chunks. PaddleFleet's models have another loss."""
+        tokens: int = self["loss_subbatch_sequence_length"]
+        has_it = self["use_fused_head_and_loss_fn"] and job.config.family and not is_of_paddlefleet(job)
+        return tokens if has_it and 0 < tokens < job.seq_len else None
+
     def _left_out(self, job: Job) -> Iterator[str]:
-        yield from (key for key in keys.SAVING if _is_set(self.values, key))
+        modelled = ("use_fused_head_and_loss_fn", "loss_subbatch_sequence_length") if job.fused_loss else ()
+        yield from (key for key in keys.SAVING if _is_set(self.values, key) and key not in modelled)
         if self["_attn_implementation"] == "sdpa" and job.device != "cpu":  # its kernel depends on the mask and the GPU
             yield "_attn_implementation"
         if job.layout.sequence_parallel and self["sequence_parallel"]:

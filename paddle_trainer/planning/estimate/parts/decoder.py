@@ -14,6 +14,7 @@ from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.attention import Attention, Positions, positions_of
 from paddle_trainer.planning.estimate.parts.description import DecoderParts
 from paddle_trainer.planning.estimate.parts.feed_forward import Experts, Mlp
+from paddle_trainer.planning.estimate.parts.fused_loss import FusedLoss
 from paddle_trainer.planning.estimate.parts.linear import Projection
 from paddle_trainer.planning.estimate.parts.norm import RmsNorm
 from paddle_trainer.protocols import Call
@@ -76,6 +77,8 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
         return function(hidden, *more)
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self._job.fused_loss:
+            return logits.mean()
         if self._parts.code.library == "paddleformers":  # its recompute covers the loss too
             return self._checkpointed(self._cross_entropy, logits, labels)
         return self._cross_entropy(logits, labels)
@@ -148,12 +151,17 @@ class _WordHead(paddle.nn.Layer):  # type: ignore[misc]
         super().__init__()
         self._parts = parts
         self._ranks = job.tensor_parallel
+        self._fused_tokens = job.fused_loss
         if parts.ties_head:
             self.weight = embeddings
         else:
             self.weight = self.create_parameter(embeddings.shape, dtype=job.dtype)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Return the logits or, if the loss is fused with the head, each token's loss."""
+        if self._fused_tokens:
+            words = self.weight.shape[0] if self._parts.splits_logits else self._parts.vocabulary
+            return FusedLoss.apply(hidden, self.weight, self._fused_tokens * words)
         logits = paddle.matmul(hidden, self.weight, transpose_y=True)
         if self._ranks > 1 and not self._parts.splits_logits:
             logits = gathered(logits, self._ranks)
