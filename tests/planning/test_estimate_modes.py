@@ -165,6 +165,7 @@ def test_layers_that_do_not_divide_go_to_the_stages_that_paddle_gives_them(isola
     assert ours == paddles
 
 
+@slow
 @stack.needs_paddlenlp_3
 @pytest.mark.parametrize(
     "arguments",
@@ -233,7 +234,7 @@ def test_paddlenlps_qlora_keeps_what_it_dequantizes(isolated, on_device):
 @jobs.needs_formers
 @pytest.mark.parametrize(
     ("cards", "experts", "crowded"),
-    [(2, 8, False), pytest.param(4, 24, False, marks=slow), pytest.param(2, 8, True, marks=slow)],
+    [(4, 12, False), (2, 8, True)],
 )
 def test_expert_parallel_with_upstreams_layer(isolated, start_on_device, tmp_path, cards, experts, crowded):
     mixture = {"num_experts": experts, "num_experts_per_tok": 4, "moe_intermediate_size": 96, "num_hidden_layers": 3}

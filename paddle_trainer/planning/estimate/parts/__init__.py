@@ -10,4 +10,5 @@ they compute means nothing.
 | keys.py | Hands out a config's values, and refuses a key that nothing has asked for |
 | vision.py | Counts the parameters of a vision tower |
 | decoder.py, attention.py, feed_forward.py, norm.py, linear.py | The layers. Only these need Paddle. |
+| quantized.py, exchange.py, fused_loss.py | More layers: for QLoRA, expert parallel and a fused head and loss |
 """

@@ -47,7 +47,7 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
     def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return the loss, if there are labels, and the logits."""
         is_fleet = self._parts.code.library == "paddlefleet"
-        if is_fleet and self._job.accumulation > 1:
+        if is_fleet and self._job.accumulation > 1 and self._job.pipeline_parallel == 1:
             self._held = [paddle.empty([*input_ids.shape, self.lm_head.weight.shape[0]], self._job.precision)]
         logits = [self.lm_head(self.norm(hidden)) for hidden in self._last_states(input_ids)]
         losses = [self._loss(each, labels) for each in logits if labels is not None]

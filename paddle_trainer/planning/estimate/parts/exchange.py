@@ -35,4 +35,6 @@ class Exchange(paddle.nn.Layer):  # type: ignore[misc]
         by_sender = paddle.gather(joined, order)
         weighted = self.send_back(by_sender) * weights
         wide_rows = rows.unsqueeze(-1).expand([-1, tokens.shape[-1]])  # upstream makes it, to take one column
-        return paddle.index_add(paddle.zeros_like(tokens), wide_rows[:, 0], 0, weighted.astype(tokens.dtype))
+        result = paddle.zeros_like(tokens)
+        result.stop_gradient = False  # or Paddle 2 fails in the backward of `index_add`
+        return paddle.index_add(result, wide_rows[:, 0], 0, weighted.astype(tokens.dtype))
