@@ -31,7 +31,7 @@ test-older: .envs/older/ready
 
 # Its Paddle is that of `make test`, so a test without a trainer would only be repeated.
 test-formers: .envs/formers/ready
-	.envs/formers/bin/python $(PYTEST) -m "not slow and not without_trainer" $(or $(ARGS),$(TRAINER_TESTS) tests/formers_cli)
+	.envs/formers/bin/python $(PYTEST) -m "not slow and not without_trainer" $(or $(ARGS),$(TRAINER_TESTS) tests/formers_cli tests/planning/test_estimate_modes.py)
 
 test-toolkit: .envs/toolkit/ready
 	.envs/toolkit/bin/python -m pytest tests/examples/test_segmentation.py

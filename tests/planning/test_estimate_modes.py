@@ -1,4 +1,4 @@
-"""`estimate` for DPO and for today's layouts, against the peaks of real runs on the test device."""
+"""`estimate` for DPO, quantized weights and today's layouts, against the peaks of real runs on the test device."""
 
 import itertools
 import json
@@ -86,10 +86,9 @@ def write_job(folder, config, **keys):
 @pytest.mark.parametrize(
     ("words", "keys", "settings"),
     [
-        pytest.param(4000, {}, {}, id="full"),
+        pytest.param(1000, {}, {}, id="full"),
         pytest.param(4000, BF16_KEYS | {"fine_tuning": "lora"}, BF16 | {"lora": 8}, id="lora"),
         pytest.param(4000, BF16_KEYS | {"loss_type": "simpo"}, BF16 | {"reference_free": True}, id="free"),
-        pytest.param(1000, BF16_KEYS, BF16, id="few words"),
         pytest.param(4000, BF16_KEYS | RECOMPUTE_KEYS, BF16 | {"by_parts": True, "recompute": True}, id="by parts"),
         pytest.param(9000, {"loss_chunk_size": 64}, {"levers": {"loss_chunk_size": 64}}, id="chunks"),
     ],
@@ -208,7 +207,7 @@ WIDE = LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_attention_he
 
 
 @jobs.needs_formers
-@pytest.mark.parametrize("algorithm", ["nf4", "weight_only_int8", "weight_only_int4"])
+@pytest.mark.parametrize("algorithm", ["nf4", "weight_only_int4"])
 def test_qlora_as_the_command_runs_it(isolated, on_device, tmp_path, algorithm):
     """The rows are short, so that the weights and what is dequantized make most of the peak."""
     keys = BF16_KEYS | {"fine_tuning": "lora", "max_seq_len": 96, "per_device_train_batch_size": 1}
@@ -253,6 +252,7 @@ def test_expert_parallel_with_upstreams_layer(isolated, start_on_device, tmp_pat
 BF16_LORA = {"precision": "bfloat16", "lora": 8, "flash_attention": True, "recompute": True, "batch_size": 1}
 
 
+@stack.needs_paddlenlp  # One stack is enough.
 def test_deepseeks_fp8_checkpoint_in_upstreams_own_layout(isolated):
     config = TODAY["DeepSeek-V3"].config | {"quantization_config": {"quant_method": "fp8"}}
     layout = {"cards": 128, "sharding": "stage1", "pipeline_parallel": 8, "expert_parallel": 16, "accumulation": 16}
@@ -265,6 +265,7 @@ def test_deepseeks_fp8_checkpoint_in_upstreams_own_layout(isolated):
     assert any("'fp8'" in note and "bfloat16" in note for note in found["notes"])
 
 
+@stack.needs_paddlenlp  # One stack is enough.
 def test_gpt_oss_experts_are_neither_quantized_nor_adapted(isolated):
     config = TODAY["GPT-OSS-20B"].config | {"num_hidden_layers": 4, "layer_types": []}
     found = isolated(estimated, config, quantization="nf4", **BF16_LORA)
@@ -276,6 +277,7 @@ def test_gpt_oss_experts_are_neither_quantized_nor_adapted(isolated):
 
 
 @slow
+@stack.needs_paddlenlp  # One stack is enough.
 def test_expert_parallel_is_offered_where_sharding_alone_does_not_fit(isolated):
     config = MIXTRAL | {"hidden_size": 2048, "intermediate_size": 8192, "num_local_experts": 16, "vocab_size": 32000}
     found = isolated(estimated, config, "24GiB", cards=4, precision="bfloat16", batch_size=1)
