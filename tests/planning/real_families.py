@@ -37,7 +37,7 @@ def sized(seed):
     pick = np.random.default_rng(seed).choice
     key_heads, group = pick([1, 2, 4]), pick([2, 3, 4])
     drawn = [pick([4, 5, 7, 8]), key_heads * group, key_heads, pick([16, 48, 64]), pick([320, 704, 1152])]
-    drawn += [pick([1500, 6000, 20000]), pick([4, 10, 32]), pick([2, 3, 4]), pick([2, 3, 5]), pick([72, 160, 248])]
+    drawn += [pick([1500, 6000, 20000]), pick([8, 10, 32]), pick([2, 3, 4, 8]), pick([2, 3, 5]), pick([72, 160, 248])]
     return Sizes(*map(int, drawn))
 
 

@@ -14,7 +14,6 @@ from paddle_trainer.units import format_bytes
 _Answer = dict[str, Any]  # as `--json` prints it
 
 _OFFLOADED = {"optimizer": "optimizer state", "activations": "activations, roughly"}
-_BESIDE_THE_DECODER = {"multi_token_parameters": "multi-token layers", "vision_parameters": "the vision tower"}
 
 
 def show(screen: Screen, job: Job, answer: _Answer, *, is_of_a_file: bool) -> None:
@@ -65,12 +64,12 @@ def _heading(job: Job, answer: _Answer) -> list[str]:
 
 
 def _other_counts(answer: _Answer) -> Iterator[str]:
-    if answer["active_parameters"] != answer["parameters"]:
+    if answer["vision_parameters"]:
+        yield f"{answer['vision_parameters']:,} of them are for images"
+    if answer["active_parameters"] + answer["vision_parameters"] != answer["parameters"]:
         yield f"A token uses {answer['active_parameters']:,} of them"
-    beside = {name: answer[key] for key, name in _BESIDE_THE_DECODER.items() if answer[key]}
-    if beside:
-        counts = " and ".join(f"{count:,} in {name}" for name, count in beside.items())
-        yield f"With {counts}, {answer['parameters'] + sum(beside.values()):,} in all"
+    if answer["multi_token_parameters"]:
+        yield f"Multi-token layers have {answer['multi_token_parameters']:,} more"
 
 
 def _rows(answer: _Answer) -> list[tuple[str, str, str, str]]:

@@ -10,19 +10,18 @@ import paddle
 from paddle_trainer.analysis.figures import shown_parts
 from paddle_trainer.compat.half_on_cpu import half_precision
 from paddle_trainer.compat.simulated_gpu import fused_kernels, recompute_on_cpu
-from paddle_trainer.installation import TITLES, installed_trainers
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import mark
-from paddle_trainer.planning.estimate.built import IgnoredKeyError, UnusableClassError
+from paddle_trainer.planning.estimate.built import UnusableClassError
 from paddle_trainer.planning.estimate.config import size_of, sizes_of
 from paddle_trainer.planning.estimate.estimator import Estimator, UnknownPassError
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import LazyModel
+from paddle_trainer.planning.estimate.method import for_its_class, for_its_parts, may_go_by_parts, why_not_by_class
 from paddle_trainer.planning.estimate.mode_notes import notes_on_modes
 from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
 from paddle_trainer.planning.estimate.parts.description import parts_of
-from paddle_trainer.planning.estimate.parts.families import FAMILIES, family_name
 from paddle_trainer.planning.estimate.saved_quantization import with_saved_quantization
 from paddle_trainer.planning.margin import measure_room, room_on_any_gpu
 from paddle_trainer.units import parse_budget
@@ -45,15 +44,6 @@ _MORE_UNFUSED = (
     *("use_fused_dropout_add", "fused_softmax_with_triangular"),
 )
 _NO_LOSS = "The model returns no loss. Your criterion is counted as a cross-entropy on logits for words, or as nothing."
-_NO_HEAD = "{} has no head, so this is for {}. --architecture names another."
-_VISION = (
-    "The peak is the text model's, with the frozen weights of the vision tower. Left out: the tower's activations, "
-    "the images, and its gradients and state if it trains. Count an image's tokens in the length."
-)
-_MULTI_TOKEN = (
-    'The multi-token layers train too, as "num_nextn_predict_layers" says. paddleformers-cli leaves them out unless '
-    "the job's YAML sets that key."
-)
 _OFFLOADS = (
     "offload_activations fills whatever room there is. The peak is that of the tensors that cannot leave, and the "
     "margin has the room that it keeps free."
@@ -63,81 +53,20 @@ _OFFLOADS = (
 def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) -> Answer:
     """Answer by measuring the model's class or, where that cannot be done, a decoder with the same parts."""
     job = with_saved_quantization(job)
-    why = _why_not_by_class(job)
+    why = why_not_by_class(job)
     if why is None:
         try:
-            answer = _answer(_for_its_class(job), budget, progress)
+            answer = _answer(for_its_class(job), budget, progress)
         except UnusableClassError as error:
-            if not _may_go_by_parts(job, error):
+            if not may_go_by_parts(job, error):
                 raise
             why = str(error).partition(". ")[0] + "."  # without its advice
         else:
             if not (answer["missing"] and job.config.family):
                 return answer | {"method": "class", "parts": [], "why_by_parts": None}
             why = answer["why_missing"]
-    job = _for_its_parts(job)
+    job = for_its_parts(job)
     return _answer(job, budget, progress) | {"method": "parts", "parts": parts_of(job).phrases(), "why_by_parts": why}
-
-
-def _why_not_by_class(job: Job) -> str | None:
-    """Say why the class cannot be measured, if that is known without the seconds that importing it takes."""
-    if job.by_parts:
-        return "That was asked for."
-    if job.quantization:
-        return "Quantized layers do not run on a CPU."
-    if job.expert_ranks > 1:
-        return "Expert parallel does not run on a CPU."
-    if job.fused_loss:
-        return "Its fused loss takes more tokens at a time than a small model has."
-    if job.config.family is None:
-        return None
-    library = FAMILIES[job.config.family].code_in(job.library).library
-    if library == "paddlefleet":
-        return "PaddleFormers builds this model with PaddleFleet, which needs a GPU."
-    if library not in installed_trainers()[:1]:
-        return f"Its class is {TITLES[library]}'s, which is not in use here."
-    if job.config.vision_parameters:
-        return "Its class needs images."
-    if job.experts:
-        return "Its experts do not run on a CPU, or are too many to."
-    return None
-
-
-def _may_go_by_parts(job: Job, error: UnusableClassError) -> bool:
-    """If a class ignores a key, only the config's `model_type` tells that the model is still of that family."""
-    if isinstance(error, IgnoredKeyError):
-        return job.config.family == family_name(str(job.config.values.get("model_type")))
-    return job.config.family is not None
-
-
-def _for_its_class(job: Job) -> Job:
-    """Give a class without a head its family's usual one."""
-    from paddle_trainer.planning.estimate import upstream
-
-    upstream.log_only_errors()
-    config = job.config
-    name = upstream.trainable_class(config.architecture)
-    if config.architecture.endswith("Model") and "LMHead" not in config.architecture and name != config.architecture:
-        config = config.with_notes(_NO_HEAD.format(config.architecture, name))
-    return replace(job, config=replace(config, architecture=name))
-
-
-def _for_its_parts(job: Job) -> Job:
-    """Rule out the levers that would not work on the real model, and note what the decoder does not have."""
-    parts, config = parts_of(job), job.config
-    forbidden = ["block_chunk_size"]
-    if config.architecture.endswith("Model"):
-        config = config.with_notes(_NO_HEAD.format(config.architecture, "a causal language model"))
-    if config.vision_parameters:
-        config = config.with_notes(_VISION)
-    if parts.multi_token_layers:
-        config = config.with_notes(_MULTI_TOKEN)
-        forbidden.append("loss_chunk_size")
-    if parts.experts or config.vision_parameters:
-        forbidden.append("micro_batch_size")
-    if parts.code.library == "paddlefleet":
-        forbidden += ["micro_batch_size", "loss_chunk_size", "recompute_layers"]
-    return replace(job, config=config, by_parts=True, forbidden=(*job.forbidden, *forbidden))
 
 
 def _answer(job: Job, budget: str | None, progress: Callable[[str], object]) -> Answer:
@@ -246,7 +175,7 @@ def _question(job: Job, model: LazyModel, *, is_upper_bound: bool) -> Answer:
         "architecture": job.config.architecture,
         "layers": job.config.depth,
         "parameters": model.parameters,
-        "active_parameters": model.parameters - round(routed * idle_share),
+        "active_parameters": model.parameters - job.config.vision_parameters - round(routed * idle_share),
         "multi_token_parameters": model.count(lambda name, _: name.name.startswith(MULTI_TOKEN)),
         "vision_parameters": job.config.vision_parameters,
         "batch_size": job.batch_size,

@@ -12,10 +12,11 @@ from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Chooser
 from paddle_trainer.planning.estimate.built import UnusableClassError
-from paddle_trainer.planning.estimate.config import sizes_of
+from paddle_trainer.planning.estimate.config import size_of, sizes_of
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import VISION, LazyModel, build_lazy_model
+from paddle_trainer.planning.estimate.parts.feed_forward import experts_built
 from paddle_trainer.planning.estimate.ranks import (
     RankWeights,
     blocks_of_stage,
@@ -123,6 +124,15 @@ class Estimator:
         return replace(plain, segments=segments, error=max(plain.error, checkpointed.error))
 
     def with_levers_that_fit(self, job: Job, limit: int) -> Job | None:
+        """PaddleFleet's models take only their own recompute. It comes first, as it is faster than offloading."""
+        has_own_recompute = job.by_parts and job.code.library == "paddlefleet"
+        if has_own_recompute and not job.recompute and self.least(job.with_state_offloaded()) <= limit:
+            job = replace(job, recompute=True)
+            if self._fits(job, limit):
+                return job
+        return self._with_levers(job, limit)
+
+    def _with_levers(self, job: Job, limit: int) -> Job | None:
         """Choose levers as `plan.fit` does. They may change which GPU is the fullest, so each is checked."""
         offloaded = job if OFFLOAD_STATE in job.forbidden else job.with_state_offloaded()
         if self.least(offloaded) > limit:
@@ -205,6 +215,8 @@ class Estimator:
         formulas = self.formulas(job, routes_evenly=routes_evenly)
         # By even routing, since an expert that one batch leaves out has a gradient from another.
         trained = weights_marked(self.formulas(job).segments, WeightUse.GRADIENT_IS_READY)
+        if job.trains_vision:
+            trained.add(VISION)
         for stage in fullest_stages(job, list(itertools.chain(*self.lazy_model(job).kinds))):
             blocks = blocks_of_stage(job, stage, len(formulas.segments))
             segments = [formulas.segments[block] for block in blocks]
@@ -239,9 +251,16 @@ class Estimator:
             input_bytes=lambda shape: batches * shape.rows * _bytes_of_a_sample(job, shape.length),
         )
 
+    def _has_worse_routing_to_probe(self, job: Job) -> bool:
+        """Under expert parallel, `pass_of` works it out. By parts, every token may take every built expert as it is."""
+        for_a_token = size_of(self.lazy_model(job).sizes, "experts for a token", 1)
+        is_the_worst = job.by_parts and experts_built(job.experts, for_a_token) == for_a_token
+        return job.expert_ranks == 1 and not is_the_worst
+
     def _probed(self, job: Job, routes_evenly: bool) -> ModelFormulas:
         kind = probe_kind(job.choice.in_whole_batches())
-        routes_evenly = routes_evenly or job.expert_ranks > 1  # then `pass_of` works out the worst routing
+        if not routes_evenly and not self._has_worse_routing_to_probe(job):
+            return self._probed(job, routes_evenly=True)
         key = job.tensor_parallel, job.expert_ranks, job.recompute, job.chunks_mlps, kind, routes_evenly
         if key not in self._probes:
             model = self.lazy_model(job)
@@ -254,7 +273,7 @@ class Estimator:
         formulas = self._probes[key]
         if isinstance(formulas, UnknownPassError):
             raise formulas
-        if job.recompute:
+        if job.recompute and not job.by_parts:
             plain = self._probed(replace(job, recompute=False), routes_evenly)
             if len(plain.segments[-1].backward) == len(formulas.segments[-1].backward):
                 raise ConfigError(f"recompute changes nothing in {job.config.architecture} as it is configured")

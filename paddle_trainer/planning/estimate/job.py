@@ -13,6 +13,8 @@ from paddle_trainer.levers.base import Lever
 from paddle_trainer.levers.choice import MOVING, OFFLOAD_STATE, Choice
 from paddle_trainer.planning import unsupported_mode
 from paddle_trainer.planning.estimate.config import ModelConfig, size_of
+from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.parts.families import FAMILIES, Code
 from paddle_trainer.planning.estimate.quantization import (
     INT4,
     INT8,
@@ -92,6 +94,13 @@ class Job:
     @property
     def sharding_degree(self) -> int:
         return self.shards or self.cards // (self.tensor_parallel * self.pipeline_parallel)
+
+    @property
+    def code(self) -> Code:
+        """How its model is written, if its family is known."""
+        if self.config.family is None:
+            raise ConfigError(f"the parts of {self.config.architecture} are not known")
+        return FAMILIES[self.config.family].code_in(self.library)
 
     @property
     def experts(self) -> int:

@@ -114,8 +114,8 @@ class LazyModel:
 
     @property
     def parameters(self) -> int:
-        """Their number, without adapters, multi-token layers and a vision tower."""
-        return self.count(lambda name, _: name != VISION and not name.name.startswith(MULTI_TOKEN))
+        """Their number, without adapters and multi-token layers."""
+        return self.count(lambda name, _: not name.name.startswith(MULTI_TOKEN))
 
 
 @contextlib.contextmanager
@@ -162,7 +162,8 @@ def _weights(model: PaddleLayer, true_sizes: Mapping[int, int]) -> Iterator[tupl
         if isinstance(layer, QuantizedLinear):
             quantized_bytes[id(layer.weight)] = layer.stored_bytes / math.prod(layer.weight.shape)
         if isinstance(layer, Experts):
-            routed_copies |= {id(parameter): layer.copies for parameter in layer.experts.parameters()}
+            for expert, copies in layer.copies.items():
+                routed_copies |= dict.fromkeys(map(id, expert.parameters()), copies)
     for path, parameter in model.named_parameters():
         copies = routed_copies.get(id(parameter), 1)
         elements = copies * math.prod(true_sizes.get(axis, axis) for axis in parameter.shape)
@@ -174,7 +175,8 @@ def _weights(model: PaddleLayer, true_sizes: Mapping[int, int]) -> Iterator[tupl
 def _vision_weights(job: Job) -> Weight:
     elements = job.config.vision_parameters
     element = paddle.empty([1], job.dtype)
-    return Weight(elements, element.dtype, element.element_size(), False, copies=math.ceil(elements / _VISION_MATRIX))
+    copies = math.ceil(elements / _VISION_MATRIX)
+    return Weight(elements, element.dtype, element.element_size(), job.trains_vision, copies)
 
 
 def _rates(job: Job) -> Rates | None:

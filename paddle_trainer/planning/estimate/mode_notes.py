@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.planning.estimate.parts.families import FAMILIES
 from paddle_trainer.planning.estimate.parts.linear import stacks_experts
 from paddle_trainer.planning.estimate.quantization import IN_BLOCKS
 
@@ -14,7 +13,7 @@ def notes_on_modes(job: Job) -> Iterator[str]:
     if job.quantization:
         yield from _notes_on_quantization(job)
     if job.lora and job.experts and job.by_parts and not job.lora_targets:
-        adapts_experts = FAMILIES[str(job.config.family)].code_in(job.library).adapts_experts
+        adapts_experts = job.code.adapts_experts
         yield f"LoRA adapts {'every' if adapts_experts else 'no'} expert, as upstream's does in this family."
     if job.fused_loss:
         yield f"The tensors of the fused head and loss are calculated, for {job.fused_loss:,} tokens at a time."

@@ -38,6 +38,7 @@ _OTHER_VALUES = [
     *((53, 59, 61), (67, 71, 73), (79, 83, 89), (97, 101, 103), (107, 109, 113), (127, 131, 137)),
     *((139, 149, 151), (157, 163, 167), (173, 179, 181), (191, 193, 197), (199, 211, 223)),
 ]
+_CHECKED_LENGTH_OF_PARTS = 37  # they round nothing up
 _HEAD_UNIT = 4  # rotary embeddings pair up the channels of a head, or of half of one
 
 _HIGHEST_POWER = 2
@@ -81,11 +82,12 @@ class Widths:
         others = iter(_OTHER_VALUES)
         values = {name: _VALUES.get(name) or next(others) for name in ("rows", "length", *self.true_dimensions)}
         models = SmallDimensions(*({name: each[model] for name, each in values.items()} for model in range(3)))
-        experts = size_of(self._sizes, "experts", 1)
+        experts, for_a_token = size_of(self._sizes, "experts", 1), size_of(self._sizes, "experts for a token", 1)
         if self._job.by_parts:
-            experts = experts_built(experts)
+            experts = experts_built(experts, for_a_token)
+            models.check["length"] = _CHECKED_LENGTH_OF_PARTS
         for dimensions in models:  # even routing needs a whole number of tokens for each expert
-            dimensions["rows"] *= experts // math.gcd(experts, size_of(self._sizes, "experts for a token"))
+            dimensions["rows"] *= experts // math.gcd(experts, for_a_token)
         for name in values:
             if name.startswith("positions"):  # the check's samples are longer than its value
                 models.check[name] += models.check["length"]

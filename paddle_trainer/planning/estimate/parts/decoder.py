@@ -61,10 +61,10 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
         """Return the hidden states that predict the next token, and those that predict each one after it."""
         hidden = self.embedding(input_ids).astype(self.embedding.weight.dtype)
         embedded = hidden if self._multi_token_layers else None
-        positions = positions_of(self._job, self._parts, hidden)
+        positions = self._positions = positions_of(self._job, self._parts, hidden)  # kept, so that no block frees them
         for block in self.blocks:
             if self.enable_recompute and self._parts.code.checkpoints_positions:
-                positions = positions.copied()
+                positions = self._positions.copied()
             hidden = self._checkpointed(block, hidden, *positions)
         states = [hidden]
         for layer in self._multi_token_layers:

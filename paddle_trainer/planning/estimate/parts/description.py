@@ -121,11 +121,9 @@ class DecoderParts:
 
 def parts_of(job: Job, values: Mapping[str, Any] | None = None) -> DecoderParts:
     """Read the job's config, or these values in its place. Refuse one that is not understood."""
-    if job.config.family is None:
-        raise ConfigError(f"the parts of {job.config.architecture} are not known")
-    family = FAMILIES[job.config.family]
-    keys = Keys(values or job.config.values, family.defaults)
-    code = _code(keys, family.code_in(job.library))
+    code = job.code
+    keys = Keys(values or job.config.values, FAMILIES[str(job.config.family)].defaults)
+    code = _with_switches(code, keys)
     depth = keys.size("num_hidden_layers")
     width = keys.size("hidden_size")
     experts = _experts(keys, depth)
@@ -155,7 +153,7 @@ def parts_of(job: Job, values: Mapping[str, Any] | None = None) -> DecoderParts:
     return replace(parts, sizes={key: value for key, value in keys.read.items() if key in ROLES})
 
 
-def _code(keys: Keys, code: Code) -> Code:
+def _with_switches(code: Code, keys: Keys) -> Code:
     return replace(
         code,
         fuses_qkv=keys.switch("fuse_attention_qkv") or code.fuses_qkv,
@@ -165,10 +163,10 @@ def _code(keys: Keys, code: Code) -> Code:
 
 
 def _fuses_norms(keys: Keys, code: Code) -> bool:
-    in_paddlenlp, in_the_others = keys.switch("use_fused_rms_norm"), keys.switch("fuse_rms_norm", default=True)
+    in_paddlenlp, in_paddleformers = keys.switch("use_fused_rms_norm"), keys.switch("fuse_rms_norm", default=True)
     if code.library == "paddlenlp":
         return code.can_fuse_norm and in_paddlenlp
-    return code.can_fuse_norm and in_the_others
+    return code.library == "paddlefleet" or (code.can_fuse_norm and in_paddleformers)
 
 
 def _attention(keys: Keys, width: int, code: Code) -> AttentionParts:

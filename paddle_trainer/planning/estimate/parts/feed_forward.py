@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import functional
@@ -17,12 +18,13 @@ _MOST_EXPERTS_BUILT = 8
 _LIMIT = 7.0
 
 
-def experts_built(count: int) -> int:
-    """Return how many experts a layer is built with. Each stands for an equal share of all, and takes their tokens.
+def experts_built(count: int, for_a_token: int) -> int:
+    """Return how many experts a layer is built with. Each stands for a share of all, and takes their tokens.
 
-    They keep as much as all would. Only what an expert holds for a moment is larger.
+    They keep as much as all would. Only what an expert holds for a moment is larger. With a multiple of a token's
+    experts, few tokens are needed to give each the same number.
     """
-    return max(built for built in range(1, _MOST_EXPERTS_BUILT + 1) if count % built == 0)
+    return min(count, for_a_token * max(_MOST_EXPERTS_BUILT // for_a_token, 1))
 
 
 class Mlp(paddle.nn.Layer):  # type: ignore[misc]
@@ -75,13 +77,18 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
             self.routing_bias = self.create_parameter([experts.count], dtype="float32")
             self.routing_bias.stop_gradient = True
         own = experts.count // job.expert_ranks
-        built = math.gcd(own, experts_built(experts.count))
-        self.exchange = Exchange() if job.expert_ranks > 1 else None
+        built = experts_built(experts.count, experts.for_a_token)
+        self.exchange = None
+        if job.expert_ranks > 1:
+            self.exchange = Exchange()
+            built = math.gcd(own, built)
         is_split = parts.code.splits_experts and not self.exchange
-        self.copies = own // built  # how many experts each one stands for
+        self.copies: dict[Mlp, int] = {}  # how many experts each one stands for
         self.experts = paddle.nn.LayerDict()
         for number in range(built):
-            self.experts[f"expert_{number}"] = Mlp(job, parts, experts.routed, is_split=is_split, is_expert=True)
+            expert = Mlp(job, parts, experts.routed, is_split=is_split, is_expert=True)
+            self.experts[f"expert_{number}"] = expert
+            self.copies[expert] = len(range(number, own, built))
         if experts.shared:
             self.shared = Mlp(job, parts, experts.shared, is_expert=True)
         if experts.has_shared_gate:
@@ -103,7 +110,8 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
         weights = weights.astype(tokens.dtype).reshape([-1, 1])
         if self.exchange:
             return self.exchange(tokens, weights, [partial(self._run, expert) for expert in self.experts.values()])
-        takers = chosen.numpy().ravel() % len(self.experts)
+        busy = min(len(np.unique(chosen.numpy())), len(self.experts))
+        takers = np.arange(chosen.size) % busy
         result = paddle.zeros_like(tokens)
         result.stop_gradient = False  # or Paddle 2 fails in the backward of `index_add`
         for number, expert in enumerate(self.experts.values()):
@@ -115,7 +123,7 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
                 result = paddle.index_add(result, rows, 0, weighted.astype(result.dtype))
         if self._is_stacked and not self._job.lora:
             # The gradients of both stacks are added up, and each expert makes one as large as the first stack.
-            stacks = _elements(self.experts) * self.copies * tokens.element_size()
+            stacks = sum(_elements(expert) * copies for expert, copies in self.copies.items()) * tokens.element_size()
             return needing(result, stacks * 5 // 3)
         return result
 
@@ -126,9 +134,9 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
         """Keep the copies that a pass makes of the weights of all the experts that this one stands for."""
         elements = _elements(expert)
         if self._job.is_half and not self._job.layout.casts_parameters:  # autocast has made this expert's own
-            return keeping(tokens, 2 * elements * (self.copies - 1))
+            return keeping(tokens, 2 * elements * (self.copies[expert] - 1))
         if self._is_stacked:
-            return keeping(tokens, tokens.element_size() * elements * self.copies)
+            return keeping(tokens, tokens.element_size() * elements * self.copies[expert])
         return tokens
 
 

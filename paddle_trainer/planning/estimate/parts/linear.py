@@ -7,7 +7,6 @@ from paddle import Tensor
 from paddle.distributed.fleet import meta_parallel
 
 from paddle_trainer.planning.estimate.job import Job
-from paddle_trainer.planning.estimate.parts.families import FAMILIES
 from paddle_trainer.planning.estimate.parts.quantized import QuantizedLinear
 from paddle_trainer.planning.estimate.quantization import Quantization
 
@@ -47,7 +46,7 @@ class Projection(paddle.nn.Layer):  # type: ignore[misc]
 
 def stacks_experts(job: Job) -> bool:
     """Tell whether a layer's routed experts are one weight, and so no linear layers that upstream would quantize."""
-    code = FAMILIES[str(job.config.family)].code_in(job.library)
+    code = job.code
     return code.stacks_experts or (code.library == "paddlefleet" and bool(job.config.values.get("moe_expert_fusion")))
 
 
@@ -62,7 +61,7 @@ def _is_adapted(job: Job, names: list[str], *, is_expert: bool) -> bool:
         return False
     if job.lora_targets:
         return any(target in name for target in job.lora_targets for name in names)
-    return not is_expert or FAMILIES[str(job.config.family)].code_in(job.library).adapts_experts
+    return not is_expert or job.code.adapts_experts
 
 
 def _linear(inputs: int, outputs: int, has_bias: bool, split: Split) -> paddle.nn.Layer:

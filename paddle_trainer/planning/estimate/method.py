@@ -1,0 +1,114 @@
+"""Chooses what is measured, the model's class or a decoder by parts, and prepares the job for that."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from paddle_trainer.installation import TITLES, installed_trainers
+from paddle_trainer.layout import FLEET_MODEL, Layout
+from paddle_trainer.levers import LEVERS
+from paddle_trainer.planning.estimate.built import IgnoredKeyError, UnusableClassError
+from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.job import Job
+from paddle_trainer.planning.estimate.parts.description import DecoderParts, parts_of
+from paddle_trainer.planning.estimate.parts.families import family_name
+
+_NO_HEAD = "{} has no head, so this is for {}. --architecture names another."
+
+
+def why_not_by_class(job: Job) -> str | None:
+    """Say why the class cannot be measured, if that is known without the seconds that importing it takes."""
+    if job.by_parts:
+        return "--by-parts asks for a decoder by parts."
+    if job.quantization:
+        return "Quantized layers do not run on a CPU."
+    if job.expert_ranks > 1:
+        return "Expert parallel does not run on a CPU."
+    if job.fused_loss:
+        return "Its fused loss takes more tokens at a time than a small model has."
+    if job.config.family is None:
+        return None
+    if job.code.library == "paddlefleet":
+        return "PaddleFormers builds this model with PaddleFleet, which needs a GPU."
+    if job.config.vision_parameters:
+        return "Its class needs images."
+    if job.experts:
+        return "Classes with experts are too slow to build, and most need a GPU."
+    if job.library not in installed_trainers()[:1]:
+        return f"{TITLES[job.library]} is not the library in use here."
+    if job.code.library != job.library:
+        return f"{TITLES[job.library]} has no class for it."
+    return None
+
+
+def may_go_by_parts(job: Job, error: UnusableClassError) -> bool:
+    """If a class ignores a key, only the config's `model_type` tells that the model is still of that family."""
+    if isinstance(error, IgnoredKeyError):
+        return job.config.family == family_name(str(job.config.values.get("model_type")))
+    return job.config.family is not None
+
+
+def for_its_class(job: Job) -> Job:
+    """Give a class without a head its family's usual one."""
+    from paddle_trainer.planning.estimate import upstream
+
+    upstream.log_only_errors()
+    config = job.config
+    name = upstream.trainable_class(config.architecture)
+    if config.architecture.endswith("Model") and "LMHead" not in config.architecture and name != config.architecture:
+        config = config.with_notes(_NO_HEAD.format(config.architecture, name))
+    return replace(job, config=replace(config, architecture=name))
+
+
+def for_its_parts(job: Job) -> Job:
+    """Rule out the levers that would not work on the real model, and note what the decoder does not have."""
+    parts = parts_of(job)
+    if job.choice.block_chunk_size and parts.code.library != "paddlefleet":
+        raise ConfigError("block_chunk_size can be forecast only on a model's class, which cannot be measured here")
+    forbidden = [*job.forbidden, "block_chunk_size"]
+    if parts.multi_token_layers:
+        forbidden.append("loss_chunk_size")
+    if parts.experts or job.config.vision_parameters:
+        forbidden.append("micro_batch_size")
+    config = job.config.with_notes(*_notes_on_parts(job, parts))
+    job = replace(job, config=config, by_parts=True, forbidden=tuple(forbidden))
+    if parts.code.library == "paddlefleet":
+        return _as_paddlefleet_runs_it(job)
+    return job
+
+
+def _as_paddlefleet_runs_it(job: Job) -> Job:
+    """It has flash attention wherever that can run, and the levers that rearrange work stand aside for offloading."""
+    layout = Layout.read({FLEET_MODEL: True}, job.cards)
+    aside = [lever.setting for lever in LEVERS if lever.stands_aside(layout)]
+    asked = [setting for setting in aside if setting in job.choice]
+    if asked:
+        note = f"On PaddleFleet's models, offload_activations takes the place of {' and '.join(asked)}."
+        choice = job.choice.with_values(**dict.fromkeys(asked), offload_activations=True)
+        job = replace(job, choice=choice, config=job.config.with_notes(note))
+    return replace(job, flash_attention=job.is_half and job.device != "cpu", forbidden=(*job.forbidden, *aside))
+
+
+def _notes_on_parts(job: Job, parts: DecoderParts) -> Iterator[str]:
+    if parts.code.library == "paddlefleet":
+        yield "The parts keep the tensors that PaddleFleet's source does. No real run of it has checked them."
+    else:
+        yield f"The parts keep the tensors that {TITLES[parts.code.library]} does. A GPU kernel's are calculated."
+    if job.config.architecture.endswith("Model"):
+        yield _NO_HEAD.format(job.config.architecture, "a causal language model")
+    if job.config.vision_parameters:
+        yield _note_on_vision(job)
+    if parts.multi_token_layers:
+        yield (
+            'The multi-token layers train too, as "num_nextn_predict_layers" says. paddleformers-cli leaves them out '
+            "unless the job's YAML sets that key."
+        )
+
+
+def _note_on_vision(job: Job) -> str:
+    counted, left_out = "frozen weights", "its activations, the images, and its gradients and state if it trains"
+    if job.trains_vision:
+        counted, left_out = "weights, gradients and state", "its activations and the images"
+    return (
+        f"The peak is the text model's, with the vision tower's {counted}. Left out are {left_out}. "
+        "Count an image's tokens in the length."
+    )
