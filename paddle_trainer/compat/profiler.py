@@ -1,6 +1,6 @@
 """Lists each allocation and free with Paddle's profiler, whose tree of results is not documented."""
 
-from collections import Counter
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ _MEMORY_EVENTS = PrivateAttribute("mem_node", _FEATURE)
 
 _MARK = "paddle_trainer mark"
 _CALLS_OF_CONTEXT = 3
+_START = attrgetter("start_ns")
 _ROOT = 0  # the number of the thread itself, whose callees are its steps
 
 
@@ -64,15 +65,18 @@ class AllocationProfiler:
     def read(self, device: Device) -> Profile:
         changes, mark_times, backward_times = [], [], []
         place = f"Place({device})"
-        for node, number in _numbered_calls(_RESULT.of(self._profiler)):
-            if node.name == _MARK:
+        begins_backward: dict[str, bool] = {}  # by name, since a call's type is slow to read
+        for node, name, number in _numbered_calls(_RESULT.of(self._profiler)):
+            if name == _MARK:
                 mark_times.append(node.start_ns)
-            if node.type == profiler.TracerEventType.Backward:
+            if name not in begins_backward:
+                begins_backward[name] = node.type == profiler.TracerEventType.Backward
+            if begins_backward[name]:
                 backward_times.append(node.start_ns)
             for event in _MEMORY_EVENTS.of(node):
-                if event.increase_bytes and event.place == place and not event.type.name.startswith("Reserved"):
-                    time, size = event.timestamp_ns, event.increase_bytes
-                    changes.append(ProfiledChange(time, event.addr, size, node.name, number, node.end_ns))
+                size = event.increase_bytes
+                if size and event.place == place and not _is_of_the_cache(event.type):
+                    changes.append(ProfiledChange(event.timestamp_ns, event.addr, size, name, number, node.end_ns))
         changes.sort(key=lambda change: change.time)
         return Profile(changes, sorted(mark_times), sorted(backward_times))
 
@@ -88,26 +92,32 @@ def is_kernel(operator: str) -> bool:
     return operator.endswith(" compute")
 
 
-def _numbered_calls(result: Any) -> list[tuple[Any, int]]:
-    """List the calls of the profiling thread, each with its number. A loader's thread has a tree of its own.
+@cache
+def _is_of_the_cache(event_type: Any) -> bool:
+    """Tell whether the allocator has taken or returned a chunk."""
+    return bool(event_type.name.startswith("Reserved"))
+
+
+def _numbered_calls(result: Any) -> list[tuple[Any, str, int]]:
+    """List the calls of the profiling thread, with their names and numbers. A loader's thread has a tree of its own.
 
     A call is known by its caller and by the few calls before it, and is counted only among its like. So a loop over the
     samples, as in DPO's criterion, does not change the numbers of the calls that come after it.
     """
     roots = [root for root in result.get_data().values() if any(map(_is_step, _CALLEES.of(root)))]
-    calls = [(root, _ROOT) for root in roots]
-    for caller, number in calls:  # the list grows
+    calls = [(root, root.name, _ROOT) for root in roots]
+    for caller, _, number in calls:  # the list grows
         callees = _CALLEES.of(caller)
         if not callees:
             continue
-        names: list[str] = []
-        seen: Counter[tuple[str, ...]] = Counter()
-        for node in sorted(callees, key=attrgetter("start_ns")):
+        context: tuple[str, ...] = ()
+        seen: dict[tuple[str, ...], int] = {}
+        for node in sorted(callees, key=_START):
+            name = node.name
             if not (number == _ROOT and _is_step(node)):  # a step's name has a number in it
-                names.append(node.name)
-            context = tuple(names[-_CALLS_OF_CONTEXT - 1 :])
-            seen[context] += 1
-            calls.append((node, hash((number, context, seen[context]))))
+                context = (*context[-_CALLS_OF_CONTEXT:], name)
+            seen[context] = seen.get(context, 0) + 1
+            calls.append((node, name, hash((number, context, seen[context]))))
     return calls
 
 

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import itertools
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -55,6 +55,18 @@ class Recording:
         return [entry for entry in self.entries if isinstance(entry, MemoryChange)]
 
     @cached_property
+    def latest_marks(self) -> list[object]:
+        """For each change, the last thing that `mark` was given before it, or None."""
+        marks: list[object] = []
+        latest = None
+        for entry in self.entries:
+            if isinstance(entry, MemoryChange):
+                marks.append(latest)
+            elif entry is not BACKWARD_BEGINS:
+                latest = entry
+        return marks
+
+    @cached_property
     def sizes(self) -> dict[Allocation, int]:
         return {change.allocation: abs(change.size) for change in self.changes}
 
@@ -75,11 +87,16 @@ def record(run: Callable[[], object]) -> Recording:
     """Call `run`, and record what it allocates on the current device."""
     if sys.platform == "win32":  # there it reads `GetLocalTime`, which counts whole milliseconds at best
         raise PlanningError("On Windows, Paddle's profiler has too coarse a clock for a forecast. It works under WSL.")
-    recorder = get_recorder()
     profiler = AllocationProfiler()
     if not profiler.is_available:
         raise PlanningError("Paddle allows one profiler at a time. Plan before making a paddle.profiler.Profiler.")
-    with contextlib.closing(profiler), _without_collecting_garbage(), _collecting_marks() as marks:
+    with _without_collecting_garbage():
+        return _record_with(profiler, run)
+
+
+def _record_with(profiler: AllocationProfiler, run: Callable[[], object]) -> Recording:
+    recorder = get_recorder()
+    with contextlib.closing(profiler), _collecting_marks() as marks:
         profiler.start()
         span = recorder.open()
         with followed_by(profiler.stop), contextlib.closing(span), caching_after_device_error():
@@ -120,7 +137,7 @@ def _collecting_marks() -> Iterator[list[object]]:
 
 @contextlib.contextmanager
 def _without_collecting_garbage() -> Iterator[None]:
-    """A collection would free tensors at a different point in each pass."""
+    """A collection would free tensors at a different point in each pass, and slow the reading of its profile down."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -132,33 +149,33 @@ def _without_collecting_garbage() -> Iterator[None]:
 
 def _named(changes: list[ProfiledChange]) -> Iterator[MemoryChange]:
     scratch = _scratch_among(changes)
-    counts: Counter[Allocation] = Counter()
+    counts: defaultdict[tuple[str, int, bool], int] = defaultdict(int)
     alive: dict[int, Allocation] = {}  # by address
 
-    def next_allocation(operator: str, call: int, *, is_scratch: bool) -> Allocation:
-        group = Allocation(operator, call, is_scratch, ordinal=0)
+    def next_allocation(group: tuple[str, int, bool]) -> Allocation:
         counts[group] += 1
-        return group._replace(ordinal=counts[group])
+        return Allocation(*group, counts[group])
 
-    for change in changes:
+    for index, change in enumerate(changes):
         if change.size > 0:
-            allocation = next_allocation(change.operator, change.call, is_scratch=change in scratch)
+            allocation = next_allocation((change.operator, change.call, index in scratch))
             alive[change.address] = allocation
         elif change.address in alive:
             allocation = alive.pop(change.address)
         else:
-            allocation = next_allocation(BEFORE_THE_PASS, 0, is_scratch=False)
+            allocation = next_allocation((BEFORE_THE_PASS, 0, False))
         yield MemoryChange(allocation, change.address, change.size)
 
 
-def _scratch_among(changes: list[ProfiledChange]) -> set[ProfiledChange]:
+def _scratch_among(changes: list[ProfiledChange]) -> set[int]:
+    """Return the indices of the allocations that are freed before their operator returns."""
     scratch = set()
-    alive: dict[int, ProfiledChange] = {}
-    for change in changes:
+    alive: dict[int, int] = {}  # by address
+    for index, change in enumerate(changes):
         if change.size > 0:
-            alive[change.address] = change
+            alive[change.address] = index
         elif change.address in alive:
             made = alive.pop(change.address)
-            if change.time <= made.call_ends:
+            if change.time <= changes[made].call_ends:
                 scratch.add(made)
     return scratch

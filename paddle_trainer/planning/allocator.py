@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 Requests = list[tuple[int, int]]  # in order: a tensor's number and its size, which is negative when it is freed
+_MemoryBlock = tuple[int, int]  # its size and its address. A named tuple would double the time of a replay.
 
 _SPARE_CHUNKS = 3  # for the batches that a loader reads while a pass runs
 _SPARE_CHUNK_ALIGNMENT = 512
@@ -59,6 +60,19 @@ class CacheLayout(NamedTuple):
         return True
 
 
+class LayoutMaker:
+    """Remembers the last layout, which takes many replays. A pick's is asked for again as soon as it is found."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, CacheLayout] | None = None
+
+    def make(self, passes: Sequence[Requests], inputs: int, least: int) -> CacheLayout:
+        question = passes, inputs, least
+        if self._last is None or self._last[0] != question:
+            self._last = question, CacheLayout.of(passes, inputs, least)
+        return self._last[1]
+
+
 def reserved_by(requests: Requests) -> int:
     """Return the size that an empty cache grows to."""
     return sum(_chunks_for(requests))
@@ -90,11 +104,6 @@ def _chunks_for(requests: Requests) -> list[int]:
     return allocator.chunks
 
 
-class _MemoryBlock(NamedTuple):
-    size: int
-    address: int
-
-
 class _Allocator:
     """Takes the smallest free block that is large enough, and splits it. With none, it reserves just that size.
 
@@ -106,10 +115,10 @@ class _Allocator:
         self.chunks: list[int] = []
         self.lowest_cut: int | None = None  # the address. A block is cut from the upper end of a free one.
         self._free: list[_MemoryBlock] = []  # sorted
-        self._free_from: dict[int, _MemoryBlock] = {}  # by first address
-        self._free_until: dict[int, _MemoryBlock] = {}  # and by the address after the last
+        self._free_sizes: dict[int, int] = {}  # by first address
+        self._free_starts: dict[int, int] = {}  # by the address after the last
         for size in chunks:
-            self._add_free(self._reserve(size))
+            self._add_free(*self._reserve(size))
 
     def serve(self, requests: Requests) -> None:
         """Run one pass, and free what it leaves."""
@@ -124,36 +133,39 @@ class _Allocator:
 
     def _reserve(self, size: int) -> _MemoryBlock:
         self.chunks.append(size)
-        return _MemoryBlock(size, len(self.chunks) * _CHUNK_SPACING)
+        return size, len(self.chunks) * _CHUNK_SPACING
 
     def _take(self, size: int) -> _MemoryBlock:
         index = bisect.bisect_left(self._free, (size, 0))
         if index == len(self._free):
             return self._reserve(size)
-        found = self._free[index]
-        self._remove_free(found)
-        rest = found.size - size
-        address = found.address + rest
+        found_size, start = self._free.pop(index)
+        del self._free_sizes[start], self._free_starts[start + found_size]
+        rest = found_size - size
+        address = start + rest
         if rest:
-            self._add_free(_MemoryBlock(rest, found.address))
-            self.lowest_cut = min(self.lowest_cut or address, address)
-        return _MemoryBlock(size, address)
+            self._add_free(rest, start)
+            if self.lowest_cut is None or address < self.lowest_cut:
+                self.lowest_cut = address
+        return size, address
 
     def _give_back(self, block: _MemoryBlock) -> None:
         size, address = block
-        for neighbour in (self._free_from.get(address + size), self._free_until.get(address)):
-            if neighbour:
-                self._remove_free(neighbour)
-                size += neighbour.size
-                address = min(address, neighbour.address)
-        self._add_free(_MemoryBlock(size, address))
+        if address + size in self._free_sizes:
+            size += self._remove_free(address + size)
+        if address in self._free_starts:
+            address = self._free_starts[address]
+            size += self._remove_free(address)
+        self._add_free(size, address)
 
-    def _add_free(self, block: _MemoryBlock) -> None:
-        bisect.insort(self._free, block)
-        self._free_from[block.address] = block
-        self._free_until[block.address + block.size] = block
+    def _add_free(self, size: int, address: int) -> None:
+        bisect.insort(self._free, (size, address))
+        self._free_sizes[address] = size
+        self._free_starts[address + size] = address
 
-    def _remove_free(self, block: _MemoryBlock) -> None:
-        del self._free[bisect.bisect_left(self._free, block)]
-        del self._free_from[block.address]
-        del self._free_until[block.address + block.size]
+    def _remove_free(self, address: int) -> int:
+        """Return its size."""
+        size = self._free_sizes.pop(address)
+        del self._free_starts[address + size]
+        del self._free[bisect.bisect_left(self._free, (size, address))]
+        return size

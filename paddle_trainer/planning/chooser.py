@@ -223,7 +223,7 @@ class Chooser:
     def _next_to_probe(self, choice: Choice, candidates: Candidates, excess: int, limit: int) -> Iterator[Choice]:
         """Move each probed lever as far as it takes to lose `excess` bytes, if each of its values saves the same."""
         lightest = choice.with_values(**{setting: candidates[setting][-1] for setting in self._probed})
-        if lightest == choice:
+        if lightest == choice or self._is_beyond_recompute(choice, limit):
             return
         if self._excess(self._without_gaps(lightest), limit) > 0:
             yield lightest  # which may yet fit with the rest offloaded
@@ -238,6 +238,17 @@ class Chooser:
             saved = max(excess - excess_at_end, self._activations_saved(choice, at_its_end), excess)
             steps = math.ceil(len(further) * excess / saved)
             yield choice.with_values(**{setting: further[steps - 1]})
+
+    def _is_beyond_recompute(self, choice: Choice, limit: int) -> bool:
+        """Tell, with no probe of recompute, that a pass would not fit even if forward kept nothing for backward."""
+        if self._probed != ["recompute_layers"]:
+            return False
+        forecast, offloading = self._forecast, choice.with_values(offload_activations=True)
+
+        def least_need() -> int:
+            return forecast.peak(offloading) - forecast.timeline(offloading).activations + forecast.room.overhead
+
+        return self._agreed(lambda: least_need() - limit, without_forecast=0) > 0
 
     def _heaviest_as_fast(self, option: _Option, limit: int) -> _Option:
         if option.choice.offload_activations:  # a heavier pass would move more

@@ -9,7 +9,7 @@ import bisect
 import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.offload.lever import BESIDE_A_CACHE, SPARE, TEMPORARIES
 from paddle_trainer.planning import PlanningError
-from paddle_trainer.planning.allocator import CacheLayout, Requests, aligned, largest_of, reserved_by
+from paddle_trainer.planning.allocator import CacheLayout, LayoutMaker, Requests, aligned, largest_of, reserved_by
 from paddle_trainer.planning.formula import Dimensions, Formula
 from paddle_trainer.planning.margin import Room
 from paddle_trainer.planning.steady import Steady
@@ -81,6 +81,7 @@ class SizedChange(NamedTuple):
     sign: int  # 1 allocates, and -1 frees
     size: Formula
     operator: str = ""  # that allocates it, as the profiler names it
+    mark: object = None  # the last one that the recording has before it
 
 
 class PassForecast:
@@ -102,7 +103,6 @@ class PassForecast:
         limits: Mapping[str, Formula] | None = None,
     ) -> None:
         self.changes = changes
-        self.turn = turn  # how many changes come before backward
         self.error = error  # the largest share by which the formulas missed a probe
         self.alignment = alignment  # the allocator rounds each size up to a multiple of this
         self.dimensions = dimensions or {}
@@ -110,15 +110,32 @@ class PassForecast:
         # Thousands of allocations share a few formulas, and a budget's search replays them hundreds of times.
         tensors: dict[Hashable, int] = {}
         formulas: dict[Formula, int] = {}
-        self._tensor_numbers = [tensors.setdefault(change.tensor, len(tensors)) for change in changes]
+        tensor_numbers = np.array([tensors.setdefault(change.tensor, len(tensors)) for change in changes])
         self._formula_numbers = np.array([formulas.setdefault(change.size, len(formulas)) for change in changes])
         self._formulas = list(formulas)
         self._signs = np.array([change.sign for change in changes])
-        grows = np.array(list(map(_grows_with_the_batch, formulas)))[self._formula_numbers]
-        self._is_activation = grows & (self._signs > 0) & (np.arange(len(changes)) < turn)
-        made = {changes[index].tensor for index in np.flatnonzero(self._is_activation)}
-        saved = made - {change.tensor for change in changes[:turn] if change.sign < 0}
-        self._is_saved = np.array([change.tensor in saved for change in changes])
+        self._set_tensors(tensor_numbers, turn)
+
+    def _set_tensors(self, numbers: NDArray[np.int_], turn: int) -> None:
+        self.turn = turn  # how many changes come before backward
+        self._tensor_numbers = numbers
+        in_forward = np.arange(len(numbers)) < turn
+        grows = np.array(list(map(_grows_with_the_batch, self._formulas)))[self._formula_numbers]
+        self._is_activation = grows & (self._signs > 0) & in_forward
+        is_saved = np.zeros(numbers.max() + 1, bool)
+        is_saved[numbers[self._is_activation]] = True
+        is_saved[numbers[in_forward & (self._signs < 0)]] = False
+        self._is_saved = is_saved[numbers]
+        self._peaks: dict[tuple[bytes, bool], int] = {}  # by the formulas' sizes, and whether it offloads
+
+    def rearranged(self, indices: NDArray[np.int_], tensors: NDArray[np.int_], turn: int) -> "PassForecast":
+        """Return the pass that makes the `changes` at these indices, to the tensors with these numbers."""
+        other = copy.copy(self)
+        other.changes = ()  # they would be too many to list
+        other._formula_numbers = self._formula_numbers[indices]
+        other._signs = self._signs[indices]
+        other._set_tensors(tensors, turn)
+        return other
 
     def under(self, lever_values: Dimensions) -> "PassForecast":
         """Return the same pass at other values of the levers that size its tensors."""
@@ -141,6 +158,13 @@ class PassForecast:
             levels = np.where(self._is_saved, 0, sizes).cumsum() + np.where(self._is_saved, np.abs(sizes), 0)
         return Timeline(np.concatenate([[0], levels]), self.turn)
 
+    def peak(self, shape: Shape, *, offloads: bool = False) -> int:
+        """Return the timeline's peak. A budget's search asks for each many times."""
+        key = self._sizes_of_formulas(shape).tobytes(), offloads
+        if key not in self._peaks:
+            self._peaks[key] = self.timeline(shape, offloads=offloads).peak
+        return self._peaks[key]
+
     def chunk_positions(self, shape: Shape) -> int:
         """Count the positions of a row that a block takes at a time."""
         if BLOCK_CHUNK not in self.dimensions:
@@ -162,17 +186,19 @@ class PassForecast:
         return int(self._replay(shape)[self._is_activation].max(initial=0))
 
     def requests(self, shape: Shape) -> Requests:
-        return list(zip(self._tensor_numbers, map(int, self._replay(shape)), strict=True))
+        return list(zip(self._tensor_numbers.tolist(), self._replay(shape).astype(int).tolist(), strict=True))
 
     def _replay(self, shape: Shape) -> NDArray[np.float64]:
         """Return the bytes that each change adds."""
+        return np.asarray(self._sizes_of_formulas(shape)[self._formula_numbers] * self._signs)
+
+    def _sizes_of_formulas(self, shape: Shape) -> NDArray[np.float64]:
         positions = self.chunk_positions(shape)
         dimensions = {**self.dimensions, **shape.dimensions}
         dimensions |= {CHUNK_POSITIONS: positions, CHUNK_SHARE: positions / shape.length}
         for name, limit in self.limits.items():
             dimensions[name] = min(dimensions[name], limit.at(dimensions))
-        sizes = np.array([aligned(formula.at(dimensions), self.alignment) for formula in self._formulas], float)
-        return np.asarray(sizes[self._formula_numbers] * self._signs)
+        return np.array([aligned(formula.at(dimensions), self.alignment) for formula in self._formulas], float)
 
 
 def _grows_with_the_batch(size: Formula) -> bool:
@@ -206,6 +232,7 @@ class Forecast:
     is_laid_out: bool = False  # the device's cache, as a budget does it
     is_cached: bool = True  # if not, each tensor goes back to the device as it is freed, which leaves no gaps
     evaluation: Callable[[Choice], int] | None = None  # the room that it takes, if the margin is to cover that
+    layouts: LayoutMaker = field(default_factory=LayoutMaker)  # which the forecasts that derive from this one share
 
     def peak(self, choice: Choice = PLAIN, shape: Shape | None = None) -> int:
         """Return the bytes of tensors at the peak of a steady training step."""
@@ -237,7 +264,7 @@ class Forecast:
         highest = max(in_training, self._evaluation_rise(choice))
         gaps = 0
         if choice.offload_activations:
-            in_pass = self.timeline(choice, shape).peak + self._kept_free(choice, shape)
+            in_pass = self._pass_peak(choice, shape) + self._kept_free(choice, shape)
             resting = self._resting(choice, shape)
             highest = max(highest, math.ceil((resting + in_pass) / (1 - SPARE)) - resting)
         elif self.room.device != "cpu" and self.is_cached and with_gaps:
@@ -285,7 +312,7 @@ class Forecast:
             lengths += [max(int(shape.length * share), 1) for share in _SHORTER_LENGTHS]
         passes = [self.requests(choice, Shape(shape.rows, length)) for length in dict.fromkeys(lengths)]
         between_passes = max(self.steady_under(choice).optimizer_scratch, self._evaluation_rise(choice))
-        return CacheLayout.of(passes, self._inputs(choice, shape), between_passes)
+        return self.layouts.make(passes, self._inputs(choice, shape), between_passes)
 
     def timeline(self, choice: Choice = PLAIN, shape: Shape | None = None) -> Timeline:
         one_pass, its_shape = self.highest_pass(choice, shape or self.shape)
@@ -341,7 +368,11 @@ class Forecast:
 
     def _rise(self, choice: Choice, shape: Shape) -> int:
         """Return the most that a pass, or the optimizer's step, adds to the steady memory."""
-        return max(self.timeline(choice, shape).peak, self.steady_under(choice).optimizer_scratch)
+        return max(self._pass_peak(choice, shape), self.steady_under(choice).optimizer_scratch)
+
+    def _pass_peak(self, choice: Choice, shape: Shape) -> int:
+        one_pass, its_shape = self.highest_pass(choice, shape)
+        return one_pass.peak(its_shape, offloads=bool(choice.offload_activations))
 
     def _evaluation_rise(self, choice: Choice) -> int:
         if self.evaluation is None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 Dimensions = Mapping[str, float]
@@ -43,6 +44,14 @@ class Formula:
 
     def exactly_at(self, dimensions: Dimensions) -> float:
         return sum(term.coefficient * math.prod(dimensions[name] for name in term.dimensions) for term in self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Each of a pass's thousands of allocations looks its formula up."""
+        return hash(self.terms)
 
     def __add__(self, other: "Formula") -> "Formula":
         return Formula.sum_of(self.terms + other.terms)

@@ -44,10 +44,10 @@ def fit_recordings(probes: Mapping[Shape, Recording]) -> PassForecast:
     alignment = math.gcd(*(size for probe in probes.values() for size in probe.sizes.values()))
 
     def replay_with(formulas: Mapping[Allocation, Formula], error: float = 0) -> PassForecast:
-        changes = [
-            SizedChange(change.allocation, change.sign, formulas[change.allocation], change.allocation.operator)
-            for change in reference.changes
-        ]
+        changes = []
+        for change, mark in zip(reference.changes, reference.latest_marks, strict=True):
+            allocation = change.allocation
+            changes.append(SizedChange(allocation, change.sign, formulas[allocation], allocation.operator, mark))
         return PassForecast(changes, reference.turn, error=error, alignment=alignment)
 
     formulas = _fit_allocations(reference, {shape: probes[shape] for shape in shapes[:-1]}, alignment)

@@ -80,6 +80,8 @@ class Planner:
         with prober.probing() as probes:
             prober.read_samples(first_batch)
             self._work = self._agreed_workload(probes.lockstep.ranks)
+            if in_train:
+                prober.find_like_blocks()
             first_choice = self._first_that_can_be_probed()
             first_pass = prober.training_pass(first_choice)
             self._error = first_pass.error

@@ -4,8 +4,9 @@ import contextlib
 import copy
 import gc
 import math
+import zlib
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import paddle
@@ -21,6 +22,8 @@ from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.levers.known_code.provenance import layers_of
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, ProbeTooLargeError, in_brief
+from paddle_trainer.planning.deepening import deepened
+from paddle_trainer.planning.depth import BlockList, ProbedBlock
 from paddle_trainer.planning.dry_run import ProbeStep, before_first_batch, dry_run, wrapped_for_training
 from paddle_trainer.planning.evaluation import (
     EvaluationForecast,
@@ -31,7 +34,7 @@ from paddle_trainer.planning.evaluation import (
 from paddle_trainer.planning.failures import failures_as
 from paddle_trainer.planning.forecast import PassForecast
 from paddle_trainer.planning.lockstep import Lockstep
-from paddle_trainer.planning.probes import fit_choice, probe_kind, probe_shapes
+from paddle_trainer.planning.probes import Run, fit_choice, probe_kind, probe_shapes
 from paddle_trainer.planning.rows import samples_of, training_samples
 from paddle_trainer.planning.samples import Samples
 from paddle_trainer.protocols import Batch, Tensor, UpstreamTrainer
@@ -42,6 +45,17 @@ class _PassKind(NamedTuple):
 
     choice: Choice  # as `probe_kind` gives it
     switches_recompute: bool  # upstream's, to the setting that the trainer does not have
+    blocks: tuple[ProbedBlock, ...] = ()  # if probes run only these
+
+    @property
+    def as_probed(self) -> "_PassKind":
+        """What a probe sees of it. So most values of `recompute_layers` share their probes."""
+        if not self.blocks:
+            return self
+        left_out = sum(block.copies - 1 for block in self.blocks if block.is_recomputed)
+        choice = self.choice.with_values(recompute_layers=self.choice.recompute_layers - left_out)
+        blocks = tuple(block._replace(place=0, copies=1) for block in self.blocks)
+        return _PassKind(choice, self.switches_recompute, blocks)
 
     def __str__(self) -> str:
         names = list(self.choice)
@@ -89,8 +103,11 @@ class Prober:
         self._layout = Layout.of_trainer(trainer)
         self._communicates = self._layout.communicates_in_passes or has_synchronised_layer(layers_of(trainer))
         self._round: ProbeRound | None = None
-        self._passes: dict[_PassKind, PassForecast] = {}
+        self._blocks: BlockList | None = None  # if probes may leave some out
+        self._kinds: dict[tuple[Choice, bool], _PassKind] = {}
+        self._passes: dict[_PassKind, PassForecast] = {}  # by `as_probed`, as the failures are
         self._failures: dict[_PassKind, PlanningError] = {}
+        self._deepened: dict[_PassKind, PassForecast] = {}
         self._evaluations: dict[Choice, list[EvaluationForecast]] = {}  # by `probe_kind`
 
     @contextlib.contextmanager
@@ -117,20 +134,39 @@ class Prober:
                 self.samples = samples_of(first_batch)
             self.samples.probe_up_to(probes.lockstep.ranks.smallest(self.samples.longest_probe))
 
+    def find_like_blocks(self) -> None:
+        """Let the probes leave out blocks that are like others. The user's code might notice, so it must have none."""
+        blocks = BlockList.of(self._trainer.model)
+        if blocks is None or self._layout.sharding_stage >= 2:  # whose wrappers wait for every block
+            return
+        with self.probing() as probes:
+            try:
+                probed = blocks.compare(probes.step, self.samples)
+            except Exception as error:  # if that is not for want of blocks, the first probe will raise it again
+                if is_device_error(error):
+                    raise
+                logger.debug("Probes run all blocks", exc_info=error)
+                probed = []
+            places = zlib.crc32(repr([block.place for block in probed]).encode())
+            if probes.lockstep.ranks.all_have(places) and probed:
+                self._blocks = blocks
+
     def training_pass(self, choice: Choice, *, switches_recompute: bool = False) -> PassForecast:
         """Forecast forward and backward under a choice, or raise `PlanningError`."""
-        kind = _PassKind(probe_kind(choice), switches_recompute)
-        if kind not in self._passes and kind not in self._failures:
+        kind = self._kind_of(choice, switches_recompute=switches_recompute)
+        if kind not in self._deepened and kind.as_probed not in self._passes.keys() | self._failures.keys():
             with self.probing() as probes:
                 self._probe(kind, probes.step)
         return self.known_pass(choice, switches_recompute=switches_recompute)
 
     def known_pass(self, choice: Choice, *, switches_recompute: bool = False) -> PassForecast:
         """Do the same with no new probe."""
-        kind = _PassKind(probe_kind(choice), switches_recompute)
-        if kind in self._passes:
-            return self._passes[kind].under(choice)
-        failure = self._failures.get(kind, PlanningError(f"No forecast for {kind}: it was not probed."))
+        kind = self._kind_of(choice, switches_recompute=switches_recompute)
+        if kind not in self._deepened and kind.as_probed in self._passes:
+            self._deepened[kind] = deepened(self._passes[kind.as_probed], [block.copies for block in kind.blocks])
+        if kind in self._deepened:
+            return self._deepened[kind].under(choice)
+        failure = self._failures.get(kind.as_probed, PlanningError(f"No forecast for {kind}: it was not probed."))
         raise type(failure)(*failure.args)  # a new one, since a traceback would keep its frames' tensors
 
     def evaluation_rises(self, choice: Choice) -> list[EvaluationRise]:
@@ -145,6 +181,13 @@ class Prober:
         """Say why some kinds of pass have no forecast."""
         return list(dict.fromkeys(map(str, self._failures.values())))
 
+    def _kind_of(self, choice: Choice, *, switches_recompute: bool) -> _PassKind:
+        key = choice, switches_recompute
+        if key not in self._kinds:
+            blocks = self._blocks.to_probe(choice.recompute_layers) if self._blocks else []
+            self._kinds[key] = _PassKind(probe_kind(choice), switches_recompute, tuple(blocks))
+        return self._kinds[key]
+
     def _probe(self, kind: _PassKind, step: ProbeStep) -> None:
         is_first = not (self._passes or self._failures)
         samples = self.samples
@@ -152,25 +195,29 @@ class Prober:
             samples = copy.copy(samples)
         paddle.set_grad_enabled(True)  # a failed backward can leave it off
         try:
-            self._passes[kind] = self._fit(kind, step, samples)
+            self._passes[kind.as_probed] = self._fit(kind, step, samples)
         except Exception as error:  # a model can fail in any way
             if is_out_of_memory(error):
-                self._failures[kind] = _too_large(kind, samples, error)
+                self._failures[kind.as_probed] = _too_large(kind, samples, error)
                 return
             if is_first or is_device_error(error):  # the first is the user's own pass, and its errors are theirs to see
                 raise
             logger.debug("No forecast for %s", kind, exc_info=error)
             reason = str(error) if isinstance(error, PlanningError) else in_brief(error)
             self.notes.append(f"No forecast for {kind}: {reason}.")
-            self._failures[kind] = PlanningError(self.notes[-1])
+            self._failures[kind.as_probed] = PlanningError(self.notes[-1])
 
     def _fit(self, kind: _PassKind, step: ProbeStep, samples: Samples) -> PassForecast:
         model = self._trainer.model
         keeps_gradients = self._trainer.args.gradient_accumulation_steps > 1 or self._layout.sharding_stage > 0
+        run: Run = step
         with contextlib.ExitStack() as contexts:
+            if self._blocks:
+                contexts.enter_context(self._blocks.holding_only(kind.blocks))
+                run = partial(self._blocks.run_with_marks, step)
             if kind.switches_recompute:
                 contexts.enter_context(recompute_set(model, not self.uses_recompute))
-            return fit_choice(kind.choice, model, step, samples, keeps_gradients=keeps_gradients)
+            return fit_choice(kind.as_probed.choice, model, run, samples, keeps_gradients=keeps_gradients)
 
 
 def _too_large(kind: _PassKind, samples: Samples, error: Exception) -> ProbeTooLargeError:

@@ -155,6 +155,14 @@ def _probe_each_shape(run: Run, samples: Samples) -> PassForecast:
     return fit_recordings(recordings)
 
 
+def record_smallest(run: Run, samples: Samples) -> Recording:
+    """Record the smallest probe alone."""
+    batch = samples.batch(probe_shapes(samples)[0])
+    with _as_in_real_batches(samples):
+        run(batch)
+        return _record_batch(run, batch)
+
+
 def _record_batch(run: Run, batch: Batch) -> Recording:
     # `compute_loss` pops the labels. It gets a copy, so that no input is freed inside the pass.
     return record(partial(run, copied(batch)))

@@ -42,6 +42,9 @@ class Staircase:
 
         return Timeline(np.cumsum([0, *(size for _, size in self.requests(shape))], dtype=float), 1)
 
+    def peak(self, shape, offloads):
+        return self.timeline(shape, offloads).peak
+
 
 def search_and_try_all(seed):
     from paddle_trainer.levers.choice import Choice, candidates_for
