@@ -135,7 +135,10 @@ class Prober:
             self.samples.probe_up_to(probes.lockstep.ranks.smallest(self.samples.longest_probe))
 
     def find_like_blocks(self) -> None:
-        """Let the probes leave out blocks that are like others. The user's code might notice, so it must have none."""
+        """Let the probes leave out blocks that are like others.
+
+        The user's code might notice. So this is for a budget's probes, which run only where there is none.
+        """
         blocks = BlockList.of(self._trainer.model)
         if blocks is None or self._layout.sharding_stage >= 2:  # whose wrappers wait for every block
             return

@@ -17,6 +17,10 @@ _NO_HEAD = "{} has no head, so this is for {}. --architecture names another."
 
 def why_not_by_class(job: Job) -> str | None:
     """Say why the class cannot be measured, if that is known without the seconds that importing it takes."""
+    return _why_not_for_the_job(job) or _why_not_for_the_family(job)
+
+
+def _why_not_for_the_job(job: Job) -> str | None:
     if job.by_parts:
         return "--by-parts asks for a decoder by parts."
     if job.quantization:
@@ -25,6 +29,10 @@ def why_not_by_class(job: Job) -> str | None:
         return "Expert parallel does not run on a CPU."
     if job.fused_loss:
         return "Its fused loss takes more tokens at a time than a small model has."
+    return None
+
+
+def _why_not_for_the_family(job: Job) -> str | None:
     if job.config.family is None:
         return None
     if job.code.library == "paddlefleet":
