@@ -7,7 +7,7 @@ WORKERS ?= 2
 MARKS ?= not slow
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 TRAINER_TESTS := $(wildcard $(addprefix tests/,budget capture compat fitting session support training)) \
-	tests/commands/test_run.py tests/commands/test_doctor.py tests/planning/test_estimate.py tests/planning/test_vision_towers.py
+	tests/commands/test_run.py tests/commands/test_doctor.py $(addprefix tests/planning/,test_depth.py test_estimate.py test_estimate_parts.py test_vision_towers.py)
 OLDER_STACK := from paddle_trainer.stacks import OLDER; print(*OLDER.requirements(), sep="\n")
 
 # uv installs no bytecode. If Python may not write it either, each import of the stack takes several times as long.

@@ -77,6 +77,17 @@ elif stack.OLD_PADDLE:
     RUNNING = ("Mixtral",)
 else:
     RUNNING = ("Llama", "Qwen2", "Mistral", "Gemma")
+# The test device lacks a kernel that each of these needs.
+ONLY_ON_A_CPU = ("Phi3", "GptOss", "Gemma", "DeepseekV3", "Glm4Moe", "Qwen2Moe", "Qwen3Moe", "Mixtral")
+
+
+def error_by_parts(on_cpu, on_device, family, sizes, recompute=False):
+    """By what share the estimate misses the real class's peak. The first two run a function in a fresh process."""
+    if family in ONLY_ON_A_CPU:
+        case = family, sizes, "fp32", recompute
+        return on_cpu(by_parts, *case, "--device", "cpu") / on_cpu(real_peak, *case) - 1
+    case = family, sizes, "bf16-O2-master-grad", recompute
+    return on_cpu(by_parts, *case) / on_device(real_peak, *case) - 1
 
 
 def by_parts(family, sizes, precision, recompute, *words):

@@ -49,7 +49,8 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
         is_fleet = self._parts.code.library == "paddlefleet"
         if is_fleet and self._job.accumulation > 1 and self._job.pipeline_parallel == 1:
             self._held = [paddle.empty([*input_ids.shape, self.lm_head.weight.shape[0]], self._job.precision)]
-        logits = [self.lm_head(self.norm(hidden)) for hidden in self._last_states(input_ids)]
+        norms = [self.norm, *(layer.last_norm or self.norm for layer in self._multi_token_layers)]
+        logits = [self.lm_head(norm(hidden)) for norm, hidden in zip(norms, self._last_states(input_ids), strict=True)]
         losses = [self._loss(each, labels) for each in logits if labels is not None]
         if is_fleet:
             self._held = logits
@@ -140,6 +141,8 @@ class _MultiTokenLayer(paddle.nn.Layer):  # type: ignore[misc]
         self.embedding_norm = RmsNorm(parts, parts.width)
         self.join = paddle.nn.Linear(2 * parts.width, parts.width, bias_attr=False)
         self.block = Block(job, parts, 0 if parts.has_dense_multi_token_layers else parts.depth - 1)
+        # ERNIE's dense ones share the model's last norm.
+        self.last_norm = None if parts.has_dense_multi_token_layers else RmsNorm(parts, parts.width)
 
     def forward(self, hidden: Tensor, embedded: Tensor, *positions: Tensor | None) -> Tensor:
         joined = self.join(paddle.concat([self.hidden_norm(hidden), self.embedding_norm(embedded)], axis=-1))
