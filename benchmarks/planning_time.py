@@ -87,7 +87,20 @@ TUNED = [
     Job("SFT", device.NAME, 24, 0.1, batch=1, length=640),
     Job("DPO", device.NAME, 24, 0.4, batch=2),
 ]
-UNSEEN = []
+UNSEEN = [
+    Job("LoRA", "cpu", 28, 0.3, width=96, words=50_000, batch=2, length=192),
+    Job("evaluated", "cpu", 36, 0.6, words=8000, batch=6, length=96),
+    Job("streamed", device.NAME, 48, 0.25, words=20_000, batch=3, length=160),
+    Job("evaluated", device.NAME, 40, 0.15, width=128, batch=2),
+    Job("packed", device.NAME, 28, 0.2, batch=2, length=256),
+    Job("DPO", "cpu", 30, 0.5, words=16_000, batch=2, length=192),
+    Job("SFT", device.NAME, 61, 0.05, words=4000, batch=2, length=200),
+    Job("SFT", device.NAME, 5, 0.2, width=256, words=100_000),
+    Job("LoRA", device.NAME, 36, 0.2, batch=1, length=1024),
+    Job("SFT", device.NAME, 32, 0.3, mode=Mode(precision="bf16-O2")),
+    Job("SFT", device.NAME, 28, 0.3, mode=Mode("tensor")),
+    Job("SFT", device.NAME, 28, 0.3, mode=Mode("stage2")),
+]
 
 
 class Timing(NamedTuple):

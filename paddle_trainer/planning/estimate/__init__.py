@@ -2,8 +2,12 @@
 
 | File | Job |
 |---|---|
-| config.py, job.py | Read the question. They need no Paddle. |
-| lazy_model.py | Builds the model at its true size, with no memory for its weights |
+| hub.py, files.py | Find a config or a job's file, and open it |
+| config.py, text_model.py, arguments_file.py, job.py | Read the question. Up to here, nothing needs Paddle. |
+| job_file/ | Reads the YAML of PaddleFormers' command, and finds the lines to change |
+| method.py | Chooses what to measure: the model's class, or a decoder by parts |
+| models.py, built.py, upstream.py, parts/ | Build the one or the other |
+| lazy_model.py | Weighs the model at its true size, with no memory for its weights |
 | widths.py | Chooses the widths of small models, and finds a size's formula from two of them |
 | small_model.py | Records a small model's pass on the CPU, as a GPU would run it |
 | segments.py | Turns three such recordings into formulas for each block of the true model |

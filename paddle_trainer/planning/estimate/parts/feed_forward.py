@@ -110,6 +110,23 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
         weights = weights.astype(tokens.dtype).reshape([-1, 1])
         if self.exchange:
             return self.exchange(tokens, weights, [partial(self._run, expert) for expert in self.experts.values()])
+        if self._is_stacked and not self._job.lora:
+            return self._with_gradients_of_stacks(tokens, weights, chosen)
+        return self._one_expert_at_a_time(tokens, weights, chosen)
+
+    def _with_gradients_of_stacks(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """Each expert makes a gradient as large as its whole stack, beside the sum of those.
+
+        Backward first takes every expert's down projection, whose stack is a third of the weights. When it takes the
+        other stack, the first one's sum is still there, and so are the copies of these weights.
+        """
+        elements = sum(_elements(expert) * copies for expert, copies in self.copies.items())
+        down = elements * tokens.element_size() // 3
+        gate_and_up = 2 * down
+        result = self._one_expert_at_a_time(needing(tokens, down + 3 * gate_and_up), weights, chosen)
+        return needing(result, 2 * down)
+
+    def _one_expert_at_a_time(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         busy = min(len(np.unique(chosen.numpy())), len(self.experts))
         takers = np.arange(chosen.size) % busy
         result = paddle.zeros_like(tokens)
@@ -121,10 +138,6 @@ class Experts(paddle.nn.Layer):  # type: ignore[misc]
                 output = self._run(expert, paddle.gather(tokens, rows))
                 weighted = output * paddle.gather(weights, paddle.to_tensor(choices))
                 result = paddle.index_add(result, rows, 0, weighted.astype(result.dtype))
-        if self._is_stacked and not self._job.lora:
-            # The gradients of both stacks are added up, and each expert makes one as large as the first stack.
-            stacks = sum(_elements(expert) * copies for expert, copies in self.copies.items()) * tokens.element_size()
-            return needing(result, stacks * 5 // 3)
         return result
 
     def _run(self, expert: Mlp, tokens: Tensor) -> Tensor:
