@@ -105,6 +105,7 @@ class Survey:
             for named in self._walk(libraries_containers(), max_depth=1):
                 self._count(named)
         self.totals = SurveyTotals(self.counts, self._allocated - pass_bytes - round(self._in_sight.bytes))
+        del self._walker, self._in_sight  # measuring needs their room, if memory has run out
 
     def _walk(self, roots: list[NamedObject], max_depth: int) -> Iterator[NamedObject]:
         for named in self._walker.walk(roots, self._children, most_objects=_MOST_VISITED, max_depth=max_depth):
