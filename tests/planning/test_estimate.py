@@ -311,11 +311,24 @@ def with_in_each_layer(extra, *args):
     return answer(*args)
 
 
+def with_no_description_by_parts(*args):
+    from paddle_trainer.planning.estimate.parts.families import FAMILIES
+
+    del FAMILIES["llama"]
+    return with_in_each_layer(*args)
+
+
+def test_a_class_that_defeats_its_small_models_is_measured_by_parts(isolated):
+    found = isolated(with_in_each_layer, branches_on_length, LLAMA, *SHAPE)
+    assert found["method"] == "parts"
+    assert "does not follow from its shape alone" in found["why_by_parts"]
+
+
 @pytest.mark.parametrize(
     "extra", [branches_on_length, branches_on_what_only_the_third_small_model_has, follows_the_data, pads_to_a_multiple]
 )
 def test_a_model_that_defeats_its_small_models_gets_only_what_is_known(isolated, capsys, extra):
-    found = isolated(with_in_each_layer, extra, LLAMA, *SHAPE, "--budget", "80GiB")
+    found = isolated(with_no_description_by_parts, extra, LLAMA, *SHAPE, "--budget", "80GiB")
     assert "does not follow from its shape alone" in capsys.readouterr().err
     assert (found["status"], found["fits"], found["peak_bytes"]) == (2, None, None)
     weights = 4 * found["parameters"]
