@@ -94,6 +94,7 @@ def test_the_text_says_how_it_was_found(isolated, tmp_path, capsys):
     ("keys", "named"),
     [
         ({"linear_num_value_heads": 32}, "'linear_num_value_heads', set to 32, is not understood"),
+        ({"architectures": ["UnheardOfForCausalLM"], "index_n_heads": 64}, "'index_n_heads'"),
         ({"attn_output_gate": True}, "'attn_output_gate'"),
         ({"layer_types": ["linear_attention", "full_attention"] * 2}, "'layer_types'"),
         ({"hidden_act": "relu2"}, "'relu2'"),

@@ -18,7 +18,13 @@ from paddle_trainer.planning.estimate.estimator import Estimator, UnknownPassErr
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.lazy_model import LazyModel
-from paddle_trainer.planning.estimate.method import for_its_class, for_its_parts, may_go_by_parts, why_not_by_class
+from paddle_trainer.planning.estimate.method import (
+    for_its_class,
+    for_its_parts,
+    may_go_by_parts,
+    refusal,
+    why_not_by_class,
+)
 from paddle_trainer.planning.estimate.mode_notes import notes_on_modes
 from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
 from paddle_trainer.planning.estimate.parts.description import parts_of
@@ -59,8 +65,8 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
             answer = _answer(for_its_class(job), budget, progress)
         except UnusableClassError as error:
             if not may_go_by_parts(job, error):
-                raise
-            why = str(error).partition(". ")[0] + "."  # without its advice
+                raise refusal(job, error) from error
+            why = f"{error.cause}."
         else:
             if not (answer["missing"] and job.config.family):
                 return answer | {"method": "class", "parts": [], "why_by_parts": None}

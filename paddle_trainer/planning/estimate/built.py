@@ -10,6 +10,10 @@ from paddle_trainer.protocols import PaddleLayer
 class UnusableClassError(ConfigError):
     """The model's class is not installed, or cannot be built here."""
 
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause}. {advice}" if advice else cause)
+        self.cause = cause
+
 
 class IgnoredKeyError(UnusableClassError):
     """The class would build another model than the config's."""

@@ -11,7 +11,9 @@ from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.description import DecoderParts, parts_of
 from paddle_trainer.planning.estimate.parts.families import family_name
+from paddle_trainer.planning.estimate.parts.keys import UnknownKeyError
 
+_PLAINEST_FAMILY = "llama"
 _NO_HEAD = "{} has no head, so this is for {}. --architecture names another."
 
 
@@ -53,6 +55,18 @@ def may_go_by_parts(job: Job, error: UnusableClassError) -> bool:
     if isinstance(error, IgnoredKeyError):
         return job.config.family == family_name(str(job.config.values.get("model_type")))
     return job.config.family is not None
+
+
+def refusal(job: Job, error: UnusableClassError) -> ConfigError:
+    """Add to why the class cannot be measured the key, if there is one, that no known part accounts for."""
+    if job.config.family is None and not isinstance(error, IgnoredKeyError):
+        try:
+            parts_of(replace(job, config=replace(job.config, family=_PLAINEST_FAMILY)))
+        except UnknownKeyError as unknown:
+            return ConfigError(f"{unknown.cause}. {error.cause}")
+        except ConfigError:  # it is no decoder, or has other names for its sizes
+            pass
+    return error
 
 
 def for_its_class(job: Job) -> Job:

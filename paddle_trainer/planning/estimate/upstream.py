@@ -46,10 +46,10 @@ def trainable_class(name: str) -> str:
     """Return the class to build. One without a head gets the head that is usual in its family."""
     name = _RENAMED.get(name, name)
     if not _is_model(name):
-        message = f"{TITLES[_PACKAGE]} has no model {name!r}. Name another with --architecture"
-        for close in difflib.get_close_matches(name, set(dir(transformers)) - {name}, n=1, cutoff=0.8):
-            message += f", such as {close}"
-        raise UnusableClassError(message)
+        advice = "Name another with --architecture"
+        for close in difflib.get_close_matches(name, set(dir(transformers)) - {name}, n=1, cutoff=0.9):
+            advice += f", such as {close}"
+        raise UnusableClassError(f"{TITLES[_PACKAGE]} has no model {name!r}", advice)
     family = name.removesuffix("Model")
     heads = ["ConditionalGeneration", "CausalLM", "SequenceClassification"]
     if _is_model(f"{family}ForMaskedLM"):  # an encoder

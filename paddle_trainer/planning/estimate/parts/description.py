@@ -8,7 +8,7 @@ from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.families import FAMILIES, Code
-from paddle_trainer.planning.estimate.parts.keys import Keys
+from paddle_trainer.planning.estimate.parts.keys import Keys, UnknownKeyError
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "gelu", "gelu_new", "gelu_pytorch_tanh")
@@ -211,10 +211,10 @@ def _attention(keys: Keys, width: int, code: Code) -> AttentionParts:
 def _has_window(keys: Keys) -> bool:
     layer_types = keys.listed("layer_types")
     if not all(kind in _LAYER_TYPES for kind in layer_types):
-        raise keys.not_understood("layer_types")
+        raise UnknownKeyError("layer_types", layer_types)
     keys.pass_over("attn_logit_softcapping")  # flash attention caps its scores inside the kernel
     is_on = keys.switch("use_sliding_window", default=True)
-    has_length = bool(keys.count("sliding_window"))
+    has_length = bool(keys.count("sliding_window", "sliding_window_size"))
     if layer_types:
         return "sliding_attention" in layer_types
     return is_on and has_length

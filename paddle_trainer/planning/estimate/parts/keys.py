@@ -27,7 +27,7 @@ _HARMLESS_PATTERNS = (
     r"moe_(use_hard_gate|dense_experts_token_type_id|capacity|expert_capacity_factor|fuse_experts)|experts_per_token",
     # How the run that saved the file was laid out, and kernels that keep the same tensors.
     r".*_parallel_(size|degree|output|rank)|(pp|cp)_.*|recompute_.*|.*_recompute.*|fp8_wgrad|fa_version",
-    r"use_(sparse_)?flash_att.*|use_rmsnorm|use_fast_ln|fuse_(ln|linear|attn_ffn|gate_detach_matmul|softmax_mask)",
+    r"use_(sparse_)?flash_att.*|attn_implementation|use_rmsnorm|use_fast_ln|fuse_(ln|linear|attn_ffn|gate_detach_matmul|softmax_mask)",
     r"dsa_indexer_loss_coeff|mtp_loss_.*|(embd|attn)_pdrop|fuse_rope|weight_share_add_bias|(token_balance|loss_subbatch)_.*|fp32_residual_connection|using_.*",
 )
 _HARMLESS = re.compile("|".join(_HARMLESS_PATTERNS))
@@ -39,6 +39,14 @@ _USUAL = {
     "softmax_type": "vanilla",
     "num_labels": 2,
 }
+
+
+class UnknownKeyError(ConfigError):
+    """No part accounts for a key, which may change the model's shape."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.cause = f"its key {name!r:.60}, set to {value!r:.60}, is not understood and may change the model's shape"
+        super().__init__(f"{self.cause}. If it does not, take it out of a copy of the config")
 
 
 class Keys:
@@ -82,13 +90,7 @@ class Keys:
         for name, value in self._values.items():
             is_off = not value or value == -1 or value == _USUAL.get(name)
             if not (is_off or name in self.read or name in self._passed_over or _HARMLESS.fullmatch(name)):
-                raise self.not_understood(name)
-
-    def not_understood(self, name: str) -> ConfigError:
-        return ConfigError(
-            f"its key {name!r:.60}, set to {self._values[name]!r:.60}, is not understood and may change the model's "
-            "shape. If it does not, take it out of a copy of the config"
-        )
+                raise UnknownKeyError(name, value)
 
     def _checked(self, names: tuple[str, ...], kind: Any, in_words: str, default: Any) -> Any:
         value = self.value(*names)
