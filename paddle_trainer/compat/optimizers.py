@@ -71,6 +71,8 @@ def state_sizes(optimizer: Optimizer, parameters: Sequence[Tensor | ParameterSha
     for name, value in vars(dry).items():  # it notes which parameters it has seen, under names that differ by version
         if isinstance(value, set | dict):
             vars(dry)[name] = copy.copy(value)
+    # No function below may refer to the copy. In a cycle, it would keep a checkpoint's state on the device.
+    master_weights = _MASTER_WEIGHTS.of(dry)
 
     def note_state(
         name: str, param: Any, dtype: object = None, fill_value: float = 0, shape: Sequence[int] = (), **more: object
@@ -82,7 +84,7 @@ def state_sizes(optimizer: Optimizer, parameters: Sequence[Tensor | ParameterSha
 
     def note_master_weight(parameter: ParameterShape) -> ParameterShape:
         master = ParameterShape(f"{parameter.name}_master", parameter.shape, paddle.float32)
-        if parameter.name not in _MASTER_WEIGHTS.of(dry):  # sharding's wrappers make them at once
+        if parameter.name not in master_weights:  # sharding's wrappers make them at once
             note_state("master", master)
         return master
 

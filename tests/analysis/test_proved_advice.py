@@ -566,6 +566,7 @@ def test_every_finding_in_the_manual_has_its_advice_followed():
         re.MULTILINE,
     )
     in_tests_of_their_own = {"dominant_part", "out_of_memory", "unusual_input"}  # the last in test_predictors.py
+    in_tests_of_their_own.add("refused")  # in tests/formers_cli/test_advice.py
     assert set(listed) == {*in_tests_of_their_own, *(each.values[0] for each in OTHER_FINDINGS)}
 
 

@@ -271,8 +271,8 @@ def test_a_layout_as_upstreams_examples_have_it_gets_an_upper_bound(isolated, sa
 
 def test_the_files_own_budget_picks_levers(isolated, save):
     file = save(UNTUNED + "fp16_opt_level: O2\nmemory_budget: 50%", config=QWEN3)
-    status, text = isolated(printed, file, "--budget", "160GiB", "--json")
+    status, text = isolated(printed, file, "--budget", "180GiB", "--json")
     answer = json.loads(text)
-    assert (status, answer["fits"], answer["budget_bytes"]) == (0, True, 80 << 30)
-    assert answer["peak_bytes"] + answer["margin_bytes"] <= 80 << 30
-    assert "offload_optimizer_state: true" in answer["notes"][-1]
+    assert (status, answer["fits"], answer["budget_bytes"]) == (0, True, 90 << 30)
+    assert answer["peak_bytes"] + answer["margin_bytes"] <= 90 << 30
+    assert answer["notes"][-1].endswith("pick: offload_activations: true, offload_optimizer_state: true.")

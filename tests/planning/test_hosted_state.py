@@ -1,5 +1,6 @@
 """Forecasts and budgets with the optimizer's state on the host, against Paddle's own counter."""
 
+import gc
 import logging
 import re
 from pathlib import Path
@@ -128,6 +129,7 @@ def test_weights_and_gradients_that_cannot_fit_are_refused_with_no_retry(on_devi
 def resume_on(capacity, checkpoint=None):
     said = cases.messages(logging.INFO)
     device.set_device_capacity(capacity)
+    gc.disable()  # the loaded state must go without a collection
     saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
     trainer = wide_trainer(memory_budget="100%", **ONLY_ROWS, **saving)
     trainer.train(resume_from_checkpoint=checkpoint)

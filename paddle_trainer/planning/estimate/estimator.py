@@ -125,8 +125,8 @@ class Estimator:
 
     def with_levers_that_fit(self, job: Job, limit: int) -> Job | None:
         """PaddleFleet's models take only their own recompute. It comes first, as it is faster than offloading."""
-        has_own_recompute = job.by_parts and job.code.library == "paddlefleet"
-        if has_own_recompute and not job.recompute and self.least(job.with_state_offloaded()) <= limit:
+        may_recompute = job.by_parts and job.code.library == "paddlefleet" and "recompute" not in job.forbidden
+        if may_recompute and not job.recompute and self.least(job.with_state_offloaded()) <= limit:
             job = replace(job, recompute=True)
             if self._fits(job, limit):
                 return job
@@ -143,6 +143,8 @@ class Estimator:
         model = self.lazy_model(job)
         described = msgspec.structs.replace(model.workload.model, can_chunk=self.formulas(job).has_own_loss)
         work = replace(model.workload, model=described, can_recompute=not job.recompute)
+        if "micro_batch_size" in job.ruled_out:  # unlike the other levers, it has no value that forbids it
+            work = replace(work, splitting="whole")
         chooser = Chooser(
             self.ranks(job)[0].forecast, model.pace, work, {**dict.fromkeys(job.ruled_out, False), **job.choice}
         )

@@ -65,7 +65,7 @@ class Job:
     fused_loss: int | None = None  # the tokens that use_fused_head_and_loss_fn takes at a time, if fewer than a row's
     recompute: bool = False  # upstream's own gradient checkpointing
     choice: Choice = field(default_factory=Choice)
-    forbidden: tuple[str, ...] = ()  # the levers that a file of arguments sets to 0 or false
+    forbidden: tuple[str, ...] = ()  # the levers, or "recompute", that are never offered
     upstream_offload: str | None = None  # upstream's own switch for the optimizer's state
     cards: int = 1
     sharding: str | None = None

@@ -23,7 +23,9 @@ def estimate_file(file: JobFile, given_budget: str | None, progress: Callable[[s
     """Answer as `estimate` does. If the job may not fit, the `arguments` of its `fit` are the lines to change."""
     budget, picks_levers = _budget(file, given_budget)
     job = file.job
-    if not (picks_levers or job.recompute):  # the search for levers is slow, and recompute comes before them
+    if picks_levers:  # a budget never turns upstream's recompute on
+        job = replace(job, forbidden=(*job.forbidden, "recompute"))
+    elif not job.recompute:  # the search for levers is slow, and recompute comes before them
         job = replace(job, forbidden=tuple(_LEVERS))
     answer = estimate(job, budget, progress)
     if picks_levers and answer.get("fit"):
