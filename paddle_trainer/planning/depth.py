@@ -90,11 +90,16 @@ class BlockList:
     def run_with_marks(self, run: Run, batch: Batch) -> object:
         """Mark in the recording where each block's forward and backward begin, with its present place in the list.
 
-        The end of the last one's forward is marked too, as if another block began there.
+        The layer that follows the last one is marked as one more. Until then, the caller may hold that block's input.
         """
         places = {block: place for place, block in enumerate(self._container)}
+        last_has_returned = False
 
         def on_layer_call(call: Call, layer: PaddleLayer, /, *args: object, **kwargs: object) -> object:
+            nonlocal last_has_returned
+            if last_has_returned and layer not in places:
+                mark(len(places))
+            last_has_returned = False
             if layer not in places:
                 return call(layer, *args, **kwargs)
             place = places[layer]
@@ -103,8 +108,7 @@ class BlockList:
             for output in floats_in(result)[:1]:
                 if not output.stop_gradient:
                     output.register_hook(lambda _: mark(place))
-            if place + 1 == len(places):
-                mark(place + 1)
+            last_has_returned = place + 1 == len(places)
             return result
 
         with LAYER_CALL.subscribed(on_layer_call):

@@ -93,7 +93,7 @@ def check(found, blocks_run):
         ("cache", {}, 3),
         ("gpt", {}, 3),
         ("frozen", {}, 4),
-        ("recompute", {}, 3),
+        pytest.param("recompute", {}, 3, marks=stack.needs_paddlenlp_3),  # Paddle 2 cannot recompute on a CPU
         pytest.param("recompute-by-place", {}, DEPTH, marks=stack.needs_paddlenlp_3),
     ],
 )
@@ -103,6 +103,10 @@ def test_a_few_blocks_give_the_forecast_of_all(isolated, tmp_path, name, choice,
 
 def test_so_they_do_in_half_precision_with_some_blocks_recomputed(on_device, tmp_path):
     check(on_device(forecast_both_ways, tmp_path, "llama", {"recompute_layers": 3}, "fp16-O1"), 4)
+
+
+def test_so_they_do_where_a_block_keeps_only_a_cast_of_its_input(on_device, tmp_path):
+    check(on_device(forecast_both_ways, tmp_path, "llama", {}, "bf16-O2"), 3)
 
 
 def train_deep(folder, mode, budget, depth):
