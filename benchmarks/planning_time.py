@@ -86,8 +86,6 @@ TUNED = [
     Job("LoRA", device.NAME, 80, 0.3, batch=1, length=256),
     Job("SFT", device.NAME, 24, 0.1, batch=1, length=640),
     Job("DPO", device.NAME, 24, 0.4, batch=2),
-]
-UNSEEN = [
     Job("LoRA", "cpu", 28, 0.3, width=96, words=50_000, batch=2, length=192),
     Job("evaluated", "cpu", 36, 0.6, words=8000, batch=6, length=96),
     Job("streamed", device.NAME, 48, 0.25, words=20_000, batch=3, length=160),
@@ -100,6 +98,18 @@ UNSEEN = [
     Job("SFT", device.NAME, 32, 0.3, mode=Mode(precision="bf16-O2")),
     Job("SFT", device.NAME, 28, 0.3, mode=Mode("tensor")),
     Job("SFT", device.NAME, 28, 0.3, mode=Mode("stage2")),
+]
+UNSEEN = [
+    Job("SFT", "cpu", 24, 0.4, width=128, words=24_000, batch=3, length=144),
+    Job("LoRA", "cpu", 42, 0.2, words=60_000, batch=2, length=224),
+    Job("packed", "cpu", 18, 0.45, width=96, batch=3, length=192),
+    Job("streamed", device.NAME, 26, 0.5, width=96, words=12_000, batch=5, length=112),
+    Job("evaluated", device.NAME, 30, 0.35, words=48_000, batch=3),
+    Job("DPO", device.NAME, 36, 0.25, words=20_000, batch=3, length=160),
+    Job("LoRA", device.NAME, 46, 0.12, width=96, words=10_000, batch=2, length=320),
+    Job("SFT", device.NAME, 12, 0.3, width=384, words=16_000, batch=2, length=256),
+    Job("LoRA", device.NAME, 28, 0.4, batch=2, length=256, mode=Mode(precision="bf16-O2")),
+    Job("SFT", device.NAME, 24, 0.5, batch=3, mode=Mode("stage1")),
 ]
 
 

@@ -74,6 +74,13 @@ class _Option(NamedTuple):
         return self.is_cached and not self.choice.offload_activations
 
 
+class _TooHeavy(NamedTuple):
+    """A choice that does not fit, and whose probed levers have yet to be moved on."""
+
+    choice: Choice
+    excess: int
+
+
 class Chooser:
     """Searches the values of each lever that the user has not set.
 
@@ -183,31 +190,52 @@ class Chooser:
         return self._search(candidates, limit)
 
     def _search(self, candidates: Candidates, limit: int) -> _Option | None:
-        """Try options from the fastest on. Of two that are equally fast, the lighter comes first."""
+        """Try options from the fastest on. Of two that are equally fast, the lighter comes first.
+
+        Probes of recompute are the slowest, so they wait until everything that must be faster has been ruled out.
+        """
         starts = {}
         for setting, values in candidates.items():
             starts[setting] = [values[0]]
             if setting not in self._probed:
                 starts[setting] += reversed(values[1:])
-        queue: list[tuple[int, int, _Option]] = []
+        queue: list[tuple[int, int, _Option | _TooHeavy]] = []
+        order = itertools.count()
         seen: set[_Option] = set()
 
         def add(options: Iterable[_Option]) -> None:
             for option in options:
                 if option not in seen:
                     seen.add(option)
-                    heapq.heappush(queue, (self._time(option, limit), len(seen), option))
+                    heapq.heappush(queue, (self._time(option, limit), next(order), option))
 
         add(map(_Option, _combinations(starts)))
         while queue:
-            _, _, option = heapq.heappop(queue)
+            time, _, option = heapq.heappop(queue)
+            if isinstance(option, _TooHeavy):
+                add(map(_Option, self._next_to_probe(option.choice, candidates, option.excess, limit)))
+                continue
             excess = self._excess(option, limit)
             if excess <= 0:
                 return option
             if option.only_rearranges:
                 add([self._without_gaps(option.choice), *self._offloading(option.choice)])
-                add(map(_Option, self._next_to_probe(option.choice, candidates, excess, limit)))
+                time += self._least_for_recompute(option.choice, excess, limit)
+                heapq.heappush(queue, (time, next(order), _TooHeavy(option.choice, excess)))
         return None
+
+    def _least_for_recompute(self, choice: Choice, excess: int, limit: int) -> int:
+        """Return the least time that recompute adds to lose `excess` bytes. At best, it frees a block's whole share."""
+        if self._probed != ["recompute_layers"] or choice.recompute_layers:
+            return 0
+        forecast = self._forecast
+
+        def least_time() -> int:
+            margin = forecast.margin(choice, with_gaps=False) - forecast.room.overhead
+            share = min(excess / max(forecast.timeline(choice).activations + margin, 1), 1)
+            return self._pace.least_for_recompute(forecast, choice, share, limit)
+
+        return self._agreed(least_time, without_forecast=0)
 
     def _without_gaps(self, choice: Choice) -> _Option:
         """Turn the allocator's cache off, where that is possible."""

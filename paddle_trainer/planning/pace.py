@@ -18,6 +18,7 @@ from paddle_trainer.planning.rates import Rates, measured_rates
 from paddle_trainer.protocols import PaddleLayer
 
 _OPERATORS_OF_A_MOVE = 10  # to take one tensor off the device and bring it back
+_OPERATORS_OF_A_CHECK = 32  # at least, for the two fingerprints of a tensor that is recomputed
 _UNCACHED_OPERATORS = 10  # what one costs without the allocator's cache, on a device that cannot be measured
 
 
@@ -44,6 +45,16 @@ class Pace:
         efforts = [lever.added_effort(choice[lever.setting], work, Effort()) for lever in choice.levers()]
         rates = self._rates_for(forecast, limit)
         return round(sum(rates.of(effort._replace(bytes_written=0)) for effort in efforts))
+
+    def least_for_recompute(self, forecast: Forecast, choice: Choice, share: float, limit: int) -> int:
+        """Return a lower bound, which needs no probe, on the nanoseconds that recomputing a share of blocks adds."""
+        one_pass, part = forecast.highest_pass(choice.in_whole_batches(), forecast.part(choice))
+        saved_tensors = len(one_pass.saved(part)) * (forecast.shape.rows // part.rows)
+        work = self._work.of_batch(*forecast.shape)
+        for_all_blocks = Effort(
+            operators=_OPERATORS_OF_A_CHECK * saved_tensors, multiplications=work.tokens * sum(work.block_weights)
+        )
+        return round(self._rates_for(forecast, limit).of(for_all_blocks.times(share)))
 
     def effort(self, forecast: Forecast, choice: Choice, limit: int) -> Effort:
         if not forecast.splits(choice):

@@ -46,36 +46,51 @@ class Staircase:
         return self.timeline(shape, offloads).peak
 
 
-def search_and_try_all(seed):
-    from paddle_trainer.levers.choice import Choice, candidates_for
-    from paddle_trainer.levers.workloads import workload_of
-    from paddle_trainer.planning.chooser import Chooser
+def staircase_job(rows, block, words, per_part, per_chunk, per_block):
+    """Return its forecast, its pace, and the set that gets each choice that is probed."""
     from paddle_trainer.planning.forecast import Forecast, Shape
     from paddle_trainer.planning.margin import Room
     from paddle_trainer.planning.steady import Steady
 
-    draw = random.Random(seed)
-    rows, block, words = draw.choice([1, 3, 8, 12]), draw.randrange(10, 300), draw.randrange(50, 9000)
-    per_part, per_chunk, per_block = (draw.randrange(1, 500) for _ in range(3))
+    probed = set()
+
+    def probe(choice):
+        probed.add(choice)
+        return Staircase(choice, block, words)
 
     def time(_, choice, limit=None):
         parts = -(-rows // (choice.micro_batch_size or rows))
         chunks = choice.loss_chunk_size and 1024 // choice.loss_chunk_size
         return 5000 + parts * (per_part + per_block * choice.recompute_layers) + per_chunk * (chunks or 0)
 
+    def least_for_recompute(_, choice, share, limit):
+        return time(None, choice.with_values(recompute_layers=int(share * BLOCKS))) - time(None, choice)
+
     forecast = Forecast(
         shape=Shape(rows, 200),
         steady=Steady(0, 0, 0, 0, 0),
         room=Room("cpu", None, None, 0, ""),
-        passes=lambda choice: Staircase(choice, block, words),
+        passes=probe,
         input_bytes=lambda _: 0,
     )
+    return forecast, SimpleNamespace(nanoseconds=time, least_for_recompute=least_for_recompute), probed
+
+
+def search_and_try_all(seed):
+    from paddle_trainer.levers.choice import Choice, candidates_for
+    from paddle_trainer.levers.workloads import workload_of
+    from paddle_trainer.planning.chooser import Chooser
+
+    draw = random.Random(seed)
+    rows, block, words = draw.choice([1, 3, 8, 12]), draw.randrange(10, 300), draw.randrange(50, 9000)
+    forecast, pace, _ = staircase_job(rows, block, words, *(draw.randrange(1, 500) for _ in range(3)))
+    time = pace.nanoseconds
     work = workload_of(models.llama(num_hidden_layers=BLOCKS))
     candidates = candidates_for(work, {}) | {"micro_batch_size": range(1, rows + 1)}
     assert [len(values) for values in candidates.values()] == [rows, 9, BLOCKS + 1, 1]
     every = (Choice(**dict(zip(candidates, values, strict=True))) for values in itertools.product(*candidates.values()))
     needs = {choice: forecast.peak(choice) + forecast.margin(choice) for choice in every}
-    chooser, least = Chooser(forecast, SimpleNamespace(nanoseconds=time), work, NOT_OFFLOADED), min(needs.values())
+    chooser, least = Chooser(forecast, pace, work, NOT_OFFLOADED), min(needs.values())
     assert (chooser.least()[0], chooser.fastest(least - 1)) == (least, None)
     for limit in draw.sample(sorted(needs.values()), 5):
         picked = chooser.fastest(limit).choice
@@ -90,6 +105,21 @@ def searches():
 def test_the_search_finds_what_trying_all_choices_finds(isolated):
     picked, fastest = zip(*isolated(searches), strict=True)
     assert picked == fastest
+
+
+def pick_and_probes(per_block):
+    from paddle_trainer.levers.workloads import workload_of
+    from paddle_trainer.planning.chooser import Chooser
+
+    forecast, pace, probed = staircase_job(8, 300, 50, per_part=100, per_chunk=100, per_block=per_block)
+    work = workload_of(models.llama(num_hidden_layers=BLOCKS))
+    fit = Chooser(forecast, pace, work, NOT_OFFLOADED).fastest((forecast.peak() + forecast.margin()) // 2)
+    return bool(fit.recompute_layers), any(choice.recompute_layers for choice in probed)
+
+
+def test_recompute_is_probed_only_if_it_may_be_the_fastest(isolated):
+    assert isolated(pick_and_probes, per_block=1) == (True, True)
+    assert isolated(pick_and_probes, per_block=1000) == (False, False)
 
 
 def long_row(**arguments):
