@@ -193,7 +193,7 @@ PARTS = {
 def main():
     parser = parser_of(__doc__, PARTS)
     parser.add_argument("--only", action="append", help="the rows whose labels hold this")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[2701, 2702, 2703], metavar="N")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[2704, 2705, 2706], metavar="N")
     options = parser.parse_args()
     with open_starters() as starters:
         for part in options.parts:

@@ -113,7 +113,7 @@ def for_the_test_device(config, arguments, cards=1):
     return answer(config, "--cards", cards, *targets, arguments=BATCH | arguments)
 
 
-def real_peak(config, arguments):
+def real_peak(config, arguments, prepare=lambda model: None):
     """Paddle's counter over the steady steps of the whole model. Call it in each rank."""
     import paddle
 
@@ -127,6 +127,7 @@ def real_peak(config, arguments):
     has_levers = arguments.keys() & {lever.setting for lever in LEVERS}
     settings = (stack.arguments if has_levers else stack.stock_arguments)("output", max_steps=2, **arguments)
     model, peaks = _whole_model(config, settings, rank), []
+    prepare(model)
     counter = f"{'host' if paddle.get_device() == 'cpu' else 'device'}_memory_stat"
 
     def note(*_, **__):

@@ -119,9 +119,16 @@ def real_peak(family, sizes, precision, recompute):
     """Paddle's counter in a steady step of the real class."""
     config, arguments = config_of(family, sizes), _arguments(sizes, precision)
     if not stack.FORMERS:
-        return estimates.real_peak(config, arguments | {"recompute": recompute})
+        return estimates.real_peak(config, arguments | {"recompute": recompute}, _use_every_expert)
     _import_without_paddlefleet(family)
-    return estimates.real_peak(config | (RECOMPUTED if recompute else {}), arguments)
+    return estimates.real_peak(config | (RECOMPUTED if recompute else {}), arguments, _use_every_expert)
+
+
+def _use_every_expert(model):
+    """An untrained router leaves some idle for two steps. In a real job, each soon has gradients and state."""
+    for name, weight in model.named_parameters():
+        if ".experts." in name and not weight.stop_gradient:
+            (weight * 0).sum().backward()
 
 
 def _arguments(sizes, precision):

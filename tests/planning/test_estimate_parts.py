@@ -25,6 +25,11 @@ def test_the_parts_have_the_peak_of_the_real_class(isolated, request, family):
     assert abs(error_by_parts(isolated, on_device, family, sized(SEED), recompute)) < WITHIN
 
 
+@pytest.mark.skipif("Mistral" not in RUNNING, reason="it does not run on this stack")
+def test_mistral_keeps_no_logits_in_half_precision(isolated, on_device):
+    assert abs(error_by_parts(isolated, on_device, "Mistral", real_families.TUNED._replace(words=30_000))) < WITHIN
+
+
 @pytest.mark.skipif(stack.OLD_PADDLE, reason="its Llama calls other kernels")
 def test_they_agree_with_a_class_under_flash_attention_too(isolated):
     by_class = isolated(real_families.on_a_gpu, "Llama", sized(SEED))

@@ -170,4 +170,6 @@ class _WordHead(paddle.nn.Layer):  # type: ignore[misc]
             logits = gathered(logits, self._ranks)
         if self._parts.caps_logits:
             logits = paddle.scale(paddle.tanh(paddle.scale(logits, 0.5)), 2.0)
+        if self._parts.code.widens_logits:
+            return logits.astype("float32")
         return logits

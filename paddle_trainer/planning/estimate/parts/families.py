@@ -29,6 +29,7 @@ class Code:
     always_masks: bool = False  # and gives flash attention a mask of length squared
     scales_queries: bool = False  # and keeps those, where others scale the scores
     repeats_keys: bool = False  # and values, for each head of their group, even for flash attention
+    widens_logits: bool = False  # before the loss, and so keeps none in half precision
     stacks_experts: bool = False  # in one weight, from which a pass copies each expert that it runs
     splits_experts: bool = True  # under tensor parallel
     adapts_experts: bool = True  # upstream's LoRA does, unless it is given targets
@@ -77,7 +78,7 @@ FAMILIES = {
     "llama": Family(replace(_UNFUSED, rotates_in_float32=True, checkpoints_positions=True), in_paddlenlp=PADDLENLP),
     "smollm3": Family(_UNFUSED, _TIED),
     "granite": Family(_UNFUSED),
-    "mistral": Family(replace(_MIXTRAL, scales_queries=False, always_masks=True)),
+    "mistral": Family(replace(_MIXTRAL, scales_queries=False, always_masks=True, widens_logits=True)),
     "mixtral": Family(_MIXTRAL),
     "phi3": Family(FORMERS),
     "olmo2": Family(_UNFUSED, {"qk_norm_across_heads": True}),
