@@ -148,7 +148,7 @@ def test_arguments_set_after_the_trainer_was_built_take_effect(isolated, tmp_pat
 
 def hooked_methods(output_dir):
     trainer = make_trainer(output_dir, skip_memory_metrics=True)
-    found = {name: getattr(trainer, name) for name in HOOKS}
+    found = {name: getattr(trainer, name, None) for name in HOOKS}  # some are of one library alone
     return [name for name, method in found.items() if not (method is None or inspect.ismethod(method))]
 
 
