@@ -63,9 +63,12 @@ def test_case_55_growth_with_each_new_shape_and_three_fixes(isolated, tmp_path):
     assert [remedy.id for remedy in finding.remedies] == ["round_shapes", "onednn", "onednn_capacity"]
     assert in_a_new_process(tmp_path, finding.remedies[2], "serve_widths(onednn=True)") < growth / 3
     assert causes(tmp_path) == []
-    for fix in ({"onednn": True, "multiple": 100}, {"onednn": False}):
-        assert isolated(serve_widths, **fix) < growth / 3
-        assert causes(tmp_path) == []
+    assert isolated(serve_widths, onednn=True, multiple=100) < growth / 3
+    assert causes(tmp_path) == []
+    # Without oneDNN, malloc keeps 13 to 42 MiB of freed buffers, by chance. Trimming frees those, and no cache.
+    assert isolated(serve_widths, onednn=True, after_each=trim) > growth / 2
+    assert isolated(serve_widths, onednn=False, after_each=trim) < growth / 10
+    assert causes(tmp_path) == []
 
 
 def trim():
