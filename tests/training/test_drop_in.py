@@ -152,8 +152,9 @@ def hooked_methods(output_dir):
     return [name for name, method in found.items() if not (method is None or inspect.ismethod(method))]
 
 
-def test_with_everything_off_only_the_line_about_the_model_is_hooked(isolated, tmp_path):
-    assert isolated(hooked_methods, tmp_path) == ["train"]
+def test_with_everything_off_only_the_line_about_the_model_and_a_resume_are_hooked(isolated, tmp_path):
+    mending_a_resume = ["_load_flex_checkpoint"] if stack.FORMERS else []  # upstream's fails on one card
+    assert isolated(hooked_methods, tmp_path) == ["train", *mending_a_resume]
 
 
 def callbacks_in_training(output_dir, trainer_class, **arguments):
