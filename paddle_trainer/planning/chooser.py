@@ -107,6 +107,7 @@ class Chooser:
         self._levers = [lever for lever in LEVERS if lever.setting in self._candidates]
         # Each value of these needs probes of its own, which are slow. So the search skips as many as it can.
         self._probed = [lever.setting for lever in self._levers if not lever.has_formula]
+        self._probes_only_recompute = self._probed == ["recompute_layers"]
         self._may_offload = asked.get(OFFLOAD_ACTIVATIONS) is not False
         self._places_of_state = [asked.get(OFFLOAD_STATE)]
         can_state_leave = on_all_ranks(forecast.steady_offloaded is not None)
@@ -226,7 +227,7 @@ class Chooser:
 
     def _least_for_recompute(self, choice: Choice, excess: int, limit: int) -> int:
         """Return the least time that recompute adds to lose `excess` bytes. At best, it frees a block's whole share."""
-        if self._probed != ["recompute_layers"] or choice.recompute_layers:
+        if not self._probes_only_recompute or choice.recompute_layers:
             return 0
         forecast = self._forecast
 
@@ -269,7 +270,7 @@ class Chooser:
 
     def _is_beyond_recompute(self, choice: Choice, limit: int) -> bool:
         """Tell, with no probe of recompute, that a pass would not fit even if forward kept nothing for backward."""
-        if self._probed != ["recompute_layers"]:
+        if not self._probes_only_recompute:
             return False
         forecast, offloading = self._forecast, choice.with_values(offload_activations=True)
 

@@ -93,7 +93,7 @@ def check(found, blocks_run):
         ("cache", {}, 3),
         ("gpt", {}, 3),
         ("frozen", {}, 4),
-        pytest.param("recompute", {}, 3, marks=stack.needs_paddlenlp_3),  # Paddle 2 cannot recompute on a CPU
+        pytest.param("recompute", {}, 3, marks=pytest.mark.skipif(stack.OLD_PADDLE, reason="no recompute on its CPU")),
         pytest.param("recompute-by-place", {}, DEPTH, marks=stack.needs_paddlenlp_3),
     ],
 )

@@ -22,8 +22,8 @@ from paddle_trainer.planning.estimate.method import (
     for_its_class,
     for_its_parts,
     may_go_by_parts,
-    refusal,
     why_not_by_class,
+    with_unknown_key,
 )
 from paddle_trainer.planning.estimate.mode_notes import notes_on_modes
 from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
@@ -65,7 +65,7 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
             answer = _answer(for_its_class(job), budget, progress)
         except UnusableClassError as error:
             if not may_go_by_parts(job, error):
-                raise refusal(job, error) from error
+                raise with_unknown_key(job, error) from error
             why = f"{error.cause}."
         else:
             if not (answer["missing"] and job.config.family):

@@ -57,7 +57,7 @@ def may_go_by_parts(job: Job, error: UnusableClassError) -> bool:
     return job.config.family is not None
 
 
-def refusal(job: Job, error: UnusableClassError) -> ConfigError:
+def with_unknown_key(job: Job, error: UnusableClassError) -> ConfigError:
     """Add to why the class cannot be measured the key, if there is one, that no known part accounts for."""
     if job.config.family is None and not isinstance(error, IgnoredKeyError):
         try:
