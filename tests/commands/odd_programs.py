@@ -151,16 +151,20 @@ for number in wanted:
     "times its steps out": Program("""
 import random
 def time_out(_, frame):
-    if frame.f_globals.get("__name__", "").partition(".")[0] in ("__main__", "paddle_trainer"):
+    global is_raised
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if package in ("__main__", "paddle_trainer") and frame.f_code is not time_out.__code__:
+        is_raised = True
         raise TimeoutError
-    signal.setitimer(signal.ITIMER_REAL, 0.0001)  # Paddle itself loses one now and then
+    # Paddle itself loses an error now and then, so try again. A fixed delay can hit Paddle's code in every step.
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.0005))
 signal.signal(signal.SIGALRM, time_out)
 caught = 0
 for _ in range(200):
+    is_raised = False
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.003))
-        deadline = time.monotonic() + 2
-        while time.monotonic() < deadline:
+        while not is_raised:
             step()
     except TimeoutError:
         caught += 1
