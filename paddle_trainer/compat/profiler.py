@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 from paddle import profiler
 
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.private import PrivateAttribute
+from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 
 _FEATURE = "forecasting memory"
 _NATIVE_PROFILER = PrivateAttribute("profiler", _FEATURE)
 _RESULT = PrivateAttribute("profiler_result", _FEATURE)
 _CALLEES = PrivateAttribute("children_node", _FEATURE)
 _MEMORY_EVENTS = PrivateAttribute("mem_node", _FEATURE)
+_RECORD_MEMORY = PrivateName("paddle.base.core:enable_memory_recorder", _FEATURE)
+_STOP_RECORDING_MEMORY = PrivateName("paddle.base.core:disable_memory_recorder", _FEATURE)
 
 _MARK = "paddle_trainer mark"
 _CALLS_OF_CONTEXT = 3
@@ -44,18 +46,20 @@ class AllocationProfiler:
     """Profiles once. Paddle allows one profiler at a time, so check `is_available` before `start`."""
 
     def __init__(self) -> None:
-        self._profiler = profiler.Profiler(
-            targets=[profiler.ProfilerTarget.CPU], profile_memory=True, on_trace_ready=lambda _: None
-        )
+        self._record_memory, self._stop_recording_memory = _RECORD_MEMORY.value, _STOP_RECORDING_MEMORY.value
+        self._profiler = profiler.Profiler(targets=[profiler.ProfilerTarget.CPU], on_trace_ready=lambda _: None)
 
     @property
     def is_available(self) -> bool:
         return _NATIVE_PROFILER.of(self._profiler) is not None
 
     def start(self) -> None:
+        # Starting frees each thread's buffer of events. With `profile_memory`, a thread could be writing to it by then.
         self._profiler.start()
+        self._record_memory()
 
     def stop(self) -> None:
+        self._stop_recording_memory()
         self._profiler.stop()
 
     def close(self) -> None:

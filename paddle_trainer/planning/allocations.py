@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import paddle
+
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.profiler import AllocationProfiler, ProfiledChange, mark_time
 from paddle_trainer.levers.device_errors import caching_after_device_error, followed_by
+from paddle_trainer.log import FeatureOffError
 from paddle_trainer.planning import PlanningError
 
 BACKWARD_BEGINS = "backward begins"  # a mark that every recording has, at its end if there was no backward
@@ -92,6 +95,21 @@ def record(run: Callable[[], object]) -> Recording:
         raise PlanningError("Paddle allows one profiler at a time. Plan before making a paddle.profiler.Profiler.")
     with _without_collecting_garbage():
         return _record_with(profiler, run)
+
+
+def prepare_to_record() -> None:
+    """Call this before starting a thread that may allocate during a recording, such as a loader's.
+
+    Paddle's profiler sets up a table at the first allocation that it sees on each device, and takes no lock. If two
+    threads do that at once, they corrupt the heap.
+    """
+
+    def allocate_on_host_and_device() -> None:
+        paddle.to_tensor([0.0], place=paddle.CPUPlace())
+        paddle.empty([1])
+
+    with contextlib.suppress(PlanningError, FeatureOffError):  # a real recording will raise it again
+        record(allocate_on_host_and_device)
 
 
 def _record_with(profiler: AllocationProfiler, run: Callable[[], object]) -> Recording:

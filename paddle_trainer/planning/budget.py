@@ -28,6 +28,7 @@ from paddle_trainer.levers.offload.cap import Cap, Ceiling
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, leaves, tensors_in
 from paddle_trainer.planning import PlanningError, unsupported_mode
+from paddle_trainer.planning.allocations import prepare_to_record
 from paddle_trainer.planning.allocator import CacheLayout
 from paddle_trainer.planning.arena import Arena
 from paddle_trainer.planning.chooser import PACKED, Fit, LeastBudget, NothingFitsError, rounded_up, ways_to_hold_less
@@ -128,6 +129,7 @@ class _BudgetedRun:
     """One call of `train`. It picks the levers at the first batch, and checks the pick at each later one."""
 
     def __init__(self, trainer: UpstreamTrainer) -> None:
+        prepare_to_record()  # the loader will be reading ahead while the first batch is probed
         room = measure_room()
         self.pick: Pick | None = None
         self._trainer = trainer

@@ -12,6 +12,7 @@ from paddle.nn import functional
 
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.loaders import keeps_batches_on_host
+from paddle_trainer.planning.allocations import prepare_to_record
 from paddle_trainer.planning.budget import Pick
 from paddle_trainer.planning.planner import Planner
 from paddle_trainer.units import GIB, MIB
@@ -161,6 +162,7 @@ def test_micro_batches_of_a_batch_on_the_host_give_the_same_gradient(on_device):
 def promised_beside_ballast():
     trainer = trainer_with_pinned_batches()
     trainer.create_optimizer_and_scheduler(1)
+    prepare_to_record()
     pinned = next(iter(trainer.get_train_dataloader()))
     pick = Pick(trainer, Planner(trainer, pinned), GIB // 2)
     _ballast = paddle.ones([8 * MIB])  # so that the promise rests on what is alive now
