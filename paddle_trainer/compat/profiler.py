@@ -1,5 +1,6 @@
 """Lists each allocation and free with Paddle's profiler, whose tree of results is not documented."""
 
+import time
 from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -7,18 +8,22 @@ from typing import Any, NamedTuple
 from paddle import profiler
 
 from paddle_trainer.compat.device import Device
-from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.compat.private import PrivateAttribute, PrivateSymbol
 
 _FEATURE = "forecasting memory"
 _NATIVE_PROFILER = PrivateAttribute("profiler", _FEATURE)
 _RESULT = PrivateAttribute("profiler_result", _FEATURE)
 _CALLEES = PrivateAttribute("children_node", _FEATURE)
 _MEMORY_EVENTS = PrivateAttribute("mem_node", _FEATURE)
-_RECORD_MEMORY = PrivateName("paddle.base.core:enable_memory_recorder", _FEATURE)
-_STOP_RECORDING_MEMORY = PrivateName("paddle.base.core:disable_memory_recorder", _FEATURE)
+_IS_RECORDING = PrivateSymbol(
+    "_ZN12paddle_flags37FLAGS_enable_host_event_recorder_hookE",
+    _FEATURE,
+    on_windows="?FLAGS_enable_host_event_recorder_hook@paddle_flags@@3_NA",
+)
 
 _MARK = "paddle_trainer mark"
 _CALLS_OF_CONTEXT = 3
+_SECONDS_TO_FINISH_WRITING = 0.001  # an event takes microseconds
 _START = attrgetter("start_ns")
 _ROOT = 0  # the number of the thread itself, whose callees are its steps
 
@@ -43,24 +48,40 @@ class Profile(NamedTuple):
 
 
 class AllocationProfiler:
-    """Profiles once. Paddle allows one profiler at a time, so check `is_available` before `start`."""
+    """Profiles once. Paddle allows one profiler at a time, so check `is_available` before `start`.
+
+    As it starts and as it stops, Paddle frees each thread's buffer of events, and takes no lock. An operator that ends
+    just then in another thread, such as a loader's, would corrupt the heap. So recording is off at both moments.
+    """
 
     def __init__(self) -> None:
-        self._record_memory, self._stop_recording_memory = _RECORD_MEMORY.value, _STOP_RECORDING_MEMORY.value
-        self._profiler = profiler.Profiler(targets=[profiler.ProfilerTarget.CPU], on_trace_ready=lambda _: None)
+        self._is_recording = _IS_RECORDING.value
+        self._profiler = profiler.Profiler(
+            targets=[profiler.ProfilerTarget.CPU],
+            scheduler=lambda step: profiler.ProfilerState.RECORD if step else profiler.ProfilerState.READY,
+            profile_memory=True,
+            on_trace_ready=lambda _: None,
+        )
 
     @property
     def is_available(self) -> bool:
         return _NATIVE_PROFILER.of(self._profiler) is not None
 
     def start(self) -> None:
-        # Starting frees each thread's buffer of events. With `profile_memory`, a thread could be writing to it by then.
-        self._profiler.start()
-        self._record_memory()
+        self._profiler.start()  # by the schedule, this only gets ready
+        self._pause_recording()
+        self._profiler.step()  # this starts it
+        self._is_recording.value = True
+        self._profiler.step()  # this begins the step by which `read` knows our thread
 
     def stop(self) -> None:
-        self._stop_recording_memory()
+        self._profiler.step()  # ends that step while it can still be recorded
+        self._pause_recording()
         self._profiler.stop()
+
+    def _pause_recording(self) -> None:
+        self._is_recording.value = False
+        time.sleep(_SECONDS_TO_FINISH_WRITING)
 
     def close(self) -> None:
         """Make way for the next profiler, even if a traceback keeps this object alive."""

@@ -10,15 +10,18 @@ from tests.support import models
 
 
 def record_beside_a_busy_thread():
+    paddle.disable_signal_handler()  # it hangs if the heap is corrupt
     prepare_to_record()
-    small, large = paddle.ones([16]), paddle.ones([2048, 2000])
+    small, chain = paddle.ones([16]), paddle.to_tensor([1.0], stop_gradient=False)
+    for _ in range(1000):
+        chain = chain.tanh()
     done = threading.Event()
 
-    def allocate():
+    def run_operators():
         while not done.is_set():
-            paddle.split(large, 2048)  # thousands of allocations, with the GIL released
+            chain.backward(retain_graph=True)  # a thousand of them, with the GIL released
 
-    thread = threading.Thread(target=allocate, daemon=True)
+    thread = threading.Thread(target=run_operators, daemon=True)
     thread.start()
     changes = {tuple(change.sign for change in record(lambda: small + small).changes) for _ in range(1000)}
     done.set()
