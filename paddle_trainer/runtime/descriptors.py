@@ -15,7 +15,7 @@ if sys.platform != "win32":
 STANDARD_ERROR = 2
 _USUAL_LIMIT = 1024
 _LEFT_TO_US = 128
-_LONGEST_KERNEL_FILE = 1 << 16
+_USUAL_KERNEL_FILE = 4096  # bytes
 
 
 def file_behind_standard_error() -> str:
@@ -130,9 +130,19 @@ class _KernelFiles:
                 return path.read_text(errors="replace")
             if path not in self._files:
                 self._files[path] = Descriptor(path, os.O_RDONLY, 0)
-            return os.pread(self._files[path].number(), _LONGEST_KERNEL_FILE, 0).decode(errors="replace")
+            return _read_at_once(self._files[path].number()).decode(errors="replace")
         except OSError:
             return ""
+
+
+def _read_at_once(descriptor: int) -> bytes:
+    """One read gives the figures of one moment. Its buffer starts small, since memory may have just run out."""
+    size = _USUAL_KERNEL_FILE
+    while True:
+        content = os.pread(descriptor, size, 0)
+        if len(content) < size:
+            return content
+        size *= 4
 
 
 kernel_files = _KernelFiles()

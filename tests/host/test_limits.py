@@ -6,6 +6,7 @@ import pytest
 
 from paddle_trainer.host import limits
 from paddle_trainer.host.limits import own_cgroups
+from paddle_trainer.runtime.descriptors import kernel_files
 from paddle_trainer.units import GIB, MIB
 
 V2 = "30 1 0:26 {root} {mount} rw - cgroup2 cgroup2 rw\n"
@@ -94,3 +95,13 @@ def test_slab_that_can_be_reclaimed_is_not_used(tmp_path):
     stat = f"anon {2 * GIB}\nslab_reclaimable {5632 * MIB}\nslab_unreclaimable 0"
     (group,) = lay_out(tmp_path, "0::/\n", V2, {"memory.current": 7680 * MIB, "memory.stat": stat})
     assert group.used() == 2 * GIB
+
+
+@pytest.mark.parametrize("size", [0, 4095, 4096, 70_000])
+def test_a_kernel_file_that_is_kept_open_is_read_whole(tmp_path, size):
+    (tmp_path / "memory.stat").write_text("x" * size)
+    kernel_files.keep_open_for(tmp_path)
+    try:
+        assert kernel_files.read(tmp_path / "memory.stat") == "x" * size
+    finally:
+        kernel_files.release(tmp_path)
