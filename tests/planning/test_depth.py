@@ -12,6 +12,7 @@ from paddle_trainer.levers.recompute.blocks import repeated_blocks
 from paddle_trainer.planning.allocator import arena_for
 from paddle_trainer.planning.forecast import Shape
 from paddle_trainer.planning.prober import Prober
+from tests.planning.common import needs_recompute
 from tests.support import device, models, stack
 from tests.support.modes import Mode
 from tests.support.training import make_trainer
@@ -93,7 +94,7 @@ def check(found, blocks_run):
         ("cache", {}, 3),
         ("gpt", {}, 3),
         ("frozen", {}, 4),
-        pytest.param("recompute", {}, 3, marks=pytest.mark.skipif(stack.OLD_PADDLE, reason="no recompute on its CPU")),
+        pytest.param("recompute", {}, 3, marks=needs_recompute),
         pytest.param("recompute-by-place", {}, DEPTH, marks=stack.needs_paddlenlp_3),
     ],
 )
