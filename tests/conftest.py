@@ -30,6 +30,7 @@ import contextlib
 import functools
 import gc
 import os
+import sys
 import zlib  # noqa: F401  Paddle 2.6 crashes unless zlib is loaded before it.
 
 import pytest
@@ -59,6 +60,14 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     selection.mark(items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lasting_environ():
+    """Keep a race between PaddleFormers and its tokenizer from killing a job. `lasting_environ.cc` explains it."""
+    compiler = device.find_compiler()
+    if stack.FORMERS and compiler and sys.platform == "linux":
+        os.environ.update(device.preloading(compiler, "lasting_environ"))
 
 
 @pytest.fixture(scope="session")

@@ -51,23 +51,33 @@ def build(compiler, mailbox):
 
     Ranks leave their messages to each other in the folder `mailbox`.
     """
-    paddle = Path(importlib.util.find_spec("paddle").origin).resolve().parent
     environment = {
         "TESTDEV_MAILBOX": str(mailbox),
         "FLAGS_use_stride_kernel": "0",  # Strided views need kernels that the fallback to the CPU does not provide.
         "GLIBC_TUNABLES": _KEEP_FREED_MEMORY,
     }
     if stack.OLD_PADDLE:
-        plugin = _library(compiler, paddle, ["device", "streams"])
+        plugin = _library(compiler, ["device", "streams"])
     else:
-        linked = [f"-L{paddle / 'libs'}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{paddle / 'libs'}"]
-        plugin = _library(compiler, paddle, ["collectives", "device", "kernels", "streams"], linked)
-        preloaded = _library(compiler, paddle, ["threadless_copies"], ["-Wl,--as-needed"])
-        environment["LD_PRELOAD"] = f"{preloaded} {os.environ.get('LD_PRELOAD', '')}".strip()
+        libraries = _paddle_folder() / "libs"
+        linked = [f"-L{libraries}", "-lphi", "-lphi_core", "-lcommon", f"-Wl,-rpath,{libraries}"]
+        plugin = _library(compiler, ["collectives", "device", "kernels", "streams"], linked)
+        environment |= preloading(compiler, "threadless_copies")
     return environment | {"CUSTOM_DEVICE_ROOT": str(plugin.parent)}
 
 
-def _library(compiler, paddle, names, link_flags=()):
+def preloading(compiler, name):
+    """Compile `plugin/NAME.cc`, and return the environment variable that makes a new process load it first."""
+    library = _library(compiler, [name], ["-Wl,--as-needed", "-ldl"])
+    return {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
+
+
+def _paddle_folder():
+    return Path(importlib.util.find_spec("paddle").origin).resolve().parent
+
+
+def _library(compiler, names, link_flags=()):
+    paddle = _paddle_folder()
     command = [compiler, "-std=c++17", "-fPIC", "-O1", "-w", *([] if stack.OLD_PADDLE else ["-DPADDLE_3"])]
     shared_inputs = (SOURCES / "streams.h", paddle / "version" / "__init__.py")
     objects = []

@@ -1,5 +1,6 @@
 """The other tests trust this rig, so it is tested too."""
 
+import ctypes
 import os
 import signal
 import time
@@ -24,6 +25,29 @@ def tensor_bytes_after_keeping(size):
 def test_each_child_starts_with_untouched_counters(isolated):
     assert isolated(tensor_bytes_after_keeping, 8 * MIB) == pytest.approx(8 * MIB, rel=0.01)
     assert isolated(tensor_bytes_after_keeping, size=MIB) == pytest.approx(MIB, rel=0.01)
+
+
+def add_variables_behind_a_reader():
+    """Returns the list that a reader holds, before and after, and the values that C then sees."""
+    libc = ctypes.CDLL(None)
+    libc.getenv.restype = ctypes.c_char_p
+    os.environ["ADDED"] = "first"  # The list that a process starts with is never freed.
+    held = ctypes.c_void_p.in_dll(libc, "environ").value
+    before = ctypes.string_at(held, 64)
+    for index in range(500):
+        os.environ[f"ADDED_{index}"] = str(index)
+    after = ctypes.string_at(held, 64)
+    os.environ["ADDED"] = "second"
+    del os.environ["ADDED_0"]
+    return before, after, [libc.getenv(name) for name in (b"ADDED", b"ADDED_0", b"ADDED_499")]
+
+
+@pytest.mark.skipif(not stack.FORMERS, reason="only PaddleFormers' jobs need it")
+@pytest.mark.usefixtures("device_environment")  # for its compiler
+def test_a_new_variable_does_not_free_the_list_that_another_thread_may_be_reading(isolated):
+    before, after, values = isolated(add_variables_behind_a_reader)
+    assert after == before
+    assert values == [b"second", None, b"499"]
 
 
 def fail_with(error):
