@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One import after installing writes it, which the test workers would otherwise all do at once.
 WRITE_BYTECODE = $(@D)/bin/python -W ignore -c
 
-.PHONY: test test-quick test-slow test-older test-formers test-toolkit check-package example lint format hooks clean
+.PHONY: test test-quick test-slow test-older test-formers test-toolkit check-package example lint format catalogue hooks clean
 
 test: .envs/main/ready
 	$(BIN)/python $(PYTEST) -m "$(MARKS)" $(ARGS)
@@ -52,6 +52,9 @@ lint: .envs/main/ready
 format: .envs/main/ready
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+catalogue: .envs/main/ready
+	$(BIN)/python scripts/catalogue.py
 
 hooks: .envs/main/ready
 	$(BIN)/pre-commit install

@@ -14,7 +14,11 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["paddle_trainer", "paddle_trainer.*"]),
-    package_data={"paddle_trainer": ["py.typed"], "paddle_trainer.report": ["templates/*"]},
+    package_data={
+        "paddle_trainer": ["py.typed"],
+        "paddle_trainer.language": ["*/LC_MESSAGES/*.mo"],
+        "paddle_trainer.report": ["templates/*"],
+    },
     entry_points={"console_scripts": ["paddle-trainer = paddle_trainer.cli:main"]},
     # Paddle is not here: its CPU and GPU builds install the same files, and a user's own stack must stay as it is.
     install_requires=[

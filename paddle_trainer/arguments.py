@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Optional
 
-from paddle_trainer.units import parse_budget, positive_number, whole_number
+from paddle_trainer.quantities import parse_budget, positive_number, whole_number
 
 
 # PdArgumentParser takes `Optional[X]`, but not `X | None`.

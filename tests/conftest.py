@@ -44,6 +44,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["PADDLE_TRAINER_KEY"] = "the tests' key"  # or else one would be made in the real home
 os.environ[RAISE_FAULTS] = "1"
+os.environ["PADDLE_TRAINER_LANG"] = "en"  # whatever the locale
 
 
 @pytest.hookimpl(wrapper=True)

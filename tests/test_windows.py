@@ -132,7 +132,7 @@ def test_a_file_is_judged_by_its_path(file, author):
 @pytest.mark.parametrize(
     ("error", "is_out_of_memory"),
     [
-        (OSError("[WinError 1455] 页面文件太小，无法完成操作。"), True),  # noqa: RUF001
+        (OSError("[WinError 1455] 页面文件太小，无法完成操作。"), True),
         (OSError("[WinError 8] Not enough memory resources are available to process this command"), True),
         (RuntimeError("bad allocation"), True),
         (OSError("[WinError 87] 参数错误。"), False),

@@ -10,8 +10,8 @@ from paddle_trainer.arguments import outer_settings
 from paddle_trainer.budget.keeper import BudgetKeeper
 from paddle_trainer.compat.backward import BackwardTracker
 from paddle_trainer.compat.saved_tensors import outlasting_other_threads
+from paddle_trainer.quantities import parse_budget, whole_number
 from paddle_trainer.runtime.threads import when_forked
-from paddle_trainer.units import parse_budget, whole_number
 
 
 class MemoryBudget:

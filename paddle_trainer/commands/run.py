@@ -19,8 +19,8 @@ import psutil
 from paddle_trainer import ledger, startup
 from paddle_trainer.commands import BAD_INPUT, CommandError
 from paddle_trainer.host.windows import end_with_this_process
+from paddle_trainer.quantities import parse_budget, whole_number
 from paddle_trainer.runtime.exits import describe_windows_crash
-from paddle_trainer.units import parse_budget, whole_number
 
 _POLL_SECONDS = 0.1
 _EXECUTABLE_HEADERS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")  # Linux, macOS and Windows

@@ -10,7 +10,7 @@ import paddle
 
 from paddle_trainer.compat.loaders import DEFAULT_COLLATE
 from paddle_trainer.nesting import map_leaves
-from paddle_trainer.units import whole_number
+from paddle_trainer.quantities import whole_number
 
 Samples = list[Any]  # whatever the data set gives
 Collator = Callable[[Samples], object]

@@ -26,7 +26,8 @@ from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.forecast import BLOCK_CHUNK, Forecast, Shape
 from paddle_trainer.planning.pace import Pace
 from paddle_trainer.planning.steady import Steady
-from paddle_trainer.units import format_bytes, parse_budget
+from paddle_trainer.quantities import parse_budget
+from paddle_trainer.units import format_bytes
 
 PACKED = (
     "The collator packs the batch into one row, which micro-batches cannot split. Lower per_device_train_batch_size, "

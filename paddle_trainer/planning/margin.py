@@ -15,8 +15,9 @@ from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.planning import PlanningError
+from paddle_trainer.quantities import parse_budget, whole_number
 from paddle_trainer.trace.records import EXACT, Limit
-from paddle_trainer.units import FLOAT32_BYTES, MIB, format_bytes, parse_budget, whole_number
+from paddle_trainer.units import FLOAT32_BYTES, MIB, format_bytes
 
 # Shares of the bytes that come and go in a step. benchmarks/budgets.py and forecast.py check them.
 _DEVICE_SLACK = 0.02  # on top of the gaps that the model of its allocator shows

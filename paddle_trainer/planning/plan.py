@@ -8,8 +8,9 @@ from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Fit
 from paddle_trainer.planning.forecast import TOLERANCE, Forecast, Shape, doubt
+from paddle_trainer.quantities import whole_number
 from paddle_trainer.trace.records import Breakdown
-from paddle_trainer.units import format_bytes, whole_number
+from paddle_trainer.units import format_bytes
 
 _SCALES = (0.5, 1, 2, 4)
 _HEADING, _CELL = 20, 15  # widths in a table

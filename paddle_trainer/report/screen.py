@@ -121,7 +121,7 @@ class Screen:
 
     def print_json(self, figures: object) -> None:
         """Print JSON through the standard library's encoder. It writes ASCII, which every terminal and pipe carries."""
-        self.console.out(json.dumps(msgspec.to_builtins(figures), indent=2))
+        self.console.out(json.dumps(msgspec.to_builtins(figures, enc_hook=str), indent=2))
 
 
 @contextlib.contextmanager

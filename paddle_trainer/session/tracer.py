@@ -22,6 +22,7 @@ from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.host.high_water import erased_peak
 from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Optimizer, PaddleLayer
+from paddle_trainer.quantities import positive_number
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.terminal import summary_blocks
 from paddle_trainer.runtime.exits import before_system_exit, status_of
@@ -34,7 +35,6 @@ from paddle_trainer.session.failures import note_in_ledger
 from paddle_trainer.session.loop import Loop
 from paddle_trainer.session.paddle_adapter import PaddleAdapter
 from paddle_trainer.session.session import Session
-from paddle_trainer.units import positive_number
 
 _MOST_TRIAL_CALLS = 100
 

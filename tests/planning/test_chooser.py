@@ -11,7 +11,8 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_trainer.units import MIB, parse_budget
+from paddle_trainer.quantities import parse_budget
+from paddle_trainer.units import MIB
 from tests.fitting import cases
 from tests.fitting.test_past_one_row import many_words
 from tests.planning.common import CLAIMED, counted_peak, llama_trainer, rows_of_each_pass

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from paddle_trainer.units import MIB, parse_budget
+from paddle_trainer.quantities import parse_budget
+from paddle_trainer.units import MIB
 from tests.fitting import cases
 from tests.planning import estimates
 from tests.planning.common import CLAIMED, counted_peak, llama_trainer

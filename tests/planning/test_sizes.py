@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_trainer.units import GIB, KIB, MIB, TIB, format_bytes, parse_budget
+from paddle_trainer.quantities import parse_budget
+from paddle_trainer.units import GIB, KIB, MIB, TIB, format_bytes
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

@@ -1,60 +1,68 @@
-"""Turns messages, which are data, into words. Nothing edits or parses the words afterwards.
+"""The messages of findings and advice, which go by key so that a kind of program can swap one for another.
 
-A template in the catalogue names its figures, and may say how each is shown:
+`paddle_trainer.language` has the syntax of a template. These have four more forms:
 
 | Field              | Shows                                                                  |
 |--------------------|------------------------------------------------------------------------|
-| `{size:bytes}`     | A number in its unit. `_FORMATS` has the others.                       |
-| `{kind:limit}`     | The catalogue's term `limit.<kind>`, or the value if there is none     |
-| `{facts:commas}`   | A list, joined by the catalogue's `separator.commas`                   |
-| `{place}`          | Another message, or nothing for None                                   |
-
-Where a message has two templates, its figure `count` picks the singular or the plural.
+| `{line:frame}`     | A file, a line and a function                                          |
+| `{batch:shape}`    | A shape, as in 8 x 128                                                 |
+| `{what:article}`   | A noun with "a" or "an". A translation leaves the form out.            |
+| `{kind:limit}`     | The term `limit.<kind>`, or the value if there is none. See `_TERMS`.  |
 """
 
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle_trainer.analysis.wording.english import CATALOGUE, english_template
+from paddle_trainer.language import Phrase, joined
 from paddle_trainer.spelling import is_in_formers_command
 from paddle_trainer.trace.frames import describe_frame
-from paddle_trainer.units import format_bytes, format_duration
 
-_TERMS = ("collective", "limit", "memory", "part", "stage")
+_TERMS = ("collective", "limit", "memory", "part", "phase_name", "stage")
 
 
-class Message:
-    """Something to say: the key of a template in the catalogue, and the figures that fill it."""
+class Message(Phrase):
+    """Something to say: the key of a template in `english`, and the figures that fill it."""
 
     def __init__(self, key: str, /, **figures: object) -> None:
+        super().__init__(english_template(key), **figures)
         self.key = key
-        self.figures = figures
 
     def with_figures(self, **more: object) -> "Message":
         return Message(self.key, **self.figures, **more)
 
+    def show(self, value: Any, form: str) -> str:
+        if value is not None and form in _FORMATS:
+            return _FORMATS[form](value)
+        if value is not None and form in _TERMS:
+            return term(form, value)
+        return super().show(value, form)
 
-def say(message: Message) -> str:
+
+def term(kind: str, identifier: str) -> str:
+    """Name a phase, a stage, a part of the peak or the like. One from a later release is named by its identifier."""
+    key = f"{kind}.{identifier}"
+    if key in CATALOGUE:
+        return say(Message(key))
+    return str(identifier)
+
+
+def say(message: Phrase) -> str:
     """Put a message into words."""
-    template = english_template(message.key)
-    if isinstance(template, tuple):
-        singular, plural = template
-        template = singular if message.figures["count"] == 1 else plural
-    return _FORMATTER.vformat(template, (), message.figures)
+    return str(message)
 
 
 def say_to_this_program(message: Message) -> str:
     """Put a message into words from inside a job. PaddleFormers' command gets its own form, if there is one."""
     in_yaml = f"{message.key}.in_yaml"
     if in_yaml in CATALOGUE and is_in_formers_command():
-        return say(Message(in_yaml, **message.figures))
-    return say(message)
+        return Message(in_yaml, **message.figures).say()
+    return message.say()
 
 
-def say_all(sentences: Sequence[Message | str | None]) -> str:
+def say_all(sentences: Sequence[Phrase | str | None]) -> str:
     """Put several sentences into one paragraph."""
-    return say(Message("paragraph", sentences=list(sentences)))
+    return str(joined(sentences, "sentences"))
 
 
 def describe_shape(shape: Sequence[int]) -> str:
@@ -70,33 +78,9 @@ def _with_article(noun: Message) -> str:
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "article": _with_article,
-    "bytes": format_bytes,
-    "duration": format_duration,  # of nanoseconds
     "frame": describe_frame,
     "shape": describe_shape,
 }
-
-
-class _MessageFormatter(string.Formatter):
-    def format_field(self, value: object, format_spec: str) -> str:
-        if value is None:
-            return ""
-        if format_spec in _FORMATS:
-            return _FORMATS[format_spec](value)
-        if format_spec in _TERMS:
-            key = f"{format_spec}.{value}"
-            if key in CATALOGUE:
-                return say(Message(key))
-            return str(value)
-        if isinstance(value, Message):
-            return say(value)
-        if isinstance(value, list):
-            separator = say(Message(f"separator.{format_spec}"))
-            return separator.join(self.format_field(item, "") for item in value if item is not None)
-        return format(value, format_spec)
-
-
-_FORMATTER = _MessageFormatter()
 
 
 def count_of(number: int, noun: str) -> str:

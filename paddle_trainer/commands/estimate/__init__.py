@@ -24,8 +24,8 @@ from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import STAGES, Job, forecast_levers
 from paddle_trainer.planning.estimate.job_file.meaning import JobFile
+from paddle_trainer.quantities import parse_budget
 from paddle_trainer.report.screen import Screen
-from paddle_trainer.units import parse_budget
 
 _DOES_NOT_FIT = 1
 _LARGEST_COUNT = 1 << 24

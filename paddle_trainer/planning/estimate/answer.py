@@ -30,7 +30,7 @@ from paddle_trainer.planning.estimate.parts.decoder import MULTI_TOKEN
 from paddle_trainer.planning.estimate.parts.description import parts_of
 from paddle_trainer.planning.estimate.saved_quantization import with_saved_quantization
 from paddle_trainer.planning.margin import measure_room, room_on_any_gpu
-from paddle_trainer.units import parse_budget
+from paddle_trainer.quantities import parse_budget
 
 Answer = dict[str, Any]
 

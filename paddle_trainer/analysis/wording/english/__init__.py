@@ -5,7 +5,7 @@ first setting or, if it has none, its key in `ADVICE` up to the dot.
 """
 
 from paddle_trainer.analysis.wording.english import budgets, calls, common, growth, peaks, post_mortems, waiting
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 from paddle_trainer.levers import LEVERS
 
 CATALOGUE = dict(common.SENTENCES)

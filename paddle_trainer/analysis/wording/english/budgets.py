@@ -1,6 +1,6 @@
 """What a budget, and the recovery from an OOM, say would help. PaddleFormers' command gets a key's `.in_yaml` form."""
 
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
     "refusal.of_lever": "{setting} does not work on this job. The error in the job's log says why.",

@@ -1,6 +1,6 @@
 """Predictors and services, whose unit is a call."""
 
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
     "shape": "{shape:shape}",

@@ -1,13 +1,8 @@
 """The terms and phrases that many findings use."""
 
-Template = str | tuple[str, str]  # the singular and the plural
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
-    "paragraph": "{sentences:spaces}",
-    "separator.spaces": " ",
-    "separator.commas": ", ",
-    "separator.semicolons": "; ",
-    "separator.and": " and ",
     "same_advice": "Follow the advice for {finding}.",
     "place.step": "at step {step:,}, {within}",
     "place.stage": "during {stage:stage}, {within}",
@@ -19,7 +14,12 @@ SENTENCES: dict[str, Template] = {
     "place.first_batch": "while loading the first batch",
     "place.resuming": "while loading a checkpoint to resume",
     "place.loading_best": "while loading the best checkpoint, after step {step:,}",
-    "phase": "in {phase}",
+    "phase_name.data": "data",
+    "phase_name.forward": "forward",
+    "phase_name.backward": "backward",
+    "phase_name.optimizer": "optimizer",
+    "phase_name.other": "other",
+    "phase": "in {phase:phase_name}",
     "phase.data": "while loading data",
     "phase.forward_backward": "in forward or backward",
     "phase.optimizer": "in the optimizer",
@@ -29,6 +29,11 @@ SENTENCES: dict[str, Template] = {
     "phase.callback": "in a callback",
     "stage.eval": "evaluation",
     "stage.test": "prediction",
+    "part.parameters": "parameters",
+    "part.gradients": "gradients",
+    "part.activations": "activations",
+    "part.temporaries": "temporaries",
+    "part.inputs": "inputs",
     "part.optimizer": "optimizer state",
     "part.ema": "a moving average of the weights",
     "part.other": "other tensors that the program holds",

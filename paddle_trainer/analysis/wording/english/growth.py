@@ -1,6 +1,6 @@
 """Memory that grows, and its holders."""
 
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
     "holder": "`{path}`, {what:article}, {size:bytes}",

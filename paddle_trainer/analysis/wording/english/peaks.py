@@ -1,6 +1,6 @@
 """High peaks, and the settings and changes of code that lower them."""
 
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
     "setting": "{name}={value}",
@@ -18,10 +18,10 @@ SENTENCES: dict[str, Template] = {
     "keys.after_o": "-o {keys:spaces}",
     "keys.in_config": "{keys:and} in the config",
     "keys.in_environment": "{keys:spaces} in the environment",
-    "keys.of_paddleocr": "PaddleOCR({keys:commas})",
-    "keys.of_paddleclas": "PaddleClas({keys:commas})",
-    "keys.of_paddlex": "{keys:commas} in predict(), or in the pipeline's config,",
-    "keys.of_text_detector": "{keys:commas} for a text detector, or else images scaled down to that,",
+    "keys.of_paddleocr": "PaddleOCR({keys:arguments})",
+    "keys.of_paddleclas": "PaddleClas({keys:arguments})",
+    "keys.of_paddlex": "{keys:arguments} in predict(), or in the pipeline's config,",
+    "keys.of_text_detector": "{keys:arguments} for a text detector, or else images scaled down to that,",
     "settings": "{first} with {rest:and}",
     "saving": " and saves {size:bytes}",
     "also_set": "Add {settings}.",

@@ -1,6 +1,6 @@
 """Running out of memory, and processes that died."""
 
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
     "oom.device": "Ran out of memory (OOM) on {device} {facts:commas}.",

@@ -1,6 +1,6 @@
 """Lost time, ranks that hold others up, and stalls."""
 
-from paddle_trainer.analysis.wording.english.common import Template
+from paddle_trainer.language import Template
 
 SENTENCES: dict[str, Template] = {
     "input_bound": "Training waits for data {share:.0%} of the time: {wait:duration} of each {step:duration} step.",
@@ -19,8 +19,8 @@ SENTENCES: dict[str, Template] = {
     "collective.reducescatter": "reduce-scatter",
     "collective.backward": "backward's all-reduce",
     "collective.any": "a collective",
-    "ranks": ("Rank {numbers:commas}", "Ranks {numbers:commas}"),
-    "ranks.many": "Ranks {numbers:commas} and {more:,} more",
+    "ranks": ("Rank {numbers:names}", "Ranks {numbers:names}"),
+    "ranks.many": "Ranks {numbers:names} and {more:,} more",
     "duration": "{time:duration}",
     "duration.at_least": "at least {time:duration}",
     "stall": "Nothing has moved for {duration} {place}{line}.",

@@ -12,7 +12,8 @@ from paddle_trainer.planning.estimate.job_file import keys
 from paddle_trainer.planning.estimate.job_file.meaning import JobFile, is_of_paddlefleet
 from paddle_trainer.planning.estimate.job_file.written import Values, as_lines
 from paddle_trainer.planning.margin import measure_room
-from paddle_trainer.units import GIB, parse_budget
+from paddle_trainer.quantities import parse_budget
+from paddle_trainer.units import GIB
 
 _LEVERS = [lever.setting for lever in LEVERS]
 _CHANGING_THE_RESULT = ("compute_type", "fp16_opt_level", "fine_tuning", "max_seq_len")

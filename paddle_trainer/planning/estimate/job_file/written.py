@@ -13,7 +13,7 @@ from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.hub import HUBS
 from paddle_trainer.planning.estimate.job import STAGES, forecast_levers
 from paddle_trainer.planning.estimate.job_file import keys
-from paddle_trainer.units import parse_budget
+from paddle_trainer.quantities import parse_budget
 
 Values = dict[str, Any]
 
