@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One import after installing writes it, which the test workers would otherwise all do at once.
 WRITE_BYTECODE = $(@D)/bin/python -W ignore -c
 
-.PHONY: test test-quick test-slow test-older test-formers test-toolkit check-package example lint format catalogue hooks clean
+.PHONY: test test-quick test-slow test-older test-formers test-toolkit check-package follow-guides example lint format catalogue hooks clean
 
 test: .envs/main/ready
 	$(BIN)/python $(PYTEST) -m "$(MARKS)" $(ARGS)
@@ -38,6 +38,9 @@ test-toolkit: .envs/toolkit/ready
 
 check-package:
 	scripts/check-package
+
+follow-guides:
+	"$$(scripts/find-python)" scripts/follow_guides.py $(ARGS)
 
 example: .envs/main/ready
 	$(BIN)/python examples/finetune_classifier.py --output_dir output/classifier \
