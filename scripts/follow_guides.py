@@ -55,7 +55,8 @@ _FILE_NAME = re.compile(r"# ([\w-]+\.\w+)\n")
 _VARYING = re.compile(
     r"\d{8}-\d{6}-[0-9a-f]{6}"  # a run's id
     r"|(?<![\w.])/[\w./-]+"  # an absolute path
-    r"|-?\d(?:[\d,.]*\d)?(?:e[+-]?\d+)?(?:\s*(?:[KMGT]i?B|B|[nuµm]?s|min|h)\b)?",
+    r"|-?\d(?:[\d,.]*\d)?(?:e[+-]?\d+)?"  # a number
+    r"|\b(?:[KMGT]i?B|B|[nuµm]?s|min|h)\b",  # a unit, which changes with the number
     re.ASCII,
 )
 _DRAWING = re.compile(r"[\s\u2500-\u259f]")
