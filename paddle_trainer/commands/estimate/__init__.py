@@ -18,6 +18,7 @@ from paddle_trainer.commands import BAD_INPUT, CommandError
 from paddle_trainer.commands.estimate.printing import show
 from paddle_trainer.commands.estimate.question import flag_of, read_question
 from paddle_trainer.installation import BrokenStackError
+from paddle_trainer.language import tr
 from paddle_trainer.levers.choice import MOVING
 from paddle_trainer.log import FeatureOffError
 from paddle_trainer.planning import PlanningError
@@ -38,41 +39,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "config",
         metavar="CONFIG",
-        help="a job's YAML, a name on the hub, a model's folder or config.json, or a JSON of arguments",
+        help=tr("a job's YAML, a name on the hub, a model's folder or config.json, or a JSON of arguments"),
     )
-    add("--batch-size", metavar="N", type=_count, help="samples in one forward pass on one GPU")
-    add("--seq-len", metavar="N", type=_count, help="tokens in a sample")
-    add("--budget", type=_budget, help="a GPU's memory, such as 24GiB: say whether it fits, and what does")
-    add("--architecture", metavar="CLASS", help="the model's class (default: the one that CONFIG names)")
-    add("--device", choices=("gpu", "cpu"), help="to forecast for (default: gpu)")
-    add("--by-parts", action="store_true", help="measure a decoder put together from its parts, not the model's class")
-    add("--json", action="store_true", help="print JSON, with sizes in bytes")
-    add = parser.add_argument_group("training").add_argument
-    add("--precision", choices=("float32", "bfloat16", "float16"), help="default: float32")
-    add("--amp-level", choices=("O1", "O2"), help="O1 keeps the weights in float32 (default: O2)")
-    add("--master-grad", action="store_true", help="keep gradients in float32, as amp_master_grad does")
-    add("--flash-attention", action="store_true", help="as use_flash_attention does")
-    add("--optimizer", choices=("adamw", "momentum", "sgd"), default="adamw", help="default: adamw")
-    add("--lora", metavar="RANK", type=_count, help="train LoRA adapters of this rank")
-    add("--lora-targets", metavar="NAME,...", type=_names, help="the linear layers to adapt (default: all)")
-    add("--quantization", metavar="NAME", help="of the weights that LoRA freezes, such as nf4 or weight_only_int8")
-    add("--double-quantization", action="store_true", help="as weight_double_quant does")
-    add("--dpo", action="store_true", help="train on preferences, with a reference model")
-    add("--reference-free", action="store_true", help="DPO with no reference, as in ORPO and SimPO")
-    add = parser.add_argument_group("ways to save memory").add_argument
-    add("--recompute", action="store_true", help="upstream's gradient checkpointing, of every layer")
+    add("--batch-size", metavar="N", type=_count, help=tr("samples in one forward pass on one GPU"))
+    add("--seq-len", metavar="N", type=_count, help=tr("tokens in a sample"))
+    add("--budget", type=_budget, help=tr("a GPU's memory, such as 24GiB: say whether it fits, and what does"))
+    add("--architecture", metavar="CLASS", help=tr("the model's class (default: the one that CONFIG names)"))
+    add("--device", choices=("gpu", "cpu"), help=tr("to forecast for (default: gpu)"))
+    add(
+        "--by-parts",
+        action="store_true",
+        help=tr("measure a decoder put together from its parts, not the model's class"),
+    )
+    add("--json", action="store_true", help=tr("print JSON, with sizes in bytes"))
+    add = parser.add_argument_group(tr("training settings")).add_argument
+    add("--precision", choices=("float32", "bfloat16", "float16"), help=tr("default: {value}", value="float32"))
+    add("--amp-level", choices=("O1", "O2"), help=tr("O1 keeps the weights in float32 (default: O2)"))
+    add("--master-grad", action="store_true", help=tr("keep gradients in float32, as amp_master_grad does"))
+    add("--flash-attention", action="store_true", help=_as_setting("use_flash_attention"))
+    add(
+        "--optimizer", choices=("adamw", "momentum", "sgd"), default="adamw", help=tr("default: {value}", value="adamw")
+    )
+    add("--lora", metavar="RANK", type=_count, help=tr("train LoRA adapters of this rank"))
+    add("--lora-targets", metavar="NAME,...", type=_names, help=tr("the linear layers to adapt (default: all)"))
+    add("--quantization", metavar="NAME", help=tr("of the weights that LoRA freezes, such as nf4 or weight_only_int8"))
+    add("--double-quantization", action="store_true", help=_as_setting("weight_double_quant"))
+    add("--dpo", action="store_true", help=tr("train on preferences, with a reference model"))
+    add("--reference-free", action="store_true", help=tr("DPO with no reference, as in ORPO and SimPO"))
+    add = parser.add_argument_group(tr("ways to save memory")).add_argument
+    add("--recompute", action="store_true", help=tr("upstream's gradient checkpointing, of every layer"))
     for lever in forecast_levers():
-        add(flag_of(lever.setting), metavar="N", type=_count, help=f"as {lever.setting} does")
+        add(flag_of(lever.setting), metavar="N", type=_count, help=_as_setting(lever.setting))
     for setting in MOVING:
-        add(flag_of(setting), action="store_true", help=f"as {setting} does")
-    add = parser.add_argument_group("layout (with --budget and --cards alone, it lists those that fit)").add_argument
-    add("--cards", metavar="N", type=_gpu_count, help="in all (default: as few as the layout takes)")
+        add(flag_of(setting), action="store_true", help=_as_setting(setting))
+    title = tr("layout (with --budget and --cards alone, it lists those that fit)")
+    add = parser.add_argument_group(title).add_argument
+    add("--cards", metavar="N", type=_gpu_count, help=tr("in all (default: as few as the layout takes)"))
     add("--sharding", choices=STAGES)
     add("--tensor-parallel", metavar="N", type=_gpu_count)
-    add("--sequence-parallel", action="store_true", help="what it saves is left out, so the peak is an upper bound")
+    add("--sequence-parallel", action="store_true", help=tr("what it saves is left out, so the peak is an upper bound"))
     add("--pipeline-parallel", metavar="N", type=_gpu_count)
-    add("--expert-parallel", metavar="N", type=_gpu_count, help="the GPUs that share each layer's experts out")
-    add("--accumulation", metavar="N", type=_count, help="batches in a step (default: one for each pipeline stage)")
+    add("--expert-parallel", metavar="N", type=_gpu_count, help=tr("the GPUs that share each layer's experts out"))
+    add("--accumulation", metavar="N", type=_count, help=tr("batches in a step (default: one for each pipeline stage)"))
 
 
 def main(options: argparse.Namespace) -> int:
@@ -82,10 +90,11 @@ def main(options: argparse.Namespace) -> int:
             job, file = read_question(options)
         answer = _estimate(job, file, options.budget)
     except ConfigError as error:
-        raise CommandError(f"cannot use {options.config!r}: {error}") from None
+        raise CommandError(tr("cannot use {config!r}: {error}", config=options.config, error=error)) from None
     except (PlanningError, FeatureOffError) as error:
         raise CommandError(str(error)) from None
     except BrokenStackError as error:  # its remedy has a line of its own
+        # no message: the name of the command
         print("paddle-trainer estimate:", error, file=sys.stderr)
         return BAD_INPUT
     screen = Screen()
@@ -97,15 +106,21 @@ def main(options: argparse.Namespace) -> int:
     if fits is False:
         return _DOES_NOT_FIT
     if answer["missing"]:
-        raise CommandError(f"no peak. {answer['why_missing']}")
+        raise CommandError(tr("no peak. {why}", why=answer["why_missing"]))
     if fits is None:
         return BAD_INPUT
     return 0
 
 
+def _as_setting(setting: str) -> str:
+    return tr("as {setting} does", setting=setting)
+
+
 def _count(text: str, most: int = _LARGEST_COUNT) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= most):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            tr("must be a whole number from 1 to {most}, not {text!r}", most=most, text=text)
+        )
     return int(text)
 
 
@@ -119,7 +134,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 def _budget(text: str) -> str:
     try:
-        parse_budget(text, "it")
+        parse_budget(text, "BUDGET")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
@@ -128,7 +143,7 @@ def _budget(text: str) -> str:
 def _estimate(job: Job, file: JobFile | None, budget: str | None) -> dict[str, Any]:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(), _progress() as progress:
         warnings.simplefilter("ignore")  # upstream's deprecations are nothing that this user can act on
-        progress("Loading Paddle")
+        progress(tr("Loading Paddle"))
         from paddle_trainer.planning.estimate.answer import estimate
         from paddle_trainer.planning.estimate.job_file.changes import estimate_file
 

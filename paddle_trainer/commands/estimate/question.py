@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from paddle_trainer.commands import CommandError
+from paddle_trainer.language import tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.planning.estimate.arguments_file import make_job, read_arguments
 from paddle_trainer.planning.estimate.config import read_config
@@ -41,7 +42,7 @@ def read_question(options: argparse.Namespace) -> tuple[Job, JobFile | None]:
         config = read_config(saved.values, options.architecture)
     for name in ("batch_size", "seq_len"):
         if name not in settings:
-            raise CommandError(f"{flag_of(name)} is needed")
+            raise CommandError(tr("{flag} is needed", flag=flag_of(name)))
     job = make_job(config, settings)
     if job.expert_ranks > 1 and job.sharding_degree > 1 and not job.sharding:  # upstream takes no other
         job = dataclasses.replace(job, sharding="stage1")
@@ -52,21 +53,21 @@ def read_question(options: argparse.Namespace) -> tuple[Job, JobFile | None]:
 def _check_flags(options: argparse.Namespace, job: Job) -> None:
     for flag, needed in _NEEDS.items():
         if getattr(options, flag) and not getattr(job, needed):
-            raise CommandError(f"{flag_of(flag)} needs {flag_of(needed)}")
+            raise CommandError(tr("{flag} needs {other_flag}", flag=flag_of(flag), other_flag=flag_of(needed)))
 
 
 def _notes_on_idle_flags(options: argparse.Namespace, job: Job) -> Iterator[str]:
     if options.amp_level and not job.is_half:
-        yield "--amp-level changes nothing in float32."
+        yield tr("--amp-level changes nothing in float32.")
     if options.accumulation and job.pipeline_parallel == 1 and job.sharding != "stage3":
-        yield "--accumulation changes the peak only in a pipeline and under sharding stage3."
+        yield tr("--accumulation changes the peak only in a pipeline and under sharding stage3.")
     if (job.choice.micro_batch_size or 0) >= job.batch_size:
-        yield "micro_batch_size changes nothing: it holds the whole batch."
+        yield tr("micro_batch_size changes nothing: it holds the whole batch.")
     if (job.choice.block_chunk_size or 0) >= (job.choice.micro_batch_size or job.batch_size) * job.seq_len:
-        yield "block_chunk_size changes nothing: it holds all the tokens."
+        yield tr("block_chunk_size changes nothing: it holds all the tokens.")
     if job.choice.offload_optimizer_state and job.upstream_offload:
-        yield f"offload_optimizer_state changes nothing beside {job.upstream_offload}."
+        yield tr("offload_optimizer_state changes nothing beside {setting}.", setting=job.upstream_offload)
     if job.expert_parallel > 1 and not job.experts:
-        yield "Expert parallel changes nothing: the model has no experts."
+        yield tr("Expert parallel changes nothing: the model has no experts.")
     if job.recompute and job.choice.recompute_layers:
-        yield "recompute_layers changes nothing: recompute takes every layer."
+        yield tr("recompute_layers changes nothing: recompute takes every layer.")

@@ -10,6 +10,7 @@ import paddle
 from paddle_trainer.analysis.figures import shown_parts
 from paddle_trainer.compat.half_on_cpu import half_precision
 from paddle_trainer.compat.simulated_gpu import fused_kernels, recompute_on_cpu
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import mark
 from paddle_trainer.planning.estimate.built import UnusableClassError
@@ -49,8 +50,10 @@ _MORE_UNFUSED = (
     *("use_fused_linear_cross_entropy", "use_fused_head_and_loss_fn"),
     *("use_fused_dropout_add", "fused_softmax_with_triangular"),
 )
-_NO_LOSS = "The model returns no loss. Your criterion is counted as a cross-entropy on logits for words, or as nothing."
-_OFFLOADS = (
+_NO_LOSS = Phrase(
+    "The model returns no loss. Your criterion is counted as a cross-entropy on logits for words, or as nothing."
+)
+_OFFLOADS = Phrase(
     "offload_activations fills whatever room there is. The peak is that of the tensors that cannot leave, and the "
     "margin has the room that it keeps free."
 )
@@ -66,7 +69,7 @@ def estimate(job: Job, budget: str | None, progress: Callable[[str], object]) ->
         except UnusableClassError as error:
             if not may_go_by_parts(job, error):
                 raise with_unknown_key(job, error) from error
-            why = f"{error.cause}."
+            why = tr("{cause}.", cause=error.cause)
         else:
             if not (answer["missing"] and job.config.family):
                 return answer | {"method": "class", "parts": [], "why_by_parts": None}
@@ -108,7 +111,7 @@ def _answer(job: Job, budget: str | None, progress: Callable[[str], object]) -> 
     notes = list(job.config.notes)
     if job.config.dtype in ("float16", "bfloat16") and not job.is_half:
         notes.append(
-            f"The weights were saved in {job.config.dtype}. To train in that, add --precision {job.config.dtype}."
+            tr("The weights were saved in {dtype}. To train in that, add --precision {dtype}.", dtype=job.config.dtype)
         )
     if not (answer["missing"] or job.by_parts):
         notes += _notes_on_kernels(job, kernels_used)
@@ -123,7 +126,7 @@ def _without_unsimulated_kernels(job: Job) -> Job:
     for key in (*_SIMULATED, *_SAME_UNFUSED, *_MORE_UNFUSED):
         why = _why_turned_off(job, key)
         if why and values.get(key):
-            notes.append(f'"{key}" {why}.')
+            notes.append(why)
             values[key] = False
     if job.device == "cpu":  # PaddleFormers has some on by default
         values |= dict.fromkeys(_SIMULATED, False)
@@ -133,13 +136,13 @@ def _without_unsimulated_kernels(job: Job) -> Job:
 
 def _why_turned_off(job: Job, key: str) -> str | None:
     if key in _SAME_UNFUSED:
-        return "is left out, which keeps the peak"
+        return tr('"{key}" is left out, which keeps the peak.', key=key)
     if key in _MORE_UNFUSED:
-        return "is left out, which overstates the peak"
+        return tr('"{key}" is left out, which overstates the peak.', key=key)
     if job.device == "cpu":
-        return "changes nothing on a CPU"
+        return tr('"{key}" changes nothing on a CPU.', key=key)
     if key == "use_flash_attention" and not job.is_half:
-        return "changes nothing in float32"
+        return tr('"{key}" changes nothing in float32.', key=key)
     return None
 
 
@@ -147,9 +150,9 @@ def _notes_on_kernels(job: Job, used: set[str]) -> Iterator[str]:
     switches = job.config.values | {"use_flash_attention": job.flash_attention}
     for key, kernels in _SIMULATED.items():
         if switches.get(key) and not kernels & used:
-            yield f'"{key}" changes nothing in {job.config.architecture}.'
+            yield tr('"{key}" changes nothing in {architecture}.', key=key, architecture=job.config.architecture)
     if used:
-        yield f"The tensors of these GPU kernels are calculated: {', '.join(sorted(used))}."
+        yield tr("The tensors of these GPU kernels are calculated: {kernels:names}.", kernels=sorted(used))
 
 
 @contextlib.contextmanager
@@ -171,12 +174,14 @@ def _check_length(job: Job, sizes: dict[str, int]) -> None:
     known = sizes | job.config.values
     most = known.get("max_position_embeddings") or known.get("n_positions")
     if most and job.seq_len > most and not known.get("rope_scaling"):
-        raise ConfigError(f"it allows {most:,} positions, and the length is {job.seq_len:,}")
+        raise ConfigError(
+            tr("it allows {most:,} positions, and the length is {seq_len:,}", most=most, seq_len=job.seq_len)
+        )
 
 
 def _question(job: Job, model: LazyModel, *, is_upper_bound: bool) -> Answer:
     routed = model.count(lambda name, weight: weight.is_routed and name.block is not None)
-    idle_share = 1 - size_of(model.sizes, "experts for a token", 1) / size_of(model.sizes, "experts", 1)
+    idle_share = 1 - size_of(model.sizes, "experts_for_a_token", 1) / size_of(model.sizes, "experts", 1)
     return {
         "architecture": job.config.architecture,
         "layers": job.config.depth,
@@ -222,15 +227,15 @@ def _peak(estimator: Estimator, job: Job) -> Answer:
     breakdown = forecast.breakdown(job.choice)
     notes = []
     if not formulas.has_own_loss:
-        notes.append(_NO_LOSS)
+        notes.append(_NO_LOSS.say())
     if job.choice.offload_activations:
-        notes.append(_OFFLOADS)
+        notes.append(_OFFLOADS.say())
     if job.choice.offload_optimizer_state and job.device == "cpu":
-        notes.append("offload_optimizer_state changes nothing on a CPU.")
+        notes.append(tr("offload_optimizer_state changes nothing on a CPU."))
     if job.pipeline_parallel > 1:
-        notes.append(f"The fullest GPU has stage {rank.stage} of the pipeline.")
+        notes.append(tr("The fullest GPU has stage {stage} of the pipeline.", stage=rank.stage))
     if job.sharding == "stage3" and peak <= rank.unsharded_bytes + breakdown.inputs + breakdown.other:
-        notes.append("The peak comes before training: each GPU builds the whole model, and then shards it.")
+        notes.append(tr("The peak comes before training: each GPU builds the whole model, and then shards it."))
     answer = {
         "measured": {"device": "cpu", "precision": job.precision, "layers": formulas.depths, "error": formulas.error},
         "peak_bytes": peak,

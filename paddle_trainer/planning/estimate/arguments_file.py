@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import MOVING, Choice
 from paddle_trainer.planning import unsupported_mode
 from paddle_trainer.planning.estimate.config import ModelConfig, whole
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.files import ConfigError, must_be
 from paddle_trainer.planning.estimate.hub import find_model
 from paddle_trainer.planning.estimate.job import PRECISIONS, STAGES, SWITCHES, Job, forecast_levers
 
@@ -82,11 +83,11 @@ def read_arguments(values: Mapping[str, Any], file: Path) -> ArgumentsFile:
     if "lora" in on:
         settings["lora"] = whole("lora_rank", on.get("lora_rank", _DEFAULT_LORA_RANK))
     unmodelled = [name for name in _NOT_MODELLED if on.get(name) is True or on.get(name) not in _MODELLED_VALUES]
-    notes = [f'"{name}" is not modelled, and changes nothing here.' for name in unmodelled]
+    notes = [tr('"{name}" is not modelled, and changes nothing here.', name=name) for name in unmodelled]
     of_the_model = {name: values[name] for name in _OF_THE_MODEL if name in values}
     name = values["model_name_or_path"]
     if not isinstance(name, str) or not name:
-        raise ConfigError(f'"model_name_or_path" must be a folder or a name on the hub, not {name!r:.40}')
+        raise must_be("model_name_or_path", tr("a folder or a name on the hub"), name)
     return ArgumentsFile(find_model(name, file.parent), settings, of_the_model, notes)
 
 
@@ -116,12 +117,12 @@ def make_job(config: ModelConfig, settings: Mapping[str, Any]) -> Job:
 def _check_arguments(on: Mapping[str, Any], layout: Layout) -> None:
     mode = unsupported_mode(layout)
     if mode:
-        raise ConfigError(f"memory cannot be forecast with {mode}")
+        raise ConfigError(tr("memory cannot be forecast with {mode}", mode=mode))
     for name in _NOT_FORECAST:
         if name in on:
-            raise ConfigError(f'memory cannot be forecast with "{name}"')
+            raise ConfigError(tr('memory cannot be forecast with "{name}"', name=name))
     for name in (*_SWITCHES, *PRECISIONS.values(), *MOVING, "lora"):
         if on.get(name, True) not in (True, 1):
-            raise ConfigError(f'"{name}" must be true or false, not {on[name]!r:.40}')
+            raise must_be(name, tr("true or false"), on[name])
     if on.get("sharding") and not layout.sharding_stage:
-        raise ConfigError(f'"sharding" must be one of {", ".join(STAGES)}, not {on["sharding"]!r:.40}')
+        raise must_be("sharding", tr("one of {choices:names}", choices=STAGES), on["sharding"])

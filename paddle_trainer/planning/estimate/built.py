@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.files import ConfigError, with_advice
 from paddle_trainer.protocols import PaddleLayer
 
 
@@ -11,7 +11,7 @@ class UnusableClassError(ConfigError):
     """The model's class is not installed, or cannot be built here."""
 
     def __init__(self, cause: str, advice: str = "") -> None:
-        super().__init__(f"{cause}. {advice}" if advice else cause)
+        super().__init__(with_advice(cause, advice) if advice else cause)
         self.cause = cause
 
 

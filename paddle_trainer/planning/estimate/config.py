@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.language import Phrase, tr
+from paddle_trainer.planning.estimate.files import ConfigError, must_be
 from paddle_trainer.planning.estimate.parts.families import FAMILIES, family_name
 from paddle_trainer.planning.estimate.text_model import text_model_of
 
@@ -24,20 +25,26 @@ SHAPE_KEYS = {
         *("num_attention_heads", "num_heads", "n_head", "n_heads"),
         *("encoder_attention_heads", "decoder_attention_heads"),
     ),
-    "key-value heads": ("num_key_value_heads", "multi_query_group_num", "num_kv_heads"),
-    "head size": ("head_dim", "d_kv", "kv_channels"),
-    "latent head size": ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
-    "inner width": (
+    "key_value_heads": ("num_key_value_heads", "multi_query_group_num", "num_kv_heads"),
+    "head_size": ("head_dim", "d_kv", "kv_channels"),
+    "latent_head_size": ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    "inner_width": (
         *("intermediate_size", "n_inner", "d_ff", "ffn_hidden_size", "ffn_dim", "hidden_dim", "inner_hidden_size"),
         *("encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size", "shared_expert_intermediate_size"),
     ),
-    "other width": ("embedding_size", "word_embed_proj_dim", "q_lora_rank", "kv_lora_rank"),
+    "other_width": ("embedding_size", "word_embed_proj_dim", "q_lora_rank", "kv_lora_rank"),
     "positions": ("max_position_embeddings", "n_positions", "seq_length", "max_sequence_length"),
     "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-    "experts for a token": ("num_experts_per_tok", "moe_k"),
+    "experts_for_a_token": ("num_experts_per_tok", "moe_k"),
 }
 ROLES = {key: role for role, keys in SHAPE_KEYS.items() for key in keys}
 _DERIVED_IF_NULL = ROLES.keys() - {"q_lora_rank", "n_routed_experts"}  # for these two, null means that there are none
+_GIVEN_ONCE = {
+    "width": Phrase("the width"),
+    "heads": Phrase("the heads"),
+    "key_value_heads": Phrase("the key-value heads"),
+    "head_size": Phrase("the head size"),
+}
 # How the run that saved the file was laid out, which says nothing about this one.
 _OF_THE_SAVED_RUN = (
     *("tensor_parallel_degree", "pipeline_parallel_degree", "sep_parallel_degree", "context_parallel_degree"),
@@ -84,7 +91,7 @@ def read_config(saved: dict[str, Any], architecture: str | None = None) -> Model
         if values[key] is not None:
             values[key] = whole(key, values[key])
     _check(values)
-    if "n_embd" in values and not sizes_of(values, "inner width"):  # GPT-2's rule
+    if "n_embd" in values and not sizes_of(values, "inner_width"):  # GPT-2's rule
         values["n_inner"] = 4 * values["n_embd"]
     if "decoder_start_token_id" in values:  # PaddleNLP's T5 knows it by the other name
         values.setdefault("bos_token_id", values["decoder_start_token_id"])
@@ -100,7 +107,7 @@ def read_config(saved: dict[str, Any], architecture: str | None = None) -> Model
 def whole(key: str, value: object) -> int:
     """Return a key's value as a count, or refuse it."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < _LARGEST_SIZE or value % 1:
-        raise ConfigError(f'"{key}" must be a whole number of 1 or more, not {value!r:.40}')
+        raise must_be(key, tr("a whole number of 1 or more"), value)
     return int(value)
 
 
@@ -128,16 +135,18 @@ def _check(values: dict[str, Any]) -> None:
     # A library would fill these in from its defaults, and the answer would be for some other model.
     for role in ("depth", "width", "vocabulary"):
         if not sizes_of(values, role):
-            raise ConfigError(f'it has no "{SHAPE_KEYS[role][0]}", so it does not describe a text model')
-    for role in ("width", "heads", "key-value heads", "head size"):
+            raise ConfigError(tr('it has no "{key}", so it does not describe a text model', key=SHAPE_KEYS[role][0]))
+    for role, name in _GIVEN_ONCE.items():
         if len(set(sizes_of(values, role))) > 1:
             given = ", ".join(f'"{key}": {values[key]}' for key in SHAPE_KEYS[role] if key in values)
-            raise ConfigError(f"it gives the {role} in more than one way ({given})")
+            raise ConfigError(tr("it gives {name} in more than one way ({given})", name=name, given=given))
     depth = max(sizes_of(values, "depth"))
     if depth > _MOST_LAYERS:
-        raise ConfigError(f"it has {depth:,} layers, and the limit is {_MOST_LAYERS:,}")
+        raise ConfigError(
+            tr("it has {depth:,} layers, and the limit is {most_layers:,}", depth=depth, most_layers=_MOST_LAYERS)
+        )
     if values.get("tie_word_embeddings") not in (None, True, False):
-        raise ConfigError(f'"tie_word_embeddings" must be true or false, not {values["tie_word_embeddings"]!r:.40}')
+        raise must_be("tie_word_embeddings", tr("true or false"), values["tie_word_embeddings"])
 
 
 def _architecture(values: dict[str, Any]) -> str:
@@ -145,7 +154,7 @@ def _architecture(values: dict[str, Any]) -> str:
     if isinstance(name, list) and name:
         name = name[0]
     if not isinstance(name, str):
-        raise ConfigError('it has no "architectures". Name the class with --architecture, such as LlamaForCausalLM')
+        raise ConfigError(tr('it has no "architectures". Name the class with --architecture, such as LlamaForCausalLM'))
     if name == "ChatGLMModel" and "padded_vocab_size" in values:  # the second generation kept the first one's name
         return "ChatGLMv2ForCausalLM"
     return name.strip().removesuffix("Pipe")
@@ -162,12 +171,20 @@ def _notes(values: Mapping[str, Any], architecture: str | None) -> Iterator[str]
     for key in _OF_THE_SAVED_RUN:
         value = values.get(key)
         if value is True or value not in (None, 0, 1, -1):
-            yield f'"{key}": {json.dumps(value):.20} is of the run that saved the config, and changes nothing here.'
+            yield tr(
+                '"{key}": {value:.20} is of the run that saved the config, and changes nothing here.',
+                key=key,
+                value=json.dumps(value),
+            )
     family = values.get("model_type")
     if architecture and isinstance(family, str):  # two families can differ in layers that no key tells of
         prefix = _letters_and_digits(family).replace("gpt2", "gpt")
         if not _letters_and_digits(architecture).startswith(prefix):
-            yield f"The config is of a {family!r:.40} model. The layers counted are {architecture}'s, which may differ."
+            yield tr(
+                "The config is of a {family!r:.40} model. The layers counted are {architecture}'s, which may differ.",
+                family=family,
+                architecture=architecture,
+            )
 
 
 def _letters_and_digits(name: str) -> str:

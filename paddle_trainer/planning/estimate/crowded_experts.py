@@ -14,7 +14,7 @@ Entries = list[SegmentChange | WeightMark]
 
 def with_crowded_experts(job: Job, segments: Sequence[Segment]) -> list[Segment]:
     """Return the segments of even routing, with as many tokens arriving as can."""
-    for_a_token = size_of(job.config.values, "experts for a token")
+    for_a_token = size_of(job.config.values, "experts_for_a_token")
     own_experts = job.experts // job.expert_ranks
     factor = Formula.of(job.expert_ranks * min(for_a_token, own_experts) / for_a_token)
     products: dict[Formula, Formula] = {}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from paddle_trainer.language import tr
 from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Chooser
@@ -62,8 +63,10 @@ class Estimator:
     def lazy_model(self, job: Job) -> LazyModel:
         degrees = job.tensor_parallel, job.expert_ranks
         if degrees not in self._lazy_models:
-            self._progress("Counting parameters")
-            message = f"{job.config.architecture} cannot train with it ({{}})"
+            self._progress(tr("Counting parameters"))
+            message = tr(
+                "{architecture} cannot train with it ({cause})", architecture=job.config.architecture, cause="{}"
+            )
             with failures_as(UnusableClassError, message, passing=(ConfigError,)):
                 self._lazy_models[degrees] = build_lazy_model(job)
         return self._lazy_models[degrees]
@@ -118,7 +121,9 @@ class Estimator:
         if not count or job.recompute:
             return plain
         if count > len(plain.segments):
-            raise ConfigError(f"it has {len(plain.segments)} layers to recompute, not {count}")
+            raise ConfigError(
+                tr("it has {layers} layers to recompute, not {count}", layers=len(plain.segments), count=count)
+            )
         checkpointed = with_checkpoints(probed_checkpoints(self.lazy_model(job).kinds, count))
         segments = checkpointed.segments[:count] + plain.segments[count:]
         return replace(plain, segments=segments, error=max(plain.error, checkpointed.error))
@@ -139,7 +144,7 @@ class Estimator:
             return None
         if job.pipeline_parallel > 1:
             return offloaded if self.needed(offloaded) <= limit else None
-        self._progress("Trying the levers")
+        self._progress(tr("Trying the levers"))
         model = self.lazy_model(job)
         described = msgspec.structs.replace(model.workload.model, can_chunk=self.formulas(job).has_own_loss)
         work = replace(model.workload, model=described, can_recompute=not job.recompute)
@@ -192,7 +197,10 @@ class Estimator:
         try:
             return self.peak(job) <= limit and self.needed(job) <= limit  # the first is far quicker to work out
         except (ConfigError, UnknownPassError) as error:
-            note = f"Some layouts were passed over: {str(error).rstrip('.')}."
+            why = str(error)
+            if isinstance(error, ConfigError):  # whose message is no whole sentence
+                why = tr("{cause}.", cause=why)
+            note = tr("Some layouts were passed over: {why}", why=why)
             if note not in self.notes:
                 self.notes.append(note)
             return None
@@ -201,16 +209,23 @@ class Estimator:
         name, whole = job.config.architecture, self.whole_model(job)
         if job.tensor_parallel > 1:
             if not whole.has_tensor_parallel:
-                return f"{name} has no tensor parallel."
-            for role in ("heads", "key-value heads"):
-                for heads in sizes_of(whole.sizes, role):
-                    if heads % job.tensor_parallel:
-                        return f"Its {heads} {role} do not split among {job.tensor_parallel} GPUs."
+                return tr("{name} has no tensor parallel.", name=name)
+            ranks = job.tensor_parallel
+            for heads in sizes_of(whole.sizes, "heads"):
+                if heads % ranks:
+                    return tr("Its {heads} heads do not split among {ranks} GPUs.", heads=heads, ranks=ranks)
+            for heads in sizes_of(whole.sizes, "key_value_heads"):
+                if heads % ranks:
+                    return tr("Its {heads} key-value heads do not split among {ranks} GPUs.", heads=heads, ranks=ranks)
         if job.pipeline_parallel > 1:
             if not whole.has_pipeline or len(whole.kinds) != 1:
-                return f"A pipeline needs the class {name}Pipe, and there is none."
+                return tr("A pipeline needs the class {name}Pipe, and there is none.", name=name)
             if not all(blocks_of_stage(job, stage, job.config.depth) for stage in range(job.pipeline_parallel)):
-                return f"Its {job.config.depth} layers are too few for {job.pipeline_parallel} stages."
+                return tr(
+                    "Its {depth} layers are too few for {pipeline_parallel} stages.",
+                    depth=job.config.depth,
+                    pipeline_parallel=job.pipeline_parallel,
+                )
         return None
 
     def _forecast_ranks(self, job: Job, *, routes_evenly: bool) -> Iterator[RankForecast]:
@@ -255,7 +270,7 @@ class Estimator:
 
     def _has_worse_routing_to_probe(self, job: Job) -> bool:
         """Under expert parallel, `pass_of` works it out. By parts, every token may take every built expert as it is."""
-        for_a_token = size_of(self.lazy_model(job).sizes, "experts for a token", 1)
+        for_a_token = size_of(self.lazy_model(job).sizes, "experts_for_a_token", 1)
         is_the_worst = job.by_parts and experts_built(job.experts, for_a_token) == for_a_token
         return job.expert_ranks == 1 and not is_the_worst
 
@@ -266,9 +281,10 @@ class Estimator:
         key = job.tensor_parallel, job.expert_ranks, job.recompute, job.chunks_mlps, kind, routes_evenly
         if key not in self._probes:
             model = self.lazy_model(job)
-            self._progress("Probing small models")
+            self._progress(tr("Probing small models"))
+            message = tr("No small model of it runs here ({cause}).", cause="{}")
             try:
-                with failures_as(PlanningError, "No small model of it runs here ({}).", passing=(ConfigError,)):
+                with failures_as(PlanningError, message, passing=(ConfigError,)):
                     self._probes[key] = probe_small_models(job, model, routes_evenly=routes_evenly)
             except PlanningError as error:
                 self._probes[key] = UnknownPassError(str(error))
@@ -278,7 +294,12 @@ class Estimator:
         if job.recompute and not job.by_parts:
             plain = self._probed(replace(job, recompute=False), routes_evenly)
             if len(plain.segments[-1].backward) == len(formulas.segments[-1].backward):
-                raise ConfigError(f"recompute changes nothing in {job.config.architecture} as it is configured")
+                raise ConfigError(
+                    tr(
+                        "recompute changes nothing in {architecture} as it is configured",
+                        architecture=job.config.architecture,
+                    )
+                )
         return formulas
 
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from paddle_trainer.units import MIB, format_bytes
+from paddle_trainer.language import tr
+from paddle_trainer.units import MIB
 
 _LARGEST_FILE = 16 * MIB
 _FILE_NAMES = ("config.json", "model_config.json")
@@ -21,6 +22,16 @@ _KEY_AND_ANY_COLON = re.compile(r"^(\w+) *[:\N{FULLWIDTH COLON}]", re.ASCII | re
 
 class ConfigError(ValueError):
     """The configuration cannot be used. The message names the cause."""
+
+
+def with_advice(cause: str, advice: str) -> str:
+    """Follow a `ConfigError`'s cause, which has no full stop, with another sentence."""
+    return tr("{cause}. {advice}", cause=cause, advice=advice)
+
+
+def must_be(key: str, wanted: str, value: object) -> ConfigError:
+    """Refuse the value that a JSON file gives a key."""
+    return ConfigError(tr('"{key}" must be {wanted}, not {value!r:.40}', key=key, wanted=wanted, value=value))
 
 
 class SavedFile(NamedTuple):
@@ -53,12 +64,14 @@ def _content(path: Path) -> bytes:
         with path.open("rb") as stream:
             content = stream.read(_LARGEST_FILE + 1)
     except OSError as error:
-        message = f"cannot open {str(path)!r}: {error.strerror}"
+        message = tr("cannot open {path!r}: {cause}", path=str(path), cause=error.strerror)
         if isinstance(error, FileNotFoundError):
-            message += ". Give a local config.json, or a folder with one"
+            message = with_advice(message, tr("Give a local config.json, or a folder with one"))
         raise ConfigError(message) from None
     if len(content) > _LARGEST_FILE:
-        raise ConfigError(f"it is larger than {format_bytes(_LARGEST_FILE)}, so it is no configuration")
+        raise ConfigError(
+            tr("it is larger than {largest_file:bytes}, so it is no configuration", largest_file=_LARGEST_FILE)
+        )
     return content
 
 
@@ -68,11 +81,13 @@ def _read_json(content: bytes) -> dict[str, Any]:
     except ConfigError:
         raise
     except UnicodeDecodeError as error:
-        raise ConfigError(f"it is not JSON in UTF-8 or UTF-16 (at byte {error.start:,}). Save it as UTF-8") from None
+        raise ConfigError(
+            tr("it is not JSON in UTF-8 or UTF-16 (at byte {start:,}). Save it as UTF-8", start=error.start)
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"it is not JSON ({error})") from None
+        raise ConfigError(tr("it is not JSON ({error})", error=error)) from None
     if not isinstance(values, dict):
-        raise ConfigError("it is JSON, but not an object")
+        raise ConfigError(tr("it is JSON, but not an object"))
     return values
 
 
@@ -83,7 +98,14 @@ def _object(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
         if isinstance(written, str):
             value = _QUOTED_BOOLEANS.get(written.lower(), written)
         if key in values and values[key] != value:
-            raise ConfigError(f"it gives {key!r:.40} twice, as {values[key]!r:.40} and as {value!r:.40}")
+            raise ConfigError(
+                tr(
+                    "it gives {key!r:.40} twice, as {earlier!r:.40} and as {value!r:.40}",
+                    key=key,
+                    earlier=values[key],
+                    value=value,
+                )
+            )
         values[key] = value
     return values
 
@@ -94,7 +116,10 @@ def _read_yaml(text: str) -> SavedFile:
         return _parse_yaml(text)
     except ConfigError as error:
         mended = _parse_yaml(_KEY_AND_ANY_COLON.sub(r"\1: ", _ODD_SPACE.sub(" ", text)))
-        note = f"This is for the file with plain spaces and colons. Mend it before you train: as it stands, {error}."
+        note = tr(
+            "This is for the file with plain spaces and colons. Mend it before you train: as it stands, {error}.",
+            error=error,
+        )
         return mended._replace(notes=(note, *mended.notes))
 
 
@@ -102,13 +127,16 @@ def _parse_yaml(text: str) -> SavedFile:
     try:
         values = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
+        # no message: PyYAML's words
         is_of_a_key = "simple key" in (error.context or "")  # which is missed only on the next line
         mark = error.context_mark if is_of_a_key else error.problem_mark
-        raise ConfigError(f"it is not YAML (line {mark.line + 1}: {error.problem})") from None
+        raise ConfigError(
+            tr("it is not YAML (line {line}: {problem})", line=mark.line + 1, problem=error.problem)
+        ) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"it is not YAML ({str(error).splitlines()[0]})") from None
+        raise ConfigError(tr("it is not YAML ({cause})", cause=str(error).splitlines()[0])) from None
     if not isinstance(values, dict):
-        raise ConfigError('it has no lines of the form "key: value"')
+        raise ConfigError(tr('it has no lines of the form "key: value"'))
     notes = tuple(_notes_on_repeated_keys(yaml.compose(text, yaml.SafeLoader)))
     return SavedFile({str(key): value for key, value in values.items()}, is_yaml=True, notes=notes)
 
@@ -119,4 +147,8 @@ def _notes_on_repeated_keys(mapping: Any) -> Iterator[str]:
         lines.setdefault(key.value, []).append(key.start_mark.line + 1)
     for name, numbers in lines.items():
         if len(numbers) > 1 and name != "<<":
-            yield f"{name} is on lines {' and '.join(map(str, numbers))}. The last one counts, as it does in training."
+            yield tr(
+                "{name} is on lines {numbers:and}. The last one counts, as it does in training.",
+                name=name,
+                numbers=numbers,
+            )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from paddle_trainer.installation import installed_trainers
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever
@@ -99,7 +100,7 @@ class Job:
     def code(self) -> Code:
         """How its model is written, if its family is known."""
         if self.config.family is None:
-            raise ConfigError(f"the parts of {self.config.architecture} are not known")
+            raise ConfigError(tr("the parts of {architecture} are not known", architecture=self.config.architecture))
         return FAMILIES[self.config.family].code_in(self.library)
 
     @property
@@ -249,63 +250,71 @@ class Job:
     def _against_layout(self) -> Iterator[str]:
         group = self.tensor_parallel * self.pipeline_parallel * (self.shards or 1)
         if self.cards % group:
-            yield f"The layout takes {group} GPUs at a time, and there are {self.cards}."
+            yield tr("The layout takes {group} GPUs at a time, and there are {cards}.", group=group, cards=self.cards)
         if self.sharding and self.sharding_degree < 2:
-            yield "Sharding needs two copies of the model or more. Give more --cards."
+            yield tr("Sharding needs two copies of the model or more. Give more --cards.")
         if self.sharding in STAGES[1:] and self.pipeline_parallel > 1:
-            yield "A pipeline works only with sharding stage1."
+            yield tr("A pipeline works only with sharding stage1.")
         if self.sharding == "stage3" and self.tensor_parallel > 1:
-            yield "Tensor parallel works only with sharding stage1 or stage2."
+            yield tr("Tensor parallel works only with sharding stage1 or stage2.")
 
     def _against_expert_parallel(self) -> Iterator[str]:
         ranks, in_a_stage = self.expert_ranks, self.cards // self.pipeline_parallel
         if ranks == 1:
             return
         if self.experts % ranks:
-            yield f"Its {self.experts} experts do not split among {ranks} GPUs."
+            yield tr("Its {experts} experts do not split among {ranks} GPUs.", experts=self.experts, ranks=ranks)
         if in_a_stage % ranks:
-            yield f"Expert parallel takes {ranks * self.pipeline_parallel} GPUs at a time, and there are {self.cards}."
+            yield tr(
+                "Expert parallel takes {group} GPUs at a time, and there are {cards}.",
+                group=ranks * self.pipeline_parallel,
+                cards=self.cards,
+            )
         if self.layout.data_degree > 1 or self.sharding in STAGES[1:]:
-            yield "Expert parallel needs sharding stage1, over all the copies of the model."
+            yield tr("Expert parallel needs sharding stage1, over all the copies of the model.")
         if self.sharding and not self.shards_evenly:
-            yield "Expert parallel needs split_param."
+            yield tr("Expert parallel needs split_param.")
         if self.sharding_degree % self.expert_copies:
-            yield f"Expert parallel ({ranks}) must be a multiple of tensor parallel ({self.tensor_parallel})."
+            yield tr(
+                "Expert parallel ({ranks}) must be a multiple of tensor parallel ({tensor_parallel}).",
+                ranks=ranks,
+                tensor_parallel=self.tensor_parallel,
+            )
         if self.choice.loss_chunk_size:
-            yield "loss_chunk_size does not work with expert parallelism."
+            yield tr("loss_chunk_size does not work with expert parallelism.")
 
     def _against_training(self) -> Iterator[str]:
         if self.dpo and self.choice.micro_batch_size:
-            yield "micro_batch_size cannot be forecast for DPO, whose loss sees the whole batch."
+            yield tr("micro_batch_size cannot be forecast for DPO, whose loss sees the whole batch.")
         if self.fused_loss and self.choice.loss_chunk_size:
-            yield "use_fused_head_and_loss_fn already does what loss_chunk_size would."
+            yield tr("use_fused_head_and_loss_fn already does what loss_chunk_size would.")
         if self.quantization is None:
             return
         yield from filter(None, [quantization_refusal(self.quantization)])
         if not self.lora:
-            yield "Quantized weights are frozen, so they need LoRA."
+            yield tr("Quantized weights are frozen, so they need LoRA.")
         if self.device == "cpu":
-            yield "Quantized weights need a GPU."
+            yield tr("Quantized weights need a GPU.")
 
     def _against_settings(self) -> Iterator[str]:
         if self.sharding == "stage3" and self.quantization:
-            yield "Quantized weights cannot be forecast under sharding stage3, which cuts all weights as floats."
+            yield tr("Quantized weights cannot be forecast under sharding stage3, which cuts all weights as floats.")
         if self.master_grad and not self.layout.casts_parameters:
-            yield "amp_master_grad needs half precision at level O2."
+            yield tr("amp_master_grad needs half precision at level O2.")
         if self.flash_attention and (self.device == "cpu" or not self.is_half):
-            yield "Flash attention needs a GPU and half precision."
+            yield tr("Flash attention needs a GPU and half precision.")
         if self.device == "cpu" and self.layout.communicates_in_passes:
-            yield "On CPUs there are only data parallel and sharding stage1."
+            yield tr("On CPUs there are only data parallel and sharding stage1.")
         if self.choice.micro_batch_size and self.layout.micro_batch_refusal:
-            yield f"micro_batch_size does not work with {self.layout.micro_batch_refusal}."
+            yield tr("micro_batch_size does not work with {mode}.", mode=self.layout.micro_batch_refusal)
         in_passes = self.choice.with_values(offload_optimizer_state=None)
         if in_passes and self.pipeline_parallel > 1:
-            yield f"{' and '.join(in_passes)} cannot be forecast in a pipeline."
+            yield tr("{settings:and} cannot be forecast in a pipeline.", settings=list(in_passes))
         mode = unsupported_mode(replace(self, expert_parallel=1).layout)  # no probe has its ranks, but this needs none
         if mode:
-            yield f"Memory cannot be forecast with {mode}."
+            yield tr("Memory cannot be forecast with {mode}.", mode=mode)
         if self.upstream_offload and self.optimizer != "adamw":
-            yield f"{self.upstream_offload} is forecast for adamw only."
+            yield tr("{setting} is forecast for adamw only.", setting=self.upstream_offload)
 
 
 def _complexity(job: Job) -> tuple[bool, bool, int]:

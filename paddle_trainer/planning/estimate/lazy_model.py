@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_trainer.compat.simulated_gpu import tensor_parallel_rank
+from paddle_trainer.language import tr
 from paddle_trainer.levers.pricing import Workload
 from paddle_trainer.levers.workloads import workload_of
 from paddle_trainer.planning.estimate.built import IgnoredKeyError
@@ -209,7 +210,7 @@ def _usual_sizes(known: Mapping[str, Any]) -> dict[str, int]:
     """Return, by role, the sizes that usually follow from the width and the heads."""
     width = size_of(known, "width")
     heads = size_of(known, "heads", 1)
-    return {"head size": width // heads, "key-value heads": heads, "inner width": 4 * width, "other width": width}
+    return {"head_size": width // heads, "key_value_heads": heads, "inner_width": 4 * width, "other_width": width}
 
 
 def _refuse_ignored_keys(config: ModelConfig, sizes: dict[str, int]) -> None:
@@ -219,12 +220,17 @@ def _refuse_ignored_keys(config: ModelConfig, sizes: dict[str, int]) -> None:
         role = ROLES.get(key)
         if role is None or role == "positions" or not value:
             continue
-        if role == "inner width" and "moe_intermediate_size" in sizes:  # it is for dense layers, and there may be none
+        if role == "inner_width" and "moe_intermediate_size" in sizes:  # it is for dense layers, and there may be none
             continue
         built = sizes_of(sizes, role) or [usual.get(role, 0)]
         if value not in built:
             raise IgnoredKeyError(
-                f'{config.architecture} ignores "{key}": {value}, so it would build another model than the file\'s'
+                tr(
+                    '{architecture} ignores "{key}": {value}, so it would build another model than the file\'s',
+                    architecture=config.architecture,
+                    key=key,
+                    value=value,
+                )
             )
 
 
@@ -232,9 +238,14 @@ def _notes(config: ModelConfig, sizes: dict[str, int], settings: Mapping[str, An
     usual = _usual_sizes(config.values | sizes)
     for key, value in sizes.items():
         role = ROLES[key]
-        is_derived = role in ("key-value heads", "head size") and value == usual[role]
+        is_derived = role in ("key_value_heads", "head_size") and value == usual[role]
         if value not in sizes_of(config.values, role) and not is_derived and role != "positions":
-            yield f'The config has no "{key}". {config.architecture} takes its own default of {value:,}: check it.'
+            yield tr(
+                'The config has no "{key}". {architecture} takes its own default of {value:,}: check it.',
+                key=key,
+                architecture=config.architecture,
+                value=value,
+            )
     for key in _SWITCHES:
         if config.values.get(key) and key not in settings:
-            yield f'{config.architecture} ignores "{key}": true.'
+            yield tr('{architecture} ignores "{key}": true.', architecture=config.architecture, key=key)

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from paddle_trainer.installation import TITLES, installed_trainers
+from paddle_trainer.language import tr
 from paddle_trainer.layout import FLEET_MODEL, Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.planning.estimate.built import IgnoredKeyError, UnusableClassError
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.files import ConfigError, with_advice
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.description import DecoderParts, parts_of
 from paddle_trainer.planning.estimate.parts.families import family_name
 from paddle_trainer.planning.estimate.parts.keys import UnknownKeyError
 
 _PLAINEST_FAMILY = "llama"
-_NO_HEAD = "{} has no head, so this is for {}. --architecture names another."
 
 
 def why_not_by_class(job: Job) -> str | None:
@@ -24,13 +24,13 @@ def why_not_by_class(job: Job) -> str | None:
 
 def _why_not_for_the_job(job: Job) -> str | None:
     if job.by_parts:
-        return "--by-parts asks for a decoder by parts."
+        return tr("--by-parts asks for a decoder by parts.")
     if job.quantization:
-        return "Quantized layers do not run on a CPU."
+        return tr("Quantized layers do not run on a CPU.")
     if job.expert_ranks > 1:
-        return "Expert parallel does not run on a CPU."
+        return tr("Expert parallel does not run on a CPU.")
     if job.fused_loss:
-        return "Its fused loss takes more tokens at a time than a small model has."
+        return tr("Its fused loss takes more tokens at a time than a small model has.")
     return None
 
 
@@ -38,15 +38,15 @@ def _why_not_for_the_family(job: Job) -> str | None:
     if job.config.family is None:
         return None
     if job.code.library == "paddlefleet":
-        return "PaddleFormers builds this model with PaddleFleet, which needs a GPU."
+        return tr("PaddleFormers builds this model with PaddleFleet, which needs a GPU.")
     if job.config.vision_parameters:
-        return "Its class needs images."
+        return tr("Its class needs images.")
     if job.experts:
-        return "Classes with experts are too slow to build, and most need a GPU."
+        return tr("Classes with experts are too slow to build, and most need a GPU.")
     if job.library not in installed_trainers()[:1]:
-        return f"{TITLES[job.library]} is not the library in use here."
+        return tr("{library} is not the library in use here.", library=TITLES[job.library])
     if job.code.library != job.library:
-        return f"{TITLES[job.library]} has no class for it."
+        return tr("{library} has no class for it.", library=TITLES[job.library])
     return None
 
 
@@ -63,7 +63,7 @@ def with_unknown_key(job: Job, error: UnusableClassError) -> ConfigError:
         try:
             parts_of(replace(job, config=replace(job.config, family=_PLAINEST_FAMILY)))
         except UnknownKeyError as unknown:
-            return ConfigError(f"{unknown.cause}. {error.cause}")
+            return ConfigError(with_advice(unknown.cause, error.cause))
         except ConfigError:  # it is no decoder, or has other names for its sizes
             pass
     return error
@@ -77,7 +77,12 @@ def for_its_class(job: Job) -> Job:
     config = job.config
     name = upstream.trainable_class(config.architecture)
     if config.architecture.endswith("Model") and "LMHead" not in config.architecture and name != config.architecture:
-        config = config.with_notes(_NO_HEAD.format(config.architecture, name))
+        note = tr(
+            "{architecture} has no head, so this is for {name}. --architecture names another.",
+            architecture=config.architecture,
+            name=name,
+        )
+        config = config.with_notes(note)
     return replace(job, config=replace(config, architecture=name))
 
 
@@ -85,7 +90,7 @@ def for_its_parts(job: Job) -> Job:
     """Rule out the levers that would not work on the real model, and note what the decoder does not have."""
     parts = parts_of(job)
     if job.choice.block_chunk_size and parts.code.library != "paddlefleet":
-        raise ConfigError("block_chunk_size can be forecast only on a model's class, which cannot be measured here")
+        raise ConfigError(tr("block_chunk_size can be forecast only on a model's class, which cannot be measured here"))
     forbidden = [*job.forbidden, "block_chunk_size"]
     if parts.multi_token_layers:
         forbidden.append("loss_chunk_size")
@@ -104,7 +109,7 @@ def _as_paddlefleet_runs_it(job: Job) -> Job:
     aside = [lever.setting for lever in LEVERS if lever.stands_aside(layout)]
     asked = [setting for setting in aside if setting in job.choice]
     if asked:
-        note = f"On PaddleFleet's models, offload_activations takes the place of {' and '.join(asked)}."
+        note = tr("On PaddleFleet's models, offload_activations takes the place of {settings:and}.", settings=asked)
         choice = job.choice.with_values(**dict.fromkeys(asked), offload_activations=True)
         job = replace(job, choice=choice, config=job.config.with_notes(note))
     return replace(job, flash_attention=job.is_half and job.device != "cpu", forbidden=(*job.forbidden, *aside))
@@ -112,25 +117,35 @@ def _as_paddlefleet_runs_it(job: Job) -> Job:
 
 def _notes_on_parts(job: Job, parts: DecoderParts) -> Iterator[str]:
     if parts.code.library == "paddlefleet":
-        yield "The parts keep the tensors that PaddleFleet's source does. No real run of it has checked them."
+        yield tr("The parts keep the tensors that PaddleFleet's source does. No real run of it has checked them.")
     else:
-        yield f"The parts keep the tensors that {TITLES[parts.code.library]} does. A GPU kernel's are calculated."
+        yield tr(
+            "The parts keep the tensors that {library} does. A GPU kernel's are calculated.",
+            library=TITLES[parts.code.library],
+        )
     if job.config.architecture.endswith("Model"):
-        yield _NO_HEAD.format(job.config.architecture, "a causal language model")
+        yield tr(
+            "{architecture} has no head, so this is for a causal language model. --architecture names another.",
+            architecture=job.config.architecture,
+        )
     if job.config.vision_parameters:
         yield _note_on_vision(job)
     if parts.multi_token_layers:
         yield (
-            'The multi-token layers train too, as "num_nextn_predict_layers" says. paddleformers-cli leaves them out '
-            "unless the job's YAML sets that key."
+            tr(
+                'The multi-token layers train too, as "num_nextn_predict_layers" says. paddleformers-cli leaves '
+                "them out unless the job's YAML sets that key."
+            )
         )
 
 
 def _note_on_vision(job: Job) -> str:
-    counted, left_out = "frozen weights", "its activations, the images, and its gradients and state if it trains"
     if job.trains_vision:
-        counted, left_out = "weights, gradients and state", "its activations and the images"
-    return (
-        f"The peak is the text model's, with the vision tower's {counted}. Left out are {left_out}. "
-        "Count an image's tokens in the length."
+        return tr(
+            "The peak is the text model's, with the vision tower's weights, gradients and state. Left out are its "
+            "activations and the images. Count an image's tokens in the length."
+        )
+    return tr(
+        "The peak is the text model's, with the vision tower's frozen weights. Left out are its activations, the "
+        "images, and its gradients and state if it trains. Count an image's tokens in the length."
     )

@@ -9,6 +9,7 @@ from collections.abc import Collection
 import paddle
 from paddle.distributed.fleet.meta_parallel import ParallelCrossEntropy
 
+from paddle_trainer.language import tr
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.protocols import PaddleLayer, Tensor
 
@@ -19,7 +20,7 @@ def preference_loss(model: PaddleLayer, tokens: Tensor, vocabularies: Collection
     logits = outputs if isinstance(outputs, paddle.Tensor) else outputs[0]
     words = logits.shape[-1]
     if logits.ndim != 3 or not (words in vocabularies or words * tensor_ranks in vocabularies):
-        raise ConfigError("DPO needs a model with a logit for each word")
+        raise ConfigError(tr("DPO needs a model with a logit for each word"))
     criterion = paddle.nn.CrossEntropyLoss(reduction="none") if words in vocabularies else ParallelCrossEntropy()
     log_probabilities = -criterion(logits.cast("float32"), tokens.unsqueeze(-1))
     loss: Tensor = log_probabilities.sum()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from paddle_trainer.language import tr
 from paddle_trainer.units import FLOAT32_BYTES
 
 INT8, INT4 = "weight_only_int8", "weight_only_int4"
@@ -34,7 +35,9 @@ class Quantization(NamedTuple):
 
 def quantization_refusal(name: str) -> str | None:
     if name == "llm.int8":
-        return f"Upstream's LoRA does not train on llm.int8. {INT8} takes as much memory."
+        return tr("Upstream's LoRA does not train on llm.int8. weight_only_int8 takes as much memory.")
     if OTHER_NAMES.get(name, name) not in QUANTIZATIONS:
-        return f"Weights in {name!r:.40} cannot be forecast. These can: {', '.join(QUANTIZATIONS)}."
+        return tr(
+            "Weights in {name!r:.40} cannot be forecast. These can: {known:names}.", name=name, known=QUANTIZATIONS
+        )
     return None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from paddle_trainer.language import tr
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.quantization import INT4, INT8, MIXED
@@ -21,25 +22,30 @@ def with_saved_quantization(job: Job) -> Job:
     if not isinstance(saved, dict):
         return job
     algorithm, method = _algorithm(saved.get("weight_quantize_algo")), saved.get("quant_method")
+    counted = job.quantization or job.dtype
     if algorithm and job.lora and not job.quantization:
         is_double = any(map(saved.get, ("weight_double_quant", "qlora_weight_double_quant")))
         block = saved.get("weight_blocksize") or saved.get("qlora_weight_blocksize")
         job = replace(job, quantization=algorithm, double_quantization=is_double)
         if type(block) is int and block > 0:
             job = replace(job, quantization_block=block)
-        note = f'The frozen weights are counted in {algorithm}, as "{_KEY}" says.'
+        note = tr('The frozen weights are counted in {algorithm}, as "quantization_config" says.', algorithm=algorithm)
     elif algorithm and algorithm != job.quantization:
-        note = f'"{_KEY}" says {algorithm!r:.40}, but {_what_is_counted(job)}.'
+        note = tr(
+            '"quantization_config" says {algorithm!r:.40}, but this job has them in {counted}.',
+            algorithm=algorithm,
+            counted=counted,
+        )
     elif method:
-        note = f"The weights were saved in {method!r:.40}, which upstream does not train on. Convert them first: "
-        note += f"{_what_is_counted(job)}."
+        note = tr(
+            "The weights were saved in {method!r:.40}, which upstream does not train on. Convert them first: this "
+            "job has them in {counted}.",
+            method=method,
+            counted=counted,
+        )
     else:
         return job
     return replace(job, config=job.config.with_notes(note))
-
-
-def _what_is_counted(job: Job) -> str:
-    return f"this job has them in {job.quantization or job.dtype}"
 
 
 def _algorithm(saved: object) -> str | None:
@@ -50,5 +56,5 @@ def _algorithm(saved: object) -> str | None:
     if names == [INT4, INT8]:
         return MIXED
     if len(names) > 1 or not isinstance(names[0], str):
-        raise ConfigError(f'its "weight_quantize_algo", {saved!r:.60}, is not understood')
+        raise ConfigError(tr('its "weight_quantize_algo", {saved!r:.60}, is not understood', saved=saved))
     return names[0]

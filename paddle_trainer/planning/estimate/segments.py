@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from paddle_trainer.compat.simulated_gpu import routed
+from paddle_trainer.language import tr
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.allocations import BACKWARD_BEGINS, Allocation, MemoryChange
 from paddle_trainer.planning.estimate.config import size_of
@@ -29,7 +30,7 @@ _MOST_HEADS_KEPT = 64
 
 class _NoFormulaError(PlanningError):
     def __init__(self, how: str) -> None:
-        super().__init__(f"What this model allocates does not follow from its shape alone: {how}.")
+        super().__init__(tr("What this model allocates does not follow from its shape alone: {how}.", how=how))
 
 
 class SegmentChange(NamedTuple):
@@ -123,7 +124,7 @@ def _probe(job: Job, model: LazyModel, widths: Widths, fewest_blocks: int) -> Mo
     check_kinds = [stack[:check_depth] for stack in model.kinds]
     error = _largest_miss([segments[block] for block in _counterparts(check_kinds, depth)], dimensions.check, check)
     if error > TOLERANCE:
-        raise _NoFormulaError(f"the formulas missed a tensor of a third small model by {error:.1%}")
+        raise _NoFormulaError(tr("the formulas missed a tensor of a third small model by {error:.1%}", error=error))
     # The weights are known at the true widths. They show a width that the model rounds, or works out in its own way.
     for name, weight in model.weights.items():
         if name == VISION:
@@ -132,10 +133,17 @@ def _probe(job: Job, model: LazyModel, widths: Widths, fewest_blocks: int) -> Mo
         if name.block is not None:
             small_name = name._replace(block=counterparts[name.block])
         if small_name not in first.weights or small_name not in second.weights:
-            raise _NoFormulaError(f"its small models have no {name.name}")
+            raise _NoFormulaError(tr("its small models have no {name}", name=name.name))
         elements = _solve(solver, first.weights[small_name], second.weights[small_name]).at(widths.true_dimensions)
         if elements * weight.copies != weight.elements:
-            raise _NoFormulaError(f"{name.name} has {weight.elements:,} elements, and its formula gives {elements:,}")
+            raise _NoFormulaError(
+                tr(
+                    "{name} has {true_elements:,} elements, and its formula gives {elements:,}",
+                    name=name.name,
+                    true_elements=weight.elements,
+                    elements=elements,
+                )
+            )
 
     true_segments = [segments[small].moved(block - small) for block, small in enumerate(counterparts)]
     depths = tuple(sorted({depth, check_depth}))
@@ -181,7 +189,7 @@ class _PlaceInPass(NamedTuple):
 
 def _segments(solver: RatioSolver, first: SmallModelPass, second: SmallModelPass, blocks: int) -> list[Segment]:
     if list(map(_without_size, first.entries)) != list(map(_without_size, second.entries)):
-        raise _NoFormulaError("two small models of different widths took different paths")
+        raise _NoFormulaError(tr("two small models of different widths took different paths"))
     places = list(_places(first.entries))
     lives: dict[Allocation, list[_PlaceInPass]] = {}  # where each is allocated and, if it is, freed
     for place, entry in zip(places, first.entries, strict=True):
@@ -225,7 +233,11 @@ def _solve(solver: RatioSolver, first: int, second: int) -> Formula:
     formula = solver.solve(first, second)
     if formula is None:
         raise _NoFormulaError(
-            f"a size of {first:,} in one small model is {second:,} in the next, which no formula gives"
+            tr(
+                "a size of {first:,} in one small model is {second:,} in the next, which no formula gives",
+                first=first,
+                second=second,
+            )
         )
     return formula
 
@@ -237,6 +249,10 @@ def _largest_miss(segments: Sequence[Segment], dimensions: Dimensions, check: Sm
     seen = [entry.size for entry in check.entries if isinstance(entry, MemoryChange)]
     if len(expected) != len(seen):
         raise _NoFormulaError(
-            f"a third small model allocated and freed {len(seen):,} times, where {len(expected):,} were forecast"
+            tr(
+                "a third small model allocated and freed {seen:,} times, where {expected:,} were forecast",
+                seen=len(seen),
+                expected=len(expected),
+            )
         )
     return max(abs(size - true) / max(abs(true), _SMALL_TENSOR) for size, true in zip(expected, seen, strict=True))

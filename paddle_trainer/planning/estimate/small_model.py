@@ -19,6 +19,7 @@ from paddle_trainer.compat.half_on_cpu import CpuOnlyCopy, cast_weights
 from paddle_trainer.compat.layer_state import own_parameters
 from paddle_trainer.compat.profiler import is_kernel
 from paddle_trainer.compat.storage import bytes_of, storage_of
+from paddle_trainer.language import tr
 from paddle_trainer.levers.chunked_blocks.blocks import block_chunking_refusal
 from paddle_trainer.levers.chunked_loss.head import chunked_loss, find_head
 from paddle_trainer.nesting import tensors_in
@@ -69,7 +70,7 @@ class SmallModelPass(NamedTuple):
 
 def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[str, int]) -> SmallModelPass:
     """Build the job's class from the small config `values`, and record one steady pass under the job's levers."""
-    model = build(replace(job, lora=dimensions.get("lora rank", job.lora)), values).model
+    model = build(replace(job, lora=dimensions.get("lora_rank", job.lora)), values).model
     stacks = BlockStacks(model, sizes_of(values, "depth"))
     parameters = {stacks.name_of(path): parameter for path, parameter in model.named_parameters()}
     for parameter in parameters.values():
@@ -88,7 +89,12 @@ def record_small_model(job: Job, values: Mapping[str, Any], dimensions: Mapping[
     ):
         if CHUNK in job.choice:
             if not find_head(model):
-                raise ConfigError(f"{job.config.architecture} has no logit for each word, so its loss has no chunks")
+                raise ConfigError(
+                    tr(
+                        "{architecture} has no logit for each word, so its loss has no chunks",
+                        architecture=job.config.architecture,
+                    )
+                )
             stack.enter_context(chunked_loss(model, TwoChunks(dimensions[CHUNK])))
         if BLOCK_CHUNK in job.choice:
             refusal = block_chunking_refusal(model)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from paddle_trainer.language import tr
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.parts.families import FAMILIES, family_name
 from paddle_trainer.planning.estimate.parts.keys import Keys
@@ -27,7 +28,7 @@ def text_model_of(values: dict[str, Any]) -> TextModel:
         return TextModel(values)
     for key, value in values.items():
         if key.endswith("_config") and isinstance(value, dict) and key not in _KNOWN_CONFIGS and key.isidentifier():
-            raise ConfigError(f"it has a part that is not understood, {key!r:.60}")
+            raise ConfigError(tr("it has a part that is not understood, {key!r:.60}", key=key))
     if nested:
         text = _nested_text(values, nested[0])
     else:
@@ -51,7 +52,12 @@ def _family(whole: dict[str, Any], text: dict[str, Any]) -> str:
         name = family_name(str(values.get("model_type")))
         if name in FAMILIES:
             return name
-    raise ConfigError(f'its text model has the "model_type" {text.get("model_type")!r:.40}, whose parts are not known')
+    raise ConfigError(
+        tr(
+            'its text model has the "model_type" {model_type!r:.40}, whose parts are not known',
+            model_type=text.get("model_type"),
+        )
+    )
 
 
 def _take_image_experts(text: dict[str, Any]) -> int:
@@ -62,7 +68,13 @@ def _take_image_experts(text: dict[str, Any]) -> int:
     for key in _FOR_EACH_MODALITY:
         if isinstance(text.get(key), list):
             if len(text[key]) != 2:
-                raise ConfigError(f'"{key}" must have one value for text and one for images, not {text[key]!r:.40}')
+                raise ConfigError(
+                    tr(
+                        '"{key}" must have one value for text and one for images, not {value!r:.40}',
+                        key=key,
+                        value=text[key],
+                    )
+                )
             text[key], of_images[key] = text[key]
     keys = Keys(of_images, {})
     depth, width = keys.size("num_hidden_layers"), keys.size("hidden_size")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paddle_trainer.installation import TITLES, explained_imports, installed_trainers
+from paddle_trainer.language import tr
 from paddle_trainer.planning import in_brief
 from paddle_trainer.planning.estimate.built import BuiltModel, UnusableClassError
 from paddle_trainer.planning.estimate.files import ConfigError
@@ -46,10 +47,10 @@ def trainable_class(name: str) -> str:
     """Return the class to build. One without a head gets the head that is usual in its family."""
     name = _RENAMED.get(name, name)
     if not _is_model(name):
-        advice = "Name another with --architecture"
+        advice = tr("Name another with --architecture")
         for close in difflib.get_close_matches(name, set(dir(transformers)) - {name}, n=1, cutoff=0.9):
-            advice += f", such as {close}"
-        raise UnusableClassError(f"{TITLES[_PACKAGE]} has no model {name!r}", advice)
+            advice = tr("Name another with --architecture, such as {close}", close=close)
+        raise UnusableClassError(tr("{library} has no model {name!r}", library=TITLES[_PACKAGE], name=name), advice)
     family = name.removesuffix("Model")
     heads = ["ConditionalGeneration", "CausalLM", "SequenceClassification"]
     if _is_model(f"{family}ForMaskedLM"):  # an encoder
@@ -94,7 +95,9 @@ def _is_model(name: str) -> bool:
     try:
         found = getattr(transformers, name, None)
     except ImportError as error:  # PaddleFormers imports a model on first use
-        raise UnusableClassError(f"{TITLES[_PACKAGE]} cannot import {name} ({in_brief(error)})") from error
+        raise UnusableClassError(
+            tr("{library} cannot import {name} ({cause})", library=TITLES[_PACKAGE], name=name, cause=in_brief(error))
+        ) from error
     return isinstance(found, type) and issubclass(found, PretrainedModel) and bool(getattr(found, "config_class", None))
 
 
@@ -103,14 +106,20 @@ def _add_lora(model: PaddleLayer, job: Job) -> None:
     linear = [name for name, layer in model.named_sublayers() if isinstance(layer, _LINEAR)]
     for target in job.lora_targets:
         if not any(target in name for name in linear):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise ConfigError(f"no linear layer's name holds {target!r}. There are: {known}")
+            names = {name.rpartition(".")[2] for name in linear}
+            raise ConfigError(
+                tr(
+                    "no linear layer's name holds {target!r}. There are: {names:names}",
+                    target=target,
+                    names=sorted(names),
+                )
+            )
     if job.lora_targets:
         chosen = [name for name in linear if any(target in name for target in job.lora_targets)]
     else:
         chosen = list(filter(_IN_A_BLOCK.search, linear))
     if not chosen:
-        raise ConfigError("it has no linear layers for LoRA to adapt")
+        raise ConfigError(tr("it has no linear layers for LoRA to adapt"))
     settings = peft.LoRAConfig(target_modules=["|".join(map(re.escape, chosen))], r=job.lora, dtype=job.dtype)
     setattr(settings, _TENSOR_DEGREE, job.tensor_parallel)
     peft.LoRAModel(model, settings).mark_only_lora_as_trainable()  # it changes the model in place

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_trainer.language import tr
 from paddle_trainer.levers.chunked_loss.token_losses import PIECES
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS, size_of
@@ -28,9 +29,9 @@ SPECIAL_TOKENS = 3  # a small vocabulary has them all at its start
 _VALUES = {
     "rows": (2, 7, 3),
     "length": (32, 47, 139),  # the third is past the 128 that some layers round up to
-    "key-value heads": (2, 3, 3),
+    "key_value_heads": (2, 3, 3),
     "groups": (11, 2, 3),
-    "head size": (2, 5, 3),
+    "head_size": (2, 5, 3),
     CHUNK: (13, 17, 19),
     CHUNK_POSITIONS: (19, 29, 43),
 }
@@ -67,12 +68,12 @@ class Widths:
         self._sizes = {key: value for key, value in {**given, **read}.items() if value and key in ROLES}
         self._formulas = self._attention_formulas(read, keeps_heads=keeps_heads)
         for key, size in self._sizes.items():
-            if key not in self._formulas and ROLES[key] not in ("depth", "experts", "experts for a token"):
+            if key not in self._formulas and ROLES[key] not in ("depth", "experts", "experts_for_a_token"):
                 self._formulas[key] = self._own_dimension(ROLES[key], size)
         labels = job.config.values.get("num_labels", 0)
         if labels > 2:
             self._formulas["num_labels"] = self._dimension("labels", labels)
-        self._dimension("lora rank", job.lora or 1)
+        self._dimension("lora_rank", job.lora or 1)
         if CHUNK in job.choice:
             self.true_dimensions[CHUNK] = job.choice[CHUNK]
         if BLOCK_CHUNK in job.choice:
@@ -82,7 +83,7 @@ class Widths:
         others = iter(_OTHER_VALUES)
         values = {name: _VALUES.get(name) or next(others) for name in ("rows", "length", *self.true_dimensions)}
         models = SmallDimensions(*({name: each[model] for name, each in values.items()} for model in range(3)))
-        experts, for_a_token = size_of(self._sizes, "experts", 1), size_of(self._sizes, "experts for a token", 1)
+        experts, for_a_token = size_of(self._sizes, "experts", 1), size_of(self._sizes, "experts_for_a_token", 1)
         if self._job.by_parts:
             experts = experts_built(experts, for_a_token)
             models.check["length"] = _CHECKED_LENGTH_OF_PARTS
@@ -111,25 +112,32 @@ class Widths:
         """Tie the width and the heads together, as the model does."""
         width = size_of(self._sizes, "width")
         heads = size_of(self._sizes, "heads", 1)
-        key_heads = size_of(read, "key-value heads", heads)
-        latent_sizes = {key: read[key] for key in SHAPE_KEYS["latent head size"] if key in read}
-        head_size = math.gcd(*latent_sizes.values()) or size_of(read, "head size") or width / heads
+        key_heads = size_of(read, "key_value_heads", heads)
+        latent_sizes = {key: read[key] for key in SHAPE_KEYS["latent_head_size"] if key in read}
+        head_size = math.gcd(*latent_sizes.values()) or size_of(read, "head_size") or width / heads
         if heads % key_heads or head_size % 1:
-            raise PlanningError(f"A width of {width} does not split into {heads} heads that share {key_heads} of keys.")
-        by_role = {"key-value heads": Formula.of(key_heads), "heads": Formula.of(heads)}
+            raise PlanningError(
+                tr(
+                    "A width of {width} does not split into {heads} heads that share {key_heads} of keys.",
+                    width=width,
+                    heads=heads,
+                    key_heads=key_heads,
+                )
+            )
+        by_role = {"key_value_heads": Formula.of(key_heads), "heads": Formula.of(heads)}
         if not keeps_heads:
             ranks = self._job.tensor_parallel
-            by_role["key-value heads"] = Formula.of(ranks) * self._dimension("key-value heads", key_heads // ranks)
-            by_role["heads"] = by_role["key-value heads"] * self._dimension("groups", heads // key_heads)
-        self.true_dimensions["head size"] = head_size / _HEAD_UNIT
-        by_role["head size"] = Formula.of(_HEAD_UNIT, "head size")
+            by_role["key_value_heads"] = Formula.of(ranks) * self._dimension("key_value_heads", key_heads // ranks)
+            by_role["heads"] = by_role["key_value_heads"] * self._dimension("groups", heads // key_heads)
+        self.true_dimensions["head_size"] = head_size / _HEAD_UNIT
+        by_role["head_size"] = Formula.of(_HEAD_UNIT, "head_size")
         if width == heads * head_size and "d_kv" not in read:
-            by_role["width"] = by_role["heads"] * by_role["head size"]
+            by_role["width"] = by_role["heads"] * by_role["head_size"]
         else:
             by_role["width"] = Formula.of(2) * self._dimension("width", width / 2)
         formulas = {key: by_role[ROLES[key]] for key in self._sizes if ROLES[key] in by_role}
-        formulas |= {key: by_role["head size"] * Formula.of(size / head_size) for key, size in latent_sizes.items()}
-        for key in SHAPE_KEYS["other width"]:
+        formulas |= {key: by_role["head_size"] * Formula.of(size / head_size) for key, size in latent_sizes.items()}
+        for key in SHAPE_KEYS["other_width"]:
             if self._sizes.get(key) == width:  # a model adds a projection where they differ
                 formulas[key] = by_role["width"]
         return formulas
@@ -139,7 +147,7 @@ class Widths:
         unit = 1
         if size % self._job.tensor_parallel == 0 and role != "positions":
             unit = self._job.tensor_parallel
-        if role == "inner width" and size % (2 * unit) == 0:  # a gated layer may halve it
+        if role == "inner_width" and size % (2 * unit) == 0:  # a gated layer may halve it
             unit *= 2
         if role == "vocabulary" and CHUNK in self._job.choice:  # so that each small model has as many pieces
             unit *= PIECES

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from paddle_trainer.language import tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.estimate.answer import Answer, estimate
@@ -32,16 +33,21 @@ def estimate_file(file: JobFile, given_budget: str | None, progress: Callable[[s
     if picks_levers and answer.get("fit"):
         levers = _levers_of(answer, file)
         answer = estimate(file.with_lines(levers).job, budget, progress)
-        answer["notes"].append(f"This is with what memory_budget is likely to pick: {', '.join(as_lines(levers))}.")
+        answer["notes"].append(
+            tr("This is with what memory_budget is likely to pick: {lines:names}.", lines=as_lines(levers))
+        )
     answer["notes"] += _notes_on_budgets(file, budget, picks_levers=picks_levers)
     if budget is None:
         return answer
     if file["pre_alloc_memory"] * GIB > answer["budget_bytes"]:
         raise ConfigError(
-            f"pre_alloc_memory takes {file['pre_alloc_memory']:g} GiB at the start, which is over the budget"
+            tr(
+                "pre_alloc_memory takes {size:g} GiB at the start, which is over the budget",
+                size=file["pre_alloc_memory"],
+            )
         )
     if not answer["fits"] and not answer["missing"]:
-        progress("Looking for lines to change")
+        progress(tr("Looking for lines to change"))
         answer["fit"] = _find_changes(_Draft(file, {}, answer, lambda job: estimate(job, budget, progress)))
     return answer
 
@@ -66,11 +72,11 @@ def _budget(file: JobFile, given: str | None) -> tuple[str | None, bool]:
 
 def _notes_on_budgets(file: JobFile, budget: str | None, *, picks_levers: bool) -> Iterator[str]:
     if file["memory_budget"] and budget is None:
-        yield "memory_budget is a share of a GPU that this machine does not have. --budget gives that GPU's size."
+        yield tr("memory_budget is a share of a GPU that this machine does not have. --budget gives that GPU's size.")
     elif file["memory_budget"] and not picks_levers:
-        yield "--budget takes the place of memory_budget, whose levers are not counted."
+        yield tr("--budget takes the place of memory_budget, whose levers are not counted.")
     if file["auto_micro_batch"]:
-        yield "What auto_micro_batch would do is not counted."
+        yield tr("What auto_micro_batch would do is not counted.")
 
 
 @dataclass(frozen=True)

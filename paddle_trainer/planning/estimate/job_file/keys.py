@@ -144,6 +144,7 @@ RENAMED = {
 RETIRED = ("tp_delay_scale_loss", "fuse_attention_qkv", "fuse_attention_ffn", "fuse_rms_norm", "fuse_linear")
 
 # The rest leave a step's tensors as they are, or count only beside a key above.
+# no message: the names of keys
 _IDLE = """
 adam_beta1 adam_beta2 adam_epsilon adaptive_max_imgtoken_option adaptive_max_imgtoken_rate aoa_config
 auto_parallel_resume_form_hybrid_parallel auto_parallel_sync_shared_params autotuner_benchmark balanced_image_preprocess

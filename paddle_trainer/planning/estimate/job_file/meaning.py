@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from paddle_trainer.language import tr
 from paddle_trainer.planning.estimate.arguments_file import lever_settings, make_job
 from paddle_trainer.planning.estimate.config import ModelConfig, read_config, whole
 from paddle_trainer.planning.estimate.files import ConfigError, SavedFile, load
@@ -56,9 +57,10 @@ class JobFile:
         values, notes = clean(saved.values)
         for key in keys.REFUSED:
             if _is_set(values, key):
-                raise ConfigError(f"memory cannot be forecast with {as_lines({key: values[key]})[0]:.100}")
+                line = as_lines({key: values[key]})[0]
+                raise ConfigError(tr("memory cannot be forecast with {setting}", setting=line[:100]))
         if not values.get("model_name_or_path"):
-            raise ConfigError("it has no model_name_or_path")
+            raise ConfigError(tr("it has no model_name_or_path"))
         if values.get("lora_path") and values.get("fine_tuning") != "full":
             values["lora_rank"] = _saved_rank(values["lora_path"], folder)
         model = load(find_model(values["model_name_or_path"], folder, values.get("download_hub")))
@@ -148,7 +150,7 @@ class JobFile:
                 copied[key] = self[key]
         for key in keys.OF_THE_SHAPE.keys() & self.values.keys():
             if key not in config and key != "tie_word_embeddings":
-                raise ConfigError(f"it sets {key}, which the model's config does not have")
+                raise ConfigError(tr("it sets {key}, which the model's config does not have", key=key))
             copied[key] = self[key]
         if "use_flash_attention" in config:  # `_attn_implementation` decides
             copied["use_flash_attention"] = False
@@ -156,13 +158,17 @@ class JobFile:
 
     def _check(self, job: Job) -> None:
         if job.flash_attention and (job.device == "cpu" or not job.is_half):
-            raise ConfigError("flashmask needs a GPU and half precision. Write _attn_implementation: eager")
+            raise ConfigError(tr("flashmask needs a GPU and half precision. Write _attn_implementation: eager"))
         if job.flash_attention and job.has_dense_mask:
-            raise ConfigError("flashmask needs use_attn_mask_startend_row_indices: true")
+            raise ConfigError(tr("flashmask needs use_attn_mask_startend_row_indices: true"))
         if self["padding_free"] and job.batch_size > 1 and not job.flash_attention:
-            raise ConfigError("memory cannot be forecast with padding_free: true, but for flashmask or batches of 1")
+            raise ConfigError(
+                tr("memory cannot be forecast with padding_free: true, but for flashmask or batches of 1")
+            )
         if self["use_filtered_label_loss"] and not self._filtering_saves(job):
-            raise ConfigError("memory cannot be forecast with use_filtered_label_loss: true, which copies the logits")
+            raise ConfigError(
+                tr("memory cannot be forecast with use_filtered_label_loss: true, which copies the logits")
+            )
 
     def _filtering_saves(self, job: Job) -> bool:
         """In the loss that most of PaddleFormers' classes share, it picks from logits that have all been made."""
@@ -194,33 +200,36 @@ class JobFile:
             key: self[key] for key, flag in _WORTH_TELLING.items() if not {key, flag} & {*self.values, *self.flags}
         }
         if defaults:
-            yield f"The file leaves these to the command: {', '.join(as_lines(defaults))}."
+            yield tr("The file leaves these to the command: {lines:names}.", lines=as_lines(defaults))
         yield from self._notes_on_ignored_keys(job)
         if job.left_out:
-            left_out = ", ".join(as_lines({key: self[key] for key in job.left_out}))
-            yield f"The peak is an upper bound, since what these save is not modelled: {left_out}."
+            left_out = as_lines({key: self[key] for key in job.left_out})
+            yield tr(
+                "The peak is an upper bound, since what these save is not modelled: {left_out:names}.",
+                left_out=left_out,
+            )
         if "recompute_granularity" in job.left_out:
-            yield f"Most models recompute only with {', '.join(as_lines(keys.FULL_RECOMPUTE))}."
+            yield tr("Most models recompute only with {lines:names}.", lines=as_lines(keys.FULL_RECOMPUTE))
         if not self["packing"]:
-            yield "This is for samples as long as max_seq_len. Without packing, shorter ones need less."
+            yield tr("This is for samples as long as max_seq_len. Without packing, shorter ones need less.")
         if self.evaluates and self["per_device_eval_batch_size"] > job.batch_size:
             batch = self["per_device_eval_batch_size"]
-            yield f"Evaluation is left out, and may need more: per_device_eval_batch_size is {batch}."
+            yield tr("Evaluation is left out, and may need more: per_device_eval_batch_size is {batch}.", batch=batch)
         if self["device"].partition(":")[0] not in ("gpu", "cpu") and "device" not in self.flags:
-            yield f"This is for a GPU. The kernels of {self['device']!r:.40} may differ."
+            yield tr("This is for a GPU. The kernels of {device!r:.40} may differ.", device=self["device"])
         if job.device != "cpu" and "cards" not in self.flags:
-            yield "The command takes every GPU that it sees. --cards says how many you have."
+            yield tr("The command takes every GPU that it sees. --cards says how many you have.")
 
     def _notes_on_ignored_keys(self, job: Job) -> Iterator[str]:
         if self.values.get("lora", bool(job.lora)) != bool(job.lora):
-            yield "The command ignores lora. fine_tuning decides."
+            yield tr("The command ignores lora. fine_tuning decides.")
         for key, precision in (("bf16", "bfloat16"), ("fp16", "float16")):
             if self.values.get(key, job.precision == precision) != (job.precision == precision):
-                yield f"The command ignores {key}. compute_type decides."
+                yield tr("The command ignores {key}. compute_type decides.", key=key)
         if not self._may_quantize and (self["weight_quantize_algo"] or self["compute_type"] in _QUANTIZATIONS):
-            yield "The command does not quantize weights for DPO, or with continue_training: false."
+            yield tr("The command does not quantize weights for DPO, or with continue_training: false.")
         elif self["weight_quantize_algo"]:
-            yield "The command ignores weight_quantize_algo. compute_type decides, as in compute_type: nf4."
+            yield tr("The command ignores weight_quantize_algo. compute_type decides, as in compute_type: nf4.")
 
 
 def _is_set(values: Values, key: str) -> bool:
@@ -237,4 +246,5 @@ def _saved_rank(lora_path: str, folder: Path) -> int:
     for path in (Path(lora_path, "lora_config.json"), folder / lora_path / "lora_config.json"):
         if path.is_file():
             return whole("r", load(path).get("r"))
-    raise ConfigError(f"its lora_path, {lora_path!r:.200}, has no lora_config.json to tell the adapters' rank")
+    shown = repr(lora_path)[:200]
+    raise ConfigError(tr("its lora_path, {name}, has no lora_config.json to tell the adapters' rank", name=shown))

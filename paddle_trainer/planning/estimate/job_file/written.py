@@ -8,8 +8,9 @@ from dataclasses import fields
 from typing import Any
 
 from paddle_trainer.arguments import TracingArguments
+from paddle_trainer.language import tr
 from paddle_trainer.levers.choice import MOVING
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.planning.estimate.files import ConfigError, with_advice
 from paddle_trainer.planning.estimate.hub import HUBS
 from paddle_trainer.planning.estimate.job import STAGES, forecast_levers
 from paddle_trainer.planning.estimate.job_file import keys
@@ -67,7 +68,9 @@ def clean(written: Mapping[str, Any]) -> tuple[Values, list[str]]:
                 to_mend[key] = values[key]
     for old, new in keys.RENAMED.items():
         if old in written and new in written and written[old] != written[new]:
-            raise ConfigError(f"{old} is the old name of {new}, and it gives them different values")
+            raise ConfigError(
+                tr("{old} is the old name of {new}, and it gives them different values", old=old, new=new)
+            )
     if values.pop("recompute", False):
         values = keys.FULL_RECOMPUTE | values
         to_mend |= {key: values[key] for key in keys.FULL_RECOMPUTE if key not in written}
@@ -77,19 +80,21 @@ def clean(written: Mapping[str, Any]) -> tuple[Values, list[str]]:
 def _notes_on_mending(written: Mapping[str, Any], to_mend: Values) -> Iterator[str]:
     strangers = [name for name in written if name not in _KNOWN]
     if strangers:
-        yield f"PaddleFormers 1.2 does not take these keys: {', '.join(strangers)}."
+        yield tr("PaddleFormers 1.2 does not take these keys: {keys:names}.", keys=strangers)
     if to_mend:
-        yield f"This is for these lines, as the command wants them written: {', '.join(as_lines(to_mend))}."
+        yield tr("This is for these lines, as the command wants them written: {lines:names}.", lines=as_lines(to_mend))
 
 
 def _refuse_unknown(key: str, value: object, written: Mapping[str, Any]) -> None:
     if isinstance(value, dict):
         if value.keys() <= written.keys():  # it only holds an anchor, which has been merged in
             return
-        raise ConfigError(f"{key!r:.60} is a section, and paddleformers-cli takes its keys only at the top level")
-    message = f"paddleformers-cli train has no key {key!r:.60}"
+        raise ConfigError(
+            tr("{key!r:.60} is a section, and paddleformers-cli takes its keys only at the top level", key=key)
+        )
+    message = tr("paddleformers-cli train has no key {key!r:.60}", key=key)
     for close in difflib.get_close_matches(key.lower(), _KNOWN, n=1, cutoff=0.75):
-        message += f". Did you mean {close}?"
+        message = with_advice(message, tr("Did you mean {close}?", close=close))
     raise ConfigError(message)
 
 
@@ -101,11 +106,11 @@ def _checked(key: str, value: object) -> object:
     if key in _COUNTS:
         return _count(key, value)
     if key in _AMOUNTS and not 0 <= _number(value) <= _LARGEST_COUNT:
-        raise _must_be(key, "a number", value)
+        raise _must_be(key, tr("a number"), value)
     if key in _AMOUNTS:
         return _number(value)
     if key in _TEXTS and not isinstance(value, str):
-        raise _must_be(key, "text", value)
+        raise _must_be(key, tr("text"), value)
     if key == "memory_budget":
         _check_budget(value)
     return value
@@ -117,7 +122,8 @@ def _choice(key: str, value: object) -> str:
     for choice in _CHOICES[key]:
         if isinstance(value, str) and value.strip().lower() == choice.lower():
             return choice
-    raise _must_be(key, f"one of {', '.join(map(_as_yaml, _CHOICES[key]))} for a forecast", value)
+    choices = [_as_yaml(choice) for choice in _CHOICES[key]]
+    raise _must_be(key, tr("one of {choices:names} for a forecast", choices=choices), value)
 
 
 def _switch(key: str, value: object) -> bool:
@@ -127,8 +133,14 @@ def _switch(key: str, value: object) -> bool:
     if word in ("true", "yes", "on", "1"):
         return True
     if word in ("false", "no", "off", "0"):
-        raise ConfigError(f"{key} is the text {value!r}, which the command takes for true. Write {key}: false")
-    raise _must_be(key, "true or false", value)
+        raise ConfigError(
+            tr(
+                "{key} is the text {value!r}, which the command takes for true. Write {key}: false",
+                key=key,
+                value=value,
+            )
+        )
+    raise _must_be(key, tr("true or false"), value)
 
 
 def _count(key: str, value: object) -> int:
@@ -136,7 +148,7 @@ def _count(key: str, value: object) -> int:
         return 0
     number = _number(value)
     if not _COUNTS[key] <= number <= _LARGEST_COUNT or number % 1:
-        raise _must_be(key, f"a whole number from {_COUNTS[key]} to {_LARGEST_COUNT}", value)
+        raise _must_be(key, tr("a whole number from {least} to {most}", least=_COUNTS[key], most=_LARGEST_COUNT), value)
     return int(number)
 
 
@@ -157,8 +169,8 @@ def _check_budget(value: object) -> None:
 
 def _must_be(key: str, what: str, value: object) -> ConfigError:
     if value is None:
-        return ConfigError(f"{key} has no value. It must be {what}")
-    return ConfigError(f"{key} must be {what}, not {reprlib.repr(value)}")
+        return ConfigError(tr("{key} has no value. It must be {what}", key=key, what=what))
+    return ConfigError(tr("{key} must be {what}, not {value}", key=key, what=what, value=reprlib.repr(value)))
 
 
 def _as_yaml(value: object) -> str:

@@ -9,6 +9,7 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.nn import functional
 
 from paddle_trainer.compat.simulated_gpu import gathered
+from paddle_trainer.language import tr
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
 from paddle_trainer.planning.estimate.parts.attention import Attention, Positions, positions_of
@@ -99,7 +100,13 @@ class Decoder(paddle.nn.Layer):  # type: ignore[misc]
         names = {name for layer in self.sublayers() if isinstance(layer, Projection) for name in layer.names}
         for target in self._job.lora_targets:
             if not any(target in name for name in names):
-                raise ConfigError(f"no linear layer's name holds {target!r}. There are: {', '.join(sorted(names))}")
+                raise ConfigError(
+                    tr(
+                        "no linear layer's name holds {target!r}. There are: {names:names}",
+                        target=target,
+                        names=sorted(names),
+                    )
+                )
         for name, parameter in self.named_parameters():
             parameter.stop_gradient = "lora_" not in name
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from paddle_trainer.language import tr
 from paddle_trainer.planning.estimate.config import ROLES, SHAPE_KEYS
 from paddle_trainer.planning.estimate.files import ConfigError
 from paddle_trainer.planning.estimate.job import Job
@@ -89,34 +90,39 @@ class DecoderParts:
     def _attention_phrases(self) -> Iterator[str]:
         attention = self.attention
         if attention.latent:
-            yield "latent attention"
+            yield tr("latent attention")
         elif attention.key_value_heads < attention.heads:
-            yield "grouped attention"
+            yield tr("grouped attention")
         else:
-            yield "multi-head attention"
+            yield tr("multi-head attention")
         if attention.has_head_norms or attention.has_wide_norms:
-            yield "query and key norms"
+            yield tr("query and key norms")
         if attention.has_window:
-            yield "sliding windows"
+            yield tr("sliding windows")
         if attention.has_sinks:
-            yield "attention sinks"
+            yield tr("attention sinks")
 
     def _feed_forward_phrases(self) -> Iterator[str]:
         if self.mlp:
-            yield "dense MLPs"
+            yield tr("dense MLPs")
         experts = self.experts
         if experts:
-            yield f"{experts.for_a_token} of {experts.count} routed experts in {len(experts.layers)} layers"
+            yield tr(
+                "{for_a_token} of {count} routed experts in {layers} layers",
+                for_a_token=experts.for_a_token,
+                count=experts.count,
+                layers=len(experts.layers),
+            )
             if experts.shared:
-                yield "shared experts"
+                yield tr("shared experts")
 
     def _other_phrases(self) -> Iterator[str]:
         if self.has_norms_after:
-            yield "four norms in a layer"
+            yield tr("four norms in a layer")
         if self.ties_head:
-            yield "a tied head"
+            yield tr("a tied head")
         if self.multi_token_layers:
-            yield "multi-token heads"
+            yield tr("multi-token heads")
 
 
 def parts_of(job: Job, values: Mapping[str, Any] | None = None) -> DecoderParts:
@@ -173,7 +179,14 @@ def _attention(keys: Keys, width: int, code: Code) -> AttentionParts:
     heads = keys.size("num_attention_heads")
     key_value_heads = keys.count("num_key_value_heads", default=heads)
     if heads % key_value_heads:
-        raise ConfigError(f"a width of {width} does not split into {heads} heads that share {key_value_heads} of keys")
+        raise ConfigError(
+            tr(
+                "a width of {width} does not split into {heads} heads that share {key_value_heads} of keys",
+                width=width,
+                heads=heads,
+                key_value_heads=key_value_heads,
+            )
+        )
     latent = None
     if keys.count("kv_lora_rank"):
         latent = LatentSizes(
@@ -223,7 +236,13 @@ def _has_window(keys: Keys) -> bool:
 def _mlp(keys: Keys, inner_width: int) -> MlpParts:
     activation = keys.value("hidden_activation", "hidden_act") or "silu"
     if activation not in _GATED_ACTIVATIONS:
-        raise ConfigError(f'its "hidden_act", {activation!r:.40}, is none of {", ".join(_GATED_ACTIVATIONS)}')
+        raise ConfigError(
+            tr(
+                'its "hidden_act", {activation!r:.40}, is none of {known:names}',
+                activation=activation,
+                known=_GATED_ACTIVATIONS,
+            )
+        )
     return MlpParts(
         inner_width=inner_width,
         has_bias=keys.switch("mlp_bias", "use_bias"),
@@ -236,9 +255,11 @@ def _experts(keys: Keys, depth: int) -> ExpertParts | None:
     count = keys.count(*SHAPE_KEYS["experts"])
     if not count:
         return None
-    for_a_token = keys.size(*SHAPE_KEYS["experts for a token"])
+    for_a_token = keys.size(*SHAPE_KEYS["experts_for_a_token"])
     if for_a_token > count:
-        raise ConfigError(f"a token cannot take {for_a_token} of its {count} experts")
+        raise ConfigError(
+            tr("a token cannot take {for_a_token} of its {count} experts", for_a_token=for_a_token, count=count)
+        )
     inner_width = keys.count("moe_intermediate_size") or keys.size("intermediate_size")
     shared_experts = keys.count("n_shared_experts", "moe_num_shared_experts")
     shared_width = keys.count("shared_expert_intermediate_size") or shared_experts * inner_width

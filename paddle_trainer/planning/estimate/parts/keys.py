@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.language import tr
+from paddle_trainer.planning.estimate.files import ConfigError, must_be, with_advice
 
 _HARMLESS_PATTERNS = (
     # What the file is, who saved it, and how the model generates.
@@ -45,8 +46,12 @@ class UnknownKeyError(ConfigError):
     """No part accounts for a key, which may change the model's shape."""
 
     def __init__(self, name: str, value: Any) -> None:
-        self.cause = f"its key {name!r:.60}, set to {value!r:.60}, is not understood and may change the model's shape"
-        super().__init__(f"{self.cause}. If it does not, take it out of a copy of the config")
+        self.cause = tr(
+            "its key {name!r:.60}, set to {value!r:.60}, is not understood and may change the model's shape",
+            name=name,
+            value=value,
+        )
+        super().__init__(with_advice(self.cause, tr("If it does not, take it out of a copy of the config")))
 
 
 class Keys:
@@ -64,23 +69,23 @@ class Keys:
         return next(iter(given.values()), None)
 
     def count(self, *names: str, default: int = 0) -> int:
-        return int(self._checked(names, int, "a whole number", default))
+        return int(self._checked(names, int, tr("a whole number"), default))
 
     def size(self, *names: str) -> int:
         """Return a count that must be there."""
         size = self.count(*names)
         if size < 1:
-            raise ConfigError(f'it has no "{names[0]}"')
+            raise ConfigError(tr('it has no "{key}"', key=names[0]))
         return size
 
     def number(self, *names: str, default: float = 0) -> float:
-        return float(self._checked(names, int | float, "a number", default))
+        return float(self._checked(names, int | float, tr("a number"), default))
 
     def switch(self, *names: str, default: bool = False) -> bool:
-        return bool(self._checked(names, int, "true or false", default))
+        return bool(self._checked(names, int, tr("true or false"), default))
 
     def listed(self, name: str) -> list[Any]:
-        return list(self._checked((name,), list, "a list", []))
+        return list(self._checked((name,), list, tr("a list"), []))
 
     def pass_over(self, *names: str) -> None:
         """Accept keys that change nothing in this model."""
@@ -92,11 +97,11 @@ class Keys:
             if not (is_off or name in self.read or name in self._passed_over or _HARMLESS.fullmatch(name)):
                 raise UnknownKeyError(name, value)
 
-    def _checked(self, names: tuple[str, ...], kind: Any, in_words: str, default: Any) -> Any:
+    def _checked(self, names: tuple[str, ...], kind: Any, wanted: str, default: Any) -> Any:
         value = self.value(*names)
         if value is None:
             return default
         if not isinstance(value, kind):
             name = next(name for name in names if name in self.read)
-            raise ConfigError(f'"{name}" must be {in_words}, not {value!r:.40}')
+            raise must_be(name, wanted, value)
         return value

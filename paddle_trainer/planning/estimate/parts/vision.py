@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paddle_trainer.planning.estimate.files import ConfigError
+from paddle_trainer.language import tr
+from paddle_trainer.planning.estimate.files import ConfigError, must_be
 
 # The keys of a whole config that are the tower's business, and so are not the decoder's.
 VISION_KEYS = (
@@ -29,19 +30,19 @@ class _ConfigLevel:
     def size(self, key: str, default: int) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < 1:
-            raise self.refusal(key, "a whole number of 1 or more")
+            raise self.refusal(key, tr("a whole number of 1 or more"))
         return value
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
-            raise self.refusal(key, "true or false")
+            raise self.refusal(key, tr("true or false"))
         return value
 
     def ratio(self, key: str, default: float) -> float:
         value = self.get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < _LARGEST_RATIO:
-            raise self.refusal(key, f"a number between 0 and {_LARGEST_RATIO}")
+            raise self.refusal(key, tr("a number between 0 and {most}", most=_LARGEST_RATIO))
         return value
 
     def count_of_layers(self, key: str, default: int) -> int:
@@ -51,11 +52,11 @@ class _ConfigLevel:
             return default
         numbers = value if isinstance(value, list) else [value]
         if any(type(number) is not int for number in numbers):
-            raise self.refusal(key, "the numbers of layers")
+            raise self.refusal(key, tr("the numbers of layers"))
         return len(numbers)
 
     def refusal(self, key: str, wanted: str) -> ConfigError:
-        return ConfigError(f'"{self.prefix}{key}" must be {wanted}, not {self.values.get(key)!r:.40}')
+        return must_be(self.prefix + key, wanted, self.values.get(key))
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,11 @@ def vision_parameters(values: Mapping[str, Any], text_width: int) -> int:
     config = _ConfigLevel(values)
     family = values.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
-        raise ConfigError(f'its "vision_config" is of a tower that is not known ("model_type": {family!r:.40})')
+        raise ConfigError(
+            tr('its "vision_config" is of a tower that is not known ("model_type": {family!r:.40})', family=family)
+        )
     if not isinstance(values.get("vision_config"), Mapping):
-        raise config.refusal("vision_config", "an object")
+        raise config.refusal("vision_config", tr("an object"))
     vision = _ConfigLevel(values["vision_config"], "vision_config.")
     tower = _with_sizes(replace(_FAMILIES[family], output=text_width), vision)
     body = _embedding(tower) + tower.depth * _block(tower) + tower.outer_norms * _norm(tower.width, tower.norm_bias)
