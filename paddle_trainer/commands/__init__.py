@@ -1,6 +1,8 @@
 """One module for each command. Each has `add_arguments(parser)` and `main(options) -> int`, and loads quickly."""
 
-RUN_HELP = "an output folder, a trace folder or one trace file"
+from paddle_trainer.language import Phrase
+
+RUN_HELP = Phrase("an output folder, a trace folder or one trace file")
 BAD_INPUT = 2
 
 

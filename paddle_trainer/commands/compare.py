@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from paddle_trainer.analysis.comparison import ComparedRun, compare, read_run
 from paddle_trainer.analysis.regression import RegressionCheck, check_memory, check_time
 from paddle_trainer.commands import RUN_HELP, CommandError
+from paddle_trainer.language import joined, tr
 from paddle_trainer.report.changes import print_comparison
 from paddle_trainer.report.screen import Screen, showing_progress
 from paddle_trainer.trace.reader import find_run
@@ -22,17 +23,20 @@ def _percentage(text: str) -> float:
     except ValueError:
         percent = math.nan
     if not 0 <= percent < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage of 0 or more, such as 5 or 2.5%")
+        raise argparse.ArgumentTypeError(tr("{text!r} is not a percentage of 0 or more, such as 5 or 2.5%", text=text))
     return percent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help=f"the run before: {RUN_HELP}")
-    parser.add_argument("b", metavar="B", help="the run after")
-    parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
-    for name, figure in (("memory", "tensor peak or process peak"), ("time", "time for a step or a call")):
-        explanation = f"exit 1 if B's {figure} is over PCT percent above A's"
-        parser.add_argument(f"--max-{name}-increase", metavar="PCT", type=_percentage, help=explanation)
+    parser.add_argument("a", metavar="A", help=tr("the run before: {place}", place=RUN_HELP))
+    parser.add_argument("b", metavar="B", help=tr("the run after"))
+    parser.add_argument("--json", action="store_true", help=tr("print every figure, as JSON"))
+    limits = {
+        "--max-memory-increase": tr("exit 1 if B's tensor peak or process peak is over PCT percent above A's"),
+        "--max-time-increase": tr("exit 1 if B's time for a step or a call is over PCT percent above A's"),
+    }
+    for flag, explanation in limits.items():
+        parser.add_argument(flag, metavar="PCT", type=_percentage, help=explanation)
 
 
 def _read(path: str) -> ComparedRun:
@@ -56,5 +60,5 @@ def main(options: argparse.Namespace) -> int:
         return _REGRESSION
     unknown = [check.message for check in checks if check.verdict == "unknown"]
     if unknown:
-        raise CommandError(" ".join(unknown))
+        raise CommandError(joined(unknown, "sentences"))
     return 0

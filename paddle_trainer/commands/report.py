@@ -2,11 +2,14 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from paddle_trainer.analysis.summary import summarize_traces
 from paddle_trainer.commands import RUN_HELP, CommandError
+from paddle_trainer.language import speaking, tr
+from paddle_trainer.language.streams import language_for
 from paddle_trainer.report.chrome import chrome_trace
 from paddle_trainer.report.page import charted, render_page
 from paddle_trainer.report.screen import Screen, showing_progress
@@ -29,10 +32,10 @@ _FORMATS = {"html": (_html, "paddle-trainer-report.html"), "chrome": (_chrome, "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
-    defaults = " or ".join(name for _, name in _FORMATS.values())
-    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help=f"where to write (default: {defaults})")
-    parser.add_argument("--format", choices=list(_FORMATS), default="html", help="a page, or a trace for Perfetto")
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP.say())
+    where = tr("where to write (default: {names:or})", names=[name for _, name in _FORMATS.values()])
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help=where)
+    parser.add_argument("--format", choices=list(_FORMATS), default="html", help=tr("a page, or a trace for Perfetto"))
 
 
 def main(options: argparse.Namespace) -> int:
@@ -43,12 +46,15 @@ def main(options: argparse.Namespace) -> int:
         if output.is_dir():
             output /= default_name
         if output.exists() and (output.suffix == ".jsonl" or any(output.samefile(trace.path) for trace in traces)):
-            raise CommandError(f"Will not write over {output}, which may be a trace: give -o another name")
+            raise CommandError(
+                tr("Will not write over {path}, which may be a trace: give -o another name", path=output)
+            )
         _write(output, render(traces))
     except OSError as error:
-        raise CommandError(f"Cannot write {output}: {error.strerror}") from None
+        raise CommandError(tr("Cannot write {path}: {reason}", path=output, reason=error.strerror)) from None
     if output.is_file():
-        Screen().print([f"Wrote {output}"])
+        with speaking(language_for(sys.stdout)):
+            Screen().print([tr("Wrote {path}", path=output)])
     return 0
 
 

@@ -18,7 +18,10 @@ import psutil
 
 from paddle_trainer import ledger, startup
 from paddle_trainer.commands import BAD_INPUT, CommandError
+from paddle_trainer.commands.parsing import split_language
 from paddle_trainer.host.windows import end_with_this_process
+from paddle_trainer.language import speaking, tr
+from paddle_trainer.language.streams import language_for
 from paddle_trainer.quantities import parse_budget, whole_number
 from paddle_trainer.runtime.exits import describe_windows_crash
 
@@ -30,22 +33,26 @@ _NOT_PASSED_ON = re.compile("[mEIS]")  # the last three would keep tracing from 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # no message: only flags and their placeholders
     parser.usage = (
         "%(prog)s [--trace-dir DIR] [--memory-budget SIZE] [--recompute-layers N] (SCRIPT | -m MODULE | COMMAND) ..."
     )
-    parser.add_argument("--trace-dir", metavar="DIR", help="default: a Trainer's own folder, or else ./trace")
+    parser.add_argument("--trace-dir", metavar="DIR", help=tr("default: a Trainer's own folder, or else ./trace"))
     parser.add_argument(
-        "--memory-budget", metavar="SIZE", help="keep each process within 20GiB, 512m or 90%%, with the same result"
+        "--memory-budget", metavar="SIZE", help=tr("keep each process within 20GiB, 512m or 90%%, with the same result")
     )
     parser.add_argument(
-        "--recompute-layers", metavar="N", type=int, help="gradient checkpointing of N of each model's repeated blocks"
+        "--recompute-layers",
+        metavar="N",
+        type=int,
+        help=tr("gradient checkpointing of N of each model's repeated blocks"),
     )
     # Unlike a separate list of arguments, PARSER passes on every word after the program's name, even "--".
     parser.add_argument(
         "program",
         nargs=argparse.PARSER,
         metavar="SCRIPT",
-        help="whatever `python` takes, or a command; then its arguments",
+        help=tr("whatever `python` takes, or a command; then its arguments"),
     )
 
 
@@ -81,7 +88,7 @@ def main(options: argparse.Namespace) -> int:
             return _run_as_child(command)
         _become(command)
     except OSError as error:
-        ledger.note_reason("the program did not start")
+        ledger.note_reason(tr("the program did not start"))
         return _refuse(words[0], error)
     finally:
         if is_outermost and is_parent:
@@ -104,7 +111,7 @@ def _run_as_child(command: list[str]) -> int:
     status = program.wait()
     crash = describe_windows_crash(status)
     if crash:  # of which the console says nothing
-        ledger.say(f"the program crashed with {crash}.")
+        ledger.say(tr("the program crashed with {crash}.", crash=crash))
     return ctypes.c_int32(status).value  # Python would exit with -1 for a number that has more than 31 bits
 
 
@@ -116,18 +123,22 @@ def _pass_on_budget(budget: str | None, recompute_layers: int | None) -> None:
         if recompute_layers is not None:
             os.environ[ledger.RECOMPUTE_LAYERS] = str(whole_number("--recompute-layers", recompute_layers, least=0))
     except ValueError as error:
-        raise CommandError(str(error)) from None
+        raise CommandError(error.args[0]) from None
 
 
 def _refuse(name: str, error: OSError) -> int:
-    print(f"paddle-trainer run: cannot open {name!r}: {error.strerror}", file=sys.stderr)
+    with speaking(language_for(sys.stderr)):
+        print(
+            tr("paddle-trainer run: cannot open {name!r}: {reason}", name=name, reason=error.strerror), file=sys.stderr
+        )
     return BAD_INPUT
 
 
 def _python() -> list[str]:
     """Return the command for this Python, with the flags that it was given, such as the launcher's -u."""
     command = [sys.executable]
-    if sys.argv[1:2] != ["run"]:  # Another program has called `main`, so the flags are that program's.
+    _, arguments = split_language(sys.argv[1:])
+    if arguments[:1] != ["run"]:  # Another program has called `main`, so the flags are that program's.
         return command
     for flag in sys.orig_argv[1 : -len(sys.argv)]:
         kept = flag

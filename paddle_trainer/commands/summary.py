@@ -4,14 +4,15 @@ import argparse
 
 from paddle_trainer.analysis.summary import summarize_traces
 from paddle_trainer.commands import RUN_HELP
+from paddle_trainer.language import tr
 from paddle_trainer.report.screen import Screen, showing_progress
 from paddle_trainer.report.terminal import print_summary
 from paddle_trainer.trace.reader import find_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
-    parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP.say())
+    parser.add_argument("--json", action="store_true", help=tr("print every figure, as JSON"))
 
 
 def main(options: argparse.Namespace) -> int:

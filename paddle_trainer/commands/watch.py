@@ -11,6 +11,7 @@ from rich.text import Text
 from paddle_trainer.analysis.figures import Summary
 from paddle_trainer.analysis.following import FollowedRun
 from paddle_trainer.commands import RUN_HELP, CommandError
+from paddle_trainer.language import tr
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.report.watch import PlainLines, screen_lines
 
@@ -21,12 +22,12 @@ _JOB_FAILED, _INTERRUPTED = 1, 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help=f"{RUN_HELP}, which need not exist yet")
+    parser.add_argument("run", metavar="RUN", help=tr("{place}, which need not exist yet", place=RUN_HELP))
 
 
 def main(options: argparse.Namespace) -> int:
     screen, run = Screen(), FollowedRun(Path(options.run))
-    waiting = screen.safe(f"Waiting for a run in {options.run}")
+    waiting = screen.safe(tr("Waiting for a run in {path}", path=options.run))
     show = _print
     if screen.console.is_terminal and not screen.console.is_dumb_terminal:
         show = _draw
@@ -52,7 +53,7 @@ def _summaries(run: FollowedRun) -> Iterator[Summary | None]:
         yield summary
         reason = summary and run.why_silent(summary)
         if reason:
-            raise CommandError(f"The trace will not show how the run ends. {reason}")
+            raise CommandError(tr("The trace will not show how the run ends. {reason}", reason=reason))
         ending = None
         if summary and summary.status != "running":
             ending = summary.run, [(rank.status, rank.stages) for rank in summary.ranks]

@@ -18,6 +18,7 @@ from paddle_trainer import __version__
 from paddle_trainer.commands.doctor.missing import MISSING_BY_PLATFORM
 from paddle_trainer.commands.doctor.results import FAILED, UNFINISHED, CheckResult
 from paddle_trainer.installation import installed_trainers, installed_version, known_problems
+from paddle_trainer.language import tr
 from paddle_trainer.runtime.exits import describe_windows_crash
 
 _LISTED_PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "paddleformers", "numpy", "nvidia-ml-py")
@@ -28,7 +29,7 @@ _CLEAN_EXIT = "exited with status 0"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="the device to check, such as gpu:1 or cpu (default: Paddle's own choice)")
+    parser.add_argument("--device", help=tr("the device to check, such as gpu:1 or cpu (default: Paddle's own choice)"))
 
 
 def main(options: argparse.Namespace) -> int:
