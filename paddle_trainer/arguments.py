@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Optional
 
+from paddle_trainer.language import tr
 from paddle_trainer.quantities import parse_budget, positive_number, whole_number
 
 
@@ -15,53 +16,60 @@ class TracingArguments:
     """Adds our arguments to any of upstream's: `@dataclass class Mine(TracingArguments, SFTConfig)`."""
 
     skip_memory_metrics: bool = field(
-        default=True, metadata={"help": "False turns on all tracing: memory metrics, phase times and the trace file."}
+        default=True,
+        metadata={"help": tr("False turns on all tracing: memory metrics, phase times and the trace file.")},
     )
     trace_dir: Optional[str] = field(  # noqa: UP045
-        default=None, metadata={"help": "Where runs are recorded. Defaults to <output_dir>/trace."}
+        default=None, metadata={"help": tr("Where runs are recorded. Defaults to <output_dir>/trace.")}
     )
     trace_layer_step: int = field(
-        default=2, metadata={"help": "Which step of this run measures every layer, counting from 1. 0 for none."}
+        default=2, metadata={"help": tr("Which step of this run measures every layer, counting from 1. 0 for none.")}
     )
     trace_reset_rss_peak: bool = field(
         default=True,
         metadata={
-            "help": "Reset the kernel's high-water mark to get exact process peaks. False samples them instead, and "
-            "leaves intact the peak that /usr/bin/time reports."
+            "help": tr(
+                "Reset the kernel's high-water mark to get exact process peaks. False samples them instead, and "
+                "leaves intact the peak that /usr/bin/time reports."
+            )
         },
     )
     micro_batch_size: Optional[int] = field(  # noqa: UP045
-        default=None, metadata={"help": "Samples in one forward pass. The batch and its gradient stay the same."}
+        default=None, metadata={"help": tr("Samples in one forward pass. The batch and its gradient stay the same.")}
     )
     auto_micro_batch: bool = field(
-        default=False, metadata={"help": "Keep within the device's memory, by whatever means keeps the gradient."}
+        default=False, metadata={"help": tr("Keep within the device's memory, by whatever means keeps the gradient.")}
     )
     memory_budget: Optional[str] = field(  # noqa: UP045
         default=None,
         # argparse reads a percent sign in a help text as a format.
-        metadata={"help": "Train in the fastest way that fits: 20GiB, 20GB, 512m or a percentage of the memory."},
+        metadata={"help": tr("Train in the fastest way that fits: 20GiB, 20GB, 512m or a percentage of the memory.")},
     )
     loss_chunk_size: Optional[int] = field(  # noqa: UP045
-        default=None, metadata={"help": "Tokens whose logits exist at one time. 0 never chunks, even under a budget."}
+        default=None,
+        metadata={"help": tr("Tokens whose logits exist at one time. 0 never chunks, even under a budget.")},
     )
     recompute_layers: Optional[int] = field(  # noqa: UP045
         default=None,
-        metadata={"help": "How many of the repeated blocks are recomputed. 0 recomputes none, even under a budget."},
+        metadata={
+            "help": tr("How many of the repeated blocks are recomputed. 0 recomputes none, even under a budget.")
+        },
     )
     block_chunk_size: Optional[int] = field(  # noqa: UP045
         default=None,
-        metadata={"help": "Tokens that go through a block's MLP or attention at one time. 0 forbids a budget to."},
+        metadata={"help": tr("Tokens that go through a block's MLP or attention at one time. 0 forbids a budget to.")},
     )
     offload_activations: Optional[bool] = field(  # noqa: UP045
         default=None,
-        metadata={"help": "Move saved tensors off the device when it is nearly full. False forbids a budget to."},
+        metadata={"help": tr("Move saved tensors off the device when it is nearly full. False forbids a budget to.")},
     )
     offload_optimizer_state: Optional[bool] = field(  # noqa: UP045
         default=None,
-        metadata={"help": "Keep the optimizer's state in host memory. False forbids a budget to."},
+        metadata={"help": tr("Keep the optimizer's state in host memory. False forbids a budget to.")},
     )
     trace_stall_seconds: Optional[float] = field(  # noqa: UP045
-        default=None, metadata={"help": "How long without progress is a stall. By default the run's own pace tells."}
+        default=None,
+        metadata={"help": tr("How long without progress is a stall. By default the run's own pace tells.")},
     )
 
     def __post_init__(self) -> None:
@@ -91,9 +99,11 @@ def _check(args: TracingArguments) -> None:
             whole_number(name, option(args, name), least=least)
     for name in ("offload_activations", "offload_optimizer_state", "auto_micro_batch", "trace_reset_rss_peak"):
         if option(args, name) not in (None, True, False):  # a file's "false", in quotes, would count as True
-            raise ValueError(f"{name} must be True, False or None, not {option(args, name)!r}")
+            raise ValueError(
+                tr("{name} must be True, False or None, not {value!r}", name=name, value=option(args, name))
+            )
     if not isinstance(option(args, "trace_dir"), str | os.PathLike | None):
-        raise ValueError(f"trace_dir must be a path, not {option(args, 'trace_dir')!r}")
+        raise ValueError(tr("trace_dir must be a path, not {value!r}", value=option(args, "trace_dir")))
     whole_number("trace_layer_step", option(args, "trace_layer_step"), least=0)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TextIO, TypeVar
 
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.runtime.descriptors import file_behind_standard_error
 from paddle_trainer.runtime.signals import run_waiting_handlers, this_thread
 
@@ -67,20 +68,22 @@ _reported: set[tuple[object, ...]] = set()
 class FeatureOffError(RuntimeError):
     """A feature needs a private name that the installed Paddle, or trainer, does not have."""
 
-    def __init__(self, feature: str, name: str) -> None:
+    def __init__(self, feature: Phrase | str, name: str) -> None:
         super().__init__(feature, name)
         self.feature = feature
         self.name = name
 
     def __str__(self) -> str:
-        return f"{self.feature[0].upper()}{self.feature[1:]} is off: the installed version has no {self.name}."
+        return tr(
+            "{feature:capital} is off: the installed version has no {name}.", feature=self.feature, name=self.name
+        )
 
 
 def report_fault(error: Exception, where: str) -> None:
     """Warn once for each line that raises: a fault that repeats at every step, through several callers, is one."""
     if isinstance(error, FeatureOffError):
-        if (error.feature,) not in _reported:
-            _reported.add((error.feature,))
+        if (str(error.feature),) not in _reported:
+            _reported.add((str(error.feature),))
             logger.warning("%s", str(error))
         return
     if os.environ.get(RAISE_FAULTS):
@@ -92,8 +95,15 @@ def report_fault(error: Exception, where: str) -> None:
     if fault not in _reported:
         _reported.add(fault)
         # Its line, since its message may quote the program's data.
-        cause = f"{kind} at {Path(frame.f_code.co_filename).name}:{line}"
-        logger.warning("Tracing failed in %s (%s). Training goes on; some figures are missing.", where, cause)
+        logger.warning(
+            tr(
+                "Tracing failed in {where} ({error} at {file}:{line}). Training goes on; some figures are missing.",
+                where=where,
+                error=kind,
+                file=Path(frame.f_code.co_filename).name,
+                line=line,
+            )
+        )
 
 
 def harmless(function: Callable[P, R]) -> Callable[P, R | None]:

@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypeVar
 
+from paddle_trainer.language import Words
+
 E = TypeVar("E", bound=BaseException)
 _WORDS = "_paddle_trainer_refusal"
 
 
 def as_refusal(error: E, words: str | None = None) -> E:
     """Mark an error. The words, which are its message by default, must quote nothing of the program's data."""
-    vars(error)[_WORDS] = words or str(error)
+    vars(error)[_WORDS] = words or _message_of(error)
     return error
 
 
@@ -29,5 +31,13 @@ def refusal_in(error: BaseException) -> str | None:
     """Return the words of a refusal, also if the program has raised an error of its own from it."""
     for each in (error, error.__cause__):
         if each is not None and _WORDS in vars(each):
-            return str(vars(each)[_WORDS])
+            words: str = vars(each)[_WORDS]
+            return words
     return None
+
+
+def _message_of(error: BaseException) -> str:
+    """Like `str`, but the message keeps its phrase."""
+    if len(error.args) == 1 and isinstance(error.args[0], Words):
+        return error.args[0]
+    return str(error)

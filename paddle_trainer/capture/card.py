@@ -30,7 +30,7 @@ def read_card(device: Device) -> CardUse | None:
     nvml = _nvml() if device.is_cuda else None
     if nvml is None:
         return None
-    with _unless_nvml_fails("read the GPU"):
+    with _unless_nvml_fails():
         card = _find_card(nvml, device.index)
         if card is not None:
             memory = nvml.nvmlDeviceGetMemoryInfo(card)
@@ -39,12 +39,12 @@ def read_card(device: Device) -> CardUse | None:
 
 
 @contextlib.contextmanager
-def _unless_nvml_fails(action: str) -> Iterator[None]:
+def _unless_nvml_fails() -> Iterator[None]:
     """Skip the rest of the block on any error: several packages are imported as pynvml, and each fails its own way."""
     try:
         yield
-    except Exception as error:
-        logger.debug("Cannot %s: %s", action, error)
+    except Exception:
+        logger.debug("NVML failed", exc_info=True)
 
 
 class Utilisation:
@@ -58,7 +58,7 @@ class Utilisation:
     def read(self) -> int | None:
         if self._nvml is None:
             return None
-        with _unless_nvml_fails("read the GPU's utilisation"):  # as for a slice under MIG, or a card that was not found
+        with _unless_nvml_fails():  # as for a slice under MIG, or a card that was not found
             if self._card is None:
                 self._card = _find_card(self._nvml, self._index)
             return int(self._nvml.nvmlDeviceGetUtilizationRates(self._card).gpu)
@@ -68,7 +68,7 @@ class Utilisation:
 
 @functools.cache
 def _nvml() -> Any:
-    with _unless_nvml_fails("use nvidia-ml-py"):
+    with _unless_nvml_fails():
         import pynvml
 
         pynvml.nvmlInit()

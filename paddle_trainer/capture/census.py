@@ -18,7 +18,7 @@ _MOST_MODELS = 64  # in one list. A longer one is more likely a data set, too sl
 _LEAST_SHARE_OF_BUCKETS = 0.9  # the loader's thread may free a batch meanwhile
 
 # By DataParallel wrapper, for as long as it lives.
-_bucket_bytes: "weakref.WeakKeyDictionary[PaddleLayer, int]" = weakref.WeakKeyDictionary()
+_bucket_bytes: weakref.WeakKeyDictionary[PaddleLayer, int] = weakref.WeakKeyDictionary()
 
 
 class Census(NamedTuple):

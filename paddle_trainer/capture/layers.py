@@ -21,13 +21,14 @@ from paddle_trainer.compat.entry_points import COMPILED_CALL, GRAD, LAYER_CALL, 
 from paddle_trainer.compat.parallel import gathered_parameters, gradients_of, is_stage_3, is_static, shard_of
 from paddle_trainer.compat.pipelines import is_pipeline
 from paddle_trainer.compat.tensors import ReleaseWatch, has_graph
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, PaddleLayer, Shape, Tensor
 from paddle_trainer.runtime.recursion import MoreRecursion
 from paddle_trainer.runtime.signals import native_callback
-from paddle_trainer.trace import records
-from paddle_trainer.trace.records import EXACT, AnyRecord, Note
+from paddle_trainer.trace import records, stored_words
+from paddle_trainer.trace.records import EXACT, AnyRecord
 
 _MORE_FRAMES_FOR_EACH = 3  # of the program's, since here every call of a layer is wrapped
 
@@ -80,18 +81,18 @@ class LayerStep:
         model, meter = self._program.model, self._recorder.tensors
         obstacle = obstacle_to_hooks(model, in_stages=in_stages)
         if obstacle:
-            self._explain(f"Layers are not measured {obstacle}.")
+            self._explain(obstacle)
         elif meter is None:
-            self._explain("Layers are not measured, because Paddle does not count this device's memory.")
+            self._explain(stored_words.NO_LAYERS_WITHOUT_COUNTERS)
         else:
             wrapper = self._program.wrapper
             self.profile = LayerProfile(model, wrapper, self._recorder, meter, pinned, in_stages=in_stages)
             self.due = due
 
-    def _explain(self, message: str) -> None:
-        self._add(Note(topic="layers", message=message))
+    def _explain(self, reason: Phrase) -> None:
+        self._add(stored_words.note_of("layers", reason))
         if paddle.distributed.get_rank() == 0:
-            logger.info(message)
+            logger.info(reason.say())
 
     @harmless
     def finish(self, step: int, shape: Shape | None) -> None:
@@ -102,7 +103,7 @@ class LayerStep:
             return
         if profile.has_met_offloading:
             self.due = None
-            self._explain("Layers are not measured, because tensors were offloaded in that step.")
+            self._explain(stored_words.NO_LAYERS_WHILE_OFFLOADING)
             return
         if not self._program.has_unlike_passes:
             self.due = None
@@ -118,7 +119,7 @@ class LayerStep:
             return
         self.due = None
         if self._most_activations is None:  # as when a compiled program runs in the model's place
-            self._explain("Layers are not measured, because the step called none of the model's with gradients on.")
+            self._explain(stored_words.NO_LAYERS_CALLED)
 
     @harmless
     def abandon(self) -> None:
@@ -128,15 +129,15 @@ class LayerStep:
             profile.close()
 
 
-def obstacle_to_hooks(model: PaddleLayer, *, in_stages: bool = False) -> str | None:
+def obstacle_to_hooks(model: PaddleLayer, *, in_stages: bool = False) -> Phrase | None:
     """Say why hooks on this model's layers would do harm or give wrong figures, if they would.
 
     `in_stages` says that we are told where each micro-batch of a pipeline begins and ends.
     """
     if is_static(model):
-        return "under to_static, which would compile the hooks into the program"
+        return stored_words.NO_LAYERS_UNDER_TO_STATIC
     if is_pipeline(model) and not in_stages:
-        return "under a pipeline parallel schedule that mixes forward and backward"
+        return stored_words.NO_LAYERS_IN_MIXED_SCHEDULE
     return None
 
 
@@ -457,7 +458,7 @@ class LayerProfile:
     def lines(self, step: int) -> AnyRecord:
         """Describe the lines at forward's highest moment if the pass peaks there, and else as backward begins."""
         if self._lines.obstacle:
-            return Note(topic="lines", message=f"Lines are not measured {self._lines.obstacle}.")
+            return stored_words.note_of("lines", self._lines.obstacle)
         in_backward = max(account.backward_peak or 0 for account in self._root.tree())
         at_peak = self._highest is not None or 0 < in_backward < self._lines.peak
         return records.Lines(step=step, at_peak=at_peak, lines=self._lines.lines(at_peak=at_peak))

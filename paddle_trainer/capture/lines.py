@@ -16,9 +16,11 @@ from paddle_trainer.capture.source import code_of_lines
 from paddle_trainer.capture.variables import drop_copied_locals, reads_own_locals, variables_of
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.tensors import MemoryRange, ReleaseWatch
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import harmless
 from paddle_trainer.nesting import is_tensor
 from paddle_trainer.objects import Walker, few_values_of
+from paddle_trainer.trace import stored_words
 from paddle_trainer.trace.records import Line
 from paddle_trainer.trace.wrappers import is_wrapper
 from paddle_trainer.units import SECOND
@@ -49,7 +51,7 @@ class LineProfile:
         """`count_live` gives the bytes that may be activations, and `running_layer` the name of a layer."""
         self.overhead = 0  # nanoseconds
         self.peak = 0
-        self.obstacle: str | None = None  # completes "Lines are not measured ..."
+        self.obstacle: Phrase | None = None  # why lines are not measured
         self._meter = meter
         self._device = device
         self._count_live = count_live
@@ -68,7 +70,7 @@ class LineProfile:
     def start(self) -> None:
         """Follow the lines of the running frames, and of those that they call."""
         if self._level is None and _is_traced_already():
-            self.obstacle = "while a debugger, a profiler or coverage is tracing"
+            self.obstacle = stored_words.NO_LINES_UNDER_DEBUGGER
         if self._level or self.obstacle:
             return
         self._level = self._meter.open()
@@ -87,7 +89,7 @@ class LineProfile:
         if sys.gettrace() == self._trace:
             sys.settrace(None)
         else:  # Python also stops tracing when a signal's handler raises in it
-            self.obstacle = self.obstacle or "in a pass that a debugger or a signal has interrupted"
+            self.obstacle = self.obstacle or stored_words.NO_LINES_AFTER_INTERRUPTION
         self._charge()
         level, self._level = self._level, None
         self._meter.close(level)
@@ -131,7 +133,7 @@ class LineProfile:
         self._unclaimed = 0
         self.overhead += time.perf_counter_ns() - started
         if self.overhead > _LONGEST:
-            self.obstacle = "in a pass that runs too many of them"
+            self.obstacle = stored_words.NO_LINES_IN_LONG_PASS
             sys.settrace(None)
 
     def _move_to(self, innermost: FrameType | None) -> None:

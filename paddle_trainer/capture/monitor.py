@@ -7,17 +7,22 @@ from paddle_trainer.capture.card import read_card
 from paddle_trainer.capture.recorder import CounterSpan, Recorder, get_recorder
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
+from paddle_trainer.language import joined, tr, tr_plural
 from paddle_trainer.log import logger
 from paddle_trainer.units import format_bytes
 
 
 def warn_of_retries(device: object, retries: int) -> None:
     logger.warning(
-        "The allocator on %s ran short, released its cache and retried at least %d time%s (a lower bound: Paddle has "
-        "no counter for this). Retries slow training; smaller batches or steadier shapes avoid them.",
-        device,
-        retries,
-        "" if retries == 1 else "s",
+        tr_plural(
+            "The allocator on {device} ran short, released its cache and retried at least 1 time (a lower bound: "
+            "Paddle has no counter for this). Retries slow training; smaller batches or steadier shapes avoid them.",
+            "The allocator on {device} ran short, released its cache and retried at least {count} times (a lower "
+            "bound: Paddle has no counter for this). Retries slow training; smaller batches or steadier shapes avoid "
+            "them.",
+            count=retries,
+            device=device,
+        )
     )
 
 
@@ -51,21 +56,21 @@ class MemoryStats:
         facts = [
             self._size(label, size)
             for label, size in (
-                ("allocated", self.allocated),
-                ("reserved", self.reserved),
-                ("whole GPU", self.card_used),
-                ("other processes", self.other_processes),
+                (tr("allocated"), self.allocated),
+                (tr("reserved"), self.reserved),
+                (tr("whole GPU"), self.card_used),
+                (tr("other processes"), self.other_processes),
             )
             if size is not None
         ]
         if not self.exact:
-            facts.append("peaks are lower bounds")
+            facts.append(tr("peaks are lower bounds"))
         if self.retries_at_least:
-            facts.append(f"allocator retries: at least {self.retries_at_least}")
+            facts.append(tr("allocator retries: at least {count}", count=self.retries_at_least))
         if self.out_of_memory_errors:
-            facts.append(f"out-of-memory errors: {self.out_of_memory_errors}")
+            facts.append(tr("out-of-memory errors: {count}", count=self.out_of_memory_errors))
         title = " ".join(filter(None, (self.device, self.name, self.capacity and f"({format_bytes(self.capacity)})")))  # type: ignore[arg-type]
-        return f"{title}: {', '.join(facts) or 'no counters'}"
+        return tr("{device}: {facts}", device=title, facts=joined(facts, "commas") or tr("no counters"))
 
     def _size(self, label: str, size: int) -> str:
         percent = self._percent(size)
@@ -99,7 +104,7 @@ class GPUMemoryMonitor:
 
     def start_monitoring(self) -> None:
         if self._span is not None:
-            raise RuntimeError("The monitor is already running: call stop_monitoring() or reset_peak_stats()")
+            raise RuntimeError(tr("The monitor is already running: call stop_monitoring() or reset_peak_stats()"))
         self._recorder = get_recorder()
         self._span = self._recorder.open()
         self._earlier_errors = self._recorder.out_of_memory_errors
@@ -129,7 +134,7 @@ class GPUMemoryMonitor:
         return self._stats(recorder, span.refresh(), at_peak=True)
 
     def get_peak_stats_str(self) -> str:
-        return f"Peak on {self.get_peak_stats()}"
+        return tr("Peak on {stats}", stats=self.get_peak_stats())
 
     def record_error(self, error: BaseException) -> bool:
         """Count an error that your own code caught, if it is one of running out of memory, and say whether it is."""
@@ -139,7 +144,7 @@ class GPUMemoryMonitor:
 
     def _running(self, call: str) -> tuple[Recorder, CounterSpan]:
         if self._recorder is None or self._span is None:
-            raise RuntimeError(f"{call}() needs a running monitor: call start_monitoring() first")
+            raise RuntimeError(tr("{call}() needs a running monitor: call start_monitoring() first", call=call))
         return self._recorder, self._span
 
     def _stats(self, recorder: Recorder, span: CounterSpan, *, at_peak: bool) -> MemoryStats:

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call
 
 MASK_ALIGNMENT = 8
 
 # Paddle 2 has none, and goes by the size of a head alone.
 _SELECT_KERNEL = EntryPoint(
-    "paddle.nn.functional.sdpa:select_sdp_for_sdpa", feature="forecasting attention's kernel", optional=True
+    "paddle.nn.functional.sdpa:select_sdp_for_sdpa", feature=Phrase("forecasting attention's kernel"), optional=True
 )
 
 

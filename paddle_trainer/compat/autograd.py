@@ -10,13 +10,14 @@ import paddle
 
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.storage import SHARE_BUFFER
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import PaddleLayer, Tensor
 
-_MICRO_BATCHES = "splitting a batch into micro-batches"
-_REPLAY = "running a block again in backward"
+_MICRO_BATCHES = Phrase("splitting a batch into micro-batches")
+_REPLAY = Phrase("running a block again in backward")
 
 _KEEP_ZEROED_GRADIENT = PrivateName("paddle:Tensor._unset_fake_empty", "memory_budget")
-_SET_GRADIENT = PrivateName("paddle:Tensor._set_grad_ivar", "splitting the batches of a compiled model")
+_SET_GRADIENT = PrivateName("paddle:Tensor._set_grad_ivar", Phrase("splitting the batches of a compiled model"))
 _SQUARED_NORM = PrivateName("paddle._C_ops:squared_l2_norm", _MICRO_BATCHES)
 _TRANSLATOR = PrivateName("paddle.jit.dy2static.program_translator:ProgramTranslator", _MICRO_BATCHES)
 _PARAMETER_TABLE = PrivateAttribute("_parameters", _MICRO_BATCHES)

@@ -20,16 +20,17 @@ import paddle
 
 from paddle_trainer.compat.patching import Role, Subscriber
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 from paddle_trainer.runtime.signals import native_callback
 
-_FEATURE = "following the communication between ranks"
+_FEATURE = Phrase("following the communication between ranks")
 _PROCESS_GROUP = PrivateName("paddle.base.core:ProcessGroup", _FEATURE)  # each backend has a subclass
 _TASK = PrivateName("paddle.base.core:task", _FEATURE)
 _GROUPS_BY_ID = PrivateName("paddle.distributed.collective:_get_group_map", _FEATURE)
 _OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
 _LEGACY_OPERATORS = PrivateName("paddle:_legacy_C_ops", _FEATURE)
-_REGISTER_BACKWARD_HOOK = PrivateName("paddle:Tensor._register_backward_hook", "finding a slow rank")
+_REGISTER_BACKWARD_HOOK = PrivateName("paddle:Tensor._register_backward_hook", Phrase("finding a slow rank"))
 
 # How the names of a process group's methods begin
 _OF_ONE_SIZE = ("all_reduce", "allreduce", "all_gather", "broadcast", "reduce")
@@ -173,9 +174,9 @@ def _describe_method(name: str, process_group: object, args: tuple[Any, ...]) ->
     size = next((math.prod(each.shape) for each in args if isinstance(each, paddle.Tensor)), 0)
     description = name
     if name.startswith(_OF_ONE_SIZE):
-        description = f"{name} of {size} values"
+        description = f"{name}(size={size})"
     elif name.startswith(_BETWEEN_TWO) and ranks:
-        description = f"a message of {size} values"
+        description = f"send/recv(size={size})"
         ranks = sorted([paddle.distributed.get_rank(), ranks[args[1]]])
     return Communication(description, ranks, _is_gathering_weights())
 
@@ -190,7 +191,7 @@ def _is_gathering_weights() -> bool:
 def _describe_operator(name: str, args: tuple[Any, ...]) -> Communication:
     description = name
     if name not in _OF_ANY_SIZE and args and hasattr(args[0], "shape"):
-        description = f"{name} on {args[0].shape}"
+        description = f"{name}(shape={args[0].shape})"
     return Communication(description, _ranks_in_operator(name, args))
 
 

@@ -11,6 +11,7 @@ import paddle
 
 from paddle_trainer.compat.capacity import plug_in_capacity
 from paddle_trainer.compat.private import PrivateName, PrivateSymbol
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import FeatureOffError, harmless
 from paddle_trainer.protocols import Call, Tensor
 from paddle_trainer.units import MIB
@@ -21,16 +22,18 @@ DeviceError = OSError
 # Each build has its own way to say that it cannot do something.
 PADDLE_ERRORS = (AssertionError, AttributeError, MemoryError, OSError, RuntimeError, SystemError, TypeError, ValueError)
 
-_COUNTING = "counting the memory of tensors"
+_COUNTING = Phrase("counting the memory of tensors")
 _EXTENSION = PrivateName("paddle.base:libpaddle", _COUNTING)  # `core` has its names too, and Paddle calls them there
-_CORE = PrivateName("paddle.base:core", "keeping Paddle's own peaks and the count of retries right")
-_DEVICE_PROPERTIES = PrivateName("paddle.base.core:get_device_properties", "reading a plug-in device's capacity")
-_DYNAMIC_MODE = PrivateName("paddle.base.dygraph:guard", "a budget for a static graph")
-_IS_CAPTURING = PrivateName("paddle.base.core:is_cuda_graph_capturing", "leaving CUDA graphs alone")
+_CORE = PrivateName("paddle.base:core", Phrase("keeping Paddle's own peaks and the count of retries right"))
+_DEVICE_PROPERTIES = PrivateName(
+    "paddle.base.core:get_device_properties", Phrase("reading a plug-in device's capacity")
+)
+_DYNAMIC_MODE = PrivateName("paddle.base.dygraph:guard", Phrase("a budget for a static graph"))
+_IS_CAPTURING = PrivateName("paddle.base.core:is_cuda_graph_capturing", Phrase("leaving CUDA graphs alone"))
 # Python can set this flag only through the environment, at the start. The allocator reads it at each free.
 _FREE_IDLE_CHUNK = PrivateSymbol(
     "_ZN12paddle_flags21FLAGS_free_idle_chunkE",
-    "turning the allocator's cache off",
+    Phrase("turning the allocator's cache off"),
     on_windows="?FLAGS_free_idle_chunk@paddle_flags@@3_NA",
 )
 

@@ -15,9 +15,10 @@ from paddle_trainer.compat.optimizers import has_stepped, innermost, never_stepp
 from paddle_trainer.compat.parallel import forget_gathered_parameters, is_stage_3
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor, UpstreamTrainer
 
-_FEATURE = "planning for several GPUs or half precision"
+_FEATURE = Phrase("planning for several GPUs or half precision")
 _WRAP_MODEL = PrivateAttribute("_wrap_model", _FEATURE)
 _LAYER_TABLES = [
     PrivateAttribute(name, _FEATURE) for name in ("_parameters", "_forward_pre_hooks", "_forward_post_hooks")

@@ -1,29 +1,32 @@
 """The calls of Paddle's that tracing, levers and forecasts subscribe to."""
 
 from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.language import Phrase
 
-LAYER_CALL = EntryPoint("paddle.nn:Layer.__call__", feature="following a model's layers")
+LAYER_CALL = EntryPoint("paddle.nn:Layer.__call__", feature=Phrase("following a model's layers"))
 COMPILED_CALL = EntryPoint(
-    "paddle.jit.dy2static.program_translator:StaticFunction.__call__", feature="following to_static functions"
+    "paddle.jit.dy2static.program_translator:StaticFunction.__call__", feature=Phrase("following to_static functions")
 )
-STATIC_RUN = EntryPoint("paddle.static:Executor.run", feature="noticing a static graph")
+STATIC_RUN = EntryPoint("paddle.static:Executor.run", feature=Phrase("noticing a static graph"))
 # Every way of starting backward ends here. Gradient checkpointing starts one inside another.
-BACKWARD = EntryPoint("paddle.base.core:eager.run_backward", feature="following backward")
-GRAD = EntryPoint("paddle.base.core:eager.run_partial_grad", feature="following paddle.grad")
+BACKWARD = EntryPoint("paddle.base.core:eager.run_backward", feature=Phrase("following backward"))
+GRAD = EntryPoint("paddle.base.core:eager.run_partial_grad", feature=Phrase("following paddle.grad"))
 
 CREATE_PARAMETER = EntryPoint(
-    "paddle.base.layer_helper_base:LayerHelperBase.create_parameter", feature="tracing while a model is built"
+    "paddle.base.layer_helper_base:LayerHelperBase.create_parameter", feature=Phrase("tracing while a model is built")
 )
-LOAD = EntryPoint("paddle:load", feature="tracing while a checkpoint is loaded")
-SAVE = EntryPoint("paddle:save", feature="tracing checkpoints")
-LOADER_START = EntryPoint("paddle.io:DataLoader.__iter__", feature="timing the loader")
+LOAD = EntryPoint("paddle:load", feature=Phrase("tracing while a checkpoint is loaded"))
+SAVE = EntryPoint("paddle:save", feature=Phrase("tracing checkpoints"))
+LOADER_START = EntryPoint("paddle.io:DataLoader.__iter__", feature=Phrase("timing the loader"))
 LOADER_NEXT = EntryPoint(
     "paddle.io.dataloader.dataloader_iter:_DataLoaderIterSingleProcess.__next__",
     "paddle.io.dataloader.dataloader_iter:_DataLoaderIterMultiProcess.__next__",
-    feature="timing the loader",
+    feature=Phrase("timing the loader"),
 )
 SCALED_STEP = EntryPoint(
-    "paddle.amp:AmpScaler.minimize", "paddle.amp:GradScaler.step", feature="counting the steps that a scaler skips"
+    "paddle.amp:AmpScaler.minimize",
+    "paddle.amp:GradScaler.step",
+    feature=Phrase("counting the steps that a scaler skips"),
 )
 
 

@@ -14,10 +14,13 @@ import contextlib
 from collections.abc import Iterator
 
 from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.language import Phrase
 from paddle_trainer.layout import Layout
 from paddle_trainer.protocols import Call, UpstreamTrainer
 
-_HYBRID_GROUP = EntryPoint("paddle.distributed.fleet:get_hybrid_communicate_group", feature="resuming on one card")
+_HYBRID_GROUP = EntryPoint(
+    "paddle.distributed.fleet:get_hybrid_communicate_group", feature=Phrase("resuming on one card")
+)
 _INNER_OPTIMIZER = "_inner_opt"
 
 

@@ -15,6 +15,7 @@ import paddle
 from paddle_trainer.compat import operators
 from paddle_trainer.compat.patching import EntryPoint, Subscriber
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call
 
 Args = tuple[Any, ...]
@@ -125,7 +126,7 @@ def _unknown(_args: Args, _kwargs: Kwargs) -> Demand:
 
 def _named(*names: str, methods: tuple[str, ...] = ()) -> EntryPoint:
     paths = [f"paddle._C_ops:{name}" for name in names] + [f"paddle:Tensor.{name}" for name in methods]
-    return EntryPoint(*paths, feature="keeping a pass under a memory limit", optional=True)
+    return EntryPoint(*paths, feature=Phrase("keeping a pass under a memory limit"), optional=True)
 
 
 _ARITHMETIC = ("__add__", "__sub__", "__mul__", "__truediv__")

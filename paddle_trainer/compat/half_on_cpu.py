@@ -16,10 +16,11 @@ import paddle
 from paddle_trainer.compat.patching import EntryPoint, Role, Subscriber, muted
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.simulated_gpu import OPERATORS, attributes_set
+from paddle_trainer.language import Phrase
 from paddle_trainer.nesting import map_leaves, tensors_in
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 
-_FEATURE = "estimating half precision"
+_FEATURE = Phrase("estimating half precision")
 _AUTOCAST_MODULE = PrivateName("paddle.amp.auto_cast:", _FEATURE)
 _CAST_MODELS = PrivateName("paddle.amp.auto_cast:amp_initialize", _FEATURE)
 _AUTOCAST = EntryPoint("paddle.amp.auto_cast:amp_guard", feature=_FEATURE)

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from paddle_trainer.compat.device import DeviceError, has_passed, is_on_host
 from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.compat.storage import COPY_TO
+from paddle_trainer.language import Phrase
 from paddle_trainer.nesting import is_tensor, map_leaves, tensors_in
 from paddle_trainer.protocols import Tensor
 
-_ROWS = PrivateName("paddle:Tensor._slice", "telling a moving average by its values")
+_ROWS = PrivateName("paddle:Tensor._slice", Phrase("telling a moving average by its values"))
 
 # Nothing of a copy may be freed before it is done. The device would write into memory that has a new owner, and a
 # plug-in's event waits as it is destroyed, or aborts the process if the device has failed.

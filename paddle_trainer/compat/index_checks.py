@@ -13,9 +13,10 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.patching import EntryPoint
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.protocols import Array, Call
 
-_FEATURE = "forecasting memory"
+_FEATURE = Phrase("forecasting memory")
 _COUNTS_FROM_THE_END = not paddle.__version__.startswith("2.")
 
 
@@ -153,4 +154,11 @@ def _check(name: str, lookups: Iterator[_Lookup]) -> None:
         is_outside = (indices >= lookup.axis_size) | (indices < lowest)
         outside = indices[is_outside & (indices != lookup.ignored)]
         if outside.size:
-            raise OutOfRangeError(f"{name} is given the index {outside[0]}, for an axis of {lookup.axis_size}")
+            raise OutOfRangeError(
+                tr(
+                    "{name} is given the index {index}, for an axis of {size}",
+                    name=name,
+                    index=outside[0],
+                    size=lookup.axis_size,
+                )
+            )

@@ -10,11 +10,12 @@ import paddle
 
 from paddle_trainer.compat.device import Device, read_flag
 from paddle_trainer.compat.patching import EntryPoint, EveryThreadSubscriber
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call, Shape
 from paddle_trainer.runtime.exits import replace_everywhere
 
-_FOLLOWING = "following Paddle Inference"
+_FOLLOWING = Phrase("following Paddle Inference")
 PREDICTOR_RUN = EntryPoint("paddle.inference:Predictor.run", feature=_FOLLOWING)
 RELEASE_BUFFERS = EntryPoint(
     "paddle.inference:Predictor.try_shrink_memory",

@@ -8,6 +8,7 @@ import paddle
 
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.objects import Walker
 from paddle_trainer.protocols import PaddleLayer, Tensor
 
@@ -15,7 +16,7 @@ from paddle_trainer.protocols import PaddleLayer, Tensor
 LAYER_ATTRIBUTE_TABLES = ("_sub_layers", "_buffers")
 LAYER_PARAMETER_TABLE = "_parameters"
 
-_FEATURE = "running Paddle's and upstream's code in parts"
+_FEATURE = Phrase("running Paddle's and upstream's code in parts")
 NATIVE_OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
 GRADIENT_HOOK = EntryPoint("paddle:Tensor.register_hook", feature=_FEATURE)
 _PRE_HOOKS = PrivateAttribute("_forward_pre_hooks", _FEATURE)

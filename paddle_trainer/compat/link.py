@@ -12,9 +12,10 @@ import paddle
 from paddle_trainer.compat.device import DeviceError, current_device, has_passed, is_on_host
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.protocols import Call, Tensor
 
-_FEATURE = "offloading to the host"
+_FEATURE = Phrase("offloading to the host")
 _SET_SHAPE = PrivateAttribute("_set_dims", _FEATURE)
 _ALLOCATE = PrivateAttribute("_mutable_data", _FEATURE)
 # That call takes Paddle 2's names for the types. Only Paddle 3 needs this table of them.
@@ -125,4 +126,4 @@ def _copy_with_driver(copy: Call, source: Tensor, target: Tensor, stream: paddle
     addresses = ctypes.c_void_p(target.data_ptr()), ctypes.c_void_p(source.data_ptr())
     status = copy(*addresses, ctypes.c_size_t(bytes_of(source)), stream)
     if status:
-        raise DeviceError(f"cuMemcpyAsync failed with CUDA's error {status}.")
+        raise DeviceError(tr("cuMemcpyAsync failed with CUDA's error {status}.", status=status))

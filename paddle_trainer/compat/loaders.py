@@ -11,15 +11,16 @@ import numpy as np
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.patching import EntryPoint, Subscriber
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import harmless
 from paddle_trainer.protocols import Call
 
-DEFAULT_COLLATE = PrivateName("paddle.io.dataloader.collate:default_collate_fn", "batching without a collator")
-_FEATURE = "following a loader's batches"
+DEFAULT_COLLATE = PrivateName("paddle.io.dataloader.collate:default_collate_fn", Phrase("batching without a collator"))
+_FEATURE = Phrase("following a loader's batches")
 _DATA_SET = PrivateAttribute("_dataset", _FEATURE)
 _WORKERS = PrivateAttribute("_num_workers", _FEATURE)
 _BATCH_SAMPLER = PrivateAttribute("_batch_sampler", _FEATURE)
-_SIZING = "sizing the batches in shared memory"
+_SIZING = Phrase("sizing the batches in shared memory")
 _FLATTEN_IN_WORKER = EntryPoint("paddle.io.dataloader.worker:_flatten_batch", feature=_SIZING)
 _BATCHES_AHEAD = PrivateAttribute("_outstanding_capacity", _SIZING)
 _USES_SHARED_MEMORY = PrivateAttribute("_use_shared_memory", _SIZING)

@@ -12,6 +12,7 @@ import paddle
 from paddle_trainer.authorship import Author, author_of_frame
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 
 
 def _operators(*names: str) -> list[str]:
@@ -23,13 +24,13 @@ MATMUL = EntryPoint(
     "paddle:Tensor.__matmul__",
     # Paddle 3 binds these straight to the operator, where Paddle 2 goes through `_C_ops`.
     *("paddle:matmul", "paddle.tensor:matmul", "paddle:Tensor.matmul"),
-    feature="following matrix products",
+    feature=Phrase("following matrix products"),
 )
-LINEAR = EntryPoint(*_operators("linear", "linear_v2"), feature="following matrix products", optional=True)
+LINEAR = EntryPoint(*_operators("linear", "linear_v2"), feature=Phrase("following matrix products"), optional=True)
 
 # Those that a mean ends in, whatever the model.
 
-_WEIGHTS = "weighting the losses of micro-batches"
+_WEIGHTS = Phrase("weighting the losses of micro-batches")
 MEAN = EntryPoint(*_operators("mean", "mean_all"), feature=_WEIGHTS)
 DIVIDE = EntryPoint(*_operators("divide"), "paddle:Tensor.__truediv__", feature=_WEIGHTS)
 
@@ -98,7 +99,7 @@ def call_site(frames: Iterable[tuple[FrameType, int]] | None = None) -> CallSite
     return CallSite("Paddle", 0)
 
 
-_DROPOUT = EntryPoint("paddle._C_ops:dropout", feature="splitting a batch into micro-batches")
+_DROPOUT = EntryPoint("paddle._C_ops:dropout", feature=Phrase("splitting a batch into micro-batches"))
 
 
 def without_dropout() -> contextlib.AbstractContextManager[None]:

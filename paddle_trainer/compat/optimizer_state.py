@@ -16,10 +16,11 @@ from paddle_trainer.compat.optimizers import gradient_clip_of, parameters_of
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
 from paddle_trainer.compat.storage import flat_view, storage_of
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.nesting import leaves, tensors_in
 from paddle_trainer.protocols import Optimizer, Tensor
 
-_FEATURE = "offloading the optimizer's state"
+_FEATURE = Phrase("offloading the optimizer's state")
 _ACCUMULATORS = PrivateAttribute("_accumulators", _FEATURE)
 _LOADED = PrivateAttribute("_accumulators_holder", _FEATURE)
 _MASTER_WEIGHT_NAME = PrivateAttribute("_gen_master_weight_var_name", _FEATURE)
@@ -223,13 +224,13 @@ def why_state_stays(optimizer: Optimizer) -> str | None:
     """Say why the state cannot leave the device, if it may be used outside the update of its own parameter."""
     kind = type(optimizer)
     if any(base.__name__ == "LBFGS" for base in kind.__mro__):
-        return "each step uses all of its history"
+        return tr("each step uses all of its history")
     if vars(optimizer).get("_use_fusion_storage"):
-        return "it is fused into one buffer"
+        return tr("it is fused into one buffer")
     allowed = {UPDATE_PARAMETER, *_MAKING, *_BOOKKEEPING, *_UPSTREAMS_OFFLOAD}
     others = sorted(_methods_touching_state(kind) - allowed)
     if others:
-        return f"its method {others[0]} uses it outside a parameter's update"
+        return tr("its method {method} uses it outside a parameter's update", method=others[0])
     return None
 
 

@@ -9,10 +9,11 @@ import paddle
 
 from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.private import PrivateAttribute
+from paddle_trainer.language import Phrase
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, Optimizer, Tensor
 
-_FEATURE = "forecasting the optimizer's state"
+_FEATURE = Phrase("forecasting the optimizer's state")
 _GRADIENT_CLIP = PrivateAttribute("_grad_clip", _FEATURE)
 _MASTER_WEIGHTS = PrivateAttribute("_master_weights", _FEATURE)
 _ADD_STATE = PrivateAttribute("_add_accumulator", _FEATURE)

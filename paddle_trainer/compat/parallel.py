@@ -7,19 +7,21 @@ import paddle
 
 from paddle_trainer.authorship import Author, author_of
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.layout import Layout
 from paddle_trainer.protocols import PaddleLayer, Tensor, UpstreamTrainer
 
 _STATIC_FUNCTION = PrivateName(
-    "paddle.jit.dy2static.program_translator:StaticFunction", "recognising a model that is compiled with to_static"
+    "paddle.jit.dy2static.program_translator:StaticFunction",
+    Phrase("recognising a model that is compiled with to_static"),
 )
-_GRADIENT_OF = PrivateName("paddle:Tensor._grad_ivar", "finding the gradients")  # `grad` warns and may copy
+_GRADIENT_OF = PrivateName("paddle:Tensor._grad_ivar", Phrase("finding the gradients"))  # `grad` warns and may copy
 _ALL_REDUCE_GRADIENTS = PrivateName(
     "paddle.distributed.fleet.utils.hybrid_parallel_util:fused_allreduce_gradients_with_group",
-    "splitting batches under data parallelism",
+    Phrase("splitting batches under data parallelism"),
 )
-_STAGE_3_FLOW = PrivateAttribute("_task_flow", "following sharding stage 3")
-_STAGE_3_BUFFERS = PrivateAttribute("_grad_storages", "redoing a step under sharding stage 3")
+_STAGE_3_FLOW = PrivateAttribute("_task_flow", Phrase("following sharding stage 3"))
+_STAGE_3_BUFFERS = PrivateAttribute("_grad_storages", Phrase("redoing a step under sharding stage 3"))
 _WRAPPED_MODEL_NAMES = ("_layers", "_layer")
 
 

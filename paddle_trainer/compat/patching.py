@@ -16,6 +16,7 @@ from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call
 
 
@@ -101,7 +102,7 @@ class EntryPoint:
     If they are `optional`, as where the supported versions differ, those that are missing are left out.
     """
 
-    def __init__(self, *paths: str, feature: str, optional: bool = False) -> None:
+    def __init__(self, *paths: str, feature: Phrase | str, optional: bool = False) -> None:
         self._functions = [PrivateName(path, feature) for path in paths]
         self._optional = optional
 

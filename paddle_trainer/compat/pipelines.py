@@ -8,13 +8,14 @@ import paddle
 
 from paddle_trainer.compat.patching import intercepted
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor, UpstreamTrainer
 
-_FEATURE = "following a pipeline"
+_FEATURE = Phrase("following a pipeline")
 _PIPELINE_LAYER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineLayer", _FEATURE)
 _PIPELINE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:PipelineParallel", _FEATURE)
 _ONE_STAGE_WRAPPER = PrivateName("paddle.distributed.fleet.meta_parallel:NoPipelineParallel", _FEATURE)
-_MESSENGER = PrivateAttribute("_p2p_helper", "planning for a pipeline")
+_MESSENGER = PrivateAttribute("_p2p_helper", Phrase("planning for a pipeline"))
 _STAGE = PrivateAttribute("_stage_id", _FEATURE)
 _STAGE_COUNT = PrivateAttribute("_num_stages", _FEATURE)
 _FORWARD_STEP = PrivateAttribute("_forward_step", _FEATURE)

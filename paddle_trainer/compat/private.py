@@ -10,18 +10,20 @@ import sys
 from functools import cached_property
 from typing import Any
 
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import FeatureOffError
 
 declared: list["PrivateName | PrivateAttribute"] = []  # a test takes each away in turn
 
 
 class PrivateName:
-    """A function, class or constant, such as `PrivateName("paddle:Tensor._holder_size", "the breakdown")`.
+    """A function, class or constant, such as `PrivateName("paddle:Tensor._holder_size", Phrase("the breakdown"))`.
 
-    `path` is a module, a colon, and the attributes that lead to the name. `feature` completes "... is off".
+    `path` is a module, a colon, and the attributes that lead to the name. `feature` completes "... is off": a
+    phrase, or the name of a setting.
     """
 
-    def __init__(self, path: str, feature: str) -> None:
+    def __init__(self, path: str, feature: Phrase | str) -> None:
         self.path = path
         self.feature = feature
         declared.append(self)
@@ -52,7 +54,7 @@ class PrivateName:
 class PrivateSymbol(PrivateName):
     """A C++ flag that Python cannot set, by its mangled name. Its `value` is a `ctypes.c_bool`."""
 
-    def __init__(self, path: str, feature: str, *, on_windows: str) -> None:
+    def __init__(self, path: str, feature: Phrase | str, *, on_windows: str) -> None:
         super().__init__(on_windows if sys.platform == "win32" else path, feature)
 
     def _find(self) -> object:
@@ -63,9 +65,9 @@ class PrivateSymbol(PrivateName):
 
 
 class PrivateAttribute:
-    """An attribute that instances have, such as `PrivateAttribute("_sub_layers", "the layer table")`."""
+    """An attribute that instances have, such as `PrivateAttribute("_sub_layers", Phrase("the layer table"))`."""
 
-    def __init__(self, path: str, feature: str) -> None:
+    def __init__(self, path: str, feature: Phrase | str) -> None:
         self.path = path
         self.feature = feature
         declared.append(self)

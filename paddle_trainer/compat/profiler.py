@@ -9,8 +9,9 @@ from paddle import profiler
 
 from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.private import PrivateAttribute, PrivateSymbol
+from paddle_trainer.language import Phrase
 
-_FEATURE = "forecasting memory"
+_FEATURE = Phrase("forecasting memory")
 _NATIVE_PROFILER = PrivateAttribute("profiler", _FEATURE)
 _RESULT = PrivateAttribute("profiler_result", _FEATURE)
 _CALLEES = PrivateAttribute("children_node", _FEATURE)
@@ -21,7 +22,7 @@ _IS_RECORDING = PrivateSymbol(
     on_windows="?FLAGS_enable_host_event_recorder_hook@paddle_flags@@3_NA",
 )
 
-_MARK = "paddle_trainer mark"
+_MARK = "paddle_trainer mark"  # no message: the name of an event
 _CALLS_OF_CONTEXT = 3
 _SECONDS_TO_FINISH_WRITING = 0.001  # an event takes microseconds
 _START = attrgetter("start_ns")

@@ -8,8 +8,9 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 
-_FEATURE = "running a pass again with the same random numbers"
+_FEATURE = Phrase("running a pass again with the same random numbers")
 # Paddle 2's `set_rng_state` fails if it is given a device.
 _CPU_GENERATOR = PrivateName("paddle.base.core:default_cpu_generator", _FEATURE)
 _PARALLEL_GENERATORS = PrivateName("paddle.distributed.fleet.meta_parallel:get_rng_state_tracker", _FEATURE)

@@ -18,12 +18,13 @@ import paddle
 from paddle_trainer.compat.patching import EntryPoint
 from paddle_trainer.compat.private import PrivateName
 from paddle_trainer.compat.storage import HAS_MEMORY, second_handle, storage_of
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Call, Tensor
 
 Pack = Callable[[Any, bool], object]  # takes what is saved, and whether an operator saves it, and not a PyLayer
 
-_FEATURE = "offloading or recomputing activations"
+_FEATURE = Phrase("offloading or recomputing activations")
 # The public `saved_tensors_hooks` ends in these two, so they also tell of the program's own hooks.
 _REGISTER_PATH = "paddle.base.core:eager.register_saved_tensors_hooks"
 _RESET_PATH = "paddle.base.core:eager.reset_saved_tensors_hooks"
@@ -65,8 +66,10 @@ class SavedTensor:
     def unpack(self) -> Tensor:
         if self.is_overwritten:
             raise RuntimeError(
-                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an inplace "
-                "operation."
+                tr(
+                    "A tensor of shape {shape} that backward needs has been modified by an inplace operation.",
+                    shape=list(self.tensor.shape),
+                )
             )
         if self.by_operator and _EMPTIES_WHAT_IS_UNPACKED:
             return alias(self.tensor)
@@ -229,8 +232,10 @@ _stack = _HookStack()
 @functools.cache
 def _warn_of_other_threads() -> None:
     logger.warning(
-        "Another thread saves tensors for backward, and those stay where they are. If that thread trains, open the "
-        "budget there, with `paddle_trainer.MemoryBudget`."
+        tr(
+            "Another thread saves tensors for backward, and those stay where they are. If that thread trains, open the "
+            "budget there, with `paddle_trainer.MemoryBudget`."
+        )
     )
 
 

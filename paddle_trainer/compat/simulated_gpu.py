@@ -17,12 +17,13 @@ from paddle.distributed import fleet
 
 from paddle_trainer.compat.patching import EntryPoint, intercepted
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call, Tensor
 
-ESTIMATE = "paddle-trainer estimate"  # as a feature
+ESTIMATE = "paddle-trainer estimate"  # no message: the name of a command, as a feature
 OPERATORS = PrivateName("paddle:_C_ops", ESTIMATE)  # the module, so that each call finds whatever wraps the operator
 
-_TENSOR_PARALLEL = "estimating tensor parallel"
+_TENSOR_PARALLEL = Phrase("estimating tensor parallel")
 _TOPOLOGY = PrivateName("paddle.distributed.fleet.base:topology", _TENSOR_PARALLEL)
 _GET_DEVICE = EntryPoint("paddle.device:get_device", feature=ESTIMATE)
 _SET_DEVICE = EntryPoint("paddle:set_device", feature=ESTIMATE)

@@ -7,14 +7,15 @@ from typing import Any
 import paddle
 
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Tensor
 
-_OFFLOAD = "offloading activations"
-_LEVERS = "fitting a job into memory"
+_OFFLOAD = Phrase("offloading activations")
+_LEVERS = Phrase("fitting a job into memory")
 
-HAS_MEMORY = PrivateName("paddle:Tensor._is_initialized", "finding the memory behind a tensor")
+HAS_MEMORY = PrivateName("paddle:Tensor._is_initialized", Phrase("finding the memory behind a tensor"))
 SHARE_BUFFER = PrivateName("paddle:Tensor._share_buffer_to", _LEVERS)
-COPY_TO = PrivateName("paddle:Tensor._copy_to", "copying tensors to the host")
+COPY_TO = PrivateName("paddle:Tensor._copy_to", Phrase("copying tensors to the host"))
 _SLICE = PrivateName("paddle:Tensor._slice", _LEVERS)
 _SHARE_DATA = PrivateAttribute("_share_data_with", _LEVERS)
 _SHARE_STRIDED_BUFFER = PrivateName("paddle:Tensor._unsafe_share_buffer_to", _OFFLOAD)  # only in Paddle 3

@@ -17,10 +17,13 @@ import paddle
 import psutil
 
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.log import harmless
 
-_TCP_STORE = PrivateName("paddle.base.core:TCPStore", "stopping all ranks when one fails")
-_PADDLES_CONNECTION = PrivateName("paddle.distributed:collective._default_store", "one name for all ranks' traces")
+_TCP_STORE = PrivateName("paddle.base.core:TCPStore", Phrase("stopping all ranks when one fails"))
+_PADDLES_CONNECTION = PrivateName(
+    "paddle.distributed:collective._default_store", Phrase("one name for all ranks' traces")
+)
 
 STORE_ERRORS = (OSError, RuntimeError, ValueError)  # the store ends with the first rank's process
 _TIMEOUT_SECONDS = 10

@@ -9,16 +9,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from paddle_trainer.compat.private import PrivateAttribute, PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.objects import Walker
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.runtime.signals import native_callback
 
-_FEATURE = "counting the memory of tensors"
+_FEATURE = Phrase("counting the memory of tensors")
 _IS_INITIALIZED = PrivateName("paddle:Tensor._is_initialized", _FEATURE)
 _OFFSET = PrivateName("paddle:Tensor._offset", _FEATURE)
 _HOLDER_SIZE = PrivateName("paddle:Tensor._holder_size", _FEATURE)  # from Paddle 3
-_LOCAL_VALUE = PrivateName("paddle:Tensor._local_value", "counting the memory of tensors under auto parallel")
-_ADDRESS_OF_ROWS = PrivateAttribute("_ptr", "counting the memory of sparse gradients")
+_LOCAL_VALUE = PrivateName("paddle:Tensor._local_value", Phrase("counting the memory of tensors under auto parallel"))
+_ADDRESS_OF_ROWS = PrivateAttribute("_ptr", Phrase("counting the memory of sparse gradients"))
 
 
 class MemoryRange(NamedTuple):

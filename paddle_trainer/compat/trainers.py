@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from paddle_trainer.compat.patching import Role, Subscriber
 from paddle_trainer.compat.private import PrivateAttribute
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Batch, Call, UpstreamTrainer
 
-_PREPARE_INPUTS = PrivateAttribute("_prepare_inputs", "probing the loss for micro-batches")
+_PREPARE_INPUTS = PrivateAttribute("_prepare_inputs", Phrase("probing the loss for micro-batches"))
 
 
 def prepare_inputs(trainer: UpstreamTrainer, batch: Batch) -> Batch:

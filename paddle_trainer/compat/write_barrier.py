@@ -12,11 +12,12 @@ import paddle
 
 from paddle_trainer.compat.patching import EntryPoint, Subscriber
 from paddle_trainer.compat.private import PrivateName
+from paddle_trainer.language import Phrase
 from paddle_trainer.protocols import Call, Tensor
 
 WriteListener = Callable[[Tensor], None]
 
-_FEATURE = "noticing writes in place"
+_FEATURE = Phrase("noticing writes in place")
 _OPERATORS = PrivateName("paddle:_C_ops", _FEATURE)
 _OTHER_WRITERS = EntryPoint(
     "paddle._C_ops:batch_norm",

@@ -235,6 +235,7 @@ def worker_stacks() -> list[Stack]:
         if answers == earlier and all(answers.values()):
             break
     dumps = {pid: parse_dump(text) for pid, text in answers.items()}
+    # no message: a name in the trace
     return [Stack(name=f"worker {pid}", frames=dump.threads[0].frames if dump else []) for pid, dump in dumps.items()]
 
 

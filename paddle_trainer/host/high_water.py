@@ -92,6 +92,7 @@ def _mapped(descriptor: int, size: int) -> Iterator[None]:
     libc = _libc()
     address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED | mmap.MAP_POPULATE, descriptor, 0)
     if address == _MAP_FAILED:
+        # no message: it is caught, and never shown
         raise OSError("The process has no more address space")
     try:
         yield

@@ -7,6 +7,7 @@ A template is a whole sentence or phrase. It names its figures, and may say how 
 | Field                                  | Shows                                                                  |
 |----------------------------------------|------------------------------------------------------------------------|
 | `{name}`, `{name!r}`                   | Text as it is, another message in the same language, or nothing (None) |
+| `{feature:capital}`                    | The same at the start of a sentence. A translation leaves the form out.|
 | `{steps:,}`, `{share:.0%}`             | A number, as Python formats it                                         |
 | `{size:bytes}`                         | A number in its unit. `duration` takes nanoseconds, `seconds` seconds. |
 | `{keys:names}`, `{sentences:sentences}`| A list, joined as `_JOINTS` says                                       |

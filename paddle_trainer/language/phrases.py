@@ -1,12 +1,13 @@
 """Puts a template and its figures into words. The package's docstring has the syntax."""
 
+import copy
 import functools
 import gettext
 import re
 import string
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from paddle_trainer.language.choice import current_language
 from paddle_trainer.units import format_bytes, format_duration, format_seconds
@@ -29,6 +30,8 @@ _JOINTS = {
     "arguments": {"en": ", ", "zh": ", "},  # in code
     "spaces": {"en": " ", "zh": " "},  # in a command
 }
+_CHINESE = re.compile(r"[\u4e00-\u9fff]")
+_LATIN = re.compile("[!-~]")
 _PYTHONS_FORMATS = re.compile(r"[+]?,?(\.\d\d?)?[dfeg%]?")  # with no width, since a trace can bring a template
 
 
@@ -44,19 +47,37 @@ class Phrase:
 
     def __str__(self) -> str:
         template = translate(self.template, self.figures.get("count"))
-        pieces = []
+        texts, figures = [""], []
         for text, name, form, conversion in string.Formatter().parse(template):
-            pieces.append(text)
+            texts[-1] += text
             if name is not None:
                 value = self.figures[name]
-                pieces.append(self.show(repr(value) if conversion else value, form or ""))
-        return "".join(pieces)
+                figures.append(self.show(repr(value) if conversion else value, form or ""))
+                texts.append("")
+        between = zip(texts, figures, texts[1:], strict=False)
+        return texts[0] + "".join(_set_off(before, figure, after) + after for before, figure, after in between)
 
     def say(self) -> str:
         """Put it into words now."""
-        words = Words(self)
-        words.phrase = self
+        phrase = self.snapshot()
+        words = Words(phrase)
+        words.phrase = phrase
         return words
+
+    def snapshot(self) -> "Phrase":
+        """Return a copy that has text in place of objects. An exception among its figures would pin tensors."""
+        snapshot = copy.copy(self)
+        snapshot.figures = {name: value for name, value in self.figures.items() if name == "count"}
+        for name, form, conversion in fields_of(self.template):
+            value = self.figures[name]
+            if conversion and not isinstance(value, str):
+                value = _Repr(repr(value))
+            elif form in _JOINTS and value is not None:
+                value = [_without_objects(item) for item in cast(Iterable[object], value)]
+            elif form in ("", "capital"):
+                value = _without_objects(value)
+            snapshot.figures[name] = value
+        return snapshot
 
     def show(self, value: Any, form: str) -> str:
         """Show one figure, in the form that the template asks for."""
@@ -66,6 +87,9 @@ class Phrase:
             return _UNITS[form](value)
         if form in _JOINTS:
             return _JOINTS[form][current_language()].join(self.show(item, "") for item in value if item is not None)
+        if form == "capital":
+            text = self.show(value, "")
+            return text[:1].upper() + text[1:]
         if isinstance(value, Words):
             return str(value.phrase)
         if not _PYTHONS_FORMATS.fullmatch(form):
@@ -77,6 +101,38 @@ class Words(str):
     """A message as text. It remembers its phrase, so that it can be said again in another language."""
 
     phrase: Phrase
+
+
+class _Repr(str):
+    """What `repr` has said of an object."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def fields_of(template: Template) -> list[tuple[str, str | None, str | None]]:
+    """List the name, form and conversion of each field. A plural has every field of its singular."""
+    if isinstance(template, tuple):
+        template = template[-1]
+    parts = string.Formatter().parse(template)
+    return [(name, form, conversion) for _, name, form, conversion in parts if name is not None]
+
+
+def _without_objects(figure: object) -> object:
+    if isinstance(figure, Phrase):
+        return figure.snapshot()
+    if isinstance(figure, str | int | float | None):
+        return figure
+    return str(figure)
+
+
+def _set_off(before: str, figure: str, after: str) -> str:
+    """Put a space between a template's Chinese and a figure's Latin letters. A figure may come in either script."""
+    if _CHINESE.match(before[-1:]) and _LATIN.match(figure[:1]):
+        figure = f" {figure}"
+    if _LATIN.match(figure[-1:]) and _CHINESE.match(after[:1]):
+        figure = f"{figure} "
+    return figure
 
 
 def tr(template: str, /, **figures: object) -> str:

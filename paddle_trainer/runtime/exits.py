@@ -12,16 +12,18 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
+from paddle_trainer.language import Phrase
+
 # Windows has no signal for a crash. The process ends with the code of the exception.
 _WINDOWS_CRASHES = {
-    0xC0000005: "access violation",
-    0xC0000017: "out of memory",
-    0xC000001D: "illegal instruction",
-    0xC00000FD: "stack overflow",
-    0xC000012D: "the paging file is too small",
-    0xC0000135: "a DLL was not found",
-    0xC0000374: "heap corruption",
-    0xC0000409: "native code aborted",
+    0xC0000005: Phrase("access violation"),
+    0xC0000017: Phrase("out of memory"),
+    0xC000001D: Phrase("illegal instruction"),
+    0xC00000FD: Phrase("stack overflow"),
+    0xC000012D: Phrase("the paging file is too small"),
+    0xC0000135: Phrase("a DLL was not found"),
+    0xC0000374: Phrase("heap corruption"),
+    0xC0000409: Phrase("native code aborted"),
 }
 
 

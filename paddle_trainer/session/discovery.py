@@ -165,6 +165,7 @@ class FoundProgram:
         loose = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         return take_census(_NO_MODEL, optimizers, device, self._roots.all(), loose)
 
+    # no message: a name in the trace
     def describe_model(self) -> Model:
         """Describe the trained models. A teacher takes memory, but is not what the run is known by."""
         models = list(map(unwrapped, self._given.all() or self.trained_models() or self._at_work()))

@@ -6,25 +6,27 @@ import textwrap
 from paddle_trainer import ledger
 from paddle_trainer.analysis.wording import Message, say
 from paddle_trainer.compat import errors
+from paddle_trainer.language import tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.log import harmless
 from paddle_trainer.refusals import refusal_in
 from paddle_trainer.runtime.exits import status_of
+from paddle_trainer.trace.stored_words import stored_refusal
 
 _LONGEST_MESSAGE = 600
 
 
 @harmless
-def describe_refusal(error: BaseException) -> str | None:
+def describe_refusal(error: BaseException) -> tuple[str, dict[str, object] | None] | None:
     """Return what a trace may say of an error, if it is our refusal."""
     words = refusal_in(error)
     if words:
-        return words
+        return stored_refusal(words)
     # Asking each lever would import them all, and memory may have run out.
     for lever in LEVERS:
         if _package_of(error) == _package_of(lever):
             # In the middle of a pass, its message may name a layer or a field that was made of data.
-            return say(Message("refusal.of_lever", setting=lever.setting))
+            return stored_refusal(Message("refusal.of_lever", setting=lever.setting).say())
     return None
 
 
@@ -51,7 +53,7 @@ def note_in_ledger(error: BaseException) -> None:
 
 def _name_of(error: BaseException) -> str:
     if isinstance(error, SystemExit):
-        return f"exit status {status_of(error)}"
+        return tr("exit status {status}", status=status_of(error))
     return type(error).__name__
 
 

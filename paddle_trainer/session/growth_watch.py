@@ -10,6 +10,7 @@ from paddle_trainer.analysis.findings.epochs import LEAST_EPOCH_STEPS, has_risen
 from paddle_trainer.analysis.findings.growth import memory_growth
 from paddle_trainer.analysis.findings.suspicions import suspicions
 from paddle_trainer.analysis.summary import summarize_rank
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.session.leaks import LeakSearch
 from paddle_trainer.session.messages import log_finding, log_withdrawal
 
@@ -18,7 +19,11 @@ _CHECKS_TO_CONFIRM = 2
 _MOST_EXTRA_SEARCHES = 10  # each takes some tenths of a second, as does a collection
 _MOST_COLLECTIONS = 10
 _LEAST_QUIET_STEPS = 8
-_NAMES = {"tensors": "tensors", "process": "the process's memory", "workers": "the loader's workers"}
+_NAMES = {
+    "tensors": Phrase("tensors"),
+    "process": Phrase("the process's memory"),
+    "workers": Phrase("the loader's workers"),
+}
 
 Findings = dict[str, Finding]  # by the memory that grows
 
@@ -29,7 +34,6 @@ class GrowthWatch:
     A finding is in doubt until two checks in a row have made it and, if no holder is named, garbage was collected.
     """
 
-    _unit = "step"
     _rule = staticmethod(memory_growth)
 
     def __init__(self, digest: Digest, search: LeakSearch, *, speaks: bool) -> None:
@@ -164,9 +168,10 @@ class GrowthWatch:
     def _withdraw(self, memory: str) -> None:
         del self._warned[memory]
         if self._speaks:
-            log_withdrawal(
-                "memory_growth", f"by {self._unit} {self._step():,} the growth of {_NAMES[memory]} proved no leak"
-            )
+            log_withdrawal("memory_growth", self._why_withdrawn(_NAMES[memory]))
+
+    def _why_withdrawn(self, memory: Phrase) -> str:
+        return tr("by step {step:,} the growth of {memory} proved no leak", step=self._step(), memory=memory)
 
 
 def _still_holds(memory: str, findings: Findings) -> bool:

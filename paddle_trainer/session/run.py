@@ -86,7 +86,7 @@ class TracedRun:
     def record_failure(self, error: BaseException, where: Where, *, is_resumed: bool) -> None:
         """Record an exception that has left a stage. Memory may be out, so this makes no tensor."""
         self._ballast.close()
-        refusal = describe_refusal(error)
+        refusal, refusal_phrase = describe_refusal(error) or (None, None)
         error = errors.root_cause(error)
         self.stalls.cut_short()
         self.recorder.count_error(error)
@@ -109,6 +109,7 @@ class TracedRun:
             callback=where.callback,
             is_resumed=is_resumed,
             refusal=refusal,
+            refusal_phrase=refusal_phrase,
         )
         if cause == "out_of_memory":
             on_device = errors.ran_out_on_device(error)

@@ -13,6 +13,7 @@ from paddle_trainer.analysis.findings.stalls import stall_of_one_rank
 from paddle_trainer.analysis.halts import is_stuck_by_itself
 from paddle_trainer.analysis.stuck import activity_in
 from paddle_trainer.host.dumps import Alarm, SideFile, worker_stacks
+from paddle_trainer.language import tr
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.session.activity import Activity
 from paddle_trainer.session.advisor import Advisor
@@ -24,7 +25,7 @@ from paddle_trainer.trace.privacy import redacted
 from paddle_trainer.trace.records import OWN_CODE, SIDE_FILE_SUFFIX, AnyRecord, Position, Stack, Stall
 from paddle_trainer.trace.side_file import parse_dump
 from paddle_trainer.trace.writer import TraceWriter
-from paddle_trainer.units import SECOND, format_duration
+from paddle_trainer.units import SECOND
 
 _DEBUGGERS = ("/bdb.py", "/pydevd")
 _MOST_THREADS = 32
@@ -306,7 +307,9 @@ class StallWatch:
         self._run.writer.append(ended)
         self._ended_stalls.append(ended)
         if standstill.has_warned:
-            logger.warning("The stall is over: the run moved on after %s.", format_duration(until - standstill.since))
+            logger.warning(
+                tr("The stall is over: the run moved on after {time:duration}.", time=until - standstill.since)
+            )
 
 
 def _warn(standstill: _Standstill, finding: Finding) -> None:

@@ -20,6 +20,7 @@ from paddle_trainer.analysis.summary import merge
 from paddle_trainer.compat.inference import remember_origins
 from paddle_trainer.compat.patching import Role, is_muted
 from paddle_trainer.host.high_water import erased_peak
+from paddle_trainer.language import tr
 from paddle_trainer.log import console, harmless, logger
 from paddle_trainer.protocols import Optimizer, PaddleLayer
 from paddle_trainer.quantities import positive_number
@@ -60,7 +61,7 @@ class Tracer:
         trace_stall_seconds: float | None = None,
     ) -> None:
         if model is not None and not isinstance(model, paddle.nn.Layer):
-            raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}")
+            raise TypeError(tr("model must be a paddle.nn.Layer, not {type}", type=type(model).__name__))
         self.trace_dir = Path(trace_dir).expanduser().absolute()
         if trace_stall_seconds is not None:
             trace_stall_seconds = positive_number("trace_stall_seconds", trace_stall_seconds)
@@ -71,7 +72,7 @@ class Tracer:
 
     def __enter__(self) -> "Tracer":
         if self in _open:
-            raise RuntimeError("This Tracer is already open")
+            raise RuntimeError(tr("This Tracer is already open"))
         if _open:
             self._outer.enter_context(_open[-1]._standing_aside(for_training=True))
         self._has_met_trainer, self._digest = False, None
@@ -143,7 +144,7 @@ class Tracer:
     def _show(self, *, has_failed: bool) -> None:
         """Show the summary, unless a Trainer has shown its own."""
         if not (self._digest or self._has_met_trainer or has_failed):
-            logger.warning("Nothing was traced: %s.", ledger.NO_MODEL)
+            logger.warning(tr("Nothing was traced: {reason}.", reason=ledger.NO_MODEL))
         elif self._digest and self._digest.header.rank == 0:
             if Console().is_jupyter:
                 sys.modules["IPython.display"].display(self)
@@ -206,7 +207,7 @@ class _WholeProcess(Tracer):
 
     def _stop_at_exit(self) -> None:
         if self in _open and not paddle.in_dynamic_mode():
-            ledger.note_reason("it uses a static graph, and only dynamic mode and to_static can be traced")
+            ledger.note_reason(tr("it uses a static graph, and only dynamic mode and to_static can be traced"))
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if error is not None and ending.exit is None:
             self._record_exit(error)

@@ -9,6 +9,7 @@ from typing import Any
 from paddle_trainer.capture.meter import MeterSpan
 from paddle_trainer.capture.recorder import CounterSpan
 from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.language import tr
 from paddle_trainer.log import harmless
 from paddle_trainer.session.session import Session
 from paddle_trainer.trace.records import EXACT
@@ -55,8 +56,12 @@ class TrainerMemoryTracker:
         stage = stage or _STAGE_OF_CALLER.get(caller)
         if stage is None:
             raise ValueError(
-                f"start() was called from {caller}(), which names no stage: call it from one of "
-                f'{", ".join(_STAGE_OF_CALLER)}, or name the stage, as in start("train")'
+                tr(
+                    "start() was called from {caller}(), which names no stage: call it from one of {callers:names}, "
+                    'or name the stage, as in start("train")',
+                    caller=caller,
+                    callers=list(_STAGE_OF_CALLER),
+                )
             )
         if stage in self._open and stage not in self._held:
             self._stop(stage)  # an exception left it open
@@ -68,8 +73,10 @@ class TrainerMemoryTracker:
         if self.skip_memory_metrics:
             return
         stage = stage or _STAGE_OF_CALLER.get(sys._getframe(1).f_code.co_name) or next(reversed(self._open), "")
+        if not stage:
+            raise RuntimeError(tr("The stage to stop is not running: call start() first"))
         if stage not in self._open and stage not in self._held:
-            raise RuntimeError(f"The stage {stage or 'to stop'} is not running: call start() first")
+            raise RuntimeError(tr("The stage {stage} is not running: call start() first", stage=stage))
         self._stop(stage, metrics)
 
     def cpu_mem_used(self) -> int:

@@ -9,9 +9,11 @@ from typing import BinaryIO, get_args
 
 import msgspec
 
+from paddle_trainer.language import tr
 from paddle_trainer.trace.privacy import redacted_on_reading
 from paddle_trainer.trace.records import FORMAT, VERSION, AnyRecord, Calls, Header, Note, Position, Pulse
-from paddle_trainer.units import MIB, format_bytes
+from paddle_trainer.trace.stored_words import note_of_zeros
+from paddle_trainer.units import MIB
 
 _LONGEST_LINE = MIB
 _CHUNK = MIB // 4
@@ -44,22 +46,23 @@ class _FormatOnly(msgspec.Struct):
 
 
 def error_at(path: Path, line: int, problem: str) -> TraceError:
-    return TraceError(f"{path}, line {line}: {problem}")
+    return TraceError(tr("{path}, line {line}: {problem}", path=path, line=line, problem=problem))
 
 
 def _too_long(path: Path, line: int) -> TraceError:
-    problem = f"the line is longer than {_LONGEST_LINE // MIB} MiB, so it is not a record of a trace"
+    problem = tr("the line is longer than {limit} MiB, so it is not a record of a trace", limit=_LONGEST_LINE // MIB)
     return error_at(path, line, problem)
 
 
 def _foreign(path: Path) -> TraceError:
-    return error_at(path, 1, f"this is not a {FORMAT} trace, which has its whole header on the first line")
+    return error_at(path, 1, tr("this is not a paddle-trainer trace, which has its whole header on the first line"))
 
 
 def _damaged(path: Path, line: int, error: Exception) -> TraceError:
-    part = "header" if line == 1 else "record"
     reason = re.sub(r"[^ -~]", "?", str(error))[:120]
-    return error_at(path, line, f"the {part} is damaged ({reason})")
+    if line == 1:
+        return error_at(path, line, tr("the header is damaged ({reason})", reason=reason))
+    return error_at(path, line, tr("the record is damaged ({reason})", reason=reason))
 
 
 def read_header(path: Path, file: BinaryIO) -> Header | None:
@@ -70,7 +73,7 @@ def read_header(path: Path, file: BinaryIO) -> Header | None:
     try:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(line)  # it takes a cut inside a character
     except UnicodeDecodeError:
-        raise error_at(path, 1, f"this is not a {FORMAT} trace, or it has not been saved as UTF-8") from None
+        raise error_at(path, 1, tr("this is not a paddle-trainer trace, or it has not been saved as UTF-8")) from None
     try:
         _check_format(path, msgspec.json.decode(text, type=_FormatOnly))
         _check_numbers(line)
@@ -94,7 +97,11 @@ def _check_format(path: Path, found: _FormatOnly) -> None:
         raise _foreign(path)
     major = found.version[0]
     if major > VERSION[0]:
-        problem = f"format version {major} is newer than this release reads ({VERSION[0]}); upgrade {FORMAT}"
+        problem = tr(
+            "format version {major} is newer than this release reads ({known}); upgrade paddle-trainer",
+            major=major,
+            known=VERSION[0],
+        )
         raise error_at(path, 1, problem)
 
 
@@ -189,9 +196,7 @@ class BodyReader:
         if not count:
             return []
         self._zero_bytes += count
-        size = format_bytes(self._zero_bytes)
-        message = f"{size} of the trace are zeros, as after a crash on NFS. Their records are missing."
-        return [Note(topic="zeros", message=message)]
+        return [note_of_zeros(self._zero_bytes)]
 
 
 def _decode_undamaged(lines: bytes) -> list[AnyRecord] | None:
@@ -230,6 +235,7 @@ def _has_too_many_digits(text: bytes) -> bool:
 
 def _check_numbers(valid_json: bytes) -> None:
     if _has_too_many_digits(valid_json) and _has_too_many_digits(_STRING.sub(b"", valid_json)):
+        # no message: it stands among msgspec's own reasons
         raise msgspec.ValidationError(f"a number has over {_MOST_DIGITS} digits")
 
 

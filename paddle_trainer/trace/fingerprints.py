@@ -28,6 +28,7 @@ def fingerprint(name: str, value: object, *, is_partial: bool = False) -> str:
     if is_partial:
         key = _sign(key, "partial").encode()
     signature = _sign(key, json.dumps([name, value], sort_keys=True))
+    # no message: it stands in a trace for a value
     return f"<hidden {signature[:10]}, key {_sign(key, 'key')[:6]}>"
 
 

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+from paddle_trainer.language import tr
 from paddle_trainer.trace.calls_file import read_calls_file
 from paddle_trainer.trace.decoding import BodyReader, error_at, holds_other_json, read_header
 from paddle_trainer.trace.decoding import TraceError as TraceError
@@ -17,7 +18,6 @@ from paddle_trainer.trace.records import AnyRecord, Calls, Header, Stacks
 from paddle_trainer.trace.side_file import read_side_file
 
 _RANK_FILE = re.compile(r".+\.rank\d+\.jsonl")
-_WHO_LEAVES_NONE = ". A job leaves none if it fails before training begins, or if tracing is off"
 _MACOS_METADATA = "._"  # macOS leaves such files beside those that it copies
 # One level further down holds ranks that were gathered into a folder for each host.
 _PATTERNS_BY_LEVEL = (("*.jsonl", "trace/*.jsonl"), ("*/*.rank*.jsonl", "trace/*/*.rank*.jsonl"))
@@ -29,7 +29,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as file:
             yield file
     except OSError as error:
-        raise TraceError(f"Cannot read {path}: {error.strerror}") from None
+        raise TraceError(tr("Cannot read {path}: {reason}", path=path, reason=error.strerror)) from None
 
 
 def _ignore_progress(size: int) -> None:
@@ -72,7 +72,7 @@ class Trace:
     def whole_header(self) -> Header:
         """Return the header, or raise `TraceError` if the file has none."""
         if self.header is None:
-            raise error_at(self.path, 1, "the file ends inside its header, so it holds nothing of the run")
+            raise error_at(self.path, 1, tr("the file ends inside its header, so it holds nothing of the run"))
         return self.header
 
 
@@ -107,7 +107,7 @@ def find_run(path: str | os.PathLike[str]) -> list[Trace]:
     try:
         return _find_run(Path(path))
     except OSError as error:  # such as a folder on the way that may not be entered
-        raise TraceError(f"Cannot read {path}: {error.strerror}") from None
+        raise TraceError(tr("Cannot read {path}: {reason}", path=path, reason=error.strerror)) from None
 
 
 def trace_files(path: Path) -> list[Path]:
@@ -130,21 +130,30 @@ def _find_run(path: Path) -> list[Trace]:
     if path.is_file():
         return [_open(path)]
     if not path.is_dir():
-        looked_for = "an output folder, a trace folder or a .jsonl trace file"
-        raise TraceError(f"No trace at {path}: looked for {looked_for}{_point_to_a_run_in(path.parent)}")
+        raise TraceError(
+            tr(
+                "No trace at {path}: looked for an output folder, a trace folder or a .jsonl trace file{hint}",
+                path=path,
+                hint=_point_to_a_run_in(path.parent),
+            )
+        )
     for patterns in _PATTERNS_BY_LEVEL:
         traces = [trace for trace in map(_open_if_trace, _files_matching(path, patterns)) if trace is not None]
         if traces:
             return _latest_run(traces)
-    hint = _point_to_a_run_in(path) or _WHO_LEAVES_NONE
-    raise TraceError(f"No trace in {path}: looked for *.jsonl there and in its folder trace/{hint}")
+    hint = _point_to_a_run_in(path) or tr(
+        ". A job leaves none if it fails before training begins, or if tracing is off"
+    )
+    raise TraceError(
+        tr("No trace in {path}: looked for *.jsonl there and in its folder trace/{hint}", path=path, hint=hint)
+    )
 
 
 def _point_to_a_run_in(folder: Path) -> str:
     found = next(folder.glob("*/trace/*.rank*.jsonl"), None)
     if found is None:
         return ""
-    return f". There is one in {found.parent.parent}"
+    return tr(". There is one in {folder}", folder=found.parent.parent)
 
 
 def _open(path: Path) -> Trace:

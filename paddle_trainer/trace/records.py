@@ -207,6 +207,15 @@ class ModelCall(_Named, frozen=True):
     rss: int | None = None  # the process's peak while it ran
 
 
+class SizedCall(Struct, array_like=True, frozen=True, gc=False):
+    """The call that needed most, of those whose inputs have about this size."""
+
+    elements: int  # of all its inputs
+    shape: tuple[int, ...]  # of the largest
+    number: int
+    bytes: int  # as in ModelCall
+
+
 class Predictor(_Named, frozen=True):
     """All calls of one model that only predicts."""
 
@@ -227,6 +236,7 @@ class Predictor(_Named, frozen=True):
     stretches: list[int] = []  # the mean time of a call in equal stretches of calls, from the first
     peak: ModelCall | None = None  # the one that needed most, of those that ran alone
     unusual: UnusualField | None = None  # in that call
+    by_size: list[SizedCall] = []  # at most 32, the smallest inputs first
 
 
 class TopCall(_Named, frozen=True):
@@ -555,6 +565,7 @@ class Failure(Record, tag="failure", frozen=True):
     unusual: UnusualField | None = None
     shared_memory: SharedMemory | None = None
     refusal: str | None = None  # our own words, if we refused the job. They quote nothing of the program's.
+    refusal_phrase: dict[str, object] | None = None  # their template and figures, to say them in another language
 
 
 class FailedCall(_Named, frozen=True):
@@ -627,7 +638,8 @@ class Note(Record, tag="note", frozen=True):
     """Why some figures are missing. The topic "trace" means that writing stopped while the run went on."""
 
     topic: str
-    message: str
+    message: str  # in English
+    bytes: int = 0  # that are zeros, in the note that the reader makes of them
 
 
 AnyRecord = (

@@ -3,6 +3,7 @@
 import functools
 import re
 
+# no message: a list of words
 _TEXT = (
     # Data
     "annotation answer array attr attribute audio aug augment augmented batch bbox boundary box buf buffer cache "

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import msgspec
 
+from paddle_trainer.language import tr
 from paddle_trainer.log import logger
 from paddle_trainer.runtime.descriptors import Descriptor
 from paddle_trainer.runtime.threads import start_hidden_thread, when_forked
-from paddle_trainer.trace.records import Header, Note, Position, Pulse, Record
+from paddle_trainer.trace.records import Header, Position, Pulse, Record
+from paddle_trainer.trace.stored_words import note_that_writing_stopped
 
 # Lines 2 and 3 are rewritten in place. A slot never straddles a page, so SIGKILL cannot cut a write to it in two.
 # They are not mapped into memory, because a truncated file or a full disk would then end training with SIGBUS.
@@ -78,9 +80,11 @@ class TraceWriter:
         if not self._can_rewrite:
             self._next_delivery = 0
             logger.warning(
-                "%s takes only sequential writes, so the trace may not show until the run ends. To follow the run, or "
-                "to explain a kill, set trace_dir to a local folder.",
-                self.path.parent,
+                tr(
+                    "{folder} takes only sequential writes, so the trace may not show until the run ends. To follow "
+                    "the run, or to explain a kill, set trace_dir to a local folder.",
+                    folder=self.path.parent,
+                )
             )
 
     def _open(self, flags: int = 0) -> None:
@@ -175,13 +179,16 @@ class TraceWriter:
     def _stop(self, error: OSError) -> None:
         self.stopped = True
         logger.warning(
-            "Cannot write the trace %s (%s): set trace_dir to a local folder with room. Training goes on without it.",
-            self.path,
-            error.strerror,
+            tr(
+                "Cannot write the trace {path} ({reason}): set trace_dir to a local folder with room. Training goes on "
+                "without it.",
+                path=self.path,
+                reason=error.strerror,
+            )
         )
         if self._has_slots:
             # A slot needs no new disk space. Without this note the trace would read as that of a killed run.
-            note = Note(topic="trace", message=f"Writing stopped while the run went on: {error.strerror}"[:128])
+            note = note_that_writing_stopped(error.strerror)
             with contextlib.suppress(OSError):
                 self._write_at(self._file.number(), _padded(_encode(note), _SLOT), self._pulse_offset)
 

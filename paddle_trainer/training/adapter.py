@@ -14,6 +14,7 @@ from paddle_trainer.compat.pipelines import around_pipeline_steps, runs_as_one_s
 from paddle_trainer.compat.trainers import around_callback_events, batches_set_aside
 from paddle_trainer.fitting.fitter import Fitter
 from paddle_trainer.fitting.state_offload import StateOffload
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.log import harmless, logger
 from paddle_trainer.planning.budget import TrainerBudget
@@ -28,7 +29,6 @@ from paddle_trainer.training.evaluation import PredictionWatch
 from paddle_trainer.training.hooks import Hooked
 from paddle_trainer.training.log_line import printed_short
 from paddle_trainer.training.program import TrainerProgram
-from paddle_trainer.units import format_bytes
 
 # Each method that may be hooked, with the parts that hook it, from the outermost in. A part is an attribute of the
 # adapter. It has a method of the same name, and is left out unless it `is_on`.
@@ -133,7 +133,7 @@ class _Takeover:
 
     def _handed_over(self, *, for_training: bool) -> contextlib.AbstractContextManager[None]:
         if self._trainer.args.skip_memory_metrics:
-            ledger.note_reason("the script set skip_memory_metrics=True")
+            ledger.note_reason(tr("the script set skip_memory_metrics=True"))
         return standing_aside(for_training=for_training)
 
 
@@ -153,10 +153,19 @@ class _Announcement:
     @harmless
     def _log_parameter_counts(self) -> None:
         model, layout = self._trainer.model, Layout.of_trainer(self._trainer)
-        where = " on this rank" if layout.tensor_degree * layout.pipeline_degree > 1 else ""
-        total = f"{get_num_params(model):,} parameters ({format_bytes(parameter_bytes(model))})"
-        trainable = f"{get_num_params(model, True):,} trainable ({format_bytes(parameter_bytes(model, True))})"
-        logger.info("%s%s: %s, %s", model_name(model), where, total, trainable)
+        name = model_name(model)
+        if layout.tensor_degree * layout.pipeline_degree > 1:
+            name = tr("{model} on this rank", model=name)
+        logger.info(
+            tr(
+                "{model}: {total:,} parameters ({size:bytes}), {trainable:,} trainable ({trainable_size:bytes})",
+                model=name,
+                total=get_num_params(model),
+                size=parameter_bytes(model),
+                trainable=get_num_params(model, True),
+                trainable_size=parameter_bytes(model, True),
+            )
+        )
 
 
 class _TrainerLoop:
@@ -315,7 +324,7 @@ class _TrainerPasses:
         if not (self._is_split or self._ever_merged):
             self._ever_merged = True
             logger.info(
-                "This trainer's training_step bypasses compute_loss, so forward and backward are measured as one."
+                tr("This trainer's training_step bypasses compute_loss, so forward and backward are measured as one.")
             )
         session.end_pass(merged=not self._is_split)
         return loss

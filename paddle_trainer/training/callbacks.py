@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from paddle_trainer.compat.patching import Role, muted
+from paddle_trainer.language import tr
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import map_leaves
 from paddle_trainer.protocols import Batch, Call, PaddleLayer, UpstreamTrainer
@@ -35,7 +36,7 @@ class StepClock:
 
     def on_train_begin(self, args: object, state: object, control: object, **kwargs: object) -> None:
         if not self.is_followed:
-            logger.warning("StepClock times nothing here: it needs paddle_trainer's Trainer, or TracingMixin.")
+            logger.warning(tr("StepClock times nothing here: it needs paddle_trainer's Trainer, or TracingMixin."))
 
 
 class ComputeLossEvent:

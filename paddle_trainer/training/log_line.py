@@ -43,6 +43,7 @@ def short_line(line: str, logs: Mapping[str, object]) -> str:
     return line if kept == items else ", ".join([*kept, *_in_brief(ours)])
 
 
+# no message: these are keys in upstream's line, which scripts parse
 def _in_brief(figures: Mapping[str, float]) -> Iterator[str]:
     step, rate = figures.get("batch_time"), figures.get("tokens_per_second")
     if step:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, cast
 
 from paddle_trainer.compat.patching import Role, muted
+from paddle_trainer.language import Phrase
 from paddle_trainer.planning.plan import MemoryPlan
 from paddle_trainer.protocols import UpstreamTrainer
 from paddle_trainer.session.tracker import TrainerMemoryTracker
@@ -10,7 +11,7 @@ from paddle_trainer.training.adapter import HOOKS, TrainerAdapter
 from paddle_trainer.training.early_refusal import check_arguments
 from paddle_trainer.units import format_bytes
 
-_REBUILT_ARGUMENTS = (
+_REBUILT_ARGUMENTS = Phrase(
     "This trainer copies TrainingArguments into a class of its own, which lacks the tracing arguments. Mix them into "
     "that class, and pass it instead: `@dataclass class Arguments(TracingArguments, SFTConfig): pass`"
 )
@@ -33,8 +34,9 @@ class TracingMixin:
         try:
             super().__init__(*args, **kwargs)
         except TypeError as error:
+            # no message: Python's own
             if "unexpected keyword argument 'trace_dir'" in str(error):
-                raise TypeError(_REBUILT_ARGUMENTS) from error
+                raise TypeError(_REBUILT_ARGUMENTS.say()) from error
             raise
         finally:
             if "args" in vars(self):

@@ -77,14 +77,14 @@ def run_and_list_names(job, folder):
     private.PrivateAttribute.of = lambda self, instance: (attributes.add(self), read(self, instance))[1]
     weights = models.weights(JOBS[job](folder))
     return weights, {
-        (each.path, each.feature) for each in declarations() if each in attributes or "value" in vars(each)
+        (each.path, str(each.feature)) for each in declarations() if each in attributes or "value" in vars(each)
     }
 
 
 def run_without(name, job, folder):
     """The job's weights, or None if it was refused, and all that it has said."""
     for each in declarations():
-        if (each.path, each.feature) == name:
+        if (each.path, str(each.feature)) == name:
             each.path += "_renamed"
     said = messages()
     try:
@@ -140,7 +140,7 @@ def lose_each_name():
         each.path += "_renamed"
         with pytest.raises(FeatureOffError) as raised:
             each.of(object()) if isinstance(each, private.PrivateAttribute) else each.value
-        said.append((each.feature, str(raised.value)))
+        said.append((str(each.feature), str(raised.value)))
     return said
 
 

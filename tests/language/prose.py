@@ -7,6 +7,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "paddle_trainer"
 TRANSLATING = {"tr": 1, "Phrase": 1, "tr_plural": 2}  # how many of the first arguments are templates
+NOT_FOR_USERS = {"re.compile", "logger.debug"}
+OTHERS_WORDS = {"compat/errors.py", "trace/side_file.py"}  # they read what Paddle and faulthandler write
 EXEMPTION = "# no message:"  # on or above the first line of a statement, with the reason
 TWO_WORDS = re.compile(r"(?<![\w./-])[A-Za-z]{2,}[,:.]? (?:[a-z]{2,}\b|\{)|\}[,:.]? [a-z]{2,}\b")
 
@@ -26,6 +28,8 @@ def untranslated(node, lines):
         return
     if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "advice" and text_of(node.value):  # a lever's
         return
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in NOT_FOR_USERS:
+        return
     if TWO_WORDS.search(text_of(node)):
         yield node
         return
@@ -40,7 +44,7 @@ def untranslated(node, lines):
 def prose_in(place):
     for path in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
         source = path.read_text(encoding="utf-8")
-        if path.parent.name != "english":
+        if path.parent.name != "english" and path.relative_to(path.parents[1]).as_posix() not in OTHERS_WORDS:
             for node in untranslated(ast.parse(source), source.splitlines()):
                 yield f"{path}:{node.lineno}: {text_of(node)[:100]!r}"
 

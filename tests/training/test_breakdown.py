@@ -336,7 +336,7 @@ def obstacle_on_meshes(ranks):
 
 def test_parameters_on_several_meshes_are_a_pipeline(isolated):
     assert isolated(obstacle_on_meshes, (0, 0)) is None
-    assert "pipeline" in isolated(obstacle_on_meshes, (0, 1))
+    assert "pipeline" in isolated(obstacle_on_meshes, (0, 1)).say()
 
 
 def with_a_pipeline(model):

@@ -110,6 +110,7 @@ def _death_of_process(digest: Digest, rank: RankSummary, place: Message, room: H
         line = line_phrase(users_line(rank.last.stack), after_comma=True)
         event = Message("killed.crash", crash=digest.stacks.crash, place=place, line=line)
         death = _Death([event], [Advice("read_log.crash")], rank.signal, _near_a_ulimit(room))
+        # no message: faulthandler's own words
         if digest.stacks.crash == "access violation":  # Paddle does not check what `_aligned_malloc` returns
             return death._replace(otherwise="killed.refused_on_windows")
         return death

@@ -301,12 +301,16 @@ def _the_others(others: Sequence[RankState], culprits: int) -> Message | None:
         return None
     first, whom = others[0], Message("stall.whom", count=culprits)
     if not isinstance(first, StalledRank):
-        return Message("stall.others_lost", count=len(others), rank=first.number, whom=whom, place=_last_place(first))
+        if len(others) == 1:
+            return Message("stall.other_lost", rank=first.number, whom=whom, place=_last_place(first))
+        return Message("stall.others_lost", count=len(others), whom=whom, place=_last_place(first))
     where = line_phrase(stuck_line(first.stall), after_comma=False)
     collectives = [rank.collective for rank in others if isinstance(rank, StalledRank) and rank.collective]
     if collectives:
         where = Message("stall.where", collective=mode(collectives))
-    return Message("stall.others_wait", count=len(others), rank=first.number, whom=whom, where=where)
+    if len(others) == 1:
+        return Message("stall.other_waits", rank=first.number, whom=whom, where=where)
+    return Message("stall.others_wait", count=len(others), whom=whom, where=where)
 
 
 def _about_threads(stall: Stall) -> Iterator[Message]:

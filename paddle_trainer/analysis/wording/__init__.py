@@ -69,6 +69,7 @@ def describe_shape(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))
 
 
+# no message: only English templates ask for this form
 def _with_article(noun: Message) -> str:
     words = say(noun)
     if words[0] in "aeiouAEIOU":

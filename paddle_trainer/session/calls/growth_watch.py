@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from paddle_trainer.analysis.findings.call_growth import growth_in_calls, piling_predictors, suspicions_in_calls
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.session.growth_watch import STEPS_TO_CONFIRM, GrowthWatch
 from paddle_trainer.units import KIB
 
@@ -12,7 +13,6 @@ _MOST_CALLS_TO_CONFIRM = 32  # a leak may come with only one request in ten
 
 
 class CallGrowthWatch(GrowthWatch):
-    _unit = "call"
     _rule = staticmethod(growth_in_calls)
     _checked_call = _checked_high = 0
 
@@ -39,3 +39,6 @@ class CallGrowthWatch(GrowthWatch):
         return self._digest.call_count
 
     _count = _step
+
+    def _why_withdrawn(self, memory: Phrase) -> str:
+        return tr("by call {call:,} the growth of {memory} proved no leak", call=self._step(), memory=memory)

@@ -17,6 +17,7 @@ SENTENCES: dict[str, Template] = {
     "phase_name.data": "data",
     "phase_name.forward": "forward",
     "phase_name.backward": "backward",
+    "phase_name.forward_backward": "forward_backward",
     "phase_name.optimizer": "optimizer",
     "phase_name.other": "other",
     "phase": "in {phase:phase_name}",

@@ -51,7 +51,7 @@ SENTENCES: dict[str, Template] = {
         "use_flash_attention did nothing: a CPU has no such kernel, and keeps the attention scores."
     ),
     "imbalance": "Rank {rank} peaked at {peak:bytes}{batch}, and the others at {usual:bytes}.",
-    "imbalance.part": "It differs most in the part {part}: {size:bytes} more.",
+    "imbalance.part": "It differs most in {part:part}: {size:bytes} more.",
 }
 
 ADVICE: dict[str, Template] = {

@@ -15,7 +15,7 @@ SENTENCES: dict[str, Template] = {
     "oom.resumed": (
         "The run was resumed, and needs more than a fresh one: its first step copies the loaded optimizer state."
     ),
-    "oom.tensors": "Tensors had reached {total:bytes} ({part} {size:bytes}).",
+    "oom.tensors": "Tensors had reached {total:bytes} ({part:part} {size:bytes}).",
     "oom.limit": "The limit is {limit:bytes} of {kind:limit}.",
     "oom.limit_and_use": "The limit is {limit:bytes} of {kind:limit}, with {used:bytes} in use.",
     "oom.fragmented": "Enough was free, but only in pieces.",

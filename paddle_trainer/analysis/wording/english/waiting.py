@@ -6,11 +6,11 @@ SENTENCES: dict[str, Template] = {
     "input_bound": "Training waits for data {share:.0%} of the time: {wait:duration} of each {step:duration} step.",
     "slow_callback": "{name} takes {share:.0%} of the time: {each:duration} in each of {calls:,} calls.",
     "padding_waste": "{share:.0%} of the tokens are padding: {padding:,} of {tokens:,}.",
-    "slowdown": "The phase {phase} slowed from {before:duration} to {after:duration} a step.",
+    "slowdown": "The phase {phase:phase_name} slowed from {before:duration} to {after:duration} a step.",
     "slowdown.start": "It began at about step {step:,}.",
     "straggler": (
-        "Rank {rank} holds the others up by {delay:duration} a step: it works for {own:duration} in the phase {phase}, "
-        "and they for {usual:duration}."
+        "Rank {rank} holds the others up by {delay:duration} a step: it works for {own:duration} in the phase "
+        "{phase:phase_name}, and they for {usual:duration}."
     ),
     "straggler.others": ("Likewise 1 other rank.", "Likewise {count:,} other ranks."),
     "collective.allreduce": "all-reduce",
@@ -44,8 +44,10 @@ SENTENCES: dict[str, Template] = {
     "stall.silent": "{ranks} gave its last sign of life {place}{others}.",
     "stall.fewer_batches": "{ranks} had fewer batches, and left the loop after step {step:,}{others}.",
     "stall.left_early": "{ranks} left the loop early, after step {step:,}{others}.",
-    "stall.others_wait": ("; rank {rank} waits for {whom}{where}", "; the other {count:,} wait for {whom}{where}"),
-    "stall.others_lost": ("; rank {rank} lost {whom} {place}", "; the other {count:,} lost {whom} {place}"),
+    "stall.others_wait": "; the other {count:,} wait for {whom}{where}",
+    "stall.other_waits": "; rank {rank} waits for {whom}{where}",
+    "stall.others_lost": "; the other {count:,} lost {whom} {place}",
+    "stall.other_lost": "; rank {rank} lost {whom} {place}",
     "stall.whom": ("it", "them"),
     "stall.where": " in {collective:collective}",
     "stall.cannot_tell": "Cannot tell which rank holds the others up.",
