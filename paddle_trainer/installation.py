@@ -9,16 +9,38 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.machinery import PathFinder
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from paddle_trainer import stacks
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.runtime.shell import command_line, one_after_another
 
 PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
 TRAINER_MODULES = {"paddlenlp": "paddle_trainer.nlp", "paddleformers": "paddle_trainer.formers"}
 TRAINERS = tuple(TRAINER_MODULES)
 TITLES = {"paddle": "Paddle", "paddlenlp": "PaddleNLP", "paddleformers": "PaddleFormers"}
+
+
+class Fault(NamedTuple):
+    """Releases that do not work together. The stack's pin of the first one mends it."""
+
+    releases: tuple[str, ...]
+    symptom: Phrase
+    breaks_import: bool = True
+
+
+FAULTS = (
+    Fault(("aistudio-sdk>=0.3",), Phrase("it lacks the `download` function that PaddleNLP imports")),
+    Fault(("pyarrow>=26", "numpy<2"), Phrase("it needs NumPy 2")),
+    Fault(("pyarrow>=21", "datasets<2.14.7"), Phrase("it lacks the `PyExtensionType` that this `datasets` uses")),
+    Fault(
+        ("protobuf>=7", "visualdl<3"), Phrase("VisualDL, the default logger, crashes in train()"), breaks_import=False
+    ),
+    Fault(("datasets>=5.1", "huggingface_hub<1"), Phrase("it needs a newer huggingface_hub")),
+    Fault(("huggingface_hub>=2",), Phrase("it lacks names that PaddleNLP 2 imports")),
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +52,7 @@ class Problem:
     breaks_import: bool = True
 
     def __str__(self) -> str:
-        return f"{self.cause}. To fix it:\n    {self.remedy}"
+        return tr("{cause}. To fix it:\n    {remedy}", cause=self.cause, remedy=self.remedy)
 
 
 class BrokenStackError(ImportError):
@@ -81,18 +103,24 @@ def install_command(*requirements: str, options: tuple[str, ...] = ()) -> str:
 def _explain(package: str, error: BaseException) -> str:
     problems = known_problems(package)
     if not any(problem.breaks_import for problem in problems):
-        cause = "This is none of the known faults, but the tested versions work together"
+        cause = tr("This is none of the known faults, but the tested versions work together")
         problems = [Problem(cause, _whole_stack_command(package))]
     while error.__cause__:  # PaddleFormers hides the real error behind one of its own.
         error = error.__cause__
-    return "\n".join([f"{TITLES[package]} cannot be imported ({type(error).__name__}: {error}).", *map(str, problems)])
+    failure = tr(
+        "{package} cannot be imported ({kind}: {error}).",
+        package=TITLES[package],
+        kind=type(error).__name__,
+        error=str(error),
+    )
+    return joined([failure, *map(str, problems)], "lines")
 
 
 def _hidden(package: str) -> list[Problem]:
     """Find a user's own file, such as a paddle.py beside the script, that takes the place of the real package."""
     specs = (PathFinder.find_spec(name) for name in dict.fromkeys(["paddle", package]))
     return [
-        Problem(f"{spec.origin} hides {TITLES[spec.name]}", "rename that file")
+        Problem(tr("{file} hides {package}", file=spec.origin, package=TITLES[spec.name]), tr("rename that file"))
         for spec in specs
         if spec and spec.submodule_search_locations is None
     ]
@@ -103,13 +131,14 @@ def _missing(package: str) -> list[Problem]:
     if not absent:
         return []
     if len(absent) > 1:
-        cause = f"Paddle and {TITLES[package]} are not installed"
+        cause = tr("Paddle and {package} are not installed", package=TITLES[package])
+    elif absent == ["paddlenlp"] and _is_present("paddleformers"):
+        cause = tr("PaddleNLP is not installed (for PaddleFormers, which is, import from paddle_trainer.formers)")
     else:
-        cause = f"{TITLES[absent[0]]} is not installed"
-    if package == "paddlenlp" and absent == [package] and _is_present("paddleformers"):
-        cause += " (for PaddleFormers, which is, import from paddle_trainer.formers)"
+        cause = tr("{package} is not installed", package=TITLES[absent[0]])
     if package != "paddle" and not (3, 10) <= sys.version_info[:2] <= (3, 12):
-        return [Problem(f"{cause}, and the stack has no wheels for this Python", "use Python 3.10, 3.11 or 3.12")]
+        cause = tr("{cause}, and the stack has no wheels for this Python", cause=cause)
+        return [Problem(cause, tr("use Python 3.10, 3.11 or 3.12"))]
     return [Problem(cause, _whole_stack_command(package))]
 
 
@@ -124,7 +153,7 @@ def _clashing_builds() -> list[Problem]:
     if not (cpu and gpu):
         return []
     uninstall = command_line(sys.executable, "-m", "pip", "uninstall", "-y", *PADDLE_BUILDS)
-    cause = f"paddlepaddle {cpu} and paddlepaddle-gpu {gpu} have overwritten each other's files"
+    cause = tr("paddlepaddle {cpu} and paddlepaddle-gpu {gpu} have overwritten each other's files", cpu=cpu, gpu=gpu)
     return [Problem(cause, one_after_another(uninstall, install_command(f"paddlepaddle-gpu=={gpu}")))]
 
 
@@ -133,7 +162,10 @@ def _undeclared(package: str) -> list[Problem]:
     if package == "paddle":
         needed = stacks.UNDECLARED_BY_PADDLE
     return [
-        Problem(f"{name} is not installed, and {TITLES[package]} imports it", install_command(name))
+        Problem(
+            tr("{name} is not installed, and {package} imports it", name=name, package=TITLES[package]),
+            install_command(name),
+        )
         for name in needed
         if not installed_version(name)
     ]
@@ -144,10 +176,15 @@ def _faults(package: str) -> list[Problem]:
         return []
     pins = {Requirement(pin).name: pin for pin in _stack_for(package).pins}
     problems = []
-    for fault in stacks.FAULTS:
+    for fault in FAULTS:
         name = Requirement(fault.releases[0]).name
         if name in pins and all(map(_is_met, fault.releases)):
-            cause = f"{name} {installed_version(name)} is too new: {fault.symptom}"
+            cause = tr(
+                "{name} {version} is too new: {symptom}",
+                name=name,
+                version=installed_version(name),
+                symptom=fault.symptom,
+            )
             problems.append(Problem(cause, install_command(pins[name]), fault.breaks_import))
     return problems
 

@@ -10,18 +10,30 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.trace.records import Header
 
 # The arguments that turn a mode on: PaddleNLP's name, then PaddleFormers' where that differs.
 _SHARDING = ("sharding_parallel_degree", "sharding_parallel_size")
-TENSOR, PIPELINE = "tensor parallelism", "pipeline parallelism"
-SPLIT_MODEL_MODES = {
+TENSOR, PIPELINE = "tensor parallelism", "pipeline parallelism"  # no message: keys, which `_MODE_NAMES` words
+SPLIT_MODEL_MODES = {  # no message: likewise
     TENSOR: ("tensor_parallel_degree", "tensor_model_parallel_size"),
     PIPELINE: ("pipeline_parallel_degree", "pipeline_model_parallel_size"),
     "segment parallelism": ("sep_parallel_degree", "sep_parallel_size"),
     "context parallelism": ("context_parallel_degree", "context_parallel_size"),
     "expert parallelism": ("use_expert_parallel",),
     "automatic parallelism": ("enable_auto_parallel",),
+}
+_MODE_NAMES = {
+    name.template: name
+    for name in (
+        Phrase("tensor parallelism"),
+        Phrase("pipeline parallelism"),
+        Phrase("segment parallelism"),
+        Phrase("context parallelism"),
+        Phrase("expert parallelism"),
+        Phrase("automatic parallelism"),
+    )
 }
 # These count backward passes to know when to communicate.
 _OVERLAPS = (
@@ -172,29 +184,29 @@ class Layout:
         return not (self.micro_batch_refusal or self.communicates_in_passes)
 
     def _against_micro_batches(self) -> Iterator[str]:
-        yield from (mode for mode in self.split_model_modes if mode != TENSOR)
+        yield from (_MODE_NAMES[mode].say() for mode in self.split_model_modes if mode != TENSOR)
         if self.sequence_parallel:  # its hooks count backward passes
-            yield "sequence parallelism"
+            yield tr("sequence parallelism")
         if self.upstream_offload == SHARDING_OFFLOAD:
-            yield "offloaded gradients"
+            yield tr("offloaded gradients")
         if self.overlap:
             yield self.overlap
         if self.fleet_model:
-            yield "a PaddleFleet model"
+            yield tr("a PaddleFleet model")
         if self.carries_past:
-            yield "past_index, which carries state from each sample to the same sample of the next batch"
+            yield tr("past_index, which carries state from each sample to the same sample of the next batch")
 
     def _against_chunked_loss(self) -> Iterator[str]:
-        yield from (mode for mode in self.split_model_modes if mode != TENSOR)
+        yield from (_MODE_NAMES[mode].say() for mode in self.split_model_modes if mode != TENSOR)
         if self.fleet_model:
-            yield "a PaddleFleet model"
+            yield tr("a PaddleFleet model")
 
     def _against_planning(self) -> Iterator[str]:
-        yield from (mode for mode in self.split_model_modes if mode not in (TENSOR, PIPELINE))
+        yield from (_MODE_NAMES[mode].say() for mode in self.split_model_modes if mode not in (TENSOR, PIPELINE))
         if self.distributed_loader:  # reading a batch is a collective
-            yield "a distributed data loader"
+            yield tr("a distributed data loader")
         if self.fleet_model:  # its step is PaddleFleet's own schedule, which no probe has been checked against
-            yield "a PaddleFleet model"
+            yield tr("a PaddleFleet model")
 
 
 def _sharding_options(value: object) -> set[str]:

@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from paddle_trainer.language import Phrase, joined, speaking, tr
+from paddle_trainer.language.streams import encoding_of, language_for
 from paddle_trainer.runtime.descriptors import STANDARD_ERROR, file_behind_standard_error
 from paddle_trainer.runtime.shell import command_line
 
@@ -18,8 +20,8 @@ RECOMPUTE_LAYERS = "PADDLE_TRAINER_RECOMPUTE_LAYERS"
 _CHOSEN = "PADDLE_TRAINER_TRACE_DIR"
 _DEFAULT = "PADDLE_TRAINER_DEFAULT_DIR"
 _FIRST_ERROR_FILE = "PADDLE_TRAINER_STDERR"
-NO_MODEL = "no predictor ran, and no paddle.nn.Layer with parameters predicted, or trained on the main thread"
-_NO_PADDLE = "no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own"
+NO_MODEL = Phrase("no predictor ran, and no paddle.nn.Layer with parameters predicted, or trained on the main thread")
+_NO_PADDLE = Phrase("no Python process imported Paddle, or it was started with -E, -I, -S or a PYTHONPATH of its own")
 _MOST_RUNS = 5
 
 
@@ -61,9 +63,12 @@ def note_trace(path: Path) -> None:
     _note("trace", str(path))
 
 
-def note_reason(reason: str) -> None:
+def note_reason(reason: str | Phrase) -> None:
     """Record why nothing may have been traced. The last one given is the most exact."""
-    _note("reason", reason)
+    if reason is NO_MODEL:  # Each process that imports Paddle notes this one, so any other says more.
+        _note("no_model", "")
+    else:
+        _note("reason", _readable(reason))
 
 
 def note_failure(failure: FailedProcess) -> None:
@@ -94,13 +99,12 @@ def close_ledger() -> None:
         entries = _read_entries(path)
         path.unlink()
         traces = [Path(text) for kind, text in entries if kind == "trace" and Path(text).is_file()]
-        reasons = [text for kind, text in entries if kind == "reason"]
         failures = [FailedProcess(*json.loads(text)) for kind, text in entries if kind == "failure"]
         has_said_why = _say_why_a_rank_failed(failures)
         if traces:
             _say_where(traces)
         elif not has_said_why:
-            _say_why_nothing_was_traced(reasons, failures)
+            _say_why_nothing_was_traced(entries, failures)
 
 
 def _read_entries(path: Path) -> list[list[str]]:
@@ -118,18 +122,24 @@ def _say_why_a_rank_failed(failures: list[FailedProcess]) -> bool:
     if not hidden:
         return False
     first = max(hidden, key=lambda failure: failure.is_first_cause)
-    where = f" (its log is {first.log})" if first.log else ""
-    say(f"rank {first.rank} failed{where}: {first.words}")
+    if first.log:
+        say(tr("rank {rank} failed (its log is {log}): {error}", rank=first.rank, log=first.log, error=first.words))
+    else:
+        say(tr("rank {rank} failed: {error}", rank=first.rank, error=first.words))
     return True
 
 
-def _say_why_nothing_was_traced(reasons: list[str], failures: list[FailedProcess]) -> None:
-    specific = [reason for reason in reasons if reason != NO_MODEL]  # Each process that imports Paddle notes NO_MODEL.
-    if failures and not specific:
-        say(f"the job ended with {failures[0].error}, and left no trace.")
+def _say_why_nothing_was_traced(entries: list[list[str]], failures: list[FailedProcess]) -> None:
+    reasons = [text for kind, text in entries if kind == "reason"]
+    if failures and not reasons:
+        say(tr("the job ended with {error}, and left no trace.", error=failures[0].error))
         return
-    candidates = specific or reasons or [_NO_PADDLE]
-    say(f"nothing was traced: {candidates[-1]}.")
+    reason: str | Phrase = _NO_PADDLE
+    if reasons:
+        reason = reasons[-1]
+    elif any(kind == "no_model" for kind, _ in entries):
+        reason = NO_MODEL
+    say(tr("nothing was traced: {reason}.", reason=reason))
 
 
 def _say_where(traces: list[Path]) -> None:
@@ -140,13 +150,22 @@ def _say_where(traces: list[Path]) -> None:
         place = path
         if latest[path.parent] == path:
             place = path.parent
-        say(f"the trace is in {place}. To read it: {command_line('paddle-trainer', 'summary', str(place))}")
+        command = command_line("paddle-trainer", "summary", str(place))
+        say(tr("the trace is in {place}. To read it: {command}", place=place, command=command))
 
 
-def say(line: str) -> None:
+def say(message: str) -> None:
+    line = _readable(message)
     if not line.isprintable():
-        line = ascii(line)
+        line = repr(line)
+    line = f"paddle-trainer: {line}\n"  # no message: the command's name
     if sys.platform == "win32":  # a console would read the bytes of a path in its own code page, such as GBK
-        print(f"paddle-trainer: {line}", file=sys.stderr, flush=True)
+        print(line, end="", file=sys.stderr, flush=True)
     else:
-        os.write(STANDARD_ERROR, os.fsencode(f"paddle-trainer: {line}\n"))
+        os.write(STANDARD_ERROR, line.encode(encoding_of(sys.__stderr__), "backslashreplace"))
+
+
+def _readable(message: str | Phrase) -> str:
+    """Say a message in a language that standard error can carry."""
+    with speaking(language_for(sys.__stderr__)):
+        return str(joined([message], "lines"))

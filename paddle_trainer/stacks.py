@@ -18,14 +18,6 @@ class PinnedStack(NamedTuple):
         return [f"{paddle}=={self.paddle_version}", self.trainer, *self.pins]
 
 
-class Fault(NamedTuple):
-    """Releases that do not work together. The stack's pin of the first one mends it."""
-
-    releases: tuple[str, ...]
-    symptom: str
-    breaks_import: bool = True
-
-
 # These are imported without being required.
 UNDECLARED_BY_PADDLE: tuple[str, ...] = ("setuptools",)
 UNDECLARED_BY_TRAINERS: tuple[str, ...] = (*UNDECLARED_BY_PADDLE, "pip")
@@ -35,12 +27,3 @@ _PADDLENLP = (*UNDECLARED_BY_TRAINERS, "aistudio-sdk==0.2.6", "pyarrow<21", "pro
 MAIN = PinnedStack("3.3.1", "paddlenlp==3.0.0b4", (*_PADDLENLP, "paddle2onnx==1.3.1; python_version >= '3.12'"))
 OLDER = PinnedStack("2.6.2", "paddlenlp==2.8.1", (*_PADDLENLP, "numpy<2", "huggingface_hub<1", "datasets<5.1"))
 FORMERS = PinnedStack("3.3.1", "paddleformers==1.2.0", (*UNDECLARED_BY_TRAINERS, "pyarrow<22"))
-
-FAULTS = (
-    Fault(("aistudio-sdk>=0.3",), "it lacks the `download` function that PaddleNLP imports"),
-    Fault(("pyarrow>=26", "numpy<2"), "it needs NumPy 2"),
-    Fault(("pyarrow>=21", "datasets<2.14.7"), "it lacks the `PyExtensionType` that this `datasets` uses"),
-    Fault(("protobuf>=7", "visualdl<3"), "VisualDL, the default logger, crashes in train()", breaks_import=False),
-    Fault(("datasets>=5.1", "huggingface_hub<1"), "it needs a newer huggingface_hub"),
-    Fault(("huggingface_hub>=2",), "it lacks names that PaddleNLP 2 imports"),
-)

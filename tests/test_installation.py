@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from paddle_trainer import stacks
-from paddle_trainer.installation import installed_trainers, known_problems
+from paddle_trainer.installation import FAULTS, installed_trainers, known_problems
 from tests.support import stack
 from tests.support.programs import run_python, write_distribution
 
@@ -114,7 +114,7 @@ def test_the_tested_stack_has_no_problems():
 
 def test_some_stack_has_a_pin_for_each_fault():
     pinned = {Requirement(pin).name for each in (stacks.MAIN, stacks.OLDER, stacks.FORMERS) for pin in each.pins}
-    assert {Requirement(fault.releases[0]).name for fault in stacks.FAULTS} <= pinned
+    assert {Requirement(fault.releases[0]).name for fault in FAULTS} <= pinned
 
 
 @stack.needs_paddlenlp

@@ -44,7 +44,7 @@ def train_under_windows_rules(folder):
     with pytest.raises(PlanningError, match="On Windows, Paddle's profiler has too coarse a clock"):
         trainer.plan_memory()
     trainer.train()
-    checks = measuring.CHECKS | training.CHECKS
+    checks = {str(name): check for name, check in (measuring.CHECKS | training.CHECKS).items()}
     verdicts = {name: checks[name]().verdict for name in ("process peak", "host limit", "forecast", "OOM recovery")}
     return summarize(folder).status, verdicts
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from paddle_trainer.analysis.figures import PredictorFigures, Summary
 from paddle_trainer.analysis.services import read_service
-from paddle_trainer.analysis.wording import count_of, describe_shape
+from paddle_trainer.analysis.wording import describe_shape
+from paddle_trainer.language import tr, tr_plural
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import SECOND
 
@@ -45,7 +46,7 @@ def figures_by_predictor(summary: Summary, stretches: CallStretches) -> dict[str
 
 def notes_on_calls(a: Summary, b: Summary) -> Iterator[str]:
     if a.is_of_calls != b.is_of_calls:
-        yield f"Only {'A' if a.is_of_calls else 'B'} is a run of predictors, so the two do different work."
+        yield tr("Only {run} is a run of predictors, so the two do different work.", run="A" if a.is_of_calls else "B")
     in_b = {predictor.name: predictor for predictor in b.predictors}
     for predictor in a.predictors:
         if predictor.name in in_b:
@@ -56,11 +57,27 @@ def _differences(a: PredictorFigures, b: PredictorFigures) -> Iterator[str]:
     smaller, larger = sorted(sum(map(math.prod, each.usual_shapes)) for each in (a, b))
     if smaller and larger > _OTHER_WORK * smaller:
         in_a, in_b = (describe_shape(max(each.usual_shapes, key=math.prod)) for each in (a, b))
-        yield f"The usual input of {a.name} is {in_a} in A and {in_b} in B, so a call does not do the same work."
+        yield tr(
+            "The usual input of {name} is {a} in A and {b} in B, so a call does not do the same work.",
+            name=a.name,
+            a=in_a,
+            b=in_b,
+        )
     share_a, share_b = (each.overlapped_calls / max(each.calls, 1) for each in (a, b))
     if abs(share_a - share_b) > _OTHER_LOAD:
-        yield f"{share_a:.0%} of the calls of {a.name} overlapped others in A and {share_b:.0%} in B, which slows them."
+        yield tr(
+            "{a:.0%} of the calls of {name} overlapped others in A and {b:.0%} in B, which slows them.",
+            name=a.name,
+            a=share_a,
+            b=share_b,
+        )
     if a.failed_calls or b.failed_calls:
-        yield f"{count_of(a.failed_calls, 'call')} of {a.name} failed in A, and {b.failed_calls:,} in B."
+        yield tr_plural(
+            "1 call of {name} failed in A, and {b:,} in B.",
+            "{count:,} calls of {name} failed in A, and {b:,} in B.",
+            count=a.failed_calls,
+            name=a.name,
+            b=b.failed_calls,
+        )
     if not (a.distinct_shapes_exact and b.distinct_shapes_exact):
-        yield f"{a.name} had more shapes than were counted."
+        yield tr("{name} had more shapes than were counted.", name=a.name)

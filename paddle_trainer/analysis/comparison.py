@@ -15,6 +15,7 @@ from paddle_trainer.analysis.figures import Finding, Status, Summary
 from paddle_trainer.analysis.layers import block_pattern
 from paddle_trainer.analysis.step_totals import PHASES, WARM_UP_STEPS, StepBlock
 from paddle_trainer.analysis.summary import summarize_traces
+from paddle_trainer.language import tr
 from paddle_trainer.trace.fingerprints import key_of
 from paddle_trainer.trace.privacy import FIRST_PRIVATE_VERSION
 from paddle_trainer.trace.reader import Trace
@@ -292,18 +293,23 @@ def _caveats(a: Summary, b: Summary) -> Iterator[str]:
     yield from notes_on_calls(a, b)
     in_a, in_b = _samples_per_step(a), _samples_per_step(b)
     if in_a is not None and in_b is not None and in_a != in_b:
-        yield f"A step takes {in_a} samples a device in A and {in_b} in B, so it does not do the same work."
+        yield tr(
+            "A step takes {a} samples a device in A and {b} in B, so it does not do the same work.", a=in_a, b=in_b
+        )
     if a.status == b.status == "finished" and a.stages.keys() != b.stages.keys():
-        yield f"The peaks cover different stages: {', '.join(a.stages)} in A; {', '.join(b.stages)} in B."
+        yield tr(
+            "The peaks cover different stages: {a:names} in A; {b:names} in B.", a=list(a.stages), b=list(b.stages)
+        )
     if a.peak.tensor_bytes is b.peak.tensor_bytes is None:
-        yield "Tensors were measured in neither run."
+        yield tr("Tensors were measured in neither run.")
 
 
 def _hidden_text(unknown: list[str]) -> Iterator[str]:
     if unknown:
-        yield (
-            f"Cannot tell whether these changed: {', '.join(unknown)}. Their text was hidden with different keys, or "
-            "by an earlier release. To compare runs across machines or users, give them one PADDLE_TRAINER_KEY."
+        yield tr(
+            "Cannot tell whether these changed: {settings:names}. Their text was hidden with different keys, or "
+            "by an earlier release. To compare runs across machines or users, give them one PADDLE_TRAINER_KEY.",
+            settings=unknown,
         )
 
 
@@ -311,14 +317,19 @@ def _gaps(name: str, run: ComparedRun, other: ComparedRun) -> Iterator[str]:
     """Note what one run's trace lacks."""
     summary = run.summary
     if summary.steps.merged and not other.summary.steps.merged:
-        yield f"In {name}, forward's time includes backward's."
+        yield tr("In {run}, forward's time includes backward's.", run=name)
     if other.summary.layers and not summary.layers:
-        yield f"Layers were not measured in {name}."
+        yield tr("Layers were not measured in {run}.", run=name)
     if other.has_all_arguments and not run.has_all_arguments:
-        yield f"{name} has a trace of format 1.0, so only some arguments are compared."
+        yield tr("{run} has a trace of format 1.0, so only some arguments are compared.", run=name)
     if run.steps is None and not summary.is_of_calls:
-        yield f"{name} has too few steps after its warm-up for a step time."
+        yield tr("{run} has too few steps after its warm-up for a step time.", run=name)
     if summary.missing_ranks:
-        yield f"Only {len(summary.ranks)} of {name}'s {summary.world_size} ranks were read."
+        yield tr(
+            "Only {read} of {run}'s {total} ranks were read.",
+            read=len(summary.ranks),
+            run=name,
+            total=summary.world_size,
+        )
     if summary.peak.tensor_bytes and not summary.peak.tensors_exact:
-        yield f"{name}'s tensor peak is sampled, so it is a lower bound."
+        yield tr("{run}'s tensor peak is sampled, so it is a lower bound.", run=name)

@@ -15,6 +15,7 @@ from paddle_trainer.analysis.comparison import (
 from paddle_trainer.analysis.figures import Summary
 from paddle_trainer.analysis.step_totals import WARM_UP_STEPS
 from paddle_trainer.analysis.wording import printable
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.units import MIB
 
 Verdict = Literal["ok", "noise", "regression", "unknown"]
@@ -27,10 +28,10 @@ _HIDDEN_PERCENT = 10  # beyond the limit: a pass must rule out that scatter hide
 _ENOUGH_OF_THE_CALLS = 0.5  # of A's, for the peak of a B that was stopped
 
 _NAMES = {
-    "tensor_bytes": "The tensor peak",
-    "rss_bytes": "The process peak",
-    "step": "The step time",
-    "call": "The time of a call",
+    "tensor_bytes": Phrase("The tensor peak"),
+    "rss_bytes": Phrase("The process peak"),
+    "step": Phrase("The step time"),
+    "call": Phrase("The time of a call"),
 }
 
 
@@ -46,24 +47,25 @@ class RegressionCheck(Struct, kw_only=True, frozen=True):
 
 def check_memory(a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: float) -> list[RegressionCheck]:
     if _ran_out(b.summary) and _has_ended_well(a.summary) and not _ran_out(a.summary):
-        message = f"B ran out of memory, and A {'did not' if a.summary.is_of_calls else 'finished'}."
+        message = tr("B ran out of memory, and A finished.")
+        if a.summary.is_of_calls:
+            message = tr("B ran out of memory, and A did not.")
         return [RegressionCheck(figure="tensor_bytes", limit_percent=limit, verdict="regression", message=message)]
     obstacle = _obstacle(a, b)
     if obstacle:
         return [_unknown("tensor_bytes", limit, obstacle)]
     if _ran_out(a.summary) and _ran_out(b.summary):
-        return [
-            _unknown("tensor_bytes", limit, "calls ran out of memory in both runs, so each needed more than it shows")
-        ]
+        reason = tr("calls ran out of memory in both runs, so each needed more than it shows")
+        return [_unknown("tensor_bytes", limit, reason)]
     # A counter that neither run has is no gap, so long as the other one is there to judge by.
     figures = [figure for figure in ("tensor_bytes", "rss_bytes") if figure in comparison.peak]
     if not figures:
-        return [_unknown("tensor_bytes", limit, "neither run has any memory figure")]
+        return [_unknown("tensor_bytes", limit, tr("neither run has any memory figure"))]
     checks = [_check_peak(figure, a, b, comparison, limit) for figure in figures]
     before, after = a.summary, b.summary
     is_cut_short = after.status != "finished" and after.calls < _ENOUGH_OF_THE_CALLS * before.calls
     if is_cut_short and all(check.verdict != "regression" for check in checks):
-        reason = f"B was stopped after {after.calls:,} calls, and A made {before.calls:,}"
+        reason = tr("B was stopped after {b:,} calls, and A made {a:,}", a=before.calls, b=after.calls)
         return [_unknown(figures[0], limit, reason)]
     return checks
 
@@ -71,20 +73,23 @@ def check_memory(a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: 
 def _check_peak(figure: str, a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: float) -> RegressionCheck:
     change = comparison.peak[figure]
     if not change.b:
-        return _unknown(figure, limit, "it was not measured in B")
+        return _unknown(figure, limit, tr("it was not measured in B"))
     if change.a is None or change.percent is None:
-        return _unknown(figure, limit, "it was not measured in A")
+        return _unknown(figure, limit, tr("it was not measured in A"))
     if figure == "rss_bytes":
         is_real = change.percent > _RSS_NOISE_PERCENT and change.b - change.a > _RSS_NOISE_BYTES
         return _judge(figure, change.percent, limit, is_real=is_real)
     if a.summary.peak.tensors_exact != b.summary.peak.tensors_exact:
-        return _unknown(figure, limit, "it is exact in one run and only a lower bound in the other")
+        return _unknown(figure, limit, tr("it is exact in one run and only a lower bound in the other"))
     frees_late = _frees_late(b.summary)
     if frees_late and change.b - change.a <= _RSS_NOISE_BYTES:
         return _judge(figure, change.percent, limit, is_real=False)
     depends_on_timing = frees_late or b.summary.peak.overlaps
     if change.percent > limit and depends_on_timing and not _needs_more_alone(b, comparison, limit):
-        reason = f"it rose by {change.percent:.2f}%, but depends on the timing of threads, and no one call needs more"
+        reason = tr(
+            "it rose by {percent:.2f}%, but depends on the timing of threads, and no one call needs more",
+            percent=change.percent,
+        )
         return _unknown(figure, limit, reason)
     return _judge(figure, change.percent, limit, is_real=True)
 
@@ -104,15 +109,20 @@ def _needs_more_alone(b: ComparedRun, comparison: Comparison, limit: float) -> b
 def check_time(a: ComparedRun, b: ComparedRun, comparison: Comparison, limit: float) -> list[RegressionCheck]:
     obstacle = _obstacle(a, b)
     if a.summary.is_of_calls != b.summary.is_of_calls:
-        obstacle = obstacle or f"only {'A' if a.summary.is_of_calls else 'B'} is a run of predictors"
+        obstacle = obstacle or tr("only {run} is a run of predictors", run="A" if a.summary.is_of_calls else "B")
     if obstacle:
         return [_unknown("call" if a.summary.is_of_calls else "step", limit, obstacle)]
     if b.summary.is_of_calls:
         names = dict.fromkeys(predictor.name for rank in b.summary.ranks for predictor in rank.predictors)
         return [_check_calls(name, a, b, limit) for name in names]
     if a.steps is None or b.steps is None:
-        needed = f"it takes {FEWEST_STEADY_STEPS} after the {WARM_UP_STEPS} that warm up"
-        return [_unknown("step", limit, f"{'B' if a.steps else 'A'} has too few steps ({needed})")]
+        reason = tr(
+            "{run} has too few steps (it takes {steady} after the {warm_up} that warm up)",
+            run="B" if a.steps else "A",
+            steady=FEWEST_STEADY_STEPS,
+            warm_up=WARM_UP_STEPS,
+        )
+        return [_unknown("step", limit, reason)]
     percent = comparison.time["step"].percent or 0
     is_real = percent > _TIME_NOISE_PERCENT and b.steps.is_surely_slower_than(a.steps)
     return [_judge("step", percent, limit, is_real=is_real)]
@@ -122,7 +132,9 @@ def _check_calls(name: str, a: ComparedRun, b: ComparedRun, limit: float) -> Reg
     """Inputs vary from call to call, so scatter can hide a large change. That is no pass."""
     before, after = a.stretches.get(name), b.stretches.get(name)
     if before is None or after is None:
-        reason = f"{'B' if before else 'A'} has under {FEWEST_CALLS} calls of it that succeeded"
+        reason = tr(
+            "{run} has under {count} calls of it that succeeded", run="B" if before else "A", count=FEWEST_CALLS
+        )
         return _unknown("call", limit, reason, predictor=name)
     percent = 100 * (statistics.median(after) / statistics.median(before) - 1)
     is_notable = percent > _TIME_NOISE_PERCENT
@@ -132,7 +144,10 @@ def _check_calls(name: str, a: ComparedRun, b: ComparedRun, limit: float) -> Reg
         far_over = 1 + (limit + _HIDDEN_PERCENT) / 100
         is_sure = is_surely_slower([far_over * time for time in before], after)
     if not is_sure:
-        reason = f"it changed by {percent:+.2f}%, but scatters too much to tell (make more calls, on an idle machine)"
+        reason = tr(
+            "it changed by {percent:+.2f}%, but scatters too much to tell (make more calls, on an idle machine)",
+            percent=percent,
+        )
         return _unknown("call", limit, reason, predictor=name)
     return _judge("call", percent, limit, is_real=is_notable, predictor=name)
 
@@ -152,23 +167,24 @@ def _has_ended_well(summary: Summary) -> bool:
 def _obstacle(a: ComparedRun, b: ComparedRun) -> str | None:
     for name, run in (("A", a), ("B", b)):
         if not _has_ended_well(run.summary):
-            return f"{name} did not finish (its status is {run.summary.status})"
+            return tr("{run} did not finish (its status is {status})", run=name, status=run.summary.status)
         # A missing rank may be the worst one, but to name a file is to ask for that rank alone.
         missing = run.summary.missing_ranks
         if missing and not (a.is_one_file and b.is_one_file):
-            others = " and others" if len(missing) > 1 else ""
-            return f"{name} lacks the trace of rank {missing[0]}{others}"
+            if len(missing) > 1:
+                return tr("{run} lacks the trace of rank {rank} and others", run=name, rank=missing[0])
+            return tr("{run} lacks the trace of rank {rank}", run=name, rank=missing[0])
     return None
 
 
 def _subject(figure: str, predictor: str | None) -> str:
     if predictor is None:
-        return _NAMES[figure]
-    return f"{_NAMES[figure]} of {printable(predictor)}"
+        return _NAMES[figure].say()
+    return tr("The time of a call of {name}", name=printable(predictor))
 
 
 def _unknown(figure: str, limit: float, reason: str, predictor: str | None = None) -> RegressionCheck:
-    message = f"{_subject(figure, predictor)} cannot be checked: {reason}."
+    message = tr("{figure} cannot be checked: {reason}.", figure=_subject(figure, predictor), reason=reason)
     return RegressionCheck(figure=figure, limit_percent=limit, verdict="unknown", message=message, predictor=predictor)
 
 
@@ -176,11 +192,18 @@ def _judge(
     figure: str, percent: float, limit: float, *, is_real: bool, predictor: str | None = None
 ) -> RegressionCheck:
     verdict: Verdict
+    figures = {"figure": _subject(figure, predictor), "percent": percent, "limit": limit}
     if percent <= limit:
-        verdict, relation = "ok", "within"
+        verdict = "ok"
+        message = tr("{figure} changed by {percent:+.2f}%, within the limit of {limit:g}%.", **figures)
     elif is_real:
-        verdict, relation = "regression", "over"
+        verdict = "regression"
+        message = tr("{figure} changed by {percent:+.2f}%, over the limit of {limit:g}%.", **figures)
     else:
-        verdict, relation = "noise", "which cannot be told from noise, though it is over"
-    message = f"{_subject(figure, predictor)} changed by {percent:+.2f}%, {relation} the limit of {limit:g}%."
+        verdict = "noise"
+        message = tr(
+            "{figure} changed by {percent:+.2f}%, which cannot be told from noise, though it is over the limit of "
+            "{limit:g}%.",
+            **figures,
+        )
     return RegressionCheck(figure=figure, limit_percent=limit, verdict=verdict, message=message, predictor=predictor)

@@ -6,10 +6,10 @@ from rich.text import Text
 
 from paddle_trainer.analysis.comparison import Comparison, FigureChange, Side
 from paddle_trainer.analysis.regression import RegressionCheck
-from paddle_trainer.analysis.wording import count_of, in_words
+from paddle_trainer.language import Phrase, joined, tr, tr_plural
 from paddle_trainer.report.predictors import format_call_time
 from paddle_trainer.report.screen import Lines, Row, Screen
-from paddle_trainer.report.sentences import listed
+from paddle_trainer.report.sentences import count_calls, count_ranks, label_of, listed
 from paddle_trainer.units import format_bytes, format_seconds
 
 _REMARK = 12
@@ -18,50 +18,55 @@ _A_AND_B = f"<{_NAME} >12 >12"
 _MOST_CHANGED_LAYERS = 5
 _WORTH_COLOUR = 5  # percent
 _LARGEST_PERCENT = 10_000  # more is a share of next to nothing
-_PEAKS = {"tensor_bytes": "tensors", "reserved_bytes": "reserved", "rss_bytes": "resident", "workers_bytes": "workers"}
-_PREDICTOR_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "calls": ("calls", "{:,}".format),
-    "distinct_shapes": ("shapes", "{:,}".format),
-    "typical_seconds": ("typical call after warm-up", format_call_time),
-    "median_seconds": ("median", format_call_time),
-    "p99_seconds": ("p99", format_call_time),
-    "peak_bytes": ("peak", format_bytes),
+_PREDICTOR_FIGURES: dict[str, tuple[Phrase, Callable[[float], str]]] = {
+    "calls": (Phrase("calls"), "{:,}".format),
+    "distinct_shapes": (Phrase("shapes"), "{:,}".format),
+    "typical_seconds": (Phrase("typical call after warm-up"), format_call_time),
+    "median_seconds": (Phrase("median"), format_call_time),
+    "p99_seconds": (Phrase("p99"), format_call_time),
+    "peak_bytes": (Phrase("peak"), format_bytes),
 }
-_VERDICTS = {
-    "ok": ("OK", "bold green"),
-    "noise": ("Noise", "bold yellow"),
-    "regression": ("Regression", "bold red"),
-    "unknown": ("Unknown", "bold yellow"),
+_VERDICTS = {  # no message: each label is followed by its style
+    "ok": (Phrase("OK"), "bold green"),
+    "noise": (Phrase("Noise"), "bold yellow"),
+    "regression": (Phrase("Regression"), "bold red"),
+    "unknown": (Phrase("Unknown"), "bold yellow"),
 }
 
 
 def print_comparison(comparison: Comparison, checks: list[RegressionCheck], screen: Screen) -> None:
-    peaks = {_PEAKS[name]: change for name, change in comparison.peak.items()}
-    layers = {name or "(the model)": change for name, change in list(comparison.layers.items())[:_MOST_CHANGED_LAYERS]}
+    most_changed = list(comparison.layers.items())[:_MOST_CHANGED_LAYERS]
+    layers = {name or tr("(the model)"): change for name, change in most_changed}
     screen.print(
         _side(screen, "A", comparison.a) + _side(screen, "B", comparison.b),
         _settings(screen, comparison),
-        _changes(screen, "Peak", peaks, format_bytes),
-        _changes(screen, "Tensors at the peak", comparison.breakdown, format_bytes),
-        _changes(screen, "Layers' own activations", layers, format_bytes),
-        _changes(screen, "Typical step after warm-up", comparison.time, format_seconds),
+        _changes(screen, tr("Peak"), _labelled(comparison.peak), format_bytes),
+        _changes(screen, tr("Tensors at the peak"), _labelled(comparison.breakdown), format_bytes),
+        _changes(screen, tr("Layers' own activations"), layers, format_bytes),
+        _changes(screen, tr("Typical step after warm-up"), _labelled(comparison.time), format_seconds),
         *(_predictor(screen, name, changes) for name, changes in comparison.predictors.items()),
         list(_remarks(screen, comparison, checks)),
     )
 
 
+def _labelled(changes: Mapping[str, FigureChange]) -> dict[str, FigureChange]:
+    return {label_of(identifier): change for identifier, change in changes.items()}
+
+
 def _side(screen: Screen, name: str, side: Side) -> Lines:
-    count = count_of(side.calls if side.unit == "call" else side.steps, side.unit)
-    facts = listed(in_words(side.status), count, side.ranks > 1 and f"{side.ranks:,} ranks")
-    return screen.paragraph(name, f"{side.run}: {facts}", 3, most_lines=2)
+    count = tr_plural("1 step", "{count:,} steps", count=side.steps)
+    if side.unit == "call":
+        count = count_calls(side.calls)
+    facts = listed(label_of(side.status), count, side.ranks > 1 and count_ranks(side.ranks))
+    return screen.paragraph(name, tr("{name}: {text}", name=side.run, text=facts), 3, most_lines=2)
 
 
 def _settings(screen: Screen, comparison: Comparison) -> Lines:
     if not comparison.settings and comparison.unknown_settings:
-        return [Text("The settings that can be compared are the same.")]
+        return [Text(screen.safe(tr("The settings that can be compared are the same.")))]
     if not comparison.settings:
-        return [Text("The recorded settings are the same.")]
-    lines = screen.table(_A_AND_B, [], ("Settings", "A", "B"))
+        return [Text(screen.safe(tr("The recorded settings are the same.")))]
+    lines = screen.table(_A_AND_B, [], (tr("Settings"), "A", "B"))
     for name, setting in comparison.settings.items():
         a, b = (screen.safe("-" if value is None else str(value)) for value in (setting.a, setting.b))
         if (a + b).isascii() and max(len(a), len(b)) < 12:
@@ -75,13 +80,13 @@ def _changes(screen: Screen, title: str, changes: Mapping[str, FigureChange], sh
     rows = [(screen.name(name, _NAME), *_cells(one, show)) for name, one in changes.items() if one.a or one.b]
     if not rows:
         return []
-    return screen.table(f"{_A_AND_B} >14 >10", rows, (title, "A", "B", "change"))
+    return screen.table(f"{_A_AND_B} >14 >10", rows, (title, "A", "B", tr("change")))
 
 
 def _predictor(screen: Screen, name: str, changes: Mapping[str, FigureChange]) -> Lines:
     figures = _PREDICTOR_FIGURES.items()
-    rows = [(label, *_cells(changes[figure], show)) for figure, (label, show) in figures if figure in changes]
-    return screen.table(f"{_A_AND_B} >14 >10", rows, (screen.name(name, _NAME), "A", "B", "change"))
+    rows = [(label.say(), *_cells(changes[figure], show)) for figure, (label, show) in figures if figure in changes]
+    return screen.table(f"{_A_AND_B} >14 >10", rows, (screen.name(name, _NAME), "A", "B", tr("change")))
 
 
 def _cells(change: FigureChange, show: Callable[[float], str]) -> Row:
@@ -100,11 +105,11 @@ def _cells(change: FigureChange, show: Callable[[float], str]) -> Row:
 
 
 def _remarks(screen: Screen, comparison: Comparison, checks: list[RegressionCheck]) -> Iterator[Text]:
-    for label, findings in (("Only in B", comparison.new_findings), ("Only in A", comparison.gone_findings)):
+    for label, findings in ((tr("Only in B"), comparison.new_findings), (tr("Only in A"), comparison.gone_findings)):
         if findings:
-            yield from screen.paragraph(label, ", ".join(dict.fromkeys(one.id for one in findings)), _REMARK)
+            yield from screen.paragraph(label, joined(dict.fromkeys(one.id for one in findings), "names"), _REMARK)
     for note in comparison.notes:
-        yield from screen.paragraph("Note", note, _REMARK)
+        yield from screen.paragraph(tr("Note"), note, _REMARK)
     for check in checks:
-        label, style = _VERDICTS[check.verdict]
-        yield from screen.paragraph(label, check.message, _REMARK, style)
+        verdict, style = _VERDICTS[check.verdict]
+        yield from screen.paragraph(verdict.say(), check.message, _REMARK, style)

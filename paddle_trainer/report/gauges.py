@@ -7,6 +7,7 @@ from paddle_trainer.analysis.figures import DEVICE, Headroom, Summary
 from paddle_trainer.analysis.following import FollowedRank
 from paddle_trainer.analysis.following_calls import MemoryReading, memory_readings, peaks_in_equal_times
 from paddle_trainer.analysis.wording.phrases import limit_name
+from paddle_trainer.language import tr
 from paddle_trainer.report.screen import Screen
 from paddle_trainer.units import format_bytes
 
@@ -25,11 +26,11 @@ class MemoryGauge(NamedTuple):
         if not self.peaks:
             return ""
         levels = _LEVELS
-        if screen.safe(_LEVELS) != _LEVELS:
+        if not screen.can_draw(_LEVELS):
             levels = _PLAIN_LEVELS
         full = self.full or max(*self.peaks, 1)
         cells = "".join(levels[min(max(size * len(levels) // full, 0), len(levels) - 1)] for size in self.peaks)
-        return f"{cells} peak {format_bytes(max(self.peaks))}"
+        return tr("{sparkline} peak {size:bytes}", sparkline=cells, size=max(self.peaks))
 
 
 def step_gauges(rank: FollowedRank, summary: Summary) -> list[MemoryGauge]:
@@ -73,10 +74,13 @@ def _ceiling(room: Headroom) -> int:
 def _describe(size: int | None, summary: Summary, *, on_device: bool) -> str:
     if not size:
         return ""
-    words = f"{format_bytes(size)} {'reserved' if on_device else 'resident'}"
+    if on_device:
+        words = tr("{size} reserved", size=format_bytes(size))
+    else:
+        words = tr("{size} resident", size=format_bytes(size))
     room = _tightest_room(summary, on_device=on_device)
     if room:
-        words += f" of {format_bytes(_ceiling(room))} ({limit_name(room.kind)})"
+        words = tr("{used} of {limit:bytes} ({kind})", used=words, limit=_ceiling(room), kind=limit_name(room.kind))
     if summary.world_size > 1:
-        words += f", rank {summary.peak_rank}"
+        words = tr("{memory}, rank {rank}", memory=words, rank=summary.peak_rank)
     return words

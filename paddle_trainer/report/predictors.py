@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from paddle_trainer.analysis.figures import PredictorFigures, Summary
-from paddle_trainer.analysis.wording import count_of, describe_shape
+from paddle_trainer.analysis.wording import describe_shape
+from paddle_trainer.language import Phrase, joined, tr, tr_plural
 from paddle_trainer.report.screen import WIDTH, Lines, Screen
-from paddle_trainer.report.sentences import listed
+from paddle_trainer.report.sentences import count_calls, listed
 from paddle_trainer.units import format_bytes, format_seconds
 
 SHORTEST_TABLE = 5  # the header, two predictors and both remarks
@@ -15,12 +16,21 @@ _MOST_INPUTS = 3
 _GAP = 2
 _ROOM_FOR_A_NAME = 20  # which the slowest call gives way to
 _OVERLAP_MARK = " *"
+_TITLES = {
+    "calls": Phrase("calls"),
+    "shapes": Phrase("shapes"),
+    "median": Phrase("median"),
+    "p99": Phrase("p99"),
+    "slowest": Phrase("slowest"),
+    "peak": Phrase("peak"),
+    "peak_call": Phrase("in call"),
+}
 
 
 def format_call_time(seconds: float) -> str:
     """A small model answers in far less than a tenth of a millisecond."""
     if seconds < 0.001:
-        return f"{1000 * seconds:.3f} ms"
+        return f"{1000 * seconds:.3f} ms"  # no message: units are the same in every language
     return format_seconds(seconds)
 
 
@@ -31,34 +41,37 @@ def count_shapes(predictor: PredictorFigures) -> str:
 
 
 def describe_inputs(shapes: Sequence[Sequence[int]]) -> str:
-    words = " and ".join(describe_shape(shape) or "a scalar" for shape in shapes[:_MOST_INPUTS])
+    named = [describe_shape(shape) or tr("a scalar") for shape in shapes[:_MOST_INPUTS]]
     if len(shapes) > _MOST_INPUTS:
-        words += f" and {len(shapes) - _MOST_INPUTS} more"
-    return words
+        return tr("{shapes:and} and {count} more", shapes=named, count=len(shapes) - _MOST_INPUTS)
+    return joined(named, "and")
 
 
 def describe_peak_inputs(predictor: PredictorFigures) -> str:
-    return listed(describe_inputs(predictor.peak_shapes or []), predictor.peak_times_usual and "unusually large")
+    return listed(describe_inputs(predictor.peak_shapes or []), predictor.peak_times_usual and tr("unusually large"))
 
 
 def describe_odd_calls(predictor: PredictorFigures) -> str:
     failed, overlapped = predictor.failed_calls, predictor.overlapped_calls
-    return listed(failed and f"{failed:,} failed", overlapped and f"{overlapped:,} overlapped")
+    return listed(
+        failed and tr("{count:,} failed", count=failed), overlapped and tr("{count:,} overlapped", count=overlapped)
+    )
 
 
 def describe_predictor(predictor: PredictorFigures) -> str:
     """Give a row of the table as one line of words."""
-    spread = predictor.call_seconds
-    peak = predictor.peak_bytes and f"peak {format_bytes(predictor.peak_bytes)} in call {predictor.peak_call:,}"
+    spread, size = predictor.call_seconds, predictor.peak_bytes
+    peak = size and tr("peak {size:bytes} in call {call:,}", size=size, call=predictor.peak_call)
     facts = listed(
-        count_of(predictor.calls, "call"),
+        count_calls(predictor.calls),
         describe_odd_calls(predictor),
-        f"{count_shapes(predictor)} shape{'' if predictor.distinct_shapes == 1 else 's'}",
-        spread and f"median {format_call_time(spread.median)}, p99 {format_call_time(spread.p99)}",
+        tr_plural("{number} shape", "{number} shapes", count=predictor.distinct_shapes, number=count_shapes(predictor)),
+        spread
+        and tr("median {median}, p99 {p99}", median=format_call_time(spread.median), p99=format_call_time(spread.p99)),
         peak,
         describe_peak_inputs(predictor),
     )
-    return f"{predictor.name}: {facts}"
+    return tr("{name}: {text}", name=predictor.name, text=facts)
 
 
 def predictor_table(summary: Summary, screen: Screen, room: int) -> Lines:
@@ -69,15 +82,17 @@ def predictor_table(summary: Summary, screen: Screen, room: int) -> Lines:
     footnote: Lines = []
     if any(predictor.overlapped_calls for predictor in predictors):
         footnote = screen.paragraph(
-            "*", "Some of its calls overlapped others in threads, and do not count for its peak.", 2, ""
+            "*", tr("Some of its calls overlapped others in threads, and do not count for its peak."), 2, ""
         )
     room = max(room, SHORTEST_TABLE) - len(footnote) - 1
 
     if len(predictors) > room:
         weightiest = sorted(predictors, key=lambda predictor: _weight(predictor, summary), reverse=True)
         shown, hidden = weightiest[: room - 1], weightiest[room - 1 :]
-        calls = count_of(sum(predictor.calls for predictor in hidden), "call")
-        rest = screen.paragraph("", f"{len(hidden)} more, with {calls}. See summary --json.", 0)
+        calls = count_calls(sum(predictor.calls for predictor in hidden))
+        rest = screen.paragraph(
+            "", tr("{count} more, with {calls}. See summary --json.", count=len(hidden), calls=calls), 0
+        )
         return _rows(sorted(shown, key=predictors.index), screen) + rest + footnote
 
     header, *rows = _rows(predictors, screen)
@@ -94,7 +109,9 @@ def _weight(predictor: PredictorFigures, summary: Summary) -> tuple[bool, bool, 
 
 def _details(predictor: PredictorFigures, screen: Screen) -> Lines:
     inputs = describe_peak_inputs(predictor)
-    facts = "; ".join(filter(None, [describe_odd_calls(predictor), inputs and f"peak with {inputs}"]))
+    facts = joined(
+        filter(None, [describe_odd_calls(predictor), inputs and tr("peak with {inputs}", inputs=inputs)]), "semicolons"
+    )
     if not facts:
         return []
     lines = screen.paragraph("", facts, 2, most_lines=2)
@@ -109,14 +126,15 @@ def _cells(predictor: PredictorFigures) -> dict[str, str]:
     for name in ("median", "p99", "slowest"):
         cells[name] = format_call_time(getattr(spread, name)) if spread else "-"
     cells["peak"] = format_bytes(predictor.peak_bytes) if predictor.peak_bytes else "-"
-    cells["in call"] = f"{predictor.peak_call:,}" if predictor.peak_call else "-"
+    cells["peak_call"] = f"{predictor.peak_call:,}" if predictor.peak_call else "-"
     return cells
 
 
 def _rows(predictors: list[PredictorFigures], screen: Screen) -> Lines:
     """Return the header and a row for each. No figure is cut, so the names get what the figures leave."""
     cells = list(map(_cells, predictors))
-    widths = {title: _GAP + max(len(title), *(len(row[title]) for row in cells)) for title in cells[0]}
+    titles = {column: screen.safe(title.say()) for column, title in _TITLES.items()}
+    widths = {column: _GAP + max(cell_len(row[column]) for row in (titles, *cells)) for column in titles}
     longest_name = max(cell_len(screen.safe(predictor.name)) for predictor in predictors) + len(_OVERLAP_MARK)
     if WIDTH - sum(widths.values()) < min(longest_name, _ROOM_FOR_A_NAME):
         del widths["slowest"]
@@ -125,6 +143,6 @@ def _rows(predictors: list[PredictorFigures], screen: Screen) -> Lines:
     rows = []
     for predictor, row in zip(predictors, cells, strict=True):
         mark = _OVERLAP_MARK if predictor.overlapped_calls else ""
-        rows.append([screen.name(predictor.name, name_width - len(mark)) + mark, *(row[title] for title in widths)])
+        rows.append([screen.name(predictor.name, name_width - len(mark)) + mark, *(row[column] for column in widths)])
     columns = " ".join([f"<{name_width}", *(f">{width}" for width in widths.values())])
-    return screen.table(columns, rows, ["Predictor", *widths])
+    return screen.table(columns, rows, [tr("Predictor"), *(titles[column] for column in widths)])

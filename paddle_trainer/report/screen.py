@@ -3,7 +3,8 @@
 import contextlib
 import io
 import json
-import re
+import locale
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TextIO
@@ -16,14 +17,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from paddle_trainer.analysis.wording import printable
+from paddle_trainer.language import tr
+from paddle_trainer.report.wrapping import wrap
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import MIB
 
 WIDTH = 80
 _ANY_WIDTH = 1000  # rich would cut figures short to fit a narrow terminal
 _EIGHTHS = " ▏▎▍▌▋▊▉█"
-_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=([KMGT]iB|B|ms|s)\b)")
-_GLUE = "\ue000"  # stands for a space at which no line may break; `printable` lets none through
 _WORTH_A_BAR = 8 * MIB
 _ALIGNMENTS: dict[str, JustifyMethod] = {"<": "left", ">": "right"}
 
@@ -37,7 +38,14 @@ class Screen:
     def __init__(self, file: TextIO | None = None) -> None:
         """Write to `file`, or else to standard output."""
         self.console = Console(file=file, markup=False, highlight=False, emoji=False, force_jupyter=False)
-        self._has_blocks = self.safe(_EIGHTHS) == _EIGHTHS and cell_len(_EIGHTHS) == len(_EIGHTHS)
+
+    def can_draw(self, blocks: str) -> bool:
+        """Tell whether block characters show here, one cell each. In GBK they take two bytes, and as many cells."""
+        encodings = [self.console.encoding]
+        if sys.platform == "win32":  # Python calls every console UTF-8, but its font follows the code page
+            encodings.append(locale.getpreferredencoding(False))
+        is_wide = any(len(_EIGHTHS[-1].encode(encoding, "replace")) == 2 for encoding in encodings)
+        return self.safe(blocks) == blocks and not is_wide
 
     def safe(self, text: str) -> str:
         """Spell out control characters, and those that the output's encoding lacks."""
@@ -60,6 +68,9 @@ class Screen:
             return text
         return set_cell_size(text, width - 3) + "..."
 
+    def title(self, text: str) -> Text:
+        return Text(self.safe(text), "bold")
+
     def table(self, columns: str, rows: Iterable[Row], header: Sequence[str] = ()) -> Lines:
         """Lay out rows, and cut no cell. `columns` gives each one's alignment and least width, as in "<20 >12"."""
         grid = Table.grid(
@@ -69,7 +80,7 @@ class Screen:
             )
         )
         if header:
-            grid.add_row(*(Text(self.safe(title), "bold") for title in header))
+            grid.add_row(*map(self.title, header))
         for row in rows:
             grid.add_row(*map(self._as_text, row))
         lines = self.console.render_lines(grid, self.console.options.update(width=_ANY_WIDTH), pad=False)
@@ -77,16 +88,15 @@ class Screen:
 
     def paragraph(self, label: str, text: str, indent: int, style: str = "bold", most_lines: int = 6) -> Lines:
         """Wrap `text` in a column of its own, with `label` to the left of its first line."""
-        glued = Text(_BEFORE_A_UNIT.sub(_GLUE, self.safe(text)))
-        lines = [line.plain.replace(_GLUE, " ").rstrip() for line in glued.wrap(self.console, WIDTH - indent)]
+        lines = wrap(self.safe(text), WIDTH - indent)
         if len(lines) > most_lines:
             lines[most_lines - 1 :] = [set_cell_size(lines[most_lines - 1], WIDTH - indent - 3).rstrip() + "..."]
-        labelled = [Text.assemble((set_cell_size(label, indent), style), line) for line in lines[:1]]
+        labelled = [Text.assemble((set_cell_size(self.safe(label), indent), style), line) for line in lines[:1]]
         return labelled + [Text(" " * indent + line) for line in lines[1:]]
 
     def bar(self, share: float, width: int) -> str:
         length = min(max(share, 0), 1) * width
-        if not self._has_blocks:
+        if not self.can_draw(_EIGHTHS):
             return "#" * round(length)
         whole, eighths = divmod(round(length * 8), 8)
         return _EIGHTHS[-1] * whole + _EIGHTHS[eighths].strip()
@@ -105,6 +115,7 @@ class Screen:
         console = Console(file=io.StringIO(), record=True, force_jupyter=False)
         for line in self._joined(blocks):
             console.print(line, soft_wrap=True)
+        # no message: markup
         return console.export_html(inline_styles=True, code_format='<pre style="line-height: 1.25">{code}</pre>')
 
     def _as_text(self, text: str | Text) -> Text:
@@ -131,7 +142,7 @@ def showing_progress(traces: list[Trace], read_twice: Sequence[Trace] = ()) -> I
     if total < _WORTH_A_BAR or not console.file.isatty():
         yield traces
         return
-    columns = ("Reading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    columns = (tr("Reading"), BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True) as progress:
         task = progress.add_task("", total=total)
         yield [replace(trace, on_read=lambda size: progress.advance(task, size)) for trace in traces]

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from paddle_trainer.analysis.figures import DEVICE, Finding, Headroom, LayerFigures, RankSummary, Summary, shown_parts
 from paddle_trainer.analysis.layers import group_layers
-from paddle_trainer.analysis.wording import count_of, say
+from paddle_trainer.analysis.wording import say
 from paddle_trainer.analysis.wording.phrases import room_phrase
+from paddle_trainer.language import joined, tr, tr_plural
 from paddle_trainer.report.predictors import SHORTEST_TABLE, predictor_table
 from paddle_trainer.report.screen import WIDTH, Lines, Row, Screen
 from paddle_trainer.report.sentences import (
+    SEVERITIES,
     STYLES,
     advice_after,
     describe_batch,
@@ -20,12 +23,16 @@ from paddle_trainer.report.sentences import (
     describe_measured_pass,
     describe_model,
     describe_offload,
-    describe_peak_moment,
+    describe_run,
+    describe_size,
     describe_status,
+    describe_tensor_peak,
+    label_of,
     listed,
     seconds_by_phase,
 )
 from paddle_trainer.trace.frames import file_name, is_plumbing
+from paddle_trainer.trace.records import Frame
 from paddle_trainer.units import format_bytes, format_seconds
 
 HEIGHT = 48
@@ -70,11 +77,9 @@ def _room_after(*blocks: Lines) -> int:
     return HEIGHT - sum(len(block) + 1 for block in blocks if block)
 
 
-def _size(size: int | None, *, is_exact: bool = True) -> str:
+def _size(size: int | None) -> str:
     if size is None:
         return "-"
-    if not is_exact:
-        return f"at least {format_bytes(size)}"
     return format_bytes(size)
 
 
@@ -87,15 +92,16 @@ def _overview(summary: Summary, screen: Screen) -> Lines:
         return lines
 
     settings = summary.settings
+    notes = [note for topic, note in summary.notes.items() if topic != "trace"]
     return [
-        *section("Run", [f"{summary.run}: {screen.name(describe_model(summary), 36)} on {settings.device}"]),
-        *section("Status", [describe_ending(summary)]),
+        *section(tr("Run"), [describe_run(summary, screen.name(describe_model(summary), 36))]),
+        *section(tr("Status"), [describe_ending(summary)]),
         *section("", [summary.status_doubt], most_lines=3),
-        *section("Steps", [_steps(summary)]),
-        *section("Peak", [_tensor_peak(summary), _other_peaks(summary)]),
-        *section("Offload", [describe_offload(summary)]),
-        *section("Headroom", [_room(room, settings.device) for room in summary.pressing_headroom()]),
-        *section("Note", [" ".join(note for topic, note in summary.notes.items() if topic != "trace")]),
+        *section(tr("Steps"), [_steps(summary)]),
+        *section(tr("Peak"), [_tensor_peak(summary), _other_peaks(summary)]),
+        *section(tr("Offload"), [describe_offload(summary)]),
+        *section(tr("Headroom"), [_room(room, settings.device) for room in summary.pressing_headroom()]),
+        *section(tr("Note"), [joined(notes, "sentences")]),
     ]
 
 
@@ -103,18 +109,29 @@ def _steps(summary: Summary) -> str | None:
     steps = summary.steps
     if steps.seconds_per_step is None:
         return None
-    span = f"{steps.first:,} to {steps.last:,}"
+    span = tr("{first:,} to {last:,}", first=steps.first, last=steps.last)
     if steps.planned_last and steps.planned_last != steps.last:
-        span += f" of {steps.planned_last:,}"
-    facts = [span, f"{format_seconds(steps.seconds_per_step)} each"]
+        span = tr(
+            "{first:,} to {last:,} of {planned:,}", first=steps.first, last=steps.last, planned=steps.planned_last
+        )
+    facts = [span, tr("{pace:seconds} each", pace=steps.seconds_per_step)]
     if steps.tokens_per_second:
-        facts.append(f"{steps.tokens_per_second:,.0f} tokens/s")
+        facts.append(tr("{rate:,.0f} tokens/s", rate=steps.tokens_per_second))
     if steps.samples_per_second:
         decimals = 0 if steps.samples_per_second > 10 else 1
-        facts.append(f"{steps.samples_per_second:,.{decimals}f} samples/s")
-    if steps.micro_batch_size:
-        facts.append(f"micro-batches of {steps.micro_batch_size}")
-    return ", ".join(facts)
+        rate = f"{steps.samples_per_second:,.{decimals}f}"
+        facts.append(tr("{rate} samples/s", rate=rate))
+    if _splits_batches(summary):
+        facts.append(tr("micro-batches of {size}", size=steps.micro_batch_size))
+    return listed(*facts)
+
+
+def _splits_batches(summary: Summary) -> bool:
+    """A budget that leaves batches whole records their own size as that of a micro-batch."""
+    size, whole = summary.steps.micro_batch_size, summary.settings.arguments.get("per_device_train_batch_size")
+    if not size:
+        return False
+    return not isinstance(whole, int) or size < whole
 
 
 def _tensor_peak(summary: Summary) -> str | None:
@@ -122,27 +139,29 @@ def _tensor_peak(summary: Summary) -> str | None:
     if peak.tensor_bytes is None:
         return None
     return listed(
-        f"{_size(peak.tensor_bytes, is_exact=peak.tensors_exact)} of tensors {describe_peak_moment(summary)}",
+        describe_tensor_peak(summary),
         not peak.overlaps and describe_batch(summary, peak.batch_shape),
-        summary.world_size > 1 and f"on rank {summary.peak_rank}",
+        summary.world_size > 1 and tr("on rank {rank}", rank=summary.peak_rank),
     )
 
 
 def _other_peaks(summary: Summary) -> str:
-    peak = summary.peak
-    return listed(
-        peak.reserved_bytes and f"{_size(peak.reserved_bytes, is_exact=peak.tensors_exact)} reserved",
-        peak.rss_bytes and f"{_size(peak.rss_bytes, is_exact=peak.rss_exact)} resident",
-        peak.workers_bytes and f"{_size(peak.workers_bytes)} more in workers",
-    )
+    peak, facts = summary.peak, []
+    if peak.reserved_bytes:
+        facts.append(tr("{size} reserved", size=describe_size(peak.reserved_bytes, is_exact=peak.tensors_exact)))
+    if peak.rss_bytes:
+        facts.append(tr("{size} resident", size=describe_size(peak.rss_bytes, is_exact=peak.rss_exact)))
+    if peak.workers_bytes:
+        facts.append(tr("{size:bytes} more in workers", size=peak.workers_bytes))
+    return listed(*facts)
 
 
 def _room(room: Headroom | None, device: str) -> str:
     if room is None:
-        return f"unknown on {device}, whose capacity or use could not be read"
+        return tr("unknown on {device}, whose capacity or use could not be read", device=device)
     if device == "cpu" or room.kind == DEVICE:
         return say(room_phrase(room))
-    return f"{say(room_phrase(room))}, on the host"
+    return tr("{room}, on the host", room=room_phrase(room))
 
 
 def _stack(summary: Summary, screen: Screen) -> Lines:
@@ -151,12 +170,17 @@ def _stack(summary: Summary, screen: Screen) -> Lines:
         return []
     innermost, *callers = summary.last.stack
     frames = [innermost, *(frame for frame in callers if not is_plumbing(frame.file))][:_MOST_FRAMES]
-    places = [screen.name(f"{frame.file}:{frame.line} in {frame.function}", WIDTH - _LABEL) for frame in frames]
-    return screen.table(f"<{_LABEL} <0", zip_longest([Text("Stack", "bold")], places, fillvalue=""))
+    places = [screen.name(_describe_frame(frame), WIDTH - _LABEL) for frame in frames]
+    return screen.table(f"<{_LABEL} <0", zip_longest([screen.title(tr("Stack"))], places, fillvalue=""))
 
 
-def _share(screen: Screen, label: str, amount: str, share: float, colour: str) -> Row:
-    return label, amount, f"{round(100 * min(max(share, -0.99), 9.99))}%", Text(f" {screen.bar(share, 11)}", colour)
+def _describe_frame(frame: Frame) -> str:
+    return tr("{file}:{line} in {function}", file=frame.file, line=frame.line, function=frame.function)
+
+
+def _share(screen: Screen, identifier: str, amount: str, share: float, colour: str) -> Row:
+    percent = round(100 * min(max(share, -0.99), 9.99))
+    return label_of(identifier), amount, f"{percent}%", Text(f" {screen.bar(share, 11)}", colour)
 
 
 def _memory(summary: Summary, screen: Screen) -> Lines:
@@ -165,7 +189,7 @@ def _memory(summary: Summary, screen: Screen) -> Lines:
         return []
     sizes = {part: size for part, size in shown_parts(parts).items() if size or not summary.is_of_calls}
     rows = (_share(screen, part, format_bytes(size), size / total, "cyan") for part, size in sizes.items())
-    return [Text("Tensors at the peak", "bold"), *screen.table("<11 >11 >5 <0", rows)]
+    return [screen.title(tr("Tensors at the peak")), *screen.table("<11 >11 >5 <0", rows)]
 
 
 def _time(summary: Summary, screen: Screen) -> Lines:
@@ -177,16 +201,16 @@ def _time(summary: Summary, screen: Screen) -> Lines:
     between = {
         "callbacks": callbacks,
         "evaluation": apart.evaluation,
-        "save, log": apart.saving + apart.logging,
+        "save_and_log": apart.saving + apart.logging,
         "load": apart.loading,
     }
     spent |= {name: seconds for name, seconds in between.items() if seconds}
     total = sum(spent.values())
-    title = f"Time, {format_seconds(total)}"
+    title = tr("Time, {total:seconds}", total=total)
     if summary.steps.timed < summary.steps.count:
-        title += f", from {summary.steps.timed:,} steps"
+        title = tr("Time, {total:seconds}, from {count:,} steps", total=total, count=summary.steps.timed)
     rows = (_share(screen, name, format_seconds(time), time / total, "magenta") for name, time in spent.items())
-    return [Text(title, "bold"), *screen.table("<12 >10 >5 <0", rows)]
+    return [screen.title(title), *screen.table("<12 >10 >5 <0", rows)]
 
 
 def _layers(summary: Summary, screen: Screen) -> Lines:
@@ -195,12 +219,12 @@ def _layers(summary: Summary, screen: Screen) -> Lines:
     groups = group_layers(summary.layers)
     groups.sort(key=lambda group: (-group.own_activation_bytes, -group.parameter_bytes))
     rows = [_layer_row(group, screen) for group in groups[:_MOST_LAYERS]]
-    title = f"Largest layers, {describe_measured_pass(summary)}"
+    title = tr("Largest layers, {when}", when=describe_measured_pass(summary))
     above: Lines = []
-    if len(title) > _BESIDE_THE_COLUMNS:
+    if cell_len(screen.safe(title)) > _BESIDE_THE_COLUMNS:
         above, title = [Text(line.plain, "bold") for line in screen.paragraph("", title, 0, most_lines=2)], ""
-    time = "time" if summary.is_of_calls else "forward"
-    header = screen.table("<40 >16 >13 >11", [], (title, "own activations", "parameters", time))
+    time = tr("time") if summary.is_of_calls else tr("forward")
+    header = screen.table("<40 >16 >13 >11", [], (title, tr("own activations"), tr("parameters"), time))
     return above + header + screen.table("<44 >12 >13 >11", rows)
 
 
@@ -222,34 +246,51 @@ def _lines(summary: Summary, screen: Screen) -> Lines:
     for line in summary.lines[:most]:
         place, text = f"{file_name(line.file)}:{line.line}", line.text or line.function
         rows.append((screen.name(place, 22), format_bytes(line.bytes), f"  {screen.start_of(text, 45)}"))
-    return [Text("Largest lines", "bold"), *screen.table("<22 >11 <0", rows)]
+    return [screen.title(tr("Largest lines")), *screen.table("<22 >11 <0", rows)]
 
 
 def _ranks(summary: Summary, screen: Screen) -> Lines:
     if summary.world_size == 1:
         return []
     if len(summary.ranks) == 1:
-        return screen.paragraph("", f"This is rank {summary.peak_rank} alone, of {summary.world_size:,}.", 0)
+        alone = tr("This is rank {rank} alone, of {count:,}.", rank=summary.peak_rank, count=summary.world_size)
+        return screen.paragraph("", alone, 0)
     notable = summary.notable_ranks()[:_MOST_RANKS]
     ordered = sorted(summary.ranks, key=lambda rank: (rank.rank not in notable, -(rank.peak.tensor_bytes or 0)))
     shown = sorted(ordered[:_MOST_RANKS], key=lambda rank: rank.rank)
     if summary.is_of_calls:
-        titles = ("Rank", "status", "calls", "tensors", "resident")
+        titles = (tr("Rank"), tr("status"), tr("calls"), tr("tensors"), tr("resident"))
         lines = screen.table("<7 <14 >14 >12 >12", map(_serving_rank_row, shown), titles)
     else:
-        header = ("Rank", "status", "step", "tensors", "data", "forward", "backward")
+        header = (tr("Rank"), tr("status"), tr("step"), tr("tensors"), tr("data"), tr("forward"), tr("backward"))
         lines = screen.table("<7 <14 >9 >12 >12 >13 >13", map(_rank_row, shown), header)
 
     remarks = []
     hidden = [rank.peak.tensor_bytes or 0 for rank in ordered[_MOST_RANKS:]]
     if hidden:
-        remarks.append(f"{len(hidden):,} more, with peaks of {_size(min(hidden))} to {_size(max(hidden))}.")
+        remarks.append(
+            tr(
+                "{count:,} more, with peaks of {least:bytes} to {most:bytes}.",
+                count=len(hidden),
+                least=min(hidden),
+                most=max(hidden),
+            )
+        )
     missing = summary.missing_ranks
     if missing:
-        numbers = listed(*map(str, missing[:_MOST_MISSING_RANKS]), len(missing) > _MOST_MISSING_RANKS and "...")
-        remarks.append(f"No trace of {count_of(len(missing), 'rank')}: {numbers}")
+        numbers = list(map(str, missing[:_MOST_MISSING_RANKS]))
+        if len(missing) > _MOST_MISSING_RANKS:
+            numbers.append("...")
+        remarks.append(
+            tr_plural(
+                "No trace of 1 rank: {numbers:names}",
+                "No trace of {count:,} ranks: {numbers:names}",
+                count=len(missing),
+                numbers=numbers,
+            )
+        )
     if remarks:
-        lines += screen.paragraph("", " ".join(remarks), 0)
+        lines += screen.paragraph("", joined(remarks, "sentences"), 0)
     return lines
 
 
@@ -272,15 +313,17 @@ def _findings(findings: list[Finding], screen: Screen, room: int) -> Lines:
         advice = []
         if finding.remedies:
             most = _ADVICE_LINES if shown else 2 * _ADVICE_LINES  # the gravest one's last sentence may say how to go on
-            advice = screen.paragraph("  advice", advice_after(findings[:shown], finding), _LABEL, "dim", most)
+            advice = screen.paragraph(tr("  advice"), advice_after(findings[:shown], finding), _LABEL, "dim", most)
         left = room - len(lines) - len(advice)
         if shown + 1 < len(findings):
             left -= _MORE_LINES
         most = _MESSAGE_LINES if shown else max(left, _MESSAGE_LINES)
-        label, style = finding.severity.capitalize(), STYLES[finding.severity]
+        label, style = SEVERITIES[finding.severity].say(), STYLES[finding.severity]
         message = screen.paragraph(label, describe_finding(finding), _LABEL, style, most)
         if shown and len(message) > left:
-            rest = ", ".join(dict.fromkeys(finding.id for finding in findings[shown:]))
-            return lines + screen.paragraph("More", f"See --json for {rest}.", _LABEL, most_lines=_MORE_LINES)
+            rest = tr(
+                "See --json for {ids:names}.", ids=list(dict.fromkeys(finding.id for finding in findings[shown:]))
+            )
+            return lines + screen.paragraph(tr("More"), rest, _LABEL, most_lines=_MORE_LINES)
         lines += message + advice
     return lines

@@ -5,8 +5,8 @@ import re
 from rich.cells import cell_len, chop_cells
 
 _HAN = "\u3400-\u9fff"
-_OPENING = "（【《「“‘"
-_CLOSING = "，。、：；！？）】》」”’"
+_OPENING = "（【《「“"
+_CLOSING = "，。、：；！？）】》」”"
 _UNIT = rf"([KMGT]iB|B|ms|s)\b|[{_HAN}]"
 _BREAKS = re.compile(
     rf"(?<=[ {_HAN}{_CLOSING}])(?=[{_HAN}{_OPENING}])|(?<=[ ，。、：；！？）])(?=[^ {_CLOSING}])",

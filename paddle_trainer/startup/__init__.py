@@ -6,6 +6,7 @@ from importlib import import_module
 from types import ModuleType
 
 from paddle_trainer import ledger
+from paddle_trainer.language import tr
 from paddle_trainer.runtime.signals import relay_handlers, with_handlers_held_back
 
 
@@ -51,9 +52,14 @@ def _can_import(*modules: str) -> bool:
         for module in modules:
             import_module(module)
     except ImportError as error:
-        ledger.note_reason(f"the job's Python cannot import {error.name}. Install paddle-trainer there")
+        ledger.note_reason(
+            tr("the job's Python cannot import {module}. Install paddle-trainer there", module=error.name)
+        )
         return False
     except Exception as error:
-        ledger.note_reason(f"paddle-trainer does not load in the job's Python ({type(error).__name__}: {error})")
+        kind, text = type(error).__name__, str(error)
+        ledger.note_reason(
+            tr("paddle-trainer does not load in the job's Python ({kind}: {text})", kind=kind, text=text)
+        )
         return False
     return True

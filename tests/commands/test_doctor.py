@@ -57,7 +57,8 @@ def verdicts_with(fault, *names):
 
     if fault:
         fault(pytest.MonkeyPatch())
-    return {name: (measuring.CHECKS | training.CHECKS)[name]().verdict for name in names}
+    checks = {str(name): check for name, check in (measuring.CHECKS | training.CHECKS).items()}
+    return {name: checks[name]().verdict for name in names}
 
 
 def test_a_healthy_device_passes(on_device):

@@ -242,11 +242,13 @@ def test_doctor_says_what_is_missing_and_explains_a_crash(windows, tmp_path):
     finished = windows.run(*OURS, "doctor")
     assert finished.returncode == 1 and not finished.stderr
     missing = finished.stdout.partition("Missing on this system\n")[2].partition("\n\n")[0]
-    assert re.findall(r"^  (\S.*?)  ", missing, re.MULTILINE) == list(MISSING_BY_PLATFORM["win32"])
+    assert re.findall(r"^  (\S.*?)  ", missing, re.MULTILINE) == list(map(str, MISSING_BY_PLATFORM["win32"]))
     assert "the process crashed with 0xC000001D (illegal instruction)" in finished.stdout
 
 
 @pytest.mark.parametrize("platform", MISSING_BY_PLATFORM)
 def test_the_manual_lists_what_doctor_does(platform):
     manual = (REPOSITORY / "docs/install.md").read_text(encoding="utf-8").lower()
-    assert [feature for feature in MISSING_BY_PLATFORM[platform] if f"| {feature.lower()} |" not in manual] == []
+    assert [
+        feature for feature in map(str, MISSING_BY_PLATFORM[platform]) if f"| {feature.lower()} |" not in manual
+    ] == []

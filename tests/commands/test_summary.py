@@ -93,7 +93,7 @@ def test_a_remedy_that_two_findings_share_is_shown_once(tmp_path, capsys):
     peak = records.Peak(stage="train", step=20, phase="forward", bytes=2 * GIB, parts=Breakdown(*[0] * 6, 2 * GIB))
     folder = runs.write(tmp_path, [*stepping(20, lambda step: {"live": step * 50 * MIB}), peak])
     screen = show(capsys, folder)
-    assert screen.count("Look for tensors") == 1 and "Follow the advice for memory growth." in screen
+    assert screen.count("Look for tensors") == 1 and "Follow the advice for memory_growth." in screen
     findings = json.loads(show(capsys, folder, "--json"))["findings"]
     assert sum("Look for tensors" in finding["advice"] for finding in findings) == 2
 
@@ -203,3 +203,11 @@ def test_a_folder_without_a_trace_points_to_a_run_nearby(tmp_path, capsys, given
     runs.write(tmp_path / "bert" / "trace")
     assert main(["summary", str(tmp_path / given)]) == 2
     assert f"There is one in {tmp_path / 'bert'}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("size", "is_split"), [(2, True), (4, False)])
+def test_micro_batches_are_named_only_if_they_are_smaller_than_the_batch(tmp_path, capsys, size, is_split):
+    start, *rest = runs.training()
+    choice = records.MicroBatch(stage="train", step=1, size=size, reason="budget")
+    screen = show(capsys, runs.write(tmp_path, [start, choice, *rest]))
+    assert (f"micro-batches of {size}" in screen) == is_split

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from paddle_trainer.commands.doctor.results import FAILED, OK, UNFINISHED, CheckResult
 from paddle_trainer.installation import TITLES, TRAINER_MODULES, BrokenStackError, installed_trainers
+from paddle_trainer.language import tr
 
 
 def run_checks(results: TextIO, device: str) -> None:
@@ -19,7 +20,7 @@ def run_checks(results: TextIO, device: str) -> None:
     from paddle_trainer.commands.doctor import measuring
 
     for name, check in measuring.CHECKS.items():
-        _run(results, name, check)
+        _run(results, name.say(), check)
 
     trainers = installed_trainers()
     imports = {name: _run(results, TITLES[name], partial(_import_trainer, name)) for name in reversed(trainers)}
@@ -28,7 +29,7 @@ def run_checks(results: TextIO, device: str) -> None:
     from paddle_trainer.commands.doctor import training
 
     for name, check in training.CHECKS.items():
-        _run(results, name, check)
+        _run(results, name.say(), check)
 
 
 def _run(results: TextIO, name: str, check: Callable[[], CheckResult]) -> CheckResult:
@@ -51,7 +52,7 @@ def _start_paddle(device: str) -> CheckResult:
 
 def _import_trainer(trainer: str) -> CheckResult:
     importlib.import_module(TRAINER_MODULES[trainer])
-    return CheckResult(OK, "its Trainer imports")
+    return CheckResult(OK, tr("its Trainer imports"))
 
 
 if __name__ == "__main__":

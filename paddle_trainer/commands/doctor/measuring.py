@@ -19,8 +19,9 @@ from paddle_trainer.compat.device import Device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE, Phases
-from paddle_trainer.units import GIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
+from paddle_trainer.units import GIB, MIB, MILLISECOND, SECOND
 
 _TENSOR_BYTES = 32 * MIB
 _TENSOR_TOLERANCE = 0.01
@@ -29,7 +30,6 @@ _SPIKE_TOLERANCE = 0.05  # The kernel counts resident pages in batches, one for 
 _PHASE = 50 * MILLISECOND
 _TIMING_TOLERANCE = 0.1
 _TIMING_TRIES = 3  # The system may pause us between two readings of the clock.
-_NO_COUNTER = CheckResult(UNAVAILABLE, "Paddle does not count this device's memory")
 
 
 class _TimedPhases(NamedTuple):
@@ -43,20 +43,20 @@ def use_device(name: str) -> str:
     if name:
         paddle.set_device(name)
     device = get_recorder().device
-    description = f"computes on {device}"
+    facts = [tr("computes on {device}", device=str(device))]
     if device.name():
-        description += f" ({device.name()})"
+        facts = [tr("computes on {device} ({name})", device=str(device), name=device.name())]
     if device.is_cuda:
-        description += f", CUDA {paddle.version.cuda()}, cuDNN {paddle.version.cudnn()}"
+        facts.append(tr("CUDA {cuda}, cuDNN {cudnn}", cuda=paddle.version.cuda(), cudnn=paddle.version.cudnn()))
     if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() == 0:
-        description += ", because this build finds no GPU"
-    return description
+        facts.append(tr("because this build finds no GPU"))
+    return joined(facts, "commas")
 
 
 def check_live_tensors() -> CheckResult:
     recorder = get_recorder()
     if recorder.tensors is None:
-        return _NO_COUNTER
+        return _no_counter()
     span = recorder.open()
     tensor = _tensor(_TENSOR_BYTES)
     level = span.close().tensors
@@ -70,7 +70,7 @@ def check_tensor_peak() -> CheckResult:
     size = 2 * _TENSOR_BYTES
     rise = _peak_of_passing_tensor(size)
     if rise is None:
-        return _NO_COUNTER
+        return _no_counter()
     return _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
 
 
@@ -79,23 +79,23 @@ def check_peak_reset() -> CheckResult:
     _peak_of_passing_tensor(_TENSOR_BYTES)
     rise = _peak_of_passing_tensor(size)
     if rise is None:
-        return _NO_COUNTER
+        return _no_counter()
     if get_recorder().tensor_quality == SAMPLED and rise <= size:
-        return CheckResult(SAMPLED, "no reset: a peak below an earlier one is a lower bound")
+        return CheckResult(SAMPLED, tr("no reset: a peak below an earlier one is a lower bound"))
     return _judge(EXACT, rise, size, _TENSOR_TOLERANCE)
 
 
 def check_reserved() -> CheckResult:
     recorder = get_recorder()
     if recorder.device.is_cpu:
-        return CheckResult(UNAVAILABLE, "a CPU keeps no cache of memory")
+        return CheckResult(UNAVAILABLE, tr("a CPU keeps no cache of memory"))
     if recorder.reserved is None:
-        return _NO_COUNTER
+        return _no_counter()
     span = recorder.open()
     _tensor(_TENSOR_BYTES)
     level = span.close().reserved
     assert level
-    detail = f"{format_bytes(level.peak)} reserved for {format_bytes(_TENSOR_BYTES)}"
+    detail = tr("{reserved:bytes} reserved for {size:bytes}", reserved=level.peak, size=_TENSOR_BYTES)
     return judged(level.peak >= _TENSOR_BYTES, detail, recorder.reserved_quality)
 
 
@@ -111,7 +111,7 @@ def check_process_peak() -> CheckResult:
             time.sleep(2 * _PHASE / SECOND)  # A sampler promises only to see what lasts.
     level = span.close().process
     if level is None:
-        return CheckResult(UNAVAILABLE, "this system does not give a process's memory")
+        return CheckResult(UNAVAILABLE, tr("this system does not give a process's memory"))
     return _judge(recorder.process.quality, level.peak - level.start, size, _SPIKE_TOLERANCE)
 
 
@@ -123,14 +123,14 @@ def check_phase_times() -> CheckResult:
         is_right = max(abs(measured.forward - busy), abs(measured.backward - idle)) < _TIMING_TOLERANCE * _PHASE
         if is_right:
             break
-    detail = f"{format_duration(measured.forward)} for {format_duration(busy)} of work"
+    detail = tr("{measured:duration} for {busy:duration} of work", measured=measured.forward, busy=busy)
     return judged(is_right, detail, open_timer(device).quality)
 
 
 def check_host_limit() -> CheckResult:
     limit, used = host_limits()[0], resident_bytes()
     room = limit.bytes - limit.taken - used
-    detail = f"{format_bytes(limit.bytes)} ({limit.kind}), {format_bytes(room)} left"
+    detail = tr("{limit:bytes} ({kind}), {room:bytes} left", limit=limit.bytes, kind=limit.kind, room=room)
     return judged(0 <= room <= limit.bytes, detail)
 
 
@@ -139,18 +139,24 @@ def check_device_limit() -> CheckResult:
     device = get_recorder().device
     capacity = device.capacity()
     if capacity is None and device.is_cpu:
-        return CheckResult(UNAVAILABLE, "on a CPU the host's limit applies")
+        return CheckResult(UNAVAILABLE, tr("on a CPU the host's limit applies"))
     if capacity is None:
-        return CheckResult(UNAVAILABLE, "the device does not tell")
+        return CheckResult(UNAVAILABLE, tr("the device does not tell"))
     try:
         paddle.empty([(capacity + min(capacity // 20, GIB)) // 4], dtype="float32")
     except Exception as error:
         if is_out_of_memory(error):
-            return CheckResult(OK, f"{format_bytes(capacity)}, and more is refused")
+            return CheckResult(OK, tr("{capacity:bytes}, and more is refused", capacity=capacity))
         raise
     if sys.platform == "win32":
-        return CheckResult(UNAVAILABLE, f"{format_bytes(capacity)}, beyond which the driver uses host memory")
-    return CheckResult(WRONG, f"{format_bytes(capacity)}, but more was granted")
+        return CheckResult(
+            UNAVAILABLE, tr("{capacity:bytes}, beyond which the driver uses host memory", capacity=capacity)
+        )
+    return CheckResult(WRONG, tr("{capacity:bytes}, but more was granted", capacity=capacity))
+
+
+def _no_counter() -> CheckResult:
+    return CheckResult(UNAVAILABLE, tr("Paddle does not count this device's memory"))
 
 
 def _tensor(size: int) -> paddle.Tensor:
@@ -167,7 +173,7 @@ def _peak_of_passing_tensor(size: int) -> int | None:
 
 
 def _judge(quality: str, measured: int, truth: int, tolerance: float) -> CheckResult:
-    detail = f"{format_bytes(measured)} measured for {format_bytes(truth)}"
+    detail = tr("{measured:bytes} measured for {truth:bytes}", measured=measured, truth=truth)
     return judged(abs(measured - truth) <= tolerance * truth, detail, quality)
 
 
@@ -209,12 +215,12 @@ def _time_two_phases(device: Device, work: Callable[[], None]) -> _TimedPhases:
 
 
 CHECKS = {
-    "live tensors": check_live_tensors,
-    "tensor peak": check_tensor_peak,
-    "peak reset": check_peak_reset,
-    "reserved memory": check_reserved,
-    "process peak": check_process_peak,
-    "phase times": check_phase_times,
-    "host limit": check_host_limit,
-    "device limit": check_device_limit,
+    Phrase("live tensors"): check_live_tensors,
+    Phrase("tensor peak"): check_tensor_peak,
+    Phrase("peak reset"): check_peak_reset,
+    Phrase("reserved memory"): check_reserved,
+    Phrase("process peak"): check_process_peak,
+    Phrase("phase times"): check_phase_times,
+    Phrase("host limit"): check_host_limit,
+    Phrase("device limit"): check_device_limit,
 }

@@ -2,10 +2,21 @@
 
 from typing import NamedTuple
 
+from paddle_trainer.language import Phrase
+from paddle_trainer.trace.records import EXACT, SAMPLED, UNAVAILABLE
+
 # Beside these, a verdict may be a source's quality: exact, sampled or unavailable.
 OK = "ok"
 WRONG = "WRONG"
 FAILED = "FAILED"
+VERDICT_NAMES = {
+    OK: Phrase("ok"),
+    WRONG: Phrase("WRONG"),
+    FAILED: Phrase("FAILED"),
+    EXACT: Phrase("exact"),
+    SAMPLED: Phrase("sampled"),
+    UNAVAILABLE: Phrase("unavailable"),
+}
 
 
 class CheckResult(NamedTuple):

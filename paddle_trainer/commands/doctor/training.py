@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.commands.doctor.results import CheckResult, judged
 from paddle_trainer.installation import TRAINER_MODULES, installed_trainers
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.planning.estimate.upstream import small_llama
 from paddle_trainer.protocols import PaddleLayer, Tensor
 from paddle_trainer.trace.records import EXACT, UNAVAILABLE
-from paddle_trainer.units import GIB, format_bytes
+from paddle_trainer.units import GIB
 
 _WORDS = 8000
 _ROWS, _LENGTH = 8, 128  # so that the peak is above those of the other checks, which Paddle 2 cannot reset
@@ -40,9 +41,9 @@ class _StepOutcome(NamedTuple):
 def check_forecast() -> CheckResult:
     recorder = get_recorder()
     if recorder.tensors is None:
-        return CheckResult(UNAVAILABLE, "Paddle does not count this device's memory")
+        return CheckResult(UNAVAILABLE, tr("Paddle does not count this device's memory"))
     if sys.platform == "win32":
-        return CheckResult(UNAVAILABLE, "Paddle's profiler has too coarse a clock on Windows")
+        return CheckResult(UNAVAILABLE, tr("Paddle's profiler has too coarse a clock on Windows"))
     is_half = not recorder.device.is_cpu
     with _trainer(small_llama(_WORDS), max_steps=2, fp16=is_half, fp16_opt_level="O1") as trainer:
         forecast = trainer.plan_memory().peak()
@@ -51,26 +52,35 @@ def check_forecast() -> CheckResult:
         level = span.close().tensors
     assert level
     precision = "float16" if is_half else "float32"
-    detail = f"{format_bytes(forecast)} forecast for {format_bytes(level.peak)}, in {precision}"
+    detail = tr(
+        "{forecast:bytes} forecast for {peak:bytes}, in {precision}",
+        forecast=forecast,
+        peak=level.peak,
+        precision=precision,
+    )
     return judged(abs(forecast - level.peak) <= _FORECAST_TOLERANCE * level.peak, detail)
 
 
 def check_chunked_loss() -> CheckResult:
     whole, chunked = _whole_pass(), _one_pass(loss_chunk_size=_CHUNK)
     if not (whole.peak and chunked.peak):
-        return _judge(chunked, True, f"chunks of {_CHUNK}")
-    return _judge(chunked, chunked.peak < whole.peak / 2, f"{chunked.peak / whole.peak:.0%} of the peak")
+        return _judge(chunked, True, tr("chunks of {size}", size=_CHUNK))
+    return _judge(
+        chunked, chunked.peak < whole.peak / 2, tr("{share:.0%} of the peak", share=chunked.peak / whole.peak)
+    )
 
 
 def check_micro_batches() -> CheckResult:
     split = _one_pass(micro_batch_size=_PART)
-    return _judge(split, split.most_rows < _ROWS, f"{split.most_rows} of {_ROWS} samples at a time")
+    return _judge(
+        split, split.most_rows < _ROWS, tr("{part} of {whole} samples at a time", part=split.most_rows, whole=_ROWS)
+    )
 
 
 def check_recovery() -> CheckResult:
     """Provoke the allocator's own error in the middle of backward, without filling the GPU."""
     if sys.platform == "win32" and get_recorder().device.is_cpu:
-        return CheckResult(UNAVAILABLE, "on Windows, Paddle raises no error when the host runs out")
+        return CheckResult(UNAVAILABLE, tr("on Windows, Paddle raises no error when the host runs out"))
     refusals = 0
 
     def exhaust(gradient: Tensor) -> None:
@@ -80,7 +90,7 @@ def check_recovery() -> CheckResult:
             paddle.empty([_MORE_THAN_ANY_MEMORY // 4], dtype="float32")
 
     recovered = _one_pass(exhaust, auto_micro_batch=True)
-    return _judge(recovered, refusals > 0, "the step redone after an OOM")
+    return _judge(recovered, refusals > 0, tr("the step redone after an OOM"))
 
 
 def _judge(found: _StepOutcome, has_worked: bool, what: str) -> CheckResult:
@@ -89,7 +99,9 @@ def _judge(found: _StepOutcome, has_worked: bool, what: str) -> CheckResult:
     tolerance = _GRADIENT_TOLERANCE
     if get_recorder().device.is_cuda:
         tolerance = _TF32_GRADIENT_TOLERANCE
-    return judged(has_worked and bool(error <= tolerance), f"{what}, gradient off by {error:.0e}")
+    return judged(
+        has_worked and bool(error <= tolerance), tr("{what}, gradient off by {error:.0e}", what=what, error=error)
+    )
 
 
 @cache
@@ -147,8 +159,8 @@ class _UnevenRows(paddle.io.Dataset):  # type: ignore[misc]
 
 
 CHECKS = {
-    "forecast": check_forecast,
-    "chunked loss": check_chunked_loss,
-    "micro-batches": check_micro_batches,
-    "OOM recovery": check_recovery,
+    Phrase("forecast"): check_forecast,
+    Phrase("chunked loss"): check_chunked_loss,
+    Phrase("micro-batches"): check_micro_batches,
+    Phrase("OOM recovery"): check_recovery,
 }
