@@ -7,15 +7,21 @@ from collections.abc import Iterator
 import paddle
 
 from paddle_trainer.arguments import outer_settings
-from paddle_trainer.budget.limit import CANNOT_HELP
 from paddle_trainer.budget.reporting import say_once
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.device import in_dynamic_mode
+from paddle_trainer.language import Phrase, tr
+from paddle_trainer.levers.memory_errors import last_word, memory_error
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.planning.margin import measure_ceiling
 from paddle_trainer.protocols import Call
-from paddle_trainer.units import format_bytes
 
+_IN_STATIC_GRAPH = Phrase(
+    "The memory budget cannot help inside a static graph, where no tensor can move. Dynamic mode has no such limit."
+)
+_IN_TO_STATIC = Phrase(
+    "The memory budget cannot help inside to_static, where no tensor can move. Dynamic mode has no such limit."
+)
 _MARGIN = 1.25  # for the allocator's gaps, and the state that the first update makes
 
 
@@ -27,18 +33,18 @@ class CompiledGraphs:
 
     def __init__(self) -> None:
         self._ceiling: Ceiling | None = None  # None until one has run
-        self._kind = ""
+        self._why_not = _IN_TO_STATIC
         self._peak = 0  # of tensors, in this pass
 
     def run_static_graph(self, call: Call, /, *args: object, **kwargs: object) -> object:
-        self._begin("a static graph")
+        self._begin(_IN_STATIC_GRAPH)
         with self._measuring():
             result = call(*args, **kwargs)
         self._check()
         return result
 
     def call_compiled(self, call: Call, /, *args: object, **kwargs: object) -> object:
-        self._begin("to_static")
+        self._begin(_IN_TO_STATIC)
         self._check()  # the last call's backward may never have come
         with self._measuring():
             result = call(*args, **kwargs)
@@ -56,15 +62,12 @@ class CompiledGraphs:
         else:
             yield
 
-    def _begin(self, kind: str) -> None:
-        self._kind = kind
-        say_once("compiled", logging.WARNING, self._why_not())
+    def _begin(self, why_not: Phrase) -> None:
+        self._why_not = why_not
+        say_once("compiled", logging.WARNING, why_not)
         if self._ceiling is None:
             with in_dynamic_mode():  # or our own tensors would become a part of the program's graph
                 self._ceiling = measure_ceiling(outer_settings.budgets)
-
-    def _why_not(self) -> str:
-        return f"{CANNOT_HELP} inside {self._kind}, where no tensor can move. Dynamic mode has no such limit."
 
     @contextlib.contextmanager
     def _measuring(self) -> Iterator[None]:
@@ -80,8 +83,12 @@ class CompiledGraphs:
         ceiling, peak = self._ceiling, self._peak
         if ceiling and ceiling.overhead + peak > ceiling.bytes:
             self._peak = 0
-            raise MemoryError(
-                f"Out of memory error on {get_recorder().device}: memory_budget is {format_bytes(ceiling.bytes)}, and "
-                f"this pass took {format_bytes(ceiling.overhead + peak)}. {self._why_not()} The least that would do "
-                f"is a budget of {format_bytes(ceiling.overhead + _MARGIN * peak)}."
+            why = tr(
+                "memory_budget is {limit:bytes}, and this pass took {taken:bytes}. {why_not} The least that would do "
+                "is a budget of {least:bytes}.",
+                limit=ceiling.bytes,
+                taken=ceiling.overhead + peak,
+                why_not=self._why_not,
+                least=ceiling.overhead + _MARGIN * peak,
             )
+            raise memory_error(str(get_recorder().device), last_word(why))

@@ -21,6 +21,7 @@ from paddle_trainer.compat.backward import BackwardTracker
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.layer_state import has_parameters, tree
 from paddle_trainer.compat.patching import Role, Subscriber, muted
+from paddle_trainer.language import tr
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.optimizer_state.offloader import StateOffloader
 from paddle_trainer.levers.replay.snapshots import tensors_of
@@ -56,7 +57,7 @@ class BudgetKeeper:
     @contextlib.contextmanager
     def keeping(self) -> Iterator["BudgetKeeper"]:
         if not saved_tensors.are_available():
-            raise RuntimeError("A MemoryBudget cannot begin inside saved_tensors_hooks. Put it around them.")
+            raise RuntimeError(tr("A MemoryBudget cannot begin inside saved_tensors_hooks. Put it around them."))
         with (
             saved_tensors.nestable(),
             self._holding,

@@ -12,15 +12,15 @@ from paddle_trainer.compat.errors import is_out_of_memory, requested_bytes
 from paddle_trainer.compat.growing_operators import DemandOf, watch_operators
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.host.disk import folder_on_disk
+from paddle_trainer.language import tr
 from paddle_trainer.levers.device_errors import CachingOff, caching_after_device_error
+from paddle_trainer.levers.memory_errors import has_last_word, last_word
 from paddle_trainer.levers.offload.cap import Cap
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.optimizer_state.offloader import StateOffloader
 from paddle_trainer.planning.margin import measure_ceiling
 from paddle_trainer.protocols import Call, PaddleLayer
-from paddle_trainer.units import format_bytes
 
-CANNOT_HELP = "The memory budget cannot help"
 _SMALL_PASS = 1 / 16  # of the free memory. What is saved before the cap wakes cannot move.
 
 
@@ -118,13 +118,16 @@ class ProgramCap:
 
     def _explain(self, error: Exception) -> None:
         """Add to the error's message. It keeps its class and its words, which a post-mortem reads."""
-        if not is_out_of_memory(error) or CANNOT_HELP in str(error) or "the host has no room" in str(error):
+        if not is_out_of_memory(error) or has_last_word(error):
             return
         least = self.cap.least_budget(requested_bytes(error) or 0, more=self._gradients_to_come())
-        error.args = (
-            f"{error}\n\n{CANNOT_HELP} here. {self.cap.explain()} The least that leaves room for this operator and "
-            f"its gradient is a budget of {format_bytes(least)}. A smaller batch or smaller inputs would need less.",
+        explanation = tr(
+            "The memory budget cannot help here. {why} The least that leaves room for this operator and its gradient "
+            "is a budget of {least:bytes}. A smaller batch or smaller inputs would need less.",
+            why=self.cap.explain(),
+            least=least,
         )
+        error.args = (f"{error}\n\n{last_word(explanation)}",)
 
     def _gradients_to_come(self) -> int:
         parameters = {id(each): each for model in self._models for each in model.parameters()}.values()

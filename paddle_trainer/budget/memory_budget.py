@@ -10,6 +10,7 @@ from paddle_trainer.arguments import outer_settings
 from paddle_trainer.budget.keeper import BudgetKeeper
 from paddle_trainer.compat.backward import BackwardTracker
 from paddle_trainer.compat.saved_tensors import outlasting_other_threads
+from paddle_trainer.language import tr
 from paddle_trainer.quantities import parse_budget, whole_number
 from paddle_trainer.runtime.threads import when_forked
 
@@ -30,9 +31,9 @@ class MemoryBudget:
 
     def __enter__(self) -> "MemoryBudget":
         if self in _open.budgets:
-            raise RuntimeError("This MemoryBudget is already open")
+            raise RuntimeError(tr("This MemoryBudget is already open"))
         if _open.keeper and _open.keeper.is_at_work and not _open.keeper.follows_this_thread:
-            raise RuntimeError("A MemoryBudget is at work in another thread. It follows one thread of a process.")
+            raise RuntimeError(tr("A MemoryBudget is at work in another thread. It follows one thread of a process."))
         _open.change_to([*_open.budgets, self])
         return self
 

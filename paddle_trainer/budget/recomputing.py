@@ -12,6 +12,7 @@ from paddle_trainer.arguments import outer_settings
 from paddle_trainer.budget.reporting import say_once
 from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.layer_state import sublayers_of, tree
+from paddle_trainer.language import Phrase
 from paddle_trainer.levers.recompute.blocks import Recomputation, repeated_blocks
 from paddle_trainer.protocols import Call, PaddleLayer
 
@@ -44,11 +45,11 @@ class ModelRecomputation:
         with self._recomputation.around_backward(retains_graph=retains_graph):
             yield
         if self._recomputation.did_nothing:
-            message = (
+            message = Phrase(
                 "recompute_layers did nothing: no model has repeated blocks that are called as `block(...)`, outside "
                 "to_static and the program's own recompute."
             )
-            say_once("no blocks", logging.WARNING, message)
+            say_once("no_blocks", logging.WARNING, message)
 
     def close(self) -> None:
         self._recomputation.close()
@@ -60,11 +61,15 @@ class ModelRecomputation:
         self._blocks.update(found[name] for name in names)
         if names:
             name = type(model).__name__
-            message = (
-                f"Recomputing {len(names)} of the {len(found)} repeated blocks of {name}, from {names[0]} on. "
-                "Each runs forward twice."
+            message = Phrase(
+                "Recomputing {chosen} of the {blocks} repeated blocks of {model}, from {first} on. "
+                "Each runs forward twice.",
+                chosen=len(names),
+                blocks=len(found),
+                model=name,
+                first=names[0],
             )
-            say_once(f"blocks of {name}", logging.INFO, message)
+            say_once(f"blocks:{name}", logging.INFO, message)
 
 
 def _model_around(layer: PaddleLayer) -> PaddleLayer:

@@ -6,22 +6,22 @@ import time
 import paddle
 
 from paddle_trainer.budget.limit import ProgramCap
+from paddle_trainer.language import Phrase
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.optimizer_state.offloader import StateOffloader
 from paddle_trainer.log import logger
 from paddle_trainer.session.tracer import open_session
 from paddle_trainer.trace.records import Offload
-from paddle_trainer.units import format_bytes, format_duration
 
 _said: set[str] = set()  # by the whole process, which may open a budget for each step
 
 
-def say_once(topic: str, level: int, message: str) -> None:
+def say_once(topic: str, level: int, message: Phrase) -> None:
     if topic not in _said:
         _said.add(topic)
         if paddle.distributed.get_world_size() > 1:
-            message = f"Rank {paddle.distributed.get_rank()}: {message}"
-        logger.log(level, "%s", message)
+            message = Phrase("Rank {rank}: {message}", rank=paddle.distributed.get_rank(), message=message)
+        logger.log(level, "%s", message.say())
 
 
 class BudgetLog:
@@ -30,9 +30,17 @@ class BudgetLog:
 
     def begin(self, limit: ProgramCap) -> None:
         self._pass_began = time.perf_counter_ns()
-        size = format_bytes(limit.ceiling.bytes)
-        what = "this process" if limit.device.is_cpu else f"this process on {limit.device}"
-        say_once("begin", logging.INFO, f"Keeping {what} within {size}. Nothing moves until that is nearly full.")
+        size = limit.ceiling.bytes
+        message = Phrase(
+            "Keeping this process within {size:bytes}. Nothing moves until that is nearly full.", size=size
+        )
+        if not limit.device.is_cpu:
+            message = Phrase(
+                "Keeping this process on {device} within {size:bytes}. Nothing moves until that is nearly full.",
+                device=str(limit.device),
+                size=size,
+            )
+        say_once("begin", logging.INFO, message)
 
     def end_pass(self, limit: ProgramCap, activations: Offloader, state: StateOffloader) -> None:
         began, self._pass_began = self._pass_began, time.perf_counter_ns()
@@ -46,14 +54,20 @@ class BudgetLog:
                 Offload(step=session.step, activations=activations.moved_bytes, wall=wall, optimizer=state_bytes)
             )
         if activations.moved_bytes:
-            place = f"a file in {limit.folder}" if limit.device.is_cpu else "the host"
-            say_once(
-                "activations",
-                logging.INFO,
-                f"Memory is nearly full: offloaded {format_bytes(activations.moved_bytes)} of activations to {place}. "
-                f"That took {format_duration(activations.nanoseconds)} of a pass of "
-                f"{format_duration(self._pass_began - began)}, and changes no result.",
+            place = Phrase("a file in {folder}", folder=limit.folder) if limit.device.is_cpu else Phrase("the host")
+            message = Phrase(
+                "Memory is nearly full: offloaded {size:bytes} of activations to {place}. That took {time:duration} of "
+                "a pass of {whole:duration}, and changes no result.",
+                size=activations.moved_bytes,
+                place=place,
+                time=activations.nanoseconds,
+                whole=self._pass_began - began,
             )
+            say_once("activations", logging.INFO, message)
         if state_bytes:
-            size, duration = format_bytes(state_bytes), format_duration(state_time)
-            say_once("state", logging.INFO, f"Copying {size} of the optimizer's state took {duration} of an update.")
+            message = Phrase(
+                "Copying {size:bytes} of the optimizer's state took {time:duration} of an update.",
+                size=state_bytes,
+                time=state_time,
+            )
+            say_once("state", logging.INFO, message)

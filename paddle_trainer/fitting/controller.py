@@ -19,6 +19,7 @@ from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting.state_offload import StateOffload
+from paddle_trainer.language import Phrase, joined, speaking, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Target
@@ -36,7 +37,6 @@ from paddle_trainer.refusals import as_refusal
 from paddle_trainer.session.session import Session
 from paddle_trainer.spelling import spelled
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
-from paddle_trainer.units import format_bytes
 
 _NARROW = 0.75  # of the width of the rows that did not fit
 _STEPS_AT_FULL_WIDTH = 100
@@ -100,7 +100,7 @@ class LeverController:
 
     @property
     def activity(self) -> str:
-        return "training" if self.trains else "evaluation"
+        return tr("training") if self.trains else tr("evaluation")
 
     @property
     def cap(self) -> Cap:
@@ -120,11 +120,11 @@ class LeverController:
         method = "training_step" if self.trains else "prediction_step"
         self.user_code = provenance.unknown_code(self._trainer, method, model)
         if has_gradient_hooks and not self.user_code:
-            self.user_code = "a parameter has a hook on its gradient"
+            self.user_code = tr("a parameter has a hook on its gradient")
         if self.user_code:
             for lever in self.choice.levers():
                 if lever.needs_known_code and self._may_change(lever):
-                    self._refuse(lever, f"Now {self.user_code}.")
+                    self._refuse(lever, tr("Now {obstacle}.", obstacle=self.user_code))
 
     # Applying the choice
 
@@ -240,7 +240,9 @@ class LeverController:
             precaution = lever.precaution(self._workload(batch, rows), self._target())
             if precaution:
                 self.choice = self.choice.with_values(**{lever.setting: precaution.value})
-                self._announce(logging.INFO, f"{precaution.reason} Going on with", "budget", batch)
+                choice = self._describe_choice(batch)
+                self._log(logging.INFO, tr("{reason} Going on with {choice}.", reason=precaution.reason, choice=choice))
+                self.record("budget", batch)
 
     def recover(self, error: Exception, batch: Batch) -> bool:
         """Change the choice after a failed pass. Return whether another attempt would then do better."""
@@ -264,8 +266,7 @@ class LeverController:
         lighter = self.lighter_choice(batch)
         if (lighter is None or not self._state.floor().fits) and self._state.move_out():
             self._note_retry(error)
-            self._log(logging.WARNING, f"Out of memory. Trying again with {spelled(OFFLOAD_STATE, True)}.")
-            self.record("out_of_memory", batch)
+            self._announce_retry(spelled(OFFLOAD_STATE, True), batch)
             return True
         if lighter is not None:
             self.retreat(lighter, error, batch)
@@ -277,7 +278,7 @@ class LeverController:
         self._backoff.failed(row_width(batch))
         self._note_retry(error)
         self.choice = lighter
-        self._announce(logging.WARNING, "Out of memory. Trying again with", "out_of_memory", batch)
+        self._announce_retry(self._describe_choice(batch), batch)
 
     def _note_retry(self, error: Exception) -> None:
         recorder = existing_recorder()
@@ -289,7 +290,9 @@ class LeverController:
         """Count a step that went well, and take the last move back if that is due."""
         if self._earlier and self._backoff.is_due_after(max(map(row_width, batches))):
             self.choice = self._earlier.pop()
-            self._announce(logging.INFO, "Going back to", "grown", max(batches, key=count_rows))
+            largest = max(batches, key=count_rows)
+            self._log(logging.INFO, tr("Going back to {choice}.", choice=self._describe_choice(largest)))
+            self.record("grown", largest)
 
     def _workload(self, batch: Batch, rows: int) -> Workload:
         trainer = self._trainer
@@ -312,7 +315,7 @@ class LeverController:
     def _refuse(self, lever: Lever, why: str) -> None:
         self._refused[lever.setting] = why
         self._drop_refused()
-        self.log_once(logging.WARNING, f"Going on without {lever.setting}. {why}")
+        self.log_once(logging.WARNING, tr("Going on without {setting}. {why}", setting=lever.setting, why=why))
 
     def _drop_refused(self) -> None:
         off = dict.fromkeys(self._refused)
@@ -341,12 +344,14 @@ class LeverController:
         refusal = self.refusal() if is_out_of_memory(error) else None
         self.session.fail(as_refusal(error, refusal) if refusal else error)
 
-    def record_splitting(self, method: str, reason: str) -> None:
+    def record_splitting(self, method: str, reason: Phrase) -> None:
         """Put the way in which batches are split into the trace, if it has changed."""
         session = self.session
         if self._recorded_splitting != (session.run, method):
             self._recorded_splitting = session.run, method
-            session.add(Splitting(stage=session.stage, step=session.step, method=method, reason=reason))
+            with speaking("en"):  # a trace is the same whatever the language
+                in_english = str(reason)
+            session.add(Splitting(stage=session.stage, step=session.step, method=method, reason=in_english))
 
     def log_once(self, level: int, message: str) -> None:
         if message not in self._logged:
@@ -356,37 +361,52 @@ class LeverController:
     def _log(self, level: int, message: str) -> None:
         args = self._trainer.args
         if args.world_size > 1:
-            message = f"Rank {args.process_index}: {message}"
+            message = tr("Rank {rank}: {message}", rank=args.process_index, message=message)
         logger.log(level, "%s", message)
 
-    def _announce(self, level: int, opening: str, reason: str, batch: Batch) -> None:
-        message = f"{opening} a micro-batch size of {self.choice.micro_batch_size or count_rows(batch)}"
+    def _describe_choice(self, batch: Batch) -> str:
+        clauses = [tr("a micro-batch size of {size}", size=self.choice.micro_batch_size or count_rows(batch))]
         if self.choice.in_whole_batches():
-            message += f", {self.choice.in_whole_batches()}"
-        self._log(level, f"{message}.")
-        self.record(reason, batch)
+            clauses.append(str(self.choice.in_whole_batches()))
+        return joined(clauses, "commas")
+
+    def _announce_retry(self, choice: str, batch: Batch) -> None:
+        self._log(logging.WARNING, tr("Out of memory. Trying again with {choice}.", choice=choice))
+        self.record("out_of_memory", batch)
 
     def _record_offload(self, size: int, nanoseconds: int) -> None:
         self.session.add(Offload(step=self.session.step, activations=size, wall=nanoseconds))
         if not self._has_offloaded:
             self._has_offloaded = True
-            self._log(logging.INFO, f"Memory is nearly full: offloaded {format_bytes(size)} of activations.")
+            self._log(logging.INFO, tr("Memory is nearly full: offloaded {size:bytes} of activations.", size=size))
 
     def _explain_failure(self, error: Exception, *, offloads: bool) -> None:
         """Add to the error's message. It keeps its class and its words, which a post-mortem reads."""
         args = self._trainer.args
         setting = adapting_setting(args) or "offload_activations"
-        sentences = [f"{setting} has nothing left to try: {self.activity} ran out of memory with {self.choice}."]
+        sentences = [
+            tr(
+                "{setting} has nothing left to try: {activity} ran out of memory with {choice}.",
+                setting=setting,
+                activity=self.activity,
+                choice=str(self.choice),
+            )
+        ]
         if self.adapts and self.user_code:
-            sentences.append(f"It cannot run the batch again in smaller parts, because {self.user_code}.")
+            sentences.append(
+                tr("It cannot run the batch again in smaller parts, because {obstacle}.", obstacle=self.user_code)
+            )
         left_alone = [lever.setting for lever in LEVERS if not lever.may_change(option(args, lever.setting))]
         if self.adapts and left_alone:
-            sentences.append(f"It leaves {' and '.join(left_alone)} as you set it.")
-        sentences += [f"It gave up {refused}. {why}" for refused, why in self._refused.items()]
+            sentences.append(tr("It leaves {settings:and} as you set it.", settings=left_alone))
+        for refused, why in self._refused.items():
+            sentences.append(tr("It gave up {setting}. {why}", setting=refused, why=why))
         if offloads:
             sentences.append(self.cap.explain())
-        sentences.append(say_to_this_program(Message(f"needs_less.{self.activity}")))
-        error.args = (f"{error}\n\n{' '.join(sentences)}",)
+        sentences.append(
+            say_to_this_program(Message("needs_less.training" if self.trains else "needs_less.evaluation"))
+        )
+        error.args = (f"{error}\n\n{joined(sentences, 'sentences')}",)
 
 
 class Backoff:

@@ -35,6 +35,7 @@ from paddle_trainer.fitting.micro_batches import (
 )
 from paddle_trainer.fitting.ranks import GradientExchange
 from paddle_trainer.fitting.state_offload import StateOffload
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
@@ -50,7 +51,6 @@ from paddle_trainer.spelling import spelled
 
 _MOST_CORRECTIONS = 3  # of one batch's weights
 _BETWEEN_BATCHES = ("on_substep_end", "on_load_data_end")  # a redone window would lose what a callback did there
-_INSTEAD = f"in place of micro_batch_size or, if the loss adds up over samples, {DECLARE}."
 
 
 class BudgetSteering(Protocol):
@@ -182,10 +182,16 @@ class Fitter:
         if self._has_told_of_fleet or not idle or args.process_index != 0:
             return
         self._has_told_of_fleet = True
-        instead = "Activations are offloaded instead, when memory is nearly full."
+        instead = tr("Activations are offloaded instead, when memory is nearly full.")
         if option(args, "offload_activations") is False:
-            instead = "Offloading would take its place, but offload_activations is False."
-        logger.warning("Going on without %s, since the model is PaddleFleet's. %s", " and ".join(idle), instead)
+            instead = tr("Offloading would take its place, but offload_activations is False.")
+        logger.warning(
+            tr(
+                "Going on without {settings:and}, since the model is PaddleFleet's. {instead}",
+                settings=idle,
+                instead=instead,
+            )
+        )
 
     @property
     def _may_split(self) -> bool:
@@ -391,12 +397,16 @@ class _TrainingAttempts(_Attempts):
         all_ranks_redo = self._can_redo_any and ranks.together and error is ranks.shared_error
         ranks.shared_error = None
         if micro_batches.way is not Way.KNOWN or not (all_ranks_redo or self._may_redo(batch)):
-            reason = str(error).rstrip(".")
-            advice = f"Set {spelled('offload_activations', True)} {_INSTEAD}"
-            message = f"Cannot train in micro-batches. {reason[0].upper()}{reason[1:]}. {advice}"
+            message = tr(
+                "Cannot train in micro-batches. {reason:capital}. Set {setting} in place of micro_batch_size or, if "
+                "the loss adds up over samples, {declare}.",
+                reason=error.args[0],
+                setting=spelled("offload_activations", True),
+                declare=DECLARE,
+            )
             raise UnsplittableError(message) from error.__cause__
         if not isinstance(error, RedoError) or batch.corrections > _MOST_CORRECTIONS:
-            micro_batches.why_not_weighted = str(error)
+            micro_batches.why_not_weighted = error.args[0]
 
     def _add_to_window(self, batch: _Batch) -> None:
         trainer = self._trainer
@@ -423,8 +433,12 @@ class _TrainingAttempts(_Attempts):
         if rows <= (self._controller.choice.micro_batch_size or 1) < samples:
             self._controller.log_once(
                 logging.WARNING,
-                f"Micro-batches save nothing here. They split a batch by rows, and the collator packs {samples} "
-                f"samples into {rows}. Lower per_device_train_batch_size instead, or pack into shorter rows.",
+                tr(
+                    "Micro-batches save nothing here. They split a batch by rows, and the collator packs {samples} "
+                    "samples into {rows}. Lower per_device_train_batch_size instead, or pack into shorter rows.",
+                    samples=samples,
+                    rows=rows,
+                ),
             )
 
 
@@ -459,4 +473,4 @@ class _EvaluationAttempts(_Attempts):
     def _change_way(self, error: UnsplittableError, batch: _Batch) -> None:
         if self.micro_batches.way is Way.BACKBONE:
             raise error
-        self.micro_batches.why_not_weighted = str(error)
+        self.micro_batches.why_not_weighted = error.args[0]

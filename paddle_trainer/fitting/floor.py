@@ -1,6 +1,7 @@
 """The least that a step of training needs, however light its pass. No retry can get below it."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from paddle_trainer.analysis.wording import Message, say_to_this_program
@@ -10,12 +11,13 @@ from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.optimizers import has_stepped, innermost, parameters_of
 from paddle_trainer.compat.parallel import densely_trained
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.optimizer_state.hosting import is_hosted
 from paddle_trainer.levers.optimizer_state.offloader import bytes_to_come
 from paddle_trainer.protocols import Tensor, UpstreamTrainer
 from paddle_trainer.spelling import spelled
-from paddle_trainer.units import FLOAT32_BYTES, format_bytes
+from paddle_trainer.units import FLOAT32_BYTES
 
 
 class Floor(NamedTuple):
@@ -61,20 +63,29 @@ class Floor(NamedTuple):
     def explain(self, *, is_forbidden: bool) -> str:
         """Say why a hopeless job is. `is_forbidden` if only the user's argument keeps the state on the device."""
         sizes = {
-            "weights": self.weights,
-            "gradients of those that are not frozen": self.made_gradients + self.unmade_gradients,
-            "the largest gradient once more in backward": self.new_gradient,
+            Phrase("weights"): self.weights,
+            Phrase("gradients of those that are not frozen"): self.made_gradients + self.unmade_gradients,
+            Phrase("the largest gradient once more in backward"): self.new_gradient,
         }
         if not self.can_state_leave:
-            sizes["optimizer state"] = self.state
-        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)
+            sizes[Phrase("optimizer state")] = self.state
         remedy = say_to_this_program(Message("needs_less.state"))
         if is_forbidden and self.without_state <= self.room:
-            remedy = f"Set {spelled('offload_optimizer_state', True)}, which keeps the state in host memory."
-        return (
-            f"No lighter pass can help: a step needs {format_bytes(sum(sizes.values()))} before any activation "
-            f"({parts}), and there is room for {format_bytes(int(self.room))}. {remedy}"
+            setting = spelled("offload_optimizer_state", True)
+            remedy = tr("Set {setting}, which keeps the state in host memory.", setting=setting)
+        return tr(
+            "No lighter pass can help: a step needs {needed:bytes} before any activation ({parts:commas}), and there "
+            "is room for {room:bytes}. {remedy}",
+            needed=sum(sizes.values()),
+            parts=named_sizes(sizes),
+            room=int(self.room),
+            remedy=remedy,
         )
+
+
+def named_sizes(sizes: Mapping[Phrase, int]) -> list[str]:
+    """Word each part that takes any memory, as in "weights 2.0 MiB"."""
+    return [tr("{name} {size:bytes}", name=name, size=size) for name, size in sizes.items() if size]
 
 
 def _gradient_bytes(trained: list[Tensor], layout: Layout) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.loaders import DEFAULT_COLLATE
+from paddle_trainer.language import tr
 from paddle_trainer.nesting import map_leaves
 from paddle_trainer.quantities import whole_number
 
@@ -93,9 +94,13 @@ class MicroBatchLoader:
         self._epoch = self._epoch_start = 0
         self._stream: Iterator[object] | None = None
         if self._rank >= self._world_size:
-            raise ValueError(f"rank must be below world_size ({self._world_size}), not {self._rank}")
+            raise ValueError(
+                tr("rank must be below world_size ({ranks}), not {rank}", ranks=self._world_size, rank=self._rank)
+            )
         if self._is_stream and (shuffle or num_workers):
-            raise ValueError("An iterable data set is read in order by one process: leave out shuffle and num_workers")
+            raise ValueError(
+                tr("An iterable data set is read in order by one process: leave out shuffle and num_workers")
+            )
         if not self._is_stream:
             self._find_epoch()
 
@@ -112,7 +117,7 @@ class MicroBatchLoader:
     def __len__(self) -> int:
         """Count the global batches in a full epoch."""
         if self._is_stream:
-            raise TypeError("A loader of an iterable data set has no length")
+            raise TypeError(tr("A loader of an iterable data set has no length"))
         full, left = divmod(len(self.dataset), self._batch_size)
         return full + bool(left and not self._drop_last)
 
@@ -188,7 +193,9 @@ class MicroBatchLoader:
             if following or self._consumed == self._epoch_start:
                 return itertools.chain(following, stream)
             if not skipped:
-                raise ValueError(f"The data set ends before its {self._consumed} consumed samples do")
+                raise ValueError(
+                    tr("The data set ends before its {consumed} consumed samples do", consumed=self._consumed)
+                )
             self._epoch += 1
             self._epoch_start += skipped
 

@@ -11,7 +11,7 @@ import contextlib
 import enum
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from paddle_trainer.compat.trainers import prepare_inputs
 from paddle_trainer.fitting.controller import LeverController
 from paddle_trainer.fitting.predictions import Outputs, join, refuse_unjoinable
 from paddle_trainer.fitting.ranks import CommunicationWatch, Ranks
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.micro_batch.backbone import KEEPS_ITS_GRAPH, Backbone
@@ -43,7 +44,7 @@ from paddle_trainer.levers.micro_batch.weights import DenominatorsByPart, LossWe
 from paddle_trainer.nesting import copied, read_together
 from paddle_trainer.protocols import Batch, Call, PaddleLayer, Tensor, UpstreamTrainer
 
-DECLARE = "give the trainer a method micro_batch_weight(micro_batch, batch)"
+DECLARE = Phrase("give the trainer a method micro_batch_weight(micro_batch, batch)")
 
 Step = Callable[[Batch], Any]  # the trainer's `training_step` or `prediction_step`, given only a batch
 Weigh = Callable[[int, Tensor, dict[Site, Mean]], Tensor]  # takes a part's number, its loss and its means
@@ -106,7 +107,7 @@ class MicroBatches:
         if self.watch.communicates and not self.ranks.together and self.way is not Way.BACKBONE:
             if self._trains_with_declared_weights:
                 return self._keep_to_users_size(inputs)
-            self.why_not_weighted = "the pass communicates with other ranks"
+            self.why_not_weighted = tr("the pass communicates with other ranks")
             return self.prepare(inputs)
         if self._size is None and not controller.adapts:
             return False
@@ -141,29 +142,37 @@ class MicroBatches:
         """Tell how the last batch was split. The trace gets each change, and the log each text once."""
         why = self._controller.user_code or self.why_not_weighted
         if self.way is Way.BACKBONE and self._backbone.split:
-            layers = ", ".join(self._backbone.split)
-            self._report("backbone", f"{layers} runs in parts and the loss on the whole batch, because {why}")
+            reason = Phrase(
+                "{layers:names} runs in parts and the loss on the whole batch, because {why}",
+                layers=list(self._backbone.split),
+                why=why,
+            )
+            self._report("backbone", reason)
         elif is_split and self.way is Way.BACKBONE:
-            self._report_whole(f"batches run whole, because {why}")
+            self._report_whole(why)
         elif is_split:
-            why = "the loss is upstream's own"
+            known = Phrase("the loss is upstream's own")
             if self.way is Way.DECLARED:
-                why = "micro_batch_weight declares the weights"
-            self._report("weights", f"each part has a weighted loss of its own, because {why}")
+                known = Phrase("micro_batch_weight declares the weights")
+            self._report("weights", Phrase("each part has a weighted loss of its own, because {why}", why=known))
 
-    def _report_whole(self, text: str) -> None:
-        obstacle = self._against_backbone or self._backbone.obstacle or "there is no backbone of upstream's to split"
-        advice = f" If the loss adds up over samples, {DECLARE}."
+    def _report_whole(self, why: str | None) -> None:
+        obstacle = (
+            self._against_backbone or self._backbone.obstacle or Phrase("there is no backbone of upstream's to split")
+        )
+        advice = [Phrase("If the loss adds up over samples, {declare}.", declare=DECLARE)]
         level = logging.INFO  # evaluation keeps no activations
         if self._controller.trains:
             level = logging.WARNING
             if option(self._trainer.args, "offload_activations") is not False:
-                advice = f" Activations are offloaded when memory is nearly full.{advice}"
-        self._report("whole", f"{text}, and {obstacle}", level, advice)
+                advice.insert(0, Phrase("Activations are offloaded when memory is nearly full."))
+        reason = Phrase("batches run whole, because {why}, and {obstacle}", why=why, obstacle=obstacle)
+        self._report("whole", reason, level, advice)
 
-    def _report(self, method: str, reason: str, level: int = logging.INFO, advice: str = "") -> None:
+    def _report(self, method: str, reason: Phrase, level: int = logging.INFO, advice: Sequence[Phrase] = ()) -> None:
         controller = self._controller
-        controller.log_once(level, f"Micro-batches in {controller.activity}: {reason}.{advice}")
+        finding = Phrase("Micro-batches in {activity}: {reason}.", activity=controller.activity, reason=reason)
+        controller.log_once(level, joined([finding, *advice], "sentences"))
         controller.record_splitting(method, reason)
 
     @property
@@ -182,9 +191,9 @@ class MicroBatches:
     @cached_property
     def _against_backbone(self) -> str | None:
         if is_static(self._trainer.model):
-            return "the model is compiled with to_static"
+            return tr("the model is compiled with to_static")
         if self._controller.trains and provenance.may_keep_its_graph(self._trainer):
-            return KEEPS_ITS_GRAPH
+            return KEEPS_ITS_GRAPH.say()
         return None
 
     def _ranks_split_alike(self, rows: int) -> bool:
@@ -217,7 +226,9 @@ class MicroBatches:
         weights = [float(weight_of(cut.splitter.take(rows), cut.splitter.batch)) for rows in cut.parts]
         for weight in weights:
             if not (math.isfinite(weight) and weight >= 0):
-                raise ValueError(f"micro_batch_weight must return a number that is 0 or more, not {weight}")
+                raise ValueError(
+                    tr("micro_batch_weight must return a number that is 0 or more, not {weight}", weight=weight)
+                )
         return weights
 
     @contextlib.contextmanager
@@ -267,7 +278,7 @@ class TrainingMicroBatches(MicroBatches):
                 with self.ranks.failing_together():
                     weights = self._weigher.predict(cut.splitter, cut.parts, may_be_wrong=may_redo)
             except UnsplittableError as error:
-                self.why_not_weighted = str(error)
+                self.why_not_weighted = error.args[0]
                 return None
             denominators: DenominatorsByPart = []
             loss = self._run_parts(cut, step, weights.apply, denominators)
@@ -317,7 +328,7 @@ class TrainingMicroBatches(MicroBatches):
     def _check_users_step(self, part: _RunningPart, returned: object) -> None:
         """Declared weights reach only the loss of `compute_loss`."""
         if not part.losses:
-            raise UnsplittableError("training_step does not call compute_loss, where a part gets its weight")
+            raise UnsplittableError(tr("training_step does not call compute_loss, where a part gets its weight"))
         if not isinstance(returned, paddle.Tensor):
             return
         found, *weighted = (float(value.sum()) for value in read_together([returned, *part.losses]))
@@ -326,8 +337,10 @@ class TrainingMicroBatches(MicroBatches):
         if all(abs(found * scale - loss) > 1e-4 * abs(loss) for scale in scales for loss in expected):
             self._controller.log_once(
                 logging.WARNING,
-                "training_step does not return the loss of compute_loss. Whatever it adds to that is not weighted, "
-                "and counts once for each micro-batch: move it into compute_loss.",
+                tr(
+                    "training_step does not return the loss of compute_loss. Whatever it adds to that is not "
+                    "weighted, and counts once for each micro-batch: move it into compute_loss."
+                ),
             )
 
 

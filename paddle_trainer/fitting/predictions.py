@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
+from paddle_trainer.language import tr
 from paddle_trainer.levers.micro_batch.splitting import MaskedPositions, Rows, Splitter, UnsplittableError
 from paddle_trainer.levers.replay.fingerprints import are_close
 from paddle_trainer.nesting import children, copied, has_rows, rebuild, select, tensors_in
@@ -26,13 +27,13 @@ def join(outputs: Sequence[Any], splitter: Splitter, parts: Sequence[Rows]) -> A
     if members is not None:
         return rebuild(first, [join([output[key] for output in outputs], splitter, parts) for key, _ in members])
     if not has_rows(first):
-        raise UnsplittableError(f"one of the outputs (a {type(first).__name__}) has no axis of samples")
+        raise UnsplittableError(tr("one of the outputs (a {kind}) has no axis of samples", kind=type(first).__name__))
     positions = splitter.positions
     lengths = [output.shape[0] for output in outputs]
     if positions and lengths == [len(positions.entries(rows)) + positions.fillers(rows) for rows in parts]:
         return _join_by_position(outputs, positions, parts)
     if any(length * len(parts[0]) != lengths[0] * len(rows) for length, rows in zip(lengths, parts, strict=True)):
-        raise UnsplittableError("the first axis of one of the outputs is not that of the samples")
+        raise UnsplittableError(tr("the first axis of one of the outputs is not that of the samples"))
     return _concatenate(outputs)
 
 
@@ -46,7 +47,7 @@ def refuse_unjoinable(run: Callable[[Batch], Outputs], splitter: Splitter) -> No
     for found, expected in zip(tensors_in(joined), tensors_in(together), strict=True):
         # Generated tokens may be drawn at random, so only floats are compared.
         if expected.is_floating_point() and not are_close(found, expected):
-            raise UnsplittableError("the outputs of two samples together are not their outputs apart")
+            raise UnsplittableError(tr("the outputs of two samples together are not their outputs apart"))
 
 
 def _join_by_position(outputs: Sequence[Array], positions: MaskedPositions, parts: Sequence[Rows]) -> object:
@@ -60,7 +61,9 @@ def _join_by_position(outputs: Sequence[Array], positions: MaskedPositions, part
     if (order == np.arange(len(order))).all():
         return joined
     if all(len(found) == len(rows) for found, rows in zip(entries, parts, strict=True)):
-        raise UnsplittableError("an output for each of the unsorted masked_positions looks like one for each sample")
+        raise UnsplittableError(
+            tr("an output for each of the unsorted masked_positions looks like one for each sample")
+        )
     return select(joined, order)
 
 

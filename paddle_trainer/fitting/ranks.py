@@ -21,6 +21,7 @@ from paddle_trainer.compat.parallel import average_gradients, without_synchronis
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.store import STORE_ERRORS, job_store
 from paddle_trainer.host.processes import Ticker
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
@@ -31,6 +32,7 @@ from paddle_trainer.protocols import Call, PaddleLayer
 _FINE, _REDO, _GIVE_UP = range(3)
 _ABOVE_ANY_VALUE = 1 << 30
 _TRAINING = "training"  # the scope of failures in the job's store
+_CAUSES = {"memory": Phrase("ran out of memory"), "splitting": Phrase("could not split its batch")}
 _PERIOD_SECONDS = 0.25
 _GRACE_PERIODS = 4
 
@@ -95,7 +97,7 @@ class Ranks:
         worst = self.largest(own)
         if worst != own:
             error_class = RedoError if worst == _REDO else UnsplittableError
-            error = error_class("another rank's batch did not split this way")
+            error = error_class(tr("another rank's batch did not split this way"))
         if error:
             self.shared_error = error
             raise error
@@ -145,7 +147,7 @@ class CommunicationWatch:
 
         def check_communication() -> None:
             if self._is_forbidden:
-                raise CommunicationError("it communicates with other ranks")
+                raise CommunicationError(tr("it communicates with other ranks"))
             self.communicates = True
             listener()
 
@@ -221,7 +223,9 @@ class GradientExchange:
         self._has_met = True
         rank = self._ranks.failed_rank(has_failed=False)
         if rank is not None:
-            raise RuntimeError(f"Stopping, because rank {rank} could not fit its batch at any micro-batch size.")
+            raise RuntimeError(
+                tr("Stopping, because rank {rank} could not fit its batch at any micro-batch size.", rank=rank)
+            )
         if self._to_average is not None:
             average_gradients(self._to_average)
 
@@ -230,7 +234,7 @@ class GradientExchange:
         self._record_failure(error)  # before the others do, so that the trace shows who was first
         may_wait_in_pass = self._alarm is not None
         self.close()
-        cause = "ran out of memory" if is_out_of_memory(error) else "could not split its batch"
+        cause = "memory" if is_out_of_memory(error) else "splitting"  # each rank words it in its own language
         with contextlib.suppress(KeyError, *STORE_ERRORS):
             job_store().post_failure(_TRAINING, cause)
             time.sleep(_GRACE_PERIODS * _PERIOD_SECONDS)  # the store may live in this process
@@ -254,9 +258,12 @@ class GradientExchange:
         time.sleep(_PERIOD_SECONDS)  # a rank that fails in the same way gets to say so
         if self._alarm:
             logger.error(
-                "Stopping, because rank %d %s. The ranks communicate inside a pass, so it cannot be redone.",
-                failures[0].rank,
-                failures[0].message,
+                tr(
+                    "Stopping, because rank {rank} {cause}. The ranks communicate inside a pass, so it cannot "
+                    "be redone.",
+                    rank=failures[0].rank,
+                    cause=_CAUSES[failures[0].message],
+                )
             )
             sys.stdout.flush()
             os._exit(1)

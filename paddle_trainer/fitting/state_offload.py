@@ -10,6 +10,7 @@ from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.optimizers import innermost
 from paddle_trainer.fitting.floor import Floor, state_to_come
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.levers.optimizer_state.hosting import is_hosted
@@ -117,9 +118,13 @@ class StateOffload:
     def _start(self) -> None:
         switch = Layout.of_trainer(self._trainer).upstream_offload
         if switch:
-            logger.warning("%s does nothing beside %s, which moves the state itself.", _SETTING, switch)
+            logger.warning(
+                tr("offload_optimizer_state does nothing beside {switch}, which moves the state itself.", switch=switch)
+            )
         elif current_device().is_cpu:
-            logger.warning("%s does nothing on a CPU, where the state is in host memory already.", _SETTING)
+            logger.warning(
+                tr("offload_optimizer_state does nothing on a CPU, where the state is in host memory already.")
+            )
         self.move_out()
 
     def _must_load_to_host(self) -> bool:

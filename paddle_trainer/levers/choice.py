@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from paddle_trainer.arguments import option
+from paddle_trainer.language import tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Value
 from paddle_trainer.levers.pricing import Workload
@@ -26,7 +27,7 @@ class Choice(Mapping[str, int]):
             if value:
                 self._on[lever.setting] = value
         if values:
-            raise TypeError(f"No lever has the setting {next(iter(values))}")
+            raise TypeError(f"No lever has the setting {next(iter(values))}")  # no message: a bug of ours
 
     @classmethod
     def of(cls, args: object) -> "Choice":
@@ -69,7 +70,7 @@ class Choice(Mapping[str, int]):
         return hash(tuple(self._on.items()))
 
     def __str__(self) -> str:
-        return ", ".join(spelled(setting, value) for setting, value in self._on.items()) or "whole batches"
+        return ", ".join(spelled(setting, value) for setting, value in self._on.items()) or tr("whole batches")
 
     def __repr__(self) -> str:
         return f"Choice({', '.join(f'{setting}={value}' for setting, value in self._on.items())})"

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from paddle_trainer.language import tr
 from paddle_trainer.layout import SHARDING_OFFLOAD, Layout
 
 
@@ -16,9 +17,9 @@ class ProbeTooLargeError(PlanningError):
 def unsupported_mode(layout: Layout) -> str | None:
     """Name what rules a forecast out, in words that follow "with"."""
     if layout.upstream_offload == SHARDING_OFFLOAD:
-        return "an offloaded optimizer that updates on the host"
+        return tr("an offloaded optimizer that updates on the host")
     if layout.upstream_offload and layout.sharding_stage >= 2:  # whose wrappers keep state that the switch misses
-        return f"{layout.upstream_offload} under sharding stage{layout.sharding_stage}"
+        return tr("{switch} under sharding stage{stage}", switch=layout.upstream_offload, stage=layout.sharding_stage)
     return layout.planning_refusal
 
 

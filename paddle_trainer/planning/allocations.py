@@ -15,11 +15,14 @@ import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.profiler import AllocationProfiler, ProfiledChange, mark_time
+from paddle_trainer.language import tr
 from paddle_trainer.levers.device_errors import caching_after_device_error, followed_by
 from paddle_trainer.log import FeatureOffError
 from paddle_trainer.planning import PlanningError
 
+# no message: an identifier
 BACKWARD_BEGINS = "backward begins"  # a mark that every recording has, at its end if there was no backward
+# no message: an identifier
 BEFORE_THE_PASS = "before the pass"  # the operator of an allocation that the pass only frees
 
 _marks: ContextVar[list[object] | None] = ContextVar("marks", default=None)  # of the pass that is being recorded
@@ -89,10 +92,12 @@ class Recording:
 def record(run: Callable[[], object]) -> Recording:
     """Call `run`, and record what it allocates on the current device."""
     if sys.platform == "win32":  # there it reads `GetLocalTime`, which counts whole milliseconds at best
-        raise PlanningError("On Windows, Paddle's profiler has too coarse a clock for a forecast. It works under WSL.")
+        raise PlanningError(
+            tr("On Windows, Paddle's profiler has too coarse a clock for a forecast. It works under WSL.")
+        )
     profiler = AllocationProfiler()
     if not profiler.is_available:
-        raise PlanningError("Paddle allows one profiler at a time. Plan before making a paddle.profiler.Profiler.")
+        raise PlanningError(tr("Paddle allows one profiler at a time. Plan before making a paddle.profiler.Profiler."))
     with _without_collecting_garbage():
         return _record_with(profiler, run)
 
@@ -122,7 +127,7 @@ def _record_with(profiler: AllocationProfiler, run: Callable[[], object]) -> Rec
     gc.collect(0)
     profile = profiler.read(recorder.device)
     if not profile.changes or span.tensors is None:
-        raise PlanningError(f"This Paddle does not report its allocations on {recorder.device}.")
+        raise PlanningError(tr("This Paddle does not report its allocations on {device}.", device=str(recorder.device)))
 
     change_times = [change.time for change in profile.changes]
     backward_time = min(profile.backward_times, default=change_times[-1] + 1)

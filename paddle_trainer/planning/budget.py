@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.arguments import option, outer_settings
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.autograd import accumulate_in_place
@@ -17,7 +16,9 @@ from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.optimizers import gradient_clip_of, has_stepped, innermost
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.fitting.controller import LeverController, Promise
+from paddle_trainer.fitting.floor import named_sizes
 from paddle_trainer.fitting.ranks import Ranks
+from paddle_trainer.language import Phrase, joined, tr, tr_plural
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice, asked_values
 from paddle_trainer.levers.device_errors import is_device_error
@@ -42,7 +43,6 @@ from paddle_trainer.planning.steady import Steady, can_offload_state, steady_wit
 from paddle_trainer.protocols import Batch, Call, UpstreamTrainer
 from paddle_trainer.refusals import as_refusal, refusal_in
 from paddle_trainer.spelling import spelled
-from paddle_trainer.units import format_bytes
 
 
 class TrainerBudget:
@@ -72,12 +72,12 @@ class TrainerBudget:
             return planner.plan()
         fit = None
         if Layout.of_trainer(trainer).micro_batch_refusal or provenance.unknown_code(trainer, "training_step"):
-            planner.notes.append("memory_budget picks nothing for this job. It offloads what does not fit.")
+            planner.notes.append(tr("memory_budget picks nothing for this job. It offloads what does not fit."))
         elif planner.is_reliable:
             try:
                 fit = planner.fit(int(planner.forecast.room.limit(_budgets(trainer))))
             except PlanningError as refusal:
-                planner.notes.append(str(refusal))
+                planner.notes.append(refusal.args[0])
         return planner.plan(fit)
 
     def train(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -122,7 +122,7 @@ def _stopping_all_ranks() -> Iterator[None]:
         raise
     rank = Ranks().failed_rank(has_failed=False)
     if rank is not None:
-        raise PlanningError(f"memory_budget cannot be met on rank {rank}. Its log says why.")
+        raise PlanningError(tr("memory_budget cannot be met on rank {rank}. Its log says why.", rank=rank))
 
 
 class _BudgetedRun:
@@ -142,8 +142,14 @@ class _BudgetedRun:
         self._first_step: int | None = None
         asked = min(map(room.resolve, _budgets(trainer)))
         if self._limit < asked:
-            sizes = format_bytes(asked), format_bytes(self._limit), room.device
-            logger.warning("memory_budget is %s, but only %s is available on %s. Keeping to that.", *sizes)
+            logger.warning(
+                tr(
+                    "memory_budget is {asked:bytes}, but only {limit:bytes} is available on {device}. Keeping to that.",
+                    asked=asked,
+                    limit=self._limit,
+                    device=room.device,
+                )
+            )
         self._arena: Arena | None = None
         if room.can_be_laid_out:
             self._arena = Arena(self._limit - room.overhead)
@@ -186,13 +192,18 @@ class _BudgetedRun:
     def _make_pick(self, controller: LeverController, batch: Batch) -> None:
         obstacle = self._against_probes(controller)
         if obstacle:
-            self._why_no_pick = f"There is no forecast, because {obstacle}."
+            self._why_no_pick = tr("There is no forecast, because {obstacle}.", obstacle=obstacle)
         else:
             with controller.session.probing():
                 self._probe(controller, batch)
         if self._why_no_pick:
-            limit = format_bytes(self._limit)
-            logger.info("memory_budget of %s: it makes room as memory fills up. %s", limit, self._why_no_pick)
+            logger.info(
+                tr(
+                    "memory_budget of {limit:bytes}: it makes room as memory fills up. {why}",
+                    limit=self._limit,
+                    why=self._why_no_pick,
+                )
+            )
             controller.record("budget", batch)
 
     def _probe(self, controller: LeverController, batch: Batch) -> None:
@@ -201,7 +212,7 @@ class _BudgetedRun:
         cap = Cap(self._trainer.model, ceiling, folder=Path(self._trainer.args.output_dir))
         try:  # If a failure is the job's own, its first pass will raise it again.
             with (
-                failures_as(PlanningError, "No forecast ({})."),
+                failures_as(PlanningError, tr("No forecast ({cause}).", cause="{}")),
                 contextlib.closing(cap),
                 cap.holding(offloads=False, trains=True),
             ):
@@ -229,12 +240,12 @@ class _BudgetedRun:
     def _against_probes(self, controller: LeverController) -> str | None:
         layout = Layout.of_trainer(self._trainer)
         if layout.micro_batch_refusal:
-            return f"probes cannot run in the middle of training with {layout.micro_batch_refusal}"
+            return tr("probes cannot run in the middle of training with {mode}", mode=layout.micro_batch_refusal)
         obstacle = controller.user_code
         if not (obstacle or self._has_librarys_optimizer):
-            obstacle = "the optimizer is your own code"
+            obstacle = tr("the optimizer is your own code")
         if Ranks(together=layout.communicates_in_passes).largest(bool(obstacle)):
-            return obstacle or "another rank runs your own code"
+            return obstacle or tr("another rank runs your own code")
         return None
 
     @property
@@ -307,26 +318,35 @@ class _BudgetedRun:
         needed = sum(sizes.values()) + room.overhead
         if needed <= self._limit:
             return None
-        parts = [f"{name} {format_bytes(size)}" for name, size in sizes.items() if size]
+        parts = named_sizes(sizes)
         if room.overhead:
-            parts.append(f"{format_bytes(room.overhead)} {room.overhead_is}")
-        on_host = ", with the optimizer's state on the host" if steady is offloaded else ""
-        remedies = ["a larger budget", *ways_to_hold_less(steady, layout, offloaded)]
+            parts.append(room.describe_overhead())
+        remedies = [tr("a larger budget"), *ways_to_hold_less(steady, layout, offloaded)]
+        on_host = tr(", with the optimizer's state on the host") if steady is offloaded else None
         sentences = [
-            f"memory_budget is {format_bytes(self._limit)}, but training needs {format_bytes(needed)} before any "
-            f"batch{on_host}: {', '.join(parts)}. No smaller pass can help. What would: {'; '.join(remedies)}."
+            tr(
+                "memory_budget is {limit:bytes}, but training needs {needed:bytes} before any batch{on_host}: "
+                "{parts:commas}. No smaller pass can help. What would: {remedies:semicolons}.",
+                limit=self._limit,
+                needed=needed,
+                on_host=on_host,
+                parts=parts,
+                remedies=remedies,
+            )
         ]
         if self._least:
-            sentences.append(f"With a batch, the least budget that would do is {rounded_up(self._least.bytes)}.")
-        return " ".join(sentences)
+            least = rounded_up(self._least.bytes)
+            sentences.append(tr("With a batch, the least budget that would do is {least}.", least=least))
+        return joined(sentences, "sentences")
 
 
-def _lasting_sizes(steady: Steady, layout: Layout) -> dict[str, int]:
-    sizes = {"weights": steady.parameters, "gradients": steady.gradients}
+def _lasting_sizes(steady: Steady, layout: Layout) -> dict[Phrase, int]:
+    sizes = {Phrase("weights"): steady.parameters, Phrase("gradients"): steady.gradients}
     if layout.offloads_optimizer and steady.state_on_host:
-        sizes[f"the update under {layout.upstream_offload}"] = steady.optimizer + steady.optimizer_scratch
+        update = Phrase("the update under {switch}", switch=layout.upstream_offload)
+        sizes[update] = steady.optimizer + steady.optimizer_scratch
     elif not steady.state_on_host:
-        sizes["optimizer state"] = steady.optimizer
+        sizes[Phrase("optimizer state")] = steady.optimizer
     return sizes
 
 
@@ -382,24 +402,36 @@ class Pick:
 
     def __str__(self) -> str:
         args, fit = self._trainer.args, self.fit
-        text = f"memory_budget of {format_bytes(self._limit)}"
+        budget = tr("memory_budget of {limit:bytes}", limit=self._limit)
         if args.world_size > 1:
-            text += f" on rank {args.process_index}"
-        size, asked = fit.micro_batch_size, option(args, "micro_batch_size")
-        text += f": micro-batches of {count_of(size, 'sample')}" if size else ": whole batches"
-        if self._planner.samples.length:
-            text += f" of length {self._shape.length}"
-        if asked and size and size < min(asked, self._shape.rows):
-            text += f" (nothing fits with {spelled('micro_batch_size', asked)})"
-        text += f", for a batch of {self._shape.rows}"
+            budget = tr("memory_budget of {limit:bytes} on rank {rank}", limit=self._limit, rank=args.process_index)
+        clauses = [self._describe_passes(), tr("for a batch of {rows}", rows=self._shape.rows)]
         if fit.choice.in_whole_batches():
-            text += f", with {fit.choice.in_whole_batches()}"
-        tensors = f"{format_bytes(fit.peak)} of tensors"
+            clauses.append(tr("with {levers}", levers=str(fit.choice.in_whole_batches())))
+        tensors = tr("{peak:bytes} of tensors", peak=fit.peak)
         if fit.offload_activations:
-            tensors += " that cannot leave"
+            tensors = tr("{peak:bytes} of tensors that cannot leave", peak=fit.peak)
         elif not fit.is_cached:
-            text += ", and the allocator's cache off"
-        return f"{text}. Forecast: {tensors}, margin {format_bytes(fit.margin)}, {fit.slowdown:.2f} times the time."
+            clauses.append(tr("and the allocator's cache off"))
+        return tr(
+            "{budget}: {clauses:commas}. Forecast: {tensors}, margin {margin:bytes}, {slowdown:.2f} times the time.",
+            budget=budget,
+            clauses=clauses,
+            tensors=tensors,
+            margin=fit.margin,
+            slowdown=fit.slowdown,
+        )
+
+    def _describe_passes(self) -> str:
+        size, asked = self.fit.micro_batch_size, option(self._trainer.args, "micro_batch_size")
+        passes = tr("whole batches")
+        if size:
+            passes = tr_plural("micro-batches of 1 sample", "micro-batches of {count:,} samples", count=size)
+        if self._planner.samples.length:
+            passes = tr("{passes} of length {length}", passes=passes, length=self._shape.length)
+        if asked and size and size < min(asked, self._shape.rows):
+            return tr("{passes} (nothing fits with {asked})", passes=passes, asked=spelled("micro_batch_size", asked))
+        return passes
 
     def _adopt(self, fit: Fit, shape: Shape) -> None:
         forecast = self._planner.forecast

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from paddle_trainer.analysis.wording import Message, say_to_this_program
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Value
@@ -29,7 +30,7 @@ from paddle_trainer.planning.steady import Steady
 from paddle_trainer.quantities import parse_budget
 from paddle_trainer.units import format_bytes
 
-PACKED = (
+PACKED = Phrase(
     "The collator packs the batch into one row, which micro-batches cannot split. Lower per_device_train_batch_size, "
     "and raise gradient_accumulation_steps."
 )
@@ -156,17 +157,24 @@ class Chooser:
         for_training = self.least(with_evaluation=False)
         forecast = self._forecast_of(self._without_gaps(for_training.choice))
         peak = forecast.peak(least.choice)  # if there is no forecast at all, this raises with the reason
-        subject = "one sample" if least.choice.micro_batch_size == 1 else "the batch"
+        subject = tr("one sample") if least.choice.micro_batch_size == 1 else tr("the batch")
         if forecast.shape.length > 1:
-            subject += f" of length {forecast.shape.length}"
+            subject = tr("{subject} of length {length}", subject=subject, length=forecast.shape.length)
         if least.choice.in_whole_batches():
-            subject += f" with {least.choice.in_whole_batches()}"
+            subject = tr("{subject} with {levers}", subject=subject, levers=str(least.choice.in_whole_batches()))
         sentences = [
-            f"Nothing fits a budget of {format_bytes(limit)}. The least that would is {rounded_up(least.bytes)}: "
-            f"{subject} needs {format_bytes(peak)} of tensors and a margin of {format_bytes(least.bytes - peak)}."
+            tr(
+                "Nothing fits a budget of {limit:bytes}. The least that would is {least}: "
+                "{subject} needs {peak:bytes} of tensors and a margin of {margin:bytes}.",
+                limit=limit,
+                least=rounded_up(least.bytes),
+                subject=subject,
+                peak=peak,
+                margin=least.bytes - peak,
+            )
         ]
         if self._is_packed:
-            sentences.append(PACKED)
+            sentences.append(PACKED.say())
         if for_training.bytes < least.bytes:
             size = rounded_up(for_training.bytes)
             sentences.append(say_to_this_program(Message("budget.without_evaluation", size=size)))
@@ -174,8 +182,8 @@ class Chooser:
             shorter = _shorter_samples(forecast, for_training.choice, limit, is_packed=self._is_packed)
             steady = forecast.steady_under(for_training.choice)
             remedies = [*shorter, *ways_to_hold_less(steady, layout, forecast.steady_offloaded)]
-            sentences.append(f"What else would help: {'; '.join(remedies)}.")
-        return " ".join(sentences)
+            sentences.append(tr("What else would help: {remedies:semicolons}.", remedies=remedies))
+        return joined(sentences, "sentences")
 
     def _search_whole_blocks_first(self, candidates: Candidates, limit: int) -> _Option | None:
         """Blocks in chunks double the probes, so they are left out if the time that they add rules them out."""

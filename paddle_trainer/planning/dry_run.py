@@ -16,6 +16,7 @@ from paddle_trainer.compat.optimizers import never_stepping
 from paddle_trainer.compat.parallel import clear_gradients, drop_gradient_shards, without_synchronising
 from paddle_trainer.compat.pipelines import forget_pipeline_state
 from paddle_trainer.compat.random_state import preserved_paddle_random_state, preserved_random_state
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.device_errors import followed_by
 from paddle_trainer.levers.replay.snapshots import writes_undone
@@ -72,7 +73,9 @@ def wrapped_for_training(trainer: UpstreamTrainer, lockstep: Lockstep) -> Iterat
     with contextlib.ExitStack() as stack:
         if is_wrapped(trainer):
             if layout.sharding_stage >= 2:  # a probe's gradients would be summed into the real shards
-                raise PlanningError(f"Under sharding stage{layout.sharding_stage}, plan before the first train().")
+                raise PlanningError(
+                    tr("Under sharding stage{stage}, plan before the first train().", stage=layout.sharding_stage)
+                )
         elif layout.world_size > 1 or layout.precision != "float32":
             set_aside = trainer.model.parameters()
             with lockstep.without_broadcasts():
@@ -115,7 +118,9 @@ class ProbeStep:
             if self._has_run_backward:
                 self.batches = number + 1
                 return
-        raise PlanningError("No forecast: this trainer's training_step ran no backward pass, so it made no gradient.")
+        raise PlanningError(
+            tr("No forecast: this trainer's training_step ran no backward pass, so it made no gradient.")
+        )
 
     def _run_pipeline(self, batch: Batch) -> None:
         self.batches = self._accumulation

@@ -7,6 +7,7 @@ import paddle
 
 from paddle_trainer.capture.recorder import get_recorder
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.micro_batch.splitting import count_rows
@@ -47,9 +48,9 @@ def levers_in_evaluation(trainer: UpstreamTrainer, choice: Choice) -> Choice:
 def forecast_evaluation(trainer: UpstreamTrainer, step: ProbeStep, choice: Choice) -> list["EvaluationForecast"]:
     """Probe evaluation inside a dry run, on each of the trainer's data sets for it."""
     if getattr(trainer.args, "predict_with_generate", False):
-        raise PlanningError("generation's length depends on the weights")
+        raise PlanningError(tr("generation's length depends on the weights"))
     if Layout.of_trainer(trainer).pipeline_degree > 1:
-        raise PlanningError("a pipeline evaluates only batches of its own size")
+        raise PlanningError(tr("a pipeline evaluates only batches of its own size"))
     datasets = [trainer.eval_dataset]
     if isinstance(trainer.eval_dataset, Mapping):
         datasets = list(trainer.eval_dataset.values())
@@ -63,7 +64,7 @@ class EvaluationForecast:
         args = trainer.args
         samples, self._batches = evaluation_data(trainer, dataset)
         if not self._batches:
-            raise PlanningError("its data makes no batch")
+            raise PlanningError(tr("its data makes no batch"))
         seen: dict[tuple[int, int | None], _PredictionBytes] = {}
 
         def run(batch: Batch) -> None:
@@ -92,7 +93,7 @@ class EvaluationForecast:
     def rise(self, choice: Choice) -> EvaluationRise:
         """Forecast it at the choice's sizes of micro-batch and chunk."""
         if self._pass.error > TOLERANCE:
-            raise PlanningError(f"it missed a probe by {self._pass.error:.1%}")
+            raise PlanningError(tr("it missed a probe by {error:.1%}", error=self._pass.error))
         sizes = Choice(**{lever.setting: choice[lever.setting] for lever in choice.levers() if lever.has_formula})
         if sizes not in self._rises:
             self._rises[sizes] = self._forecast(sizes)

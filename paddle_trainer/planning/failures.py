@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from paddle_trainer.language import tr
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.log import logger
 from paddle_trainer.planning import PlanningError, in_brief
@@ -20,5 +21,5 @@ def failures_as(kind: type[Exception], message: str, *, passing: tuple[type[Exce
     except Exception as error:
         if isinstance(error, (kind, PlanningError, *passing)) or is_device_error(error):
             raise
-        logger.debug("A probe failed", exc_info=error)
+        logger.debug(tr("A probe failed"), exc_info=error)
         raise kind(message.format(in_brief(error))) from error

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_trainer.language import tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.offload.lever import BESIDE_A_CACHE, SPARE, TEMPORARIES
@@ -31,6 +32,7 @@ TILE = 128  # flash attention rounds lengths up to a multiple of this
 PLAIN = Choice()
 BLOCK_CHUNK = "block_chunk_size"
 # Dimensions of a pass whose blocks run in chunks. A collator may make several rows of one sample.
+# no message: identifiers
 CHUNK_POSITIONS, CHUNK_SHARE, ROWS_OF_A_SAMPLE = "chunk's positions", "chunk's share", "rows of a sample"
 _MOST_ROWS = 1 << 40
 _SHORTER_LENGTHS = (0.96, 0.9)  # a batch that is a little shorter has other proportions, and can leave larger gaps
@@ -43,6 +45,7 @@ class Shape(NamedTuple):
     @property
     def dimensions(self) -> Dimensions:
         """What a batch's tensors may grow with."""
+        # no message: identifiers
         return {
             "rows": self.rows,
             "length": self.length,
@@ -410,8 +413,10 @@ def micro_batch_shape(shape: Shape, choice: Choice, data_rows: Callable[[int], i
 
 def doubt(error: float) -> str:
     """Explain why a forecast that missed a probe by this share gives no figure."""
-    return (
-        f"No forecast: it missed a probe by {error:.1%}, and {TOLERANCE:.0%} is the most that is trusted. "
+    return tr(
+        "No forecast: it missed a probe by {error:.1%}, and {tolerance:.0%} is the most that is trusted. "
         "What this model allocates does not follow from the batch's shape alone, as with control flow or routing "
-        "that depends on the data. memory_budget and auto_micro_batch need no forecast."
+        "that depends on the data. memory_budget and auto_micro_batch need no forecast.",
+        error=error,
+        tolerance=TOLERANCE,
     )

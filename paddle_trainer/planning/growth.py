@@ -25,7 +25,7 @@ _LENGTH = ("length",)
 _TOKENS = _ROWS + _LENGTH
 _SCORES = _TOKENS + _LENGTH
 _TILES = ("tiles",)
-_PACKED_TILES = ("packed tiles",)
+_PACKED_TILES = ("packed tiles",)  # no message: an identifier
 # The products that a size may be a multiple of. A tie goes to the earlier one.
 _PRODUCTS = [
     *(_ONE, _ROWS, _LENGTH, _TOKENS, _LENGTH + _LENGTH, _SCORES, _ROWS + _ROWS, _TOKENS + _TOKENS),

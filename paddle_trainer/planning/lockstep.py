@@ -17,11 +17,13 @@ from paddle_trainer.compat.communication import Communication, broadcasts_skippe
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.store import STORE_ERRORS, job_store
 from paddle_trainer.fitting.ranks import Ranks
+from paddle_trainer.language import tr
 from paddle_trainer.planning import PlanningError, in_brief
 
 _PATIENCE_SECONDS = 1800  # as long as Paddle waits in a collective
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0002, 0.02
 _SIGNATURE = 1 << 20  # a meeting's counter holds the number of ranks below this, and the sum of their signatures above
+_END_OF_PASS = "end_of_pass"  # ranks compare what they meet for, and their languages may differ
 _ERRORS: dict[str, type[Exception]] = {"memory": MemoryError, "planning": PlanningError, "other": RuntimeError}
 
 
@@ -53,7 +55,7 @@ class Lockstep:
                 self._leave(_described(error))
                 raise
             if self.is_needed:
-                self._leave("it ran fewer probes. Give every rank the same kind of data")
+                self._leave(tr("it ran fewer probes. Give every rank the same kind of data"))
 
     @contextlib.contextmanager
     def one_pass(self) -> Iterator[None]:
@@ -63,7 +65,7 @@ class Lockstep:
         try:
             yield
             if self.is_needed:
-                self._meet(self._all_ranks, "the end of a pass")
+                self._meet(self._all_ranks, _END_OF_PASS)
         except Exception as error:
             self._post_failure(self._scope, _described(error), _kind_of(error))
             raise
@@ -96,15 +98,20 @@ class Lockstep:
             if failure and total % _SIGNATURE < len(ranks):
                 raise failure
             if time.monotonic() > deadline:
-                raise PlanningError("These probes communicate, so every rank must plan, and some have not.")
+                raise PlanningError(tr("These probes communicate, so every rank must plan, and some have not."))
         if total != signed * len(ranks):
-            raise PlanningError(f"The ranks' probes differ: this one came to {purpose}, and another did not.")
+            if purpose == _END_OF_PASS:
+                purpose = tr("the end of a pass")
+            raise PlanningError(
+                tr("The ranks' probes differ: this one came to {purpose}, and another did not.", purpose=purpose)
+            )
 
     def _failure_among(self, ranks: Sequence[int]) -> Exception | None:
         for scope in (self._scope, self._plan):
             for failure in job_store().failures(scope):
                 if failure.rank in ranks:
-                    return _ERRORS[failure.kind](f"Planning stopped on rank {failure.rank}: {failure.message}")
+                    message = tr("Planning stopped on rank {rank}: {reason}", rank=failure.rank, reason=failure.message)
+                    return _ERRORS[failure.kind](message)
         return None
 
     def _leave(self, reason: str) -> None:

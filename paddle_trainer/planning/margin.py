@@ -13,11 +13,12 @@ from paddle_trainer.capture.recorder import Recorder, get_recorder
 from paddle_trainer.compat.device import can_stop_caching
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import HEAP_BYTES, resident_bytes, trim_heap
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.levers.offload.cap import Ceiling
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.quantities import parse_budget, whole_number
 from paddle_trainer.trace.records import EXACT, Limit
-from paddle_trainer.units import FLOAT32_BYTES, MIB, format_bytes
+from paddle_trainer.units import FLOAT32_BYTES, MIB
 
 # Shares of the bytes that come and go in a step. benchmarks/budgets.py and forecast.py check them.
 _DEVICE_SLACK = 0.02  # on top of the gaps that the model of its allocator shows
@@ -33,7 +34,7 @@ class Room:
     capacity: int | None  # None where the device does not tell. Ranks that share a CPU have an equal part each.
     available: int | None  # the capacity, less what others hold
     overhead: int
-    overhead_is: str  # in words that follow its size
+    overhead_is: Phrase | None  # in words that follow its size
     stranded: int = 0  # in the gaps of chunks that live tensors hold on to
     can_be_laid_out: bool = False  # the device's cache
     on_host: int | None = None  # what an accelerator may offload to its host. None where that is unknown, or a disk.
@@ -46,20 +47,29 @@ class Room:
         return self.overhead + in_heap + round(_HOST_SLACK * (rise - in_heap))
 
     def describe(self, margin: int) -> str:
-        gaps = f"{format_bytes(margin - self.overhead)} for the allocator's gaps (calculated)"
+        gaps = tr("{size:bytes} for the allocator's gaps (calculated)", size=margin - self.overhead)
         if not self.overhead:
             return gaps
-        return f"{format_bytes(self.overhead)} {self.overhead_is}, and {gaps}"
+        return tr("{overhead}, and {gaps}", overhead=self.describe_overhead(), gaps=gaps)
+
+    def describe_overhead(self) -> str:
+        return tr("{overhead:bytes} {purpose}", overhead=self.overhead, purpose=self.overhead_is)
 
     def resolve(self, budget: int | str) -> int:
         """Return a budget in bytes. A share is of the capacity, but never more than others have left."""
         if not isinstance(budget, str):
-            return whole_number("A budget in bytes", budget)
+            return whole_number(tr("A budget in bytes"), budget)
         parsed = parse_budget(budget)
         if not parsed.is_share:
             return parsed.of(0)
         if self.capacity is None or self.available is None:
-            raise PlanningError(f'{self.device} does not tell its capacity. Give a size such as "20GiB", not {budget}.')
+            raise PlanningError(
+                tr(
+                    '{device} does not tell its capacity. Give a size such as "20GiB", not {budget}.',
+                    device=self.device,
+                    budget=budget,
+                )
+            )
         whole = max(self.capacity, self.available)  # the pages of libraries are resident, and count against no rlimit
         return min(parsed.of(whole), self.available)
 
@@ -130,24 +140,24 @@ def _ranks_on_this_host() -> int:
 
 class _Overhead(NamedTuple):
     bytes: int
-    words: str
+    words: Phrase | None
 
 
 def _measure_overhead(recorder: Recorder) -> _Overhead:
     if recorder.device.is_cpu:
         beside_tensors = resident_bytes() - (recorder.live_bytes() or 0)
-        return _Overhead(max(beside_tensors, 0), "of Python, libraries and data (measured)")
+        return _Overhead(max(beside_tensors, 0), Phrase("of Python, libraries and data (measured)"))
     if not recorder.device.is_cuda:
-        return _Overhead(0, "")
+        return _Overhead(0, None)
     card = read_card(recorder.device)
     if card is None or card.this_process is None:
         return _assumed_context()
     beside_cache = card.this_process - (recorder.reserved_bytes() or 0)
-    return _Overhead(max(beside_cache, 0), "for CUDA's context (measured)")
+    return _Overhead(max(beside_cache, 0), Phrase("for CUDA's context (measured)"))
 
 
 def _assumed_context() -> _Overhead:
-    return _Overhead(_ASSUMED_CUDA_CONTEXT, "for CUDA's context (assumed)")
+    return _Overhead(_ASSUMED_CUDA_CONTEXT, Phrase("for CUDA's context (assumed)"))
 
 
 def _bytes_that_find_a_gap(recorder: Recorder, sizes: Sequence[int], gaps: int) -> int:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from msgspec.structs import asdict
+from rich.cells import cell_len
 
+from paddle_trainer.fitting.floor import named_sizes
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Fit
@@ -50,8 +52,11 @@ class MemoryPlan:
         self.notes = list(notes)
         if self.micro_batch_size:
             self.notes.append(
-                f"The trainer's own peak is forecast in micro-batches of {self.micro_batch_size}. A batch size that "
-                "you give, or that a table lists, runs whole."
+                tr(
+                    "The trainer's own peak is forecast in micro-batches of {size}. A batch size that you give, or "
+                    "that a table lists, runs whole.",
+                    size=self.micro_batch_size,
+                )
             )
         self._whole = choice.in_whole_batches()
         # The largest share by which the forecast missed a probe. The largest probe took no part in the fit.
@@ -99,7 +104,7 @@ class MemoryPlan:
         if recompute is None:
             return self._own
         if recompute not in self._forecasts:
-            raise PlanningError(" ".join([f"There is no forecast for recompute={recompute}.", *self.notes]))
+            raise self._error_with_notes(tr("There is no forecast for recompute={value}.", value=recompute))
         return self._forecasts[recompute]
 
     def _question(self, batch_size: int | None, seq_len: int | None) -> tuple[Choice, Shape]:
@@ -109,17 +114,20 @@ class MemoryPlan:
 
     def _length(self, seq_len: int | None) -> int:
         if seq_len not in (None, self.seq_len) and not self._own.can_resize:
-            reason = "is not given sequences"
+            reason = tr("This model is not given sequences")
             if self.seq_len:
-                reason = f"is probed at only its data's length of {self.seq_len}"
-            refusal = f"This model {reason}, so there is no forecast for seq_len={seq_len}."
-            raise PlanningError(" ".join([refusal, *self.notes]))
+                reason = tr("This model is probed at only its data's length of {length}", length=self.seq_len)
+            refusal = tr("{reason}, so there is no forecast for seq_len={value}.", reason=reason, value=seq_len)
+            raise self._error_with_notes(refusal)
         length = self._own.shape.length
         if seq_len is not None:
             length = whole_number("seq_len", seq_len)
         if length % self._own.length_step:
-            raise PlanningError(" ".join([f"There is no forecast for seq_len={seq_len}.", *self.notes]))
+            raise self._error_with_notes(tr("There is no forecast for seq_len={value}.", value=seq_len))
         return length
+
+    def _error_with_notes(self, message: str) -> PlanningError:
+        return PlanningError(joined([message, *self.notes], "sentences"))
 
     def __repr__(self) -> str:
         try:
@@ -127,46 +135,54 @@ class MemoryPlan:
         except PlanningError as refusal:
             return str(refusal)
         room = self._own.room
-        parts = [f"{name} {format_bytes(size)}" for name, size in asdict(self.breakdown()).items() if size]
+        batch = self._describe_batch()
         lines = [
-            f"Peak on {room.device} at {self._describe_batch()}: {format_bytes(self.peak())} of tensors",
-            f"  {', '.join(parts)}",
-            f"Margin on top: {format_bytes(margin)}",
+            tr(
+                "Peak on {device} at {batch}: {peak:bytes} of tensors",
+                device=room.device,
+                batch=batch,
+                peak=self.peak(),
+            ),
+            f"  {_describe_parts(self.breakdown())}",
+            tr("Margin on top: {margin:bytes}", margin=margin),
             f"  {room.describe(margin)}",
         ]
         if self.state_on_host:
-            lines.append(f"On the host: {format_bytes(self.state_on_host)} of optimizer state")
+            lines.append(tr("On the host: {size:bytes} of optimizer state", size=self.state_on_host))
         if self.evaluation_peak is not None:
-            lines.append(f"Evaluation during training: {format_bytes(self.evaluation_peak)} of tensors")
+            lines.append(tr("Evaluation during training: {peak:bytes} of tensors", peak=self.evaluation_peak))
         for recompute in sorted(self._forecasts):
             lines += ["", *self._table(recompute)]
         lines.append("")
         if room.available is not None:
-            lines.append(f"+ fits, with its margin, in the {format_bytes(room.available)} available; - does not.")
-        lines.append(f"The forecast missed its probes by at most {self.error:.2%}.")
+            lines.append(tr("+ fits, with its margin, in the {size:bytes} available; - does not.", size=room.available))
+        lines.append(tr("The forecast missed its probes by at most {error:.2%}.", error=self.error))
         return "\n".join([*lines, *self.notes])
 
     def _describe_batch(self) -> str:
-        text = f"batch size {self.batch_size}"
+        batch = tr("batch size {size}", size=self.batch_size)
         if self.micro_batch_size:
-            text += f" in micro-batches of {self.micro_batch_size}"
+            batch = tr("batch size {size} in micro-batches of {part}", size=self.batch_size, part=self.micro_batch_size)
+        clauses = [batch]
         if self.seq_len:
-            text += f", length {self.seq_len}"
+            clauses.append(tr("length {length}", length=self.seq_len))
         if self._whole:
-            text += f", with {self._whole}"
-        return text
+            clauses.append(tr("with {levers}", levers=str(self._whole)))
+        return joined(clauses, "commas")
 
     def _table(self, recompute: bool) -> list[str]:
         """Lay out the peaks of several batch sizes against several lengths."""
-        title = "Peaks"
+        title = tr("Peaks")
         if len(self._forecasts) > 1:
-            title = "With recompute" if recompute else "Without recompute"
+            title = tr("With recompute") if recompute else tr("Without recompute")
         lengths = [self.seq_len]
         if self.seq_len and self._own.can_resize:
             lengths = [length for length in _scaled(self.seq_len) if length % self._own.length_step == 0]
-        lines = [_table_line(title, [f"length {length}  " for length in lengths if length])]
+        columns = [tr("length {length}", length=length) for length in lengths if length]
+        lines = [_table_line(title, [f"{column}  " for column in columns])]
         for size in _scaled(self.batch_size):
-            lines.append(_table_line(f"  batch size {size}", [self._cell(size, each, recompute) for each in lengths]))
+            heading = tr("batch size {size}", size=size)
+            lines.append(_table_line(f"  {heading}", [self._cell(size, each, recompute) for each in lengths]))
         return lines
 
     def _cell(self, size: int, length: int | None, recompute: bool) -> str:
@@ -179,8 +195,27 @@ class MemoryPlan:
         return f"{format_bytes(peak)} -"
 
 
+def _describe_parts(parts: Breakdown) -> str:
+    sizes = {
+        Phrase("parameters"): parts.parameters,
+        Phrase("gradients"): parts.gradients,
+        Phrase("optimizer"): parts.optimizer,
+        Phrase("activations"): parts.activations,
+        Phrase("temporaries"): parts.temporaries,
+        Phrase("inputs"): parts.inputs,
+        Phrase("other"): parts.other,
+    }
+    return joined(named_sizes(sizes), "commas")
+
+
 def _table_line(heading: str, cells: list[str]) -> str:
-    return (heading.ljust(_HEADING) + "".join(cell.rjust(_CELL) for cell in cells)).rstrip()
+    aligned = [_padding(cell, _CELL) + cell for cell in cells]
+    return "".join([heading, _padding(heading, _HEADING), *aligned]).rstrip()
+
+
+def _padding(text: str, width: int) -> str:
+    """A Chinese character takes two columns."""
+    return " " * (width - cell_len(text))
 
 
 def _scaled(size: int) -> list[int]:

@@ -16,6 +16,7 @@ from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.optimizers import innermost
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.fitting.ranks import Ranks
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Context, Value
@@ -54,9 +55,11 @@ from paddle_trainer.protocols import Batch, UpstreamTrainer
 from paddle_trainer.refusals import as_refusal
 from paddle_trainer.spelling import spelled
 
-_ALIGNED = "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
-_OFFLOADS = "The peaks are those without offload_activations, which keeps a pass within whatever room there is."
-_UNALIGNED = (
+_ALIGNED = Phrase(
+    "Only lengths that are multiples of 8, as the data's are, are forecast: at others attention needs more."
+)
+_OFFLOADS = Phrase("The peaks are those without offload_activations, which keeps a pass within whatever room there is.")
+_UNALIGNED = Phrase(
     "Attention is forecast with its matrix of scores. A batch whose length is a multiple of 8, as a collator's "
     "pad_to_multiple_of=8 makes it, keeps none and needs less."
 )
@@ -116,7 +119,7 @@ class Planner:
             forecast = self._under_budget(fit)
         notes = list(self.notes)
         if choice.offload_activations:
-            notes.append(_OFFLOADS)
+            notes.append(_OFFLOADS.say())
             choice = choice.with_values(offload_activations=None)
         evaluation_peak = None
         if self._evaluation_rise is not None:
@@ -151,7 +154,8 @@ class Planner:
             fit = chooser.fastest(limit)
             if fit is None:
                 refusal = chooser.refusal(limit, self._layout)
-                error = NothingFitsError(" ".join([refusal, *self._levers_left_alone(), *self._prober.failures()]))
+                sentences = [refusal, *self._levers_left_alone(), *self._prober.failures()]
+                error = NothingFitsError(joined(sentences, "sentences"))
                 as_refusal(error, refusal)  # the failures may quote the model's own errors
                 error.least = chooser.least_for_training()
                 raise error
@@ -213,7 +217,7 @@ class Planner:
             own = prober.training_pass(choice)
             other = prober.training_pass(choice, switches_recompute=True)
             if own.timeline(shape).activations == other.timeline(shape).activations:
-                self.notes.append("Recompute changes nothing in this model as it is configured.")
+                self.notes.append(tr("Recompute changes nothing in this model as it is configured."))
             else:
                 self._has_other_recompute = True
                 self._error = max(self._error, other.error)
@@ -224,7 +228,7 @@ class Planner:
         try:
             self._evaluation_rise = max(rise.peak for rise in self._prober.evaluation_rises(choice))
         except PlanningError as error:
-            self.notes.append(f"No forecast for evaluation: {error}.")
+            self.notes.append(tr("No forecast for evaluation: {reason}.", reason=error.args[0]))
 
     def _make_forecast(
         self, steady: Steady, offloaded: Steady | None, batches_in_step: int, *, splits_backbone: bool
@@ -236,13 +240,15 @@ class Planner:
         held = in_loader + batches_in_step - 1
         kept_to_redo = args.gradient_accumulation_steps - batches_in_step
         if samples.length and not samples.can_resize:
-            self.notes.append(f"The probes have the data's own length, because {samples.why_not_resized}.")
+            self.notes.append(
+                tr("The probes have the data's own length, because {reason}.", reason=samples.why_not_resized)
+            )
         length_step = 1
         if samples.is_attention_aligned:
             length_step = MASK_ALIGNMENT
-            self.notes.append(_ALIGNED)
+            self.notes.append(_ALIGNED.say())
         elif samples.is_attention_aligned is not None:
-            self.notes.append(_UNALIGNED)
+            self.notes.append(_UNALIGNED.say())
         return Forecast(
             shape=Shape(samples.batch_size, samples.length or 1),
             steady=steady,
@@ -277,7 +283,7 @@ class Planner:
         for lever in LEVERS:
             value = self._asked[lever.setting]
             if not lever.may_change(value):
-                yield f"{spelled(lever.setting, value)} is left as you set it."
+                yield tr("{setting} is left as you set it.", setting=spelled(lever.setting, value))
 
     @property
     def _evaluates_in_training(self) -> bool:
@@ -310,7 +316,7 @@ class Planner:
         try:
             rises = self._prober.evaluation_rises(choice)
         except PlanningError as error:
-            raise PlanningError(f"No forecast for evaluation: {error}.") from None
+            raise PlanningError(tr("No forecast for evaluation: {reason}.", reason=error.args[0])) from None
         if self.forecast.room.device == "cpu":
             return max(rise.peak for rise in rises)
         return max(rise.peak + rise.gaps for rise in rises)
@@ -326,9 +332,11 @@ def _splits_backbone(trainer: UpstreamTrainer, step: str) -> bool:
 
 def _refuse_unsupported(trainer: UpstreamTrainer) -> None:
     if trainer.model is None:
-        raise PlanningError("Probes run the model, and this trainer has none.")
+        raise PlanningError(tr("Probes run the model, and this trainer has none."))
     if is_static(trainer.model):  # its operators run on the executor's threads, in no fixed order
-        raise PlanningError("Memory cannot be forecast for a model compiled with to_static. Plan before compiling it.")
+        raise PlanningError(
+            tr("Memory cannot be forecast for a model compiled with to_static. Plan before compiling it.")
+        )
     mode = unsupported_mode(Layout.of_trainer(trainer))
     if mode:
-        raise PlanningError(f"Memory cannot be forecast with {mode}.")
+        raise PlanningError(tr("Memory cannot be forecast with {mode}.", mode=mode))

@@ -6,7 +6,7 @@ import gc
 import math
 import zlib
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import paddle
@@ -16,6 +16,7 @@ from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_random_state
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.device_errors import is_device_error
@@ -57,11 +58,13 @@ class _PassKind(NamedTuple):
         blocks = tuple(block._replace(place=0, copies=1) for block in self.blocks)
         return _PassKind(choice, self.switches_recompute, blocks)
 
-    def __str__(self) -> str:
+    def describe(self) -> str:
         names = list(self.choice)
         if self.switches_recompute:
-            names.append("the other setting of recompute")
-        return " with ".join(names) or "the plain pass"
+            names.append(tr("the other setting of recompute"))
+        if not names:
+            return tr("the plain pass")
+        return reduce(lambda levers, lever: tr("{levers} with {lever}", levers=levers, lever=lever), names)
 
 
 class ProbeRound:
@@ -169,7 +172,7 @@ class Prober:
             self._deepened[kind] = deepened(self._passes[kind.as_probed], [block.copies for block in kind.blocks])
         if kind in self._deepened:
             return self._deepened[kind].under(choice)
-        failure = self._failures.get(kind.as_probed, PlanningError(f"No forecast for {kind}: it was not probed."))
+        failure = self._failures.get(kind.as_probed) or PlanningError(_no_forecast(kind, tr("it was not probed")))
         raise type(failure)(*failure.args)  # a new one, since a traceback would keep its frames' tensors
 
     def evaluation_rises(self, choice: Choice) -> list[EvaluationRise]:
@@ -205,9 +208,9 @@ class Prober:
                 return
             if is_first or is_device_error(error):  # the first is the user's own pass, and its errors are theirs to see
                 raise
-            logger.debug("No forecast for %s", kind, exc_info=error)
-            reason = str(error) if isinstance(error, PlanningError) else in_brief(error)
-            self.notes.append(f"No forecast for {kind}: {reason}.")
+            reason = error.args[0] if isinstance(error, PlanningError) else in_brief(error)
+            self.notes.append(_no_forecast(kind, reason))
+            logger.debug(self.notes[-1], exc_info=error)
             self._failures[kind.as_probed] = PlanningError(self.notes[-1])
 
     def _fit(self, kind: _PassKind, step: ProbeStep, samples: Samples) -> PassForecast:
@@ -223,8 +226,18 @@ class Prober:
             return fit_choice(kind.as_probed.choice, model, run, samples, keeps_gradients=keeps_gradients)
 
 
+def _no_forecast(kind: _PassKind, reason: str) -> str:
+    return tr("No forecast for {kind}: {reason}.", kind=kind.describe(), reason=reason)
+
+
 def _too_large(kind: _PassKind, samples: Samples, error: Exception) -> ProbeTooLargeError:
-    probe = f"A probe of at most {max(probe_shapes(samples), key=math.prod)}"
+    shape, cause = str(max(probe_shapes(samples), key=math.prod)), in_brief(error)
+    message = tr("A probe of at most {shape} ran out of memory ({cause}).", shape=shape, cause=cause)
     if kind.choice or kind.switches_recompute:
-        probe += f", for {kind},"
-    return ProbeTooLargeError(f"{probe} ran out of memory ({in_brief(error)}).")
+        message = tr(
+            "A probe of at most {shape}, for {kind}, ran out of memory ({cause}).",
+            shape=shape,
+            kind=kind.describe(),
+            cause=cause,
+        )
+    return ProbeTooLargeError(message)

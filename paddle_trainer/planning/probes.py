@@ -12,6 +12,7 @@ import paddle
 from paddle_trainer.compat.attention import choosing_attention
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.index_checks import OutOfRangeError, indices_checked
+from paddle_trainer.language import tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Target
 from paddle_trainer.levers.choice import Choice
@@ -125,14 +126,16 @@ def _fit_pass(run: Run, samples: Samples) -> PassForecast:
     """Samples that cannot be shortened are probed as the collator made them."""
     while samples.can_resize:
         try:
-            with failures_as(CannotShortenError, "the model takes no shorter samples ({})"):
+            with failures_as(CannotShortenError, tr("the model takes no shorter samples ({cause})", cause="{}")):
                 return _probe_each_shape(run, samples)
         except CannotShortenError as error:
             _prepare_retry(samples, error)
     try:
         return _probe_each_shape(run, samples)
     except OutOfRangeError as error:
-        raise PlanningError(f"The model cannot take a probe of the data's own samples: {error}.") from error
+        raise PlanningError(
+            tr("The model cannot take a probe of the data's own samples: {reason}.", reason=str(error))
+        ) from error
 
 
 def _prepare_retry(samples: Samples, error: CannotShortenError) -> None:
@@ -144,7 +147,7 @@ def _prepare_retry(samples: Samples, error: CannotShortenError) -> None:
             return
         if is_out_of_memory(cause) or any(lever.is_refusal(cause) for lever in LEVERS):
             raise cause from None
-    samples.keep_length(str(error))
+    samples.keep_length(error.args[0])
 
 
 def _probe_each_shape(run: Run, samples: Samples) -> PassForecast:
@@ -217,10 +220,10 @@ def _fit_chunked_loss(model: PaddleLayer, run: Run, samples: Samples) -> PassFor
     shapes = probe_shapes(samples)
     tokens = dict(zip(shapes, chunks.most_tokens[-len(shapes) :], strict=True))
     if not all(tokens.values()):
-        raise PlanningError("the model's logits do not reach a cross-entropy through Paddle's matmul or linear")
+        raise PlanningError(tr("the model's logits do not reach a cross-entropy through Paddle's matmul or linear"))
     large_chunk = min(_LARGE_CHUNK, tokens[shapes[-1]] - 2)
     if large_chunk <= _SMALL_CHUNK:
-        raise PlanningError("too few tokens have a loss")
+        raise PlanningError(tr("too few tokens have a loss"))
 
     batch = samples.batch(shapes[-1])
     with _as_in_real_batches(samples):

@@ -12,6 +12,7 @@ import paddle
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.loaders import DEFAULT_COLLATE, keeps_batches_on_host
 from paddle_trainer.compat.random_state import preserved_random_state
+from paddle_trainer.language import tr
 from paddle_trainer.levers.micro_batch.splitting import Splitter
 from paddle_trainer.log import logger
 from paddle_trainer.nesting import ARRAYS, children, leaves, on_host, rebuild, tensors_in, with_tensors
@@ -38,26 +39,34 @@ def samples_of(batch: Batch) -> Samples:
 def training_samples(trainer: UpstreamTrainer) -> tuple[Samples, list[str]]:
     """Take samples from the training data. Also return notes on what was not read."""
     if trainer.train_dataset is None:
-        raise PlanningError("Probes are made from the training data, and this trainer has no train_dataset.")
+        raise PlanningError(tr("Probes are made from the training data, and this trainer has no train_dataset."))
     loader = trainer.get_train_dataloader()
     collate = _collator(loader, trainer)
     notes = []
     if isinstance(trainer.train_dataset, paddle.io.IterableDataset):
         dataset = _peek(trainer)
-        notes.append(f"The data is iterable: its length is the longest of the first {len(dataset)} samples.")
+        notes.append(
+            tr("The data is iterable: its length is the longest of the first {read} samples.", read=len(dataset))
+        )
     else:
         # The loader's data set has lost the columns that the model does not take.
         dataset = copy_of_data(getattr(loader, "dataset", trainer.train_dataset))
         if len(dataset) > _MOST_READ:
-            notes.append(f"The length is the longest of {_MOST_READ:,} samples, out of {len(dataset):,}.")
+            notes.append(
+                tr(
+                    "The length is the longest of {read:,} samples, out of {total:,}.",
+                    read=_MOST_READ,
+                    total=len(dataset),
+                )
+            )
     if len(dataset) == 0:
-        raise PlanningError("Probes are made from the training data, and it has no samples.")
+        raise PlanningError(tr("Probes are made from the training data, and it has no samples."))
     samples = _samples_from(dataset, collate, trainer.args.per_device_train_batch_size, loader)
     if samples.length is None:
         return samples, []
     if samples.packs:
         notes.append(
-            "The collator packs a batch into one row, which micro-batches cannot split. Each counts as the longest."
+            tr("The collator packs a batch into one row, which micro-batches cannot split. Each counts as the longest.")
         )
     return samples, notes
 
@@ -65,7 +74,7 @@ def training_samples(trainer: UpstreamTrainer) -> tuple[Samples, list[str]]:
 def evaluation_data(trainer: UpstreamTrainer, dataset: object) -> tuple[Samples, list[Shape]]:
     """Take samples from data for evaluation. Also return every batch's shape: one long batch pads all predictions."""
     if isinstance(dataset, paddle.io.IterableDataset):
-        raise PlanningError("its data is iterable")
+        raise PlanningError(tr("its data is iterable"))
     loader = trainer.get_eval_dataloader(dataset)
     collate = _collator(loader, trainer)
     rows = copy_of_data(loader.dataset)
@@ -144,8 +153,10 @@ def _peek(trainer: UpstreamTrainer) -> list[object]:
         first_copy, second_copy = copy_of_data(dataset), copy_of_data(dataset)
     elif has_workers:
         raise PlanningError(
-            "This iterable data can be read only once, so planning cannot read it before the loader's workers "
-            "do. Open its source inside __iter__, or set dataloader_num_workers=0."
+            tr(
+                "This iterable data can be read only once, so planning cannot read it before the loader's workers "
+                "do. Open its source inside __iter__, or set dataloader_num_workers=0."
+            )
         )
     else:
         first_copy, second_copy = dataset, ()
@@ -158,9 +169,11 @@ def _peek(trainer: UpstreamTrainer) -> list[object]:
         return rows
     if has_workers:  # each would go on from where this process stopped, in place of reading its own share
         logger.warning(
-            "This iterable data gives other samples each time. If reading uses them up, training will miss the %d that "
-            "planning has read. With dataloader_num_workers=0 it would get them back.",
-            len(rows + again),
+            tr(
+                "This iterable data gives other samples each time. If reading uses them up, training will miss the "
+                "{read} that planning has read. With dataloader_num_workers=0 it would get them back.",
+                read=len(rows + again),
+            )
         )
     else:
         trainer.train_dataset = _ResumedDataset(dataset, itertools.chain(rows + again, stream))

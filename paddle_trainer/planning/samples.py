@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from paddle_trainer.compat.attention import MASK_ALIGNMENT
+from paddle_trainer.language import tr
 from paddle_trainer.nesting import ARRAYS, Path, leaves_by_path, map_leaves
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.forecast import Shape
@@ -108,14 +109,18 @@ class Samples:
         batch_rows = whole.sizes.get(_Axis(first_field, 0), 0)
         if self._row_growth.adds_up and batch_rows % copies:
             raise PlanningError(
-                f"The collator packs {copies} samples into {batch_rows}, so a batch's shape does not follow from its "
-                "size. Pack the samples in the data set, as zero_padding does."
+                tr(
+                    "The collator packs {samples} samples into {rows}, so a batch's shape does not follow from its "
+                    "size. Pack the samples in the data set, as zero_padding does.",
+                    samples=copies,
+                    rows=batch_rows,
+                )
             )
 
         self._token_growth: _AxisGrowth | None = None
         self.length: int | None = None  # of the longest sample; None for data that is no sequence
         self.longest_probe = 0  # 0 if the samples are not shortened
-        self.why_not_resized = "its samples are too short to shorten"
+        self.why_not_resized = tr("its samples are too short to shorten")
         if self._tokens is not None:
             self._token_growth = self._growth[_Axis(self._tokens, arrays[self._tokens].ndim - 1)]
             self.length = self._token_growth.size

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_trainer.language import tr
 from paddle_trainer.nesting import Path
 
 _Array = NDArray[Any]
@@ -41,7 +42,7 @@ class Shortening:
         self._old = fields[tokens].shape[-1]
         self._new = length
         if length > self._old:
-            raise CannotShortenError(f"its collator made a sample of only {self._old} tokens")
+            raise CannotShortenError(tr("its collator made a sample of only {length} tokens", length=self._old))
         self._kept = evenly_spaced(length, among=self._old)
 
     def apply(self, path: Path, sequence_axes: list[int]) -> Any:
@@ -58,7 +59,7 @@ class Shortening:
             return rule(value).astype(original.dtype)
         if not _is_in_range(value, self._new):
             field = ".".join(key for key in path if isinstance(key, str)) or name
-            raise CannotShortenError(f"the field {field!r} may point into the sequence")
+            raise CannotShortenError(tr("the field {field!r} may point into the sequence", field=field))
         return value
 
     def _is_of_another_sequence(self, path: Path, name: str) -> bool:
@@ -116,7 +117,7 @@ class Shortening:
         """Move DPO's and KTO's entries: a row, two responses' starts, and an end. Neither may become empty."""
         pairs = values.reshape(-1, values.shape[-1]).copy()
         if self._new < _SHORTEST_PAIR or not self._are_labelled(pairs[:, 0], pairs[:, 1]):
-            raise CannotShortenError("'response_indexs' cannot be moved to a shorter sample")
+            raise CannotShortenError(tr("'response_indexs' cannot be moved to a shorter sample"))
         start, middle, end = self._boundaries(pairs[:, 1:4]).T
         start = np.minimum(start, self._new - 3)
         middle = np.clip(middle, start + 1, self._new - 2)

@@ -23,6 +23,7 @@ from paddle_trainer.compat.optimizers import (
 )
 from paddle_trainer.compat.parallel import shard_of
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import OFFLOAD_STATE
 from paddle_trainer.planning import PlanningError
@@ -33,7 +34,7 @@ from paddle_trainer.protocols import Optimizer, PaddleLayer, Tensor, UpstreamTra
 from paddle_trainer.units import FLOAT32_BYTES
 
 # The batch in use, and those that Paddle's loader has read ahead. On CUDA those wait in pinned memory instead.
-BATCHES_HELD = {"gpu": 1, "other device": 3, "cpu": 6}
+BATCHES_HELD = {"gpu": 1, "other device": 3, "cpu": 6}  # no message: identifiers
 _TENSOR_BATCHES_HELD = 8  # a collator's tensors are made on the device, and wait there
 _COPIES_IN_A_CLIP = 3  # of one gradient, where `offload_optimizer_state` has them clipped one at a time
 
@@ -99,11 +100,14 @@ def notes_on_steady(trainer: UpstreamTrainer) -> Iterator[str]:
     """Say what is calculated or left out."""
     args, layout = trainer.args, Layout.of_trainer(trainer)
     if getattr(args, "release_grads", False):
-        yield "release_grads is not modelled: the real peak may be lower, by up to the gradients' size."
+        yield tr("release_grads is not modelled: the real peak may be lower, by up to the gradients' size.")
     if layout.pipeline_degree > 1:
-        yield f"This is stage {args.pipeline_parallel_rank} of the pipeline. Each rank's plan is for its own stage."
+        yield tr(
+            "This is stage {stage} of the pipeline. Each rank's plan is for its own stage.",
+            stage=args.pipeline_parallel_rank,
+        )
     if all_reduces_a_copy(layout):
-        yield "One more copy of the gradients is counted, for their all-reduce."
+        yield tr("One more copy of the gradients is counted, for their all-reduce.")
 
 
 def steady_after_probes(
@@ -156,6 +160,7 @@ def batches_held(loader_workers: int = 0, *, are_tensors: bool = False, wait_on_
         return _TENSOR_BATCHES_HELD
     if wait_on_host:
         return BATCHES_HELD["gpu"]
+    # no message: an identifier
     return BATCHES_HELD["other device"]
 
 
@@ -189,7 +194,8 @@ def _measure(
 
 
 def _sizing_state_of(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
-    return failures_as(PlanningError, f"Cannot tell how much state {type(innermost(optimizer)).__name__} keeps ({{}}).")
+    name = type(innermost(optimizer)).__name__
+    return failures_as(PlanningError, tr("Cannot tell how much state {name} keeps ({cause}).", name=name, cause="{}"))
 
 
 def _loaded_bytes(optimizer: Optimizer) -> int:
@@ -205,7 +211,10 @@ def _upstreams_switch(trainer: UpstreamTrainer) -> str | None:
         return None
     optimizer = innermost(trainer.optimizer)
     if not isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
-        raise PlanningError(f"{switch} is forecast for Adam and AdamW only, and not for {type(optimizer).__name__}.")
+        name = type(optimizer).__name__
+        raise PlanningError(
+            tr("{switch} is forecast for Adam and AdamW only, and not for {name}.", switch=switch, name=name)
+        )
     return switch
 
 

@@ -10,6 +10,7 @@ from paddle_trainer.compat.blocks import makes_masks, wrapping_mask_maker
 from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.layer_state import sublayers_of, tree
 from paddle_trainer.compat.parallel import is_static
+from paddle_trainer.language import tr
 from paddle_trainer.levers.chunked_blocks import parts
 from paddle_trainer.levers.chunked_blocks.attention import ChunkedAttention, by_keyword
 from paddle_trainer.levers.chunked_blocks.chunked_call import (
@@ -49,9 +50,9 @@ class BlockChunks:
 def block_chunking_refusal(model: PaddleLayer) -> str | None:
     """Say why no part of a model's blocks can run in chunks, if none can."""
     if is_static(model):
-        return "the model is compiled with to_static"
+        return tr("the model is compiled with to_static")
     if not _blocks_by_part(model):
-        return f"{type(model).__name__} has no MLP or attention that is known to allow it"
+        return tr("{model} has no MLP or attention that is known to allow it", model=type(model).__name__)
     return None
 
 
@@ -129,14 +130,20 @@ class BlockChunking:
         name = type(part).__name__
         obstacle = parts.obstacle_in(part)
         if not is_known_code(self._blocks[part]):  # it may read the weights of attention, which chunks do not keep
-            obstacle = f"{type(self._blocks[part]).__name__}.forward is your own code"
+            forward = f"{type(self._blocks[part]).__name__}.forward"
+            obstacle = tr("{name} is your own code", name=forward)
         ways = self._ways.setdefault(part, set())
         ways.add(obstacle is None)
         if len(ways) > 1 and self._watch.calls.current:
-            message = f"Cannot recompute {name} in chunks: your code was in it for only some of its calls in this step."
-            raise self._watch.errors.noted(BlockChunkError(f"{message} Set {spelled('block_chunk_size', 0)}."))
+            message = tr(
+                "Cannot recompute {name} in chunks: your code was in it for only some of its calls in this step. "
+                "Set {setting}.",
+                name=name,
+                setting=spelled("block_chunk_size", 0),
+            )
+            raise self._watch.errors.noted(BlockChunkError(message))
         if obstacle:
-            self._warn(f"block_chunk_size leaves {name} whole: {obstacle}.")
+            self._warn(tr("block_chunk_size leaves {name} whole: {obstacle}.", name=name, obstacle=obstacle))
         return obstacle is None
 
     def _may_put_off_masks(self, model: PaddleLayer) -> bool:

@@ -17,6 +17,7 @@ from paddle_trainer.compat.backward import BackwardTracker, ErrorRelay
 from paddle_trainer.compat.layer_state import set_on_all, tree
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.storage import EmptiedTensor
+from paddle_trainer.language import tr
 from paddle_trainer.levers.replay.fingerprints import HALF
 from paddle_trainer.levers.replay.replay import LayerCall, Replay
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
@@ -134,14 +135,14 @@ class _ChunkedCall:
     def backward(self, saved: Sequence[Tensor], result_gradient: Tensor) -> None:
         """Find the `gradients` of the variables: the `differentiated` inputs, and then the `trained` parameters."""
         if paddle.is_grad_enabled():
-            raise self._error("its gradient is differentiated again")
+            raise self._error(tr("its gradient is differentiated again"))
         backward = self._watch.calls.current
         if backward and backward.retains_graph:  # Paddle crashes when it comes to a PyLayer for the second time
-            raise self._error("the step keeps its graph, and chunks can be differentiated only once")
+            raise self._error(tr("the step keeps its graph, and chunks can be differentiated only once"))
         tensors = dict(zip(self._names, saved, strict=True))
         gradients = self._replay.repeat(partial(self._replay_chunks, tensors, result_gradient.detach()))
         if gradients is None:
-            raise self._error("it gave another result in backward, so something has changed since forward")
+            raise self._error(tr("it gave another result in backward, so something has changed since forward"))
         self.gradients = dict(enumerate(gradients))
 
     def _replay_chunks(self, tensors: Tensors, result_gradient: Tensor) -> list[Tensor | None]:
@@ -176,7 +177,8 @@ class _ChunkedCall:
 
     def _error(self, why: str) -> BlockChunkError:
         name = type(self._function.layer).__name__
-        return self._watch.errors.noted(BlockChunkError(f"Cannot run {name} in chunks: {why}. Set block_chunk_size=0."))
+        message = tr("Cannot run {name} in chunks: {why}. Set block_chunk_size=0.", name=name, why=why)
+        return self._watch.errors.noted(BlockChunkError(message))
 
 
 def _as_written() -> Any:

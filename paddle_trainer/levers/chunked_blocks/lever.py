@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Context, Lever, Precaution, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
@@ -79,7 +80,9 @@ class ChunkedBlocksLever(Lever):
         from paddle_trainer.levers.known_code.provenance import may_keep_its_graph
 
         if target.trainer and may_keep_its_graph(target.trainer):
-            target.warn("block_chunk_size leaves the blocks whole: your step mentions retain_graph or create_graph.")
+            target.warn(
+                tr("block_chunk_size leaves the blocks whole: your step mentions retain_graph or create_graph.")
+            )
             return contextlib.nullcontext()
         return BlockChunking(target.model, BlockChunks(value), target.warn).applied()
 
@@ -106,7 +109,9 @@ class ChunkedBlocksLever(Lever):
 
         reason = block_chunking_refusal(trainer.model)
         if reason and Layout.of_trainer(trainer).pipeline_degree == 1:  # a stage need not have a block
-            raise BlockChunkError(f"Cannot use {spelled(self.setting, value)}: {reason}.")
+            raise BlockChunkError(
+                tr("Cannot use {setting}: {reason}.", setting=spelled(self.setting, value), reason=reason)
+            )
 
     def has_effect(self, *, trains: bool, needs_logits: bool) -> bool:
         return True
@@ -128,7 +133,7 @@ class ChunkedBlocksLever(Lever):
         if work.layout.tensor_degree > 1:  # each chunk has a collective, so no rank may decide alone
             return None
         fitting = (size for size in _SIZES_AFTER_OOM if target.has_room_for(_SPARE_ROOM * _own_bytes(work, size)))
-        return Precaution(next(fitting, _SIZES_AFTER_OOM[-1]), "One block's own tensors would not fit.")
+        return Precaution(next(fitting, _SIZES_AFTER_OOM[-1]), tr("One block's own tensors would not fit."))
 
     def next_value(self, work: Workload) -> Value:
         if not self._stands_in_the_way(work):

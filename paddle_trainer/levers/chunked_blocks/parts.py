@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from paddle_trainer.compat import blocks
 from paddle_trainer.compat.layer_state import forward_hooks_of, tree
+from paddle_trainer.language import tr
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.protocols import PaddleLayer
 
@@ -70,7 +71,7 @@ def obstacle_in(part: PaddleLayer) -> str | None:
     """Say what keeps an MLP or an attention whole, if anything. Code can be added at any time, so ask for each call."""
     config = vars(part).get("config")
     if getattr(config, "sequence_parallel", False) or any(getattr(config, name, 1) > 1 for name in _ACROSS_RANKS):
-        return "the ranks share a sample's tokens"
+        return tr("the ranks share a sample's tokens")
     if not is_mlp(part):
         return provenance.users_code_in([part])  # its projections run once, on all tokens
     layers = tree(part)
@@ -79,9 +80,9 @@ def obstacle_in(part: PaddleLayer) -> str | None:
         return obstacle
     for layer in layers:
         if forward_hooks_of(layer):  # each chunk would gather the weights, and ranks need not have as many chunks
-            return "its weights are sharded, or have a hook of upstream's"
+            return tr("its weights are sharded, or have a hook of upstream's")
         if layer is not part and not _TOKEN_WISE.fullmatch(type(layer).__name__):
-            return f"{type(layer).__name__} is not known to treat tokens independently"
+            return tr("{name} is not known to treat tokens independently", name=type(layer).__name__)
     return None
 
 

@@ -6,6 +6,7 @@ import paddle
 
 from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.parallel import is_static
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.chunked_loss.interception import chunked_loss
 from paddle_trainer.levers.chunked_loss.logits import UnchunkableError
@@ -52,14 +53,14 @@ def chunking_refusal(trainer: UpstreamTrainer) -> str | None:
     model = trainer.model
     mode = Layout.of_trainer(trainer).chunked_loss_refusal
     if mode:
-        return f"it does not work with {mode}"
+        return tr("it does not work with {mode}", mode=mode)
     if is_static(model):
-        return "the model is compiled with to_static"
+        return tr("the model is compiled with to_static")
     switch = _fused_loss(getattr(model, "config", None))
     if switch:
-        return f"the model's {switch} already takes the place of its head and its loss"
+        return tr("the model's {switch} already takes the place of its head and its loss", switch=switch)
     if all(map(is_known_code, tree(model))) and not find_head(model):
-        return f"{type(model).__name__} has no head that gives a logit for each word"
+        return tr("{model} has no head that gives a logit for each word", model=type(model).__name__)
     return None
 
 

@@ -20,6 +20,7 @@ from paddle_trainer.compat.entry_points import BACKWARD
 from paddle_trainer.compat.patching import EntryPoint, Role, Subscriber
 from paddle_trainer.compat.storage import bytes_of, storage_of
 from paddle_trainer.compat.write_barrier import barrier
+from paddle_trainer.language import tr
 from paddle_trainer.levers.chunked_loss.logits import LazyLogits, NotComputed, UnchunkableError, logits_needed, refuse
 from paddle_trainer.levers.chunked_loss.token_losses import ChunkedLosses, Chunks, Product
 from paddle_trainer.levers.chunked_loss.vocabulary import HeadFinder
@@ -54,7 +55,7 @@ def chunked_loss(
         with barrier.listening(head.on_write), pylayers_intercepted(_on_pylayer), _explaining_rejections():
             yield
     if is_first_step and not head.has_met_head:
-        logger.warning("loss_chunk_size did nothing: the model made no logits with Paddle's matmul or linear.")
+        logger.warning(tr("loss_chunk_size did nothing: the model made no logits with Paddle's matmul or linear."))
 
 
 class _HeadInterceptor:
@@ -100,7 +101,7 @@ class _HeadInterceptor:
 
     def _on_backward(self, run: Call, tensors: object, gradients: object, retain_graph: bool, *more: object) -> object:
         if retain_graph and self._has_made_lazy_logits:  # a second backward through a PyLayer ends the process
-            raise _only_plain_backward("backward is called with retain_graph=True")
+            raise _only_plain_backward(tr("backward is called with retain_graph=True"))
         return run(tensors, gradients, retain_graph, *more)
 
 
@@ -135,9 +136,9 @@ def _on_cross_entropy(operator: Call, logits: Any, labels: Any, *settings: Any) 
         return operator(logits, labels, *settings)
     has_soft_labels, takes_softmax, _, ignored, axis = settings
     if has_soft_labels:
-        refuse("soft or smoothed labels")
+        refuse(tr("soft or smoothed labels"))
     if not takes_softmax:
-        refuse("a cross-entropy without its softmax")
+        refuse(tr("a cross-entropy without its softmax"))
     softmax = NotComputed()
     return softmax, logits.cross_entropy(labels, axis, ignored)
 
@@ -187,10 +188,10 @@ def _on_pylayer(apply: Call, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     if _holds_lazy((args, kwargs)):
         if kind is operators.STAGE_3_PYLAYER.value:
             return _through_stage_3(partial(apply, **kwargs), args)
-        refuse(f"{kind.__name__}, a PyLayer")
+        refuse(tr("{name}, a PyLayer", name=kind.__name__))
     result = apply(*args, **kwargs)
     if _holds_lazy(result):
-        refuse(f"{kind.__name__}, a PyLayer")
+        refuse(tr("{name}, a PyLayer", name=kind.__name__))
     return result
 
 
@@ -218,15 +219,20 @@ def _explaining_rejections() -> Iterator[None]:
         raise
     except (TypeError, ValueError, OSError) as error:
         text = str(error)
-        if ChunkedLosses.__name__ in text and ("should return None" in text or "second derivative" in text):
-            raise _only_plain_backward("paddle.grad asks for a part of it, or for its graph") from error
+        # no message: it reads errors
+        is_of_grad = "should return None" in text or "second derivative" in text
+        if ChunkedLosses.__name__ in text and is_of_grad:
+            raise _only_plain_backward(tr("paddle.grad asks for a part of it, or for its graph")) from error
         if LazyLogits.__name__ in text or NotComputed.__name__ in text:
             frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            raise logits_needed("an operator that takes their values", operators.call_site(frames)) from error
+            raise logits_needed(tr("an operator that takes their values"), operators.call_site(frames)) from error
         raise
 
 
 def _only_plain_backward(instead: str) -> UnchunkableError:
     return UnchunkableError(
-        f"loss_chunk_size gives the loss's whole gradient once, but {instead}. Leave loss_chunk_size unset."
+        tr(
+            "loss_chunk_size gives the loss's whole gradient once, but {instead}. Leave loss_chunk_size unset.",
+            instead=instead,
+        )
     )

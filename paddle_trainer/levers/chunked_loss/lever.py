@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from paddle_trainer.arguments import option
+from paddle_trainer.language import tr
 from paddle_trainer.levers.base import Context, Lever, Precaution, Target, Value
 from paddle_trainer.levers.pricing import LOGIT_COPIES, Effort, Moment, Saving, StepMemory, Workload, logits_bytes
 from paddle_trainer.protocols import UpstreamTrainer
@@ -81,7 +82,7 @@ class ChunkedLossLever(Lever):
 
         reason = chunking_refusal(trainer)
         if reason:
-            raise UnchunkableError(f"Cannot chunk the loss: {reason}. Leave out loss_chunk_size.")
+            raise UnchunkableError(tr("Cannot chunk the loss: {reason}. Leave out loss_chunk_size.", reason=reason))
 
     def has_effect(self, *, trains: bool, needs_logits: bool) -> bool:
         return not needs_logits
@@ -115,7 +116,7 @@ class ChunkedLossLever(Lever):
         fitting = (
             size for size in _SIZES_AFTER_OOM if _logits_fit(_SPARE_ROOM * logits_bytes(work.model, size), target)
         )
-        return Precaution(next(fitting, _SIZES_AFTER_OOM[-1]), "The logits would not fit.")
+        return Precaution(next(fitting, _SIZES_AFTER_OOM[-1]), tr("The logits would not fit."))
 
     def next_value(self, work: Workload) -> Value:
         if not work.shape:

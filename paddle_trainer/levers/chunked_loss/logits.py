@@ -15,10 +15,12 @@ import paddle
 
 from paddle_trainer.compat.operators import GROUP_OF_ALL_RANKS, CallSite, call_site, cross_entropy_dtype
 from paddle_trainer.compat.storage import storage_of
+from paddle_trainer.language import tr
 from paddle_trainer.levers.chunked_loss.token_losses import Chunks, Group, Product, in_dtype, token_losses
 from paddle_trainer.nesting import is_tensor
 
 _FLOATS = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
+# no message: names of methods
 _OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow matmul neg abs eq ne lt le gt ge bool float int"
 
 
@@ -28,9 +30,14 @@ class UnchunkableError(ValueError):
 
 def logits_needed(use: str, site: CallSite) -> UnchunkableError:
     return UnchunkableError(
-        f"loss_chunk_size keeps the logits from being made, but {site.file}:{site.line} needs them for {use}. They can "
-        "go only to a cross-entropy with hard labels, or through log_softmax to take_along_axis. Leave loss_chunk_size "
-        "unset."
+        tr(
+            "loss_chunk_size keeps the logits from being made, but {file}:{line} needs them for {use}. They can go "
+            "only to a cross-entropy with hard labels, or through log_softmax to take_along_axis. Leave "
+            "loss_chunk_size unset.",
+            file=site.file,
+            line=site.line,
+            use=use,
+        )
     )
 
 
@@ -102,7 +109,7 @@ class LazyLogits(NotComputed):
 
     def _refuse_changed_factors(self) -> None:
         if self._versions != self._current_versions():
-            refuse("their values from before the hidden states or the head were changed in place")
+            refuse(tr("their values from before the hidden states or the head were changed in place"))
 
     @property
     def _factors(self) -> list[paddle.Tensor]:
@@ -141,7 +148,7 @@ class LazyLogits(NotComputed):
     @stop_gradient.setter
     def stop_gradient(self, stops: bool) -> None:
         if stops != self.stop_gradient:
-            refuse("a change of `stop_gradient`")
+            refuse(tr("a change of `stop_gradient`"))
 
     def dim(self) -> int:
         return self.ndim
@@ -170,7 +177,7 @@ class LazyLogits(NotComputed):
         if words == -1:
             words = math.prod(self.shape) // math.prod(tokens)
         if words != self.shape[-1]:
-            refuse("a reshape of their last axis")
+            refuse(tr("a reshape of their last axis"))
         return self._on_tokens(lambda hidden: hidden.reshape([*tokens, hidden.shape[-1]]))
 
     view = reshape
@@ -189,12 +196,12 @@ class LazyLogits(NotComputed):
         order = [size - 1 for size in numbered.transpose(*args, **kwargs).shape]
         del numbered
         if not self._is_words_axis(order[-1]):
-            refuse("a transpose of their last axis")
+            refuse(tr("a transpose of their last axis"))
         return self._on_tokens(lambda hidden: hidden.transpose(order))
 
     def __getitem__(self, index: Any) -> "LazyLogits":
         if _reaches_last_axis(index, self.ndim):
-            refuse("a choice of words")
+            refuse(tr("a choice of words"))
         return self._on_tokens(lambda hidden: hidden[index])
 
     def gather(self, index: Any, axis: Any = 0, dim: int | None = None) -> "LazyLogits | paddle.Tensor":
@@ -204,12 +211,12 @@ class LazyLogits(NotComputed):
         if isinstance(index, int):
             return self.take_along_axis(indices=axis, axis=index)
         if self._is_words_axis(axis):
-            refuse("a choice of words")
+            refuse(tr("a choice of words"))
         return self._on_tokens(lambda hidden: hidden.gather(index, axis))
 
     def slice(self, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int]) -> "LazyLogits":
         if any(map(self._is_words_axis, axes)):
-            refuse("a choice of words")
+            refuse(tr("a choice of words"))
         return self._on_tokens(lambda hidden: hidden.slice(axes, starts, ends))
 
     def contiguous(self) -> "LazyLogits":
@@ -222,7 +229,7 @@ class LazyLogits(NotComputed):
         """Change the type that the loss will have. The softmax is taken in at least float32, whatever this says."""
         dtype = paddle.zeros([1], "float32").astype(dtype).dtype
         if dtype not in _FLOATS:
-            refuse("a cast to integers")
+            refuse(tr("a cast to integers"))
         if dtype == self.dtype:
             return self
         return self._with(dtype=dtype)
@@ -236,14 +243,14 @@ class LazyLogits(NotComputed):
 
     def __mul__(self, factor: object) -> "LazyLogits":
         if self._is_log or not isinstance(factor, Real):
-            refuse("a multiplication")
+            refuse(tr("a multiplication"))
         return self._on_tokens(lambda hidden: hidden * factor)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: object) -> "LazyLogits":
         if not isinstance(divisor, Real):
-            refuse("a division")
+            refuse(tr("a division"))
         return self * (1 / divisor)
 
     def __add__(self, other: Any) -> "LazyLogits":
@@ -253,7 +260,7 @@ class LazyLogits(NotComputed):
             other = LazyLogits([bias], self._chunks, other.dtype)
         is_alike = isinstance(other, LazyLogits) and (other.shape, other._group) == (self.shape, self._group)
         if not is_alike or self._is_log or other._is_log:
-            refuse("an addition of something other than a bias")
+            refuse(tr("an addition of something other than a bias"))
         other._refuse_changed_factors()
         wider = max(self.dtype, other.dtype, key=_FLOATS.index)
         return self._with([*self._products, *other._products], dtype=wider)
@@ -263,14 +270,14 @@ class LazyLogits(NotComputed):
     def joined_over(self, group: Group | None) -> "LazyLogits":
         """Join the shares of the words that the ranks have, as tensor parallelism does."""
         if self._group or self._is_log:
-            refuse("a gather between ranks")
+            refuse(tr("a gather between ranks"))
         return self._with(group=group or GROUP_OF_ALL_RANKS())
 
     # What ends in a loss.
 
     def log_softmax(self, axis: int = -1, dtype: Any = None) -> "LazyLogits":
         if not self._is_words_axis(axis):
-            refuse("a softmax along another axis than their last")
+            refuse(tr("a softmax along another axis than their last"))
         return self._with(dtype=self.astype(dtype or self.dtype).dtype, is_log=True)
 
     def take_along_axis(self, indices: paddle.Tensor, axis: int, broadcast: bool = True) -> paddle.Tensor:
@@ -282,12 +289,18 @@ class LazyLogits(NotComputed):
         """Return a loss for each token, in an axis of length 1, as Paddle's operator does."""
         *tokens, words = self.shape
         if not self._is_words_axis(axis) or list(labels.shape) != [*tokens, 1] or not labels.is_integer():
-            refuse("something other than one label for each token")
+            refuse(tr("something other than one label for each token"))
         self._refuse_changed_factors()
         values = labels.numpy().ravel().astype(np.int64)
         wrong = values[(values != ignored) & ((values < 0) | (values >= words))]
         if len(wrong):
-            raise ValueError(f"The label {wrong[0]} is not among the head's {words} words, and is not ignored.")
+            raise ValueError(
+                tr(
+                    "The label {label} is not among the head's {words} words, and is not ignored.",
+                    label=int(wrong[0]),
+                    words=words,
+                )
+            )
         losses = token_losses(self._products, values, ignored, self._chunks, self._group)
         return losses.reshape([*tokens, 1]).astype(cross_entropy_dtype(self.dtype))
 

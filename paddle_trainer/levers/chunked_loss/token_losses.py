@@ -161,6 +161,7 @@ class ChunkedLosses(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, weights: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         if paddle.is_grad_enabled():
+            # no message: `interception.py` finds these words in Paddle's error, and explains them
             raise NotImplementedError(f"{ChunkedLosses.__name__} has no second derivative")
         loss = ctx.loss
         ctx.loss = None

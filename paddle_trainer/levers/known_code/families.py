@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 
 from paddle_trainer.compat.layer_state import setting_of, uses_batch_statistics
+from paddle_trainer.language import tr
 from paddle_trainer.protocols import PaddleLayer
 
 INDEPENDENT = {
@@ -41,9 +42,9 @@ def mixing_among(layers: Iterable[PaddleLayer], *, training: bool) -> str | None
     for layer in layers:
         name = type(layer).__name__
         if uses_batch_statistics(layer, training=training):
-            return f"{name} normalises over the samples of the batch"
+            return tr("{name} normalises over the samples of the batch", name=name)
         if not _is_independent(type(layer)) or _works_across_samples(layer):
-            return f"{name} is not known to treat samples independently"
+            return tr("{name} is not known to treat samples independently", name=name)
     return None
 
 

@@ -12,6 +12,7 @@ import paddle
 
 from paddle_trainer.authorship import Author, author_of, is_known_module, module_of
 from paddle_trainer.compat.layer_state import GRADIENT_HOOK, forward_hooks_of, has_sublayers, tree
+from paddle_trainer.language import tr
 from paddle_trainer.levers.known_code.families import mixing_among
 from paddle_trainer.levers.known_code.replacements import is_known_code, is_users_callable, names_in, replaced_function
 from paddle_trainer.objects import Walker, closure_of
@@ -26,12 +27,12 @@ def unknown_code(trainer: UpstreamTrainer, step: str, model: PaddleLayer | None 
     """Say what keeps the trainer's method `step` from running again or in parts, if anything. It is handed `model`."""
     for method in ("compute_loss", step):
         if not is_plain(trainer, method):
-            return f"{type(trainer).__name__} has its own {method}"
+            return tr("{trainer} has its own {method}", trainer=type(trainer).__name__, method=method)
     for method in _methods_run_by(type(trainer), step):
         if is_users_callable(getattr(trainer, method, None)):
             if method == "criterion":
-                return "the criterion is your own code"
-            return f"{type(trainer).__name__} has its own {method}"
+                return tr("the criterion is your own code")
+            return tr("{trainer} has its own {method}", trainer=type(trainer).__name__, method=method)
     return obstacle_among(layers_of(trainer, model), training=step == "training_step")
 
 
@@ -75,16 +76,17 @@ def users_code_in(layers: Iterable[PaddleLayer]) -> str | None:
     for layer in layers:
         name = type(layer).__name__
         if not is_known_module(type(layer).__module__):
-            return f"{name} is your own code"
+            return tr("{name} is your own code", name=name)
         if any(map(_is_users_hook, forward_hooks_of(layer))):
-            return f"{name} has a forward hook"
+            return tr("{name} has a forward hook", name=name)
         for attribute, value in vars(layer).items():
             if callable(value) and is_users_callable(value):  # few are callable, and this runs for each batch
-                return f"{name}.{attribute} is your own code"
+                path = f"{name}.{attribute}"
+                return tr("{name} is your own code", name=path)
         classes[type(layer)] = None
     replaced = replaced_function(tuple(classes))
     if replaced:
-        return f"{replaced} has been replaced"
+        return tr("{name} has been replaced", name=replaced)
     return None
 
 

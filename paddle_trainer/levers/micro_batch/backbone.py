@@ -20,6 +20,7 @@ from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.layer_state import tree
 from paddle_trainer.compat.random_state import PaddleRandomState
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.levers.device_errors import followed_by
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.micro_batch.split_call import BatchedCall, Gradients, SplitCall
@@ -28,7 +29,7 @@ from paddle_trainer.levers.replay.replay import LayerCall
 from paddle_trainer.log import logger
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
 
-KEEPS_ITS_GRAPH = "the step keeps its graph, and a replayed pass can be differentiated only once"
+KEEPS_ITS_GRAPH = Phrase("the step keeps its graph, and a replayed pass can be differentiated only once")
 
 
 class SliceSize(Protocol):
@@ -120,7 +121,7 @@ class Backbone:
         """Make the call in ever smaller slices. None of the user's code is inside, so it can be made again."""
         while True:
             try:
-                with errors_as_refusals("it"), self._sizes.attempting(call.rows), self._inside():
+                with errors_as_refusals(_raised), self._sizes.attempting(call.rows), self._inside():
                     return self._run(call)
             except Exception as error:
                 if not (is_out_of_memory(error) and self._sizes.shrink(error, call.rows)):
@@ -178,12 +179,12 @@ class Backbone:
         """Tell which gradients are wanted. `paddle.grad` raises if it gets any other, and crashes if one is missing."""
         backward = self._backward.current
         if backward and backward.retains_graph:
-            raise UnsplittableError(KEEPS_ITS_GRAPH)
+            raise UnsplittableError(KEEPS_ITS_GRAPH.say())
         if backward is None or backward.inputs is None:
             return [True] * len(variables)
         asked_for = set(map(id, backward.inputs))
         if not all(variable.is_leaf or id(variable) in asked_for for variable in variables):
-            raise UnsplittableError("paddle.grad is taken through it")
+            raise UnsplittableError(tr("paddle.grad is taken through it"))
         return [id(variable) in asked_for for variable in variables]
 
     def _release_zeros(self, parameters: list[Tensor]) -> None:
@@ -209,13 +210,17 @@ class Backbone:
                 parameter.grad = paddle.zeros_like(parameter)
 
 
+def _raised(error: str) -> str:
+    return tr("it raised {error} on a few samples", error=error)
+
+
 def _check_layers(layers: list[PaddleLayer]) -> None:
     obstacle = provenance.obstacle_among(layers, training=any(layer.training for layer in layers))
     if obstacle:
         raise UnsplittableError(obstacle)
     if any(isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN) for layer in layers):
-        raise UnsplittableError("a recurrent layer reads its weights from a list of its own")
+        raise UnsplittableError(tr("a recurrent layer reads its weights from a list of its own"))
 
 
 def _cannot_split(layer: PaddleLayer, error: UnsplittableError) -> str:
-    return f"{type(layer).__name__} cannot be split: {error}"
+    return tr("{name} cannot be split: {reason}", name=type(layer).__name__, reason=error.args[0])

@@ -41,7 +41,7 @@ RowCounts = dict[Count, Numbers]
 
 ROWS = Count("rows")
 NOTHING = Count("nothing")  # what a sum divides by
-_POSITIONS = Count("masked positions")
+_POSITIONS = Count("masked positions")  # no message: an identifier
 
 
 def count_by_row(splitter: Splitter, wanted: Collection[Count] | None = None) -> RowCounts:

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Context, Lever, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
@@ -54,8 +55,11 @@ class MicroBatchLever(Lever):
         mode = Layout.of_trainer(trainer).micro_batch_refusal
         if mode:
             raise UnsplittableError(
-                f"Micro-batches do not work with {mode}. Leave out micro_batch_size and auto_micro_batch. "
-                "To split a batch, lower per_device_train_batch_size and raise gradient_accumulation_steps."
+                tr(
+                    "Micro-batches do not work with {mode}. Leave out micro_batch_size and auto_micro_batch. "
+                    "To split a batch, lower per_device_train_batch_size and raise gradient_accumulation_steps.",
+                    mode=mode,
+                )
             )
 
     def has_effect(self, *, trains: bool, needs_logits: bool) -> bool:

@@ -19,6 +19,7 @@ from paddle_trainer.compat.layer_state import own_parameters, set_on_all, tree
 from paddle_trainer.compat.operators import without_dropout
 from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
+from paddle_trainer.language import tr
 from paddle_trainer.levers.micro_batch.counts import Count, Numbers, RowCounts, normalised, shares
 from paddle_trainer.levers.micro_batch.denominators import ExtraPasses, Mean, MeanWatch, Site
 from paddle_trainer.levers.micro_batch.splitting import Rows, Splitter, UnsplittableError, errors_as_refusals
@@ -70,7 +71,7 @@ class LossProbe:
 
     def find_formula(self, rows: list[int]) -> LossFormula:
         try:
-            with errors_as_refusals("its loss"):
+            with errors_as_refusals(lambda error: tr("its loss raised {error} on a few samples", error=error)):
                 return self._compare_halves(rows)
         except Exception as error:
             if not is_out_of_memory(error):
@@ -80,7 +81,9 @@ class LossProbe:
             probed = self._probe(rows[-1:])
         formula = self._fit(probed, [probed])
         if formula.rest:
-            raise UnsplittableError(f"its loss could not be checked, since {len(rows)} samples do not fit in memory")
+            raise UnsplittableError(
+                tr("its loss could not be checked, since {rows} samples do not fit in memory", rows=len(rows))
+            )
         return formula
 
     def _compare_halves(self, rows: list[int]) -> LossFormula:
@@ -95,7 +98,7 @@ class LossProbe:
                     is_random = self._loss(rows) != self._loss(rows)
                     if not is_random:
                         raise
-        raise UnsplittableError("its loss is random even with dropout off")
+        raise UnsplittableError(tr("its loss is random even with dropout off"))
 
     def _fit(self, whole: _ProbedLoss, parts: list[_ProbedLoss]) -> LossFormula:
         """Find the weights under which the parts add up to the whole."""
@@ -117,9 +120,9 @@ class LossProbe:
             errors[count] = _relative_size(weighted_rest - unexplained, whole.loss)
         least = min(errors.values())
         if least > limit:
-            why = "the loss of a few samples together is no weighted sum of their losses apart"
+            why = tr("the loss of a few samples together is no weighted sum of their losses apart")
             if np.isfinite(least):
-                why += f" (the best weights are {least:.2%} off)"
+                why = tr("{why} (the best weights are {error:.2%} off)", why=why, error=least)
             raise UnsplittableError(why)
         sites = {site for probed in (whole, *parts) for site in probed.denominators}
         if terms and all(_relative_size(rest, whole.loss) <= max(_NOISE, limit / 10) for rest in rests):

@@ -18,6 +18,7 @@ from paddle_trainer.compat.layer_state import set_on_all, tree
 from paddle_trainer.compat.parallel import is_sharded
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_paddle_random_state
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.levers.micro_batch.splitting import UnsplittableError
 from paddle_trainer.levers.replay.fingerprints import HALF, are_close
 from paddle_trainer.levers.replay.replay import LayerCall, Replay, floats_in, objects_in
@@ -28,7 +29,7 @@ Gradients = list[Tensor | None]
 
 # Any other integers may point at rows. In a slice they would point out of range, and on a GPU that ends the process.
 _WITHIN_A_ROW = re.compile(r"(.*_)?(ids|tokens|masks?|labels?|lengths?|lens?|bbox|row_indices)")
-_NO_AXIS = "it returns something that has no axis of samples"
+_NO_AXIS = Phrase("it returns something that has no axis of samples")
 
 
 class BatchedCall:
@@ -71,7 +72,7 @@ class BatchedCall:
 
     def check_arguments(self) -> None:
         """Refuse arguments that may hold samples or point at them."""
-        _refuse_objects(self.whole.arguments, "takes")
+        _refuse_objects(self.whole.arguments, lambda kind: tr("it takes a {kind}, which may hold samples", kind=kind))
         names = list(inspect.signature(self.layer.forward).parameters)
         names += [""] * len(self.whole.args)
         has_only_integers = not floats_in(self.inputs)
@@ -79,26 +80,28 @@ class BatchedCall:
             for name, tensor in _named_tensors(argument, value):
                 is_token_ids = has_only_integers and tensor is self.inputs[0]
                 if tensor.is_integer() and tensor.ndim and not (is_token_ids or _WITHIN_A_ROW.fullmatch(name)):
-                    raise UnsplittableError(f"the integers in its argument {name!r} may point at other samples")
+                    raise UnsplittableError(
+                        tr("the integers in its argument {name!r} may point at other samples", name=name)
+                    )
 
     def check_first_axis(self) -> None:
         """Run two rows together and apart, to see that the first axis of the inputs and outputs is the samples'."""
         with paddle.no_grad(), preserved_paddle_random_state(), set_on_all(tree(self.layer), "training", False):
             together, *apart = (floats_in(self.take(rows).run()) for rows in (range(2), range(1), range(1, 2)))
             if any(not output.ndim for output in together):
-                raise UnsplittableError(_NO_AXIS)
+                raise UnsplittableError(_NO_AXIS.say())
             joined = [paddle.concat(list(pieces)) for pieces in zip(*apart, strict=True)]
         if [output.shape for output in joined] != [output.shape for output in together]:
-            raise UnsplittableError("the first axis of what it returns is not that of the samples")
+            raise UnsplittableError(tr("the first axis of what it returns is not that of the samples"))
         half = Autocast().is_on or any(output.dtype in HALF for output in together)
         if not all(map(partial(are_close, half=half), joined, together)):
-            raise UnsplittableError("its samples affect each other")
+            raise UnsplittableError(tr("its samples affect each other"))
 
 
-def _refuse_objects(value: object, verb: str) -> None:
+def _refuse_objects(value: object, why: Callable[[str], str]) -> None:
     objects = objects_in(value)
     if objects:
-        raise UnsplittableError(f"it {verb} a {type(objects[0]).__name__}, which may hold samples")
+        raise UnsplittableError(why(type(objects[0]).__name__))
 
 
 def _named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
@@ -140,7 +143,7 @@ class SplitCall:
         with paddle.no_grad():
             nesting, outputs = self._run_slices(self._replay.run_first if needs_graph else LayerCall.run)
         if not outputs or any(output.shape[0] % self.call.rows for output in outputs):
-            raise UnsplittableError(_NO_AXIS)
+            raise UnsplittableError(_NO_AXIS.say())
         if needs_graph and floats_in(outputs):
             self.watching_weights.enter_context(self._replay.overwritten.watching())
             outputs = _attach(outputs, backward, self.variables)
@@ -151,10 +154,10 @@ class SplitCall:
         pieces = []
         for rows in self.slices:
             result = run(self.call.take(rows))
-            _refuse_objects(result, "returns")
+            _refuse_objects(result, lambda kind: tr("it returns a {kind}, which may hold samples", kind=kind))
             pieces.append(list(tensors_in(result)))
             if any(not piece.ndim for piece in pieces[-1]):
-                raise UnsplittableError(_NO_AXIS)
+                raise UnsplittableError(_NO_AXIS.say())
             result = with_tensors(result, [paddle.empty([0])] * len(pieces[-1]))
         # One output at a time, so that only one is ever there twice.
         return result, [self.join([of_slice.pop(0) for of_slice in pieces]) for _ in range(len(pieces[0]))]
@@ -168,10 +171,10 @@ class SplitCall:
         """Replay the slices, and return the gradients of `variables`. An unused parameter has None."""
         self.watching_weights.close()
         if paddle.is_grad_enabled():
-            raise UnsplittableError("its gradient is differentiated again")
+            raise UnsplittableError(tr("its gradient is differentiated again"))
         gradients = self._replay.repeat(partial(self._replay_slices, output_gradients))
         if gradients is None:
-            raise UnsplittableError("it gave another result in backward, so something has changed since forward")
+            raise UnsplittableError(tr("it gave another result in backward, so something has changed since forward"))
         return gradients
 
     def _replay_slices(self, output_gradients: Gradients) -> Gradients:

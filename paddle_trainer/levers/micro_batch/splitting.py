@@ -9,6 +9,7 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_trainer.compat.errors import is_out_of_memory
+from paddle_trainer.language import tr
 from paddle_trainer.levers.device_errors import is_device_error
 from paddle_trainer.log import FeatureOffError
 from paddle_trainer.nesting import ARRAYS, children, has_rows, leaves, on_host, rebuild, select
@@ -22,7 +23,7 @@ _IGNORED = {"labels": -100, "masked_lm_labels": -1}
 
 
 class UnsplittableError(ValueError):
-    """Splitting would change the result. The message says why, and what to do."""
+    """Splitting would change the result. From inside a pass, the message says why in words that follow "because"."""
 
 
 class RedoError(UnsplittableError):
@@ -34,8 +35,11 @@ class CommunicationError(UnsplittableError):
 
 
 @contextlib.contextmanager
-def errors_as_refusals(subject: str) -> Iterator[None]:
-    """Raise `UnsplittableError` if the model's code fails on a few samples. The whole batch may still work."""
+def errors_as_refusals(why: Callable[[str], str]) -> Iterator[None]:
+    """Raise `UnsplittableError` if the model's code fails on a few samples. The whole batch may still work.
+
+    `why` words it, given the name of the error's class.
+    """
     try:
         yield
     except (UnsplittableError, FeatureOffError):
@@ -43,7 +47,7 @@ def errors_as_refusals(subject: str) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error) or is_device_error(error):
             raise
-        raise UnsplittableError(f"{subject} raised {type(error).__name__} on a few samples") from error
+        raise UnsplittableError(why(type(error).__name__)) from error
 
 
 def count_rows(batch: object) -> int:
@@ -114,8 +118,13 @@ class Splitter:
         if array.ndim == 0 or array.shape[0] == 1:
             return lambda rows: array
         raise UnsplittableError(
-            f"Cannot split the field {path!r}: its shape is {list(array.shape)}, and the batch has {self.rows} "
-            f"samples. Give it a first axis of {self.rows}, or of 1 if all samples share it."
+            tr(
+                "the field {path!r} cannot be split: its shape is {shape}, and the batch has {rows} samples. Give it a "
+                "first axis of {rows}, or of 1 if all samples share it",
+                path=path,
+                shape=str(list(array.shape)),
+                rows=self.rows,
+            )
         )
 
     def _is_list_of_rows(self, value: Any) -> bool:
@@ -137,8 +146,11 @@ def _refuse_hidden_rows(value: object, path: str) -> None:
         return
     if isinstance(value, Sized) or any(map(has_rows, leaves(getattr(value, "__dict__", None)))):
         raise UnsplittableError(
-            f"Cannot split the field {path or 'batch'!r}: a {type(value).__name__} may hold samples. "
-            "Use dicts, lists, tuples and arrays."
+            tr(
+                "the field {path!r} cannot be split: a {kind} may hold samples. Use dicts, lists, tuples and arrays",
+                path=path or "batch",
+                kind=type(value).__name__,
+            )
         )
 
 
@@ -151,12 +163,17 @@ class MaskedPositions:
     def __init__(self, batch: Mapping[str, Any], rows: int) -> None:
         tokens = batch.get("input_ids")
         if tokens is None or not has_rows(tokens) or tokens.ndim != 2:
-            raise UnsplittableError(f"Cannot split {POSITIONS!r} without 'input_ids' of shape [samples, length].")
+            raise UnsplittableError(
+                tr("'masked_positions' cannot be split without 'input_ids' of shape [samples, length]")
+            )
         self._length = int(tokens.shape[1])
         positions = self._positions = on_host(batch[POSITIONS])
         if positions.size != len(positions) or not ((positions >= 0) & (positions < rows * self._length)).all():
             raise UnsplittableError(
-                f"Cannot split {POSITIONS!r}: it must be a flat list of indices into the {rows * self._length} tokens."
+                tr(
+                    "'masked_positions' cannot be split: it must be a flat list of indices into the {tokens} tokens",
+                    tokens=rows * self._length,
+                )
             )
         self.owners = positions.ravel() // self._length
         self.fields = {

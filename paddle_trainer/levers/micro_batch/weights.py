@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import paddle
 
 from paddle_trainer.compat.autograd import differentiable_zeros
+from paddle_trainer.language import tr
 from paddle_trainer.levers.micro_batch.counts import (
     NOTHING,
     Count,
@@ -112,9 +113,9 @@ class LossWeighting:
         if all(agree(used[site], measured[site]) for site in measured):
             return
         if were_measured:
-            raise UnsplittableError("what the loss divides by changes from one pass to the next")
+            raise UnsplittableError(tr("what the loss divides by changes from one pass to the next"))
         self._learn_predictors(splitter, weights.parts, measured)
-        raise RedoError("what the loss divides by is not what the batch's labels suggest")
+        raise RedoError(tr("what the loss divides by is not what the batch's labels suggest"))
 
     def add_up(
         self, splitter: Splitter, parts: Sequence[Rows], losses: list[Tensor], means: list[dict[Site, Mean]]
@@ -130,7 +131,7 @@ class LossWeighting:
     def _check_formula(self, weights: BatchWeights) -> None:
         if weights.has_new_term:
             self._formula = None
-            raise RedoError("the form of the loss changes from one micro-batch to another")
+            raise RedoError(tr("the form of the loss changes from one micro-batch to another"))
 
     def _weights_of_rest(self, splitter: Splitter, parts: Sequence[Rows]) -> BatchWeights:
         """Weight the rest of the loss. That takes a probe whenever the counts that have fitted it so far disagree."""
@@ -167,10 +168,12 @@ class LossWeighting:
             self._predictors[site] = fitting
             if earlier and not fitting:
                 logger.info(
-                    "The batch does not tell what the loss at %s:%d divides by. From now on an extra forward pass "
-                    "measures it, unless the trainer defines micro_batch_weight.",
-                    site.file,
-                    site.line,
+                    tr(
+                        "The batch does not tell what the loss at {file}:{line} divides by. From now on an extra "
+                        "forward pass measures it, unless the trainer defines micro_batch_weight.",
+                        file=site.file,
+                        line=site.line,
+                    )
                 )
 
 

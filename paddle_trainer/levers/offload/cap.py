@@ -35,14 +35,15 @@ from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.storage import bytes_of
 from paddle_trainer.host.limits import host_limits, own_memory, rlimits
 from paddle_trainer.host.resident import HEAP_BYTES, keep_large_blocks_out_of_the_heap, resident_bytes, trim_heap
+from paddle_trainer.language import joined, tr
 from paddle_trainer.levers.device_errors import CachingOff
+from paddle_trainer.levers.memory_errors import memory_error
 from paddle_trainer.levers.offload.lever import BESIDE_A_CACHE, SPARE, TEMPORARIES
 from paddle_trainer.levers.offload.offloader import Offloader
 from paddle_trainer.levers.offload.stores import FileStore, HostStore, Store
 from paddle_trainer.levers.replay.snapshots import tensors_of
 from paddle_trainer.nesting import tensors_in
 from paddle_trainer.protocols import Call, PaddleLayer, Tensor
-from paddle_trainer.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -190,15 +191,18 @@ class Cap:
 
     def explain(self) -> str:
         """Say why a pass that has run out of memory could not be helped."""
-        text = (
-            "What is left cannot move: the weights and gradients, what the program itself holds, and one operator's "
-            "own tensors."
+        sentences = []
+        if self.offloader and self.offloader.moved_bytes:
+            sentences.append(tr("{size:bytes} of activations had been offloaded.", size=self.offloader.moved_bytes))
+        sentences.append(
+            tr(
+                "What is left cannot move: the weights and gradients, what the program itself holds, and one "
+                "operator's own tensors."
+            )
         )
         if self.offloader and self.offloader.has_retained:
-            text += " Nor can what a backward with retain_graph or create_graph has read."
-        if self.offloader and self.offloader.moved_bytes:
-            return f"{format_bytes(self.offloader.moved_bytes)} of activations had been offloaded. {text}"
-        return text
+            sentences.append(tr("Nor can what a backward with retain_graph or create_graph has read."))
+        return joined(sentences, "sentences")
 
     def least_budget(self, coming: int, *, more: int) -> int:
         """Return the least that leaves room for the `coming` bytes and their gradient, and for `more` that stay."""
@@ -384,15 +388,17 @@ class Cap:
             self._uncached.start()
 
     def _out_of_memory(self, coming: int) -> MemoryError:
-        """Word the error as Paddle does, since a post-mortem reads it."""
         ceiling = self._ceiling
-        device = "CPU" if self._is_cpu else self._device
-        limit = "memory_budget is" if ceiling.is_budget else "there is room for"
+        limit = tr("there is room for {limit:bytes}", limit=ceiling.bytes)
+        if ceiling.is_budget:
+            limit = tr("memory_budget is {limit:bytes}", limit=ceiling.bytes)
         tensors = self._tensors() - ceiling.overhead
-        message = f"Out of memory error on {device}: {limit} {format_bytes(ceiling.bytes)}, and tensors take "
-        message += format_bytes(tensors)
+        why = tr("{limit}, and tensors take {tensors:bytes}.", limit=limit, tensors=tensors)
         if self._level() > tensors:
-            message += f", beside {format_bytes(self._level() - tensors)} that is not Paddle's"
-        if coming:
-            message += f". Cannot allocate {coming} bytes more"
-        return MemoryError(f"{message}.")
+            why = tr(
+                "{limit}, and tensors take {tensors:bytes}, beside {others:bytes} that is not Paddle's.",
+                limit=limit,
+                tensors=tensors,
+                others=self._level() - tensors,
+            )
+        return memory_error("CPU" if self._is_cpu else str(self._device), why, coming)

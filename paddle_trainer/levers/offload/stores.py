@@ -15,9 +15,10 @@ from paddle_trainer.compat.link import CopyStream, Transfer, empty_on_host
 from paddle_trainer.compat.storage import bytes_of, flat_view, raw_bytes
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import resident_bytes, trim_heap
+from paddle_trainer.language import tr
+from paddle_trainer.levers.memory_errors import last_word, memory_error
 from paddle_trainer.protocols import Tensor
 from paddle_trainer.runtime.descriptors import OwnFile
-from paddle_trainer.units import format_bytes
 
 _Buffers = defaultdict[tuple[int, object], list[Tensor]]  # by length and type
 
@@ -79,12 +80,16 @@ class HostStore:
             self._free_since_last_pass.clear()
             trim_heap()
         if is_short():
-            raise MemoryError(
-                f"Out of memory error on CPU: the host has no room for {format_bytes(size)} more of offloaded "
-                f"activations. {format_bytes(limit.taken + resident_bytes())} is in use, and its limit ({limit.kind}) "
-                f"is {format_bytes(limit.bytes)}. Give the job more host memory, set recompute_layers, or use a "
-                "smaller batch."
+            why = tr(
+                "the host has no room for {size:bytes} more of offloaded activations. {used:bytes} is in use, and its "
+                "limit ({kind}) is {limit:bytes}. Give the job more host memory, set recompute_layers, or use a "
+                "smaller batch.",
+                size=size,
+                used=limit.taken + resident_bytes(),
+                kind=limit.kind,
+                limit=limit.bytes,
             )
+            raise memory_error("CPU", last_word(why))
 
 
 def _rounded_up(length: int) -> int:
@@ -125,8 +130,13 @@ class FileStore:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"Cannot offload activations to a file in {self._folder}, after {format_bytes(self._length)}: "
-                f"{error.strerror}. Make room on that disk, choose another folder, or use a smaller batch.",
+                tr(
+                    "Cannot offload activations to a file in {folder}, after {size:bytes}: {reason}. Make room on that "
+                    "disk, choose another folder, or use a smaller batch.",
+                    folder=str(self._folder),
+                    size=self._length,
+                    reason=error.strerror,
+                ),
             ) from None
         self._length = max(self._length, start + size)
 
@@ -145,14 +155,14 @@ class FileStore:
     def _transfer(self, move: Callable[[io.FileIO, memoryview], int | None], flat: Tensor, start: int) -> None:
         """Write or read all of a tensor. One system call moves at most 2 GiB."""
         if not self._own_file.is_open:
-            raise RuntimeError("The program has closed the descriptor of the file of offloaded activations.")
+            raise RuntimeError(tr("The program has closed the descriptor of the file of offloaded activations."))
         file = io.FileIO(self._own_file.number, "r+", closefd=False)
         left = raw_bytes(flat)
         file.seek(start)
         while left:
             count = move(file, left)
             if not count:
-                raise OSError("The file of offloaded activations has been cut short.")
+                raise OSError(tr("The file of offloaded activations has been cut short."))
             left = left[count:]
 
 

@@ -27,6 +27,7 @@ from paddle_trainer.compat.device import current_device, is_on_host
 from paddle_trainer.compat.optimizers import OptimizerHooks, innermost, parameters_of, state_sizes
 from paddle_trainer.compat.patching import Subscriber
 from paddle_trainer.compat.storage import bytes_of
+from paddle_trainer.language import tr
 from paddle_trainer.levers.optimizer_state import hosting
 from paddle_trainer.levers.optimizer_state.loading import StateLoader
 from paddle_trainer.levers.optimizer_state.pieces import move_to_device, traffic
@@ -155,13 +156,18 @@ class StateOffloader:
     def _warn_if_staying(self, optimizer: Optimizer) -> bool:
         reason = state.why_state_stays(optimizer)
         if reason:
-            self._log_once(logging.WARNING, f"The state of {type(optimizer).__name__} stays on the device: {reason}.")
+            message = tr(
+                "The state of {name} stays on the device: {reason}.", name=type(optimizer).__name__, reason=reason
+            )
+            self._log_once(logging.WARNING, message)
         return bool(reason)
 
     def _host(self, optimizer: Optimizer) -> int:
         if not state.trains_on_device(optimizer) or self._warn_if_staying(optimizer):
             return 0
-        self._log_once(logging.INFO, "The optimizer's state lives on the host, and visits the device in each update.")
+        self._log_once(
+            logging.INFO, tr("The optimizer's state lives on the host, and visits the device in each update.")
+        )
         return hosting.host(optimizer)
 
     def _log_once(self, level: int, message: str) -> None:

@@ -14,9 +14,10 @@ from paddle_trainer.compat.optimizer_state import elements_of, swap_memory
 from paddle_trainer.compat.storage import bytes_of, second_handle
 from paddle_trainer.host.limits import host_limits
 from paddle_trainer.host.resident import resident_bytes
+from paddle_trainer.language import tr
+from paddle_trainer.levers.memory_errors import last_word, memory_error
 from paddle_trainer.levers.optimizer_state.sizes import ALIGNMENT
 from paddle_trainer.protocols import Tensor
-from paddle_trainer.units import format_bytes
 
 _HOST_SPARE = 0.05  # of the host's limit, left for the loader and for Python
 
@@ -45,11 +46,16 @@ def check_host_room(size: int) -> None:
     limit = host_limits()[0]
     used = limit.taken + resident_bytes()
     if used + size > (1 - _HOST_SPARE) * limit.bytes:
-        raise MemoryError(
-            f"Out of memory error on CPU: the host has no room for {format_bytes(size)} more of the optimizer's state. "
-            f"{format_bytes(used)} is in use, and its limit ({limit.kind}) is {format_bytes(limit.bytes)}. Give the "
-            "job more host memory, shard the state over several hosts, or train fewer weights, as LoRA does."
+        why = tr(
+            "the host has no room for {size:bytes} more of the optimizer's state. {used:bytes} is in use, and its "
+            "limit ({kind}) is {limit:bytes}. Give the job more host memory, shard the state over several hosts, or "
+            "train fewer weights, as LoRA does.",
+            size=size,
+            used=used,
+            kind=limit.kind,
+            limit=limit.bytes,
         )
+        raise memory_error("CPU", last_word(why))
 
 
 def move_to_host(tensor: Tensor) -> None:

@@ -14,6 +14,7 @@ from paddle_trainer.compat.entry_points import LAYER_CALL
 from paddle_trainer.compat.layer_state import has_sublayers, own_parameters, tree
 from paddle_trainer.compat.parallel import is_static
 from paddle_trainer.compat.write_barrier import barrier
+from paddle_trainer.language import tr
 from paddle_trainer.levers.known_code import provenance
 from paddle_trainer.levers.known_code.replacements import is_known_code
 from paddle_trainer.levers.recompute.checkpoint import BlockCheckpoint, RecomputeError
@@ -90,12 +91,19 @@ def _outermost(parent: PaddleLayer, wanted: set[PaddleLayer], prefix: str = "") 
 def recompute_refusal(model: PaddleLayer, count: int = 1) -> str | None:
     """Say why so many blocks cannot be recomputed, if they cannot."""
     if is_static(model):
-        return "the model is compiled with to_static"
+        return tr("the model is compiled with to_static")
     blocks = list(repeated_blocks(model).values())
     if count and not blocks:
-        return f"{type(model).__name__} has no repeated blocks: no two of its sublayers are alike and hold layers"
+        return tr(
+            "{model} has no repeated blocks: no two of its sublayers are alike and hold layers",
+            model=type(model).__name__,
+        )
     if count > len(blocks):
-        return f"the model has only {len(blocks)} repeated blocks, such as {type(blocks[0]).__name__}"
+        return tr(
+            "the model has only {blocks} repeated blocks, such as {name}",
+            blocks=len(blocks),
+            name=type(blocks[0]).__name__,
+        )
     return None
 
 

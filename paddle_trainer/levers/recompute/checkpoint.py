@@ -14,9 +14,13 @@ import paddle
 from paddle_trainer.compat import saved_tensors
 from paddle_trainer.compat.backward import ErrorRelay
 from paddle_trainer.compat.storage import layout_of
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.levers.offload.offloader import KeptTensor
 from paddle_trainer.levers.replay.replay import LayerCall, Replay
 from paddle_trainer.protocols import Tensor
+
+_SAVED_HAS_CHANGED = Phrase("it changes in place a tensor that backward needs")
+_INPUT_HAS_CHANGED = Phrase("its input is changed in place before backward")
 
 
 class RecomputeError(ValueError):
@@ -61,7 +65,7 @@ class BlockCheckpoint:
         with saved_tensors.taken_over(partial(self._drop, replay), self._unpack):
             result = replay.run_first(call)
         if versions != [tensor.inplace_version for tensor in inputs]:
-            raise self._error("it changes its input in place")
+            raise self._error(tr("it changes its input in place"))
         self._first_run = replay, kept_call
         return result
 
@@ -87,17 +91,17 @@ class BlockCheckpoint:
             return saved_tensors.alias(packed.tensor)
         if packed not in self._refilled:  # for the first time, or in a second backward through the same graph
             self._refill()
-        return self._read(self._refilled.pop(packed), why="it changes in place a tensor that backward needs")
+        return self._read(self._refilled.pop(packed), why=_SAVED_HAS_CHANGED)
 
     def _refill(self) -> None:
         self._refilled = {}
         if self._first_run is None:
-            raise self._error("it takes a gradient inside its forward, or backward comes after the step")
+            raise self._error(tr("it takes a gradient inside its forward, or backward comes after the step"))
         self.has_run_again = True
         replay, kept_call = self._first_run
         saved = replay.repeat(partial(self._run_again, replay, kept_call))
         if saved is None:
-            raise self._error("it made other tensors when it ran again, so something has changed since forward")
+            raise self._error(tr("it made other tensors when it ran again, so something has changed since forward"))
         self._refilled = dict(enumerate(saved))
 
     def _run_again(self, replay: Replay, kept_call: LayerCall) -> list[KeptTensor] | None:
@@ -112,7 +116,7 @@ class BlockCheckpoint:
                 saved.append(KeptTensor(tensor))
             return 0  # backward never goes through this graph
 
-        call = kept_call.replacing(KeptTensor, partial(self._read, why="its input is changed in place before backward"))
+        call = kept_call.replacing(KeptTensor, partial(self._read, why=_INPUT_HAS_CHANGED))
         # Paddle ignores hooks that are set while gradients are off, as they are in backward.
         with paddle.set_grad_enabled(True), saved_tensors.taken_over(keep, self._unpack):
             replay.run_again(call)
@@ -120,14 +124,14 @@ class BlockCheckpoint:
             return None
         return saved
 
-    def _read(self, kept: KeptTensor, why: str) -> Tensor:
+    def _read(self, kept: KeptTensor, why: Phrase) -> Tensor:
         tensor = kept.read()
         if tensor is None:
-            raise self._error(why)
+            raise self._error(why.say())
         return tensor
 
     def _error(self, why: str) -> RecomputeError:
-        return self._errors.noted(RecomputeError(f"Cannot recompute {self._block_name}: {why}."))
+        return self._errors.noted(RecomputeError(tr("Cannot recompute {name}: {why}.", name=self._block_name, why=why)))
 
 
 def _is_activation(tensor: Tensor | None) -> TypeGuard[Tensor]:

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
+from paddle_trainer.language import tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.base import Lever, Target, Value
 from paddle_trainer.levers.pricing import Effort, Saving, StepMemory, Workload
@@ -31,8 +32,10 @@ class RecomputeLever(Lever):
             yield
         if recomputation.did_nothing:
             target.warn(
-                "recompute_layers did nothing: upstream's recompute has the blocks already, "
-                "or they are not called as `block(...)` with a gradient."
+                tr(
+                    "recompute_layers did nothing: upstream's recompute has the blocks already, "
+                    "or they are not called as `block(...)` with a gradient."
+                )
             )
 
     def saving(self, value: int, work: Workload, memory: StepMemory) -> Saving:
@@ -54,7 +57,9 @@ class RecomputeLever(Lever):
             needed_blocks = 0  # its stages need not have as many blocks each
         reason = recompute_refusal(trainer.model, needed_blocks)
         if reason:
-            raise RecomputeError(f"Cannot use {spelled(self.setting, value)}: {reason}.")
+            raise RecomputeError(
+                tr("Cannot use {setting}: {reason}.", setting=spelled(self.setting, value), reason=reason)
+            )
 
     def is_refusal(self, error: Exception) -> bool:
         from paddle_trainer.levers.recompute.blocks import RecomputeError
