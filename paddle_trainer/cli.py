@@ -9,7 +9,7 @@ from importlib import import_module
 
 from paddle_trainer import __version__
 from paddle_trainer.commands import BAD_INPUT, CommandError
-from paddle_trainer.commands.parsing import LANGUAGE_FLAG, WideHelpFormatter, argparse_translated, split_language
+from paddle_trainer.commands.parsing import LANGUAGE_FLAG, CommandParser, argparse_translated, split_language
 from paddle_trainer.language import VARIABLE, Phrase, current_language, language_named, speaking, tr
 from paddle_trainer.language.streams import encoding_of, language_for
 from paddle_trainer.trace.reader import TraceError
@@ -103,10 +103,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         prog="paddle-trainer",
         description=tr("See where training's memory and time go."),
-        formatter_class=WideHelpFormatter,
         allow_abbrev=False,  # `split_language` knows only the whole flag
     )
     parser.add_argument(
@@ -123,7 +122,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
     for name, summary in _COMMANDS.items():
         words = summary.say()
-        command = commands.add_parser(name, help=words, description=words, formatter_class=WideHelpFormatter)
+        command = commands.add_parser(name, help=words, description=words)
         if name == chosen:  # the others' imports would slow this one's start
             module = import_module(f"paddle_trainer.commands.{name}")
             module.add_arguments(command)

@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
-from paddle_trainer.language import Phrase
+from paddle_trainer.language import Phrase, tr
 
 LANGUAGE_FLAG = "--lang"
 _USAGE = Phrase("usage: ")
@@ -14,7 +16,6 @@ _ARGPARSES_WORDS = (
     Phrase("options"),
     Phrase("show this help message and exit"),
     Phrase("%(prog)s: error: %(message)s\n"),
-    Phrase("argument %(argument_name)s: %(message)s"),
     Phrase("the following arguments are required: %s"),
     Phrase("one of the arguments %s is required"),
     Phrase("unrecognized arguments: %s"),
@@ -55,7 +56,20 @@ def argparse_translated() -> Iterator[None]:
         names["_"] = original
 
 
-class WideHelpFormatter(argparse.HelpFormatter):
+class CommandParser(argparse.ArgumentParser):
+    """A parser whose help and errors read well in Chinese. Use it inside `argparse_translated`."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=_WideHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        found = re.fullmatch("argument (.+?): (.*)", message)  # Python 3.10 does not ask gettext for these words
+        if found:
+            message = tr("argument {name}: {problem}", name=found[1], problem=found[2])
+        super().error(message)
+
+
+class _WideHelpFormatter(argparse.HelpFormatter):
     """Lays out help by the cells that characters take. argparse counts the characters, and breaks only at spaces."""
 
     def format_help(self) -> str:

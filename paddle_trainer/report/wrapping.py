@@ -2,7 +2,7 @@
 
 import re
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len
 
 _HAN = "\u3400-\u9fff"
 _OPENING = "（【《「“"
@@ -24,7 +24,7 @@ def wrap(text: str, width: int) -> list[str]:
             continue
         if not lines[-1]:
             lines.pop()
-        lines += chop_cells(word, width)
+        lines += _folded(word, width)
         lines[-1] += piece[len(word) :]
     return [line.rstrip(" ") for line in lines]
 
@@ -32,6 +32,16 @@ def wrap(text: str, width: int) -> list[str]:
 def padded(text: str, width: int) -> str:
     """Like `str.ljust`, in cells."""
     return text + " " * (width - cell_len(text))
+
+
+def _folded(word: str, width: int) -> list[str]:
+    """rich has `chop_cells`, but in its early releases that returns the text backwards."""
+    lines = [""]
+    for character in word:
+        if cell_len(lines[-1] + character) > width:
+            lines.append("")
+        lines[-1] += character
+    return lines
 
 
 def _unbreakable_pieces(text: str) -> list[str]:
