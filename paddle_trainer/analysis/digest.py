@@ -17,6 +17,7 @@ from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import STALL_SECONDS, AnyRecord, Header, Step, Timing
+from paddle_trainer.trace.stored_words import note_in_words
 from paddle_trainer.units import SECOND
 
 _BATCH = 256
@@ -36,6 +37,22 @@ def chosen_values(choice: records.MicroBatch) -> dict[str, int]:
         "recompute_layers": choice.recompute_layers,
         **choice.other_settings,
     }
+
+
+def offload_of_step(so_far: records.Offload | None, batch: records.Offload) -> records.Offload:
+    """Add a batch's offload to that of its step so far. The first of another step starts anew."""
+    if so_far is None or so_far.step != batch.step:
+        return batch
+    return replace(
+        batch,
+        activations=so_far.activations + batch.activations,
+        optimizer=so_far.optimizer + batch.optimizer,
+        wall=so_far.wall + batch.wall,
+    )
+
+
+def offloaded_bytes(moved: records.Offload) -> int:
+    return moved.activations + moved.optimizer
 
 
 class StallTotals:
@@ -91,7 +108,7 @@ class Digest:
         self.callbacks: dict[str, CallbackFigures] = {}
         self.rest_before_layers: int | None = None  # tensors left by the step before they were measured
         self.saved_step: int | None = None  # of the last checkpoint
-        self.notes: dict[str, str] = {}
+        self._notes: dict[str, records.Note] = {}
         self.apart: Counter[str] = Counter()  # nanoseconds, by the fields of `SecondsApart`
         self.worker_floors = Floors()
         self.free_heap_floors = Floors()
@@ -108,6 +125,11 @@ class Digest:
         """Return a whole number or a flag among the training arguments, or 0 if it is not set."""
         value = self.header.arguments.get(name)
         return value if isinstance(value, int) else 0
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """Why figures are missing, by topic, in the current language."""
+        return {topic: note_in_words(note) for topic, note in self._notes.items()}
 
     @property
     def workers(self) -> int:
@@ -320,7 +342,7 @@ class Digest:
             case records.Offload():
                 self._add_offload(record)
             case records.Note():
-                self.notes[record.topic] = record.message
+                self._notes[record.topic] = record
 
     def _add_calls(self, calls: records.Calls) -> None:
         self.calls = calls if calls.predictors else None
@@ -342,16 +364,8 @@ class Digest:
             self.peak_passes[key] = replace(first, layers=[*first.layers, *measured.layers])
 
     def _add_offload(self, batch: records.Offload) -> None:
-        step = self._offloaded
-        if batch.step == step.step:
-            batch = replace(
-                batch,
-                activations=step.activations + batch.activations,
-                optimizer=step.optimizer + batch.optimizer,
-                wall=step.wall + batch.wall,
-            )
-        self._offloaded = batch
-        self.most_offloaded = max(self.most_offloaded, batch, key=lambda each: each.activations + each.optimizer)
+        self._offloaded = offload_of_step(self._offloaded, batch)
+        self.most_offloaded = max(self.most_offloaded, self._offloaded, key=offloaded_bytes)
 
     def _add_aside(self, aside: records.Aside) -> None:
         if aside.callback is None:

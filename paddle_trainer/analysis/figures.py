@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from paddle_trainer.language import tr
 from paddle_trainer.trace.records import Breakdown, Frame, Model
 
 Status = Literal["running", "finished", "failed", "out_of_memory", "killed"]
@@ -153,6 +154,7 @@ class LineFigures(Struct, kw_only=True, frozen=True):
     bytes: int
     text: str
     layers: dict[str, int]  # its bytes by the layer that ran it, with "*" for the number of a repeated block
+    numbered_layers: dict[str, int]  # the same with the numbers, since layers of one list need not be alike
 
 
 class CallSeconds(Struct, kw_only=True, frozen=True):
@@ -163,6 +165,15 @@ class CallSeconds(Struct, kw_only=True, frozen=True):
     p90: float
     p99: float
     slowest: float
+
+
+class SizeFigures(Struct, kw_only=True, frozen=True):
+    """The call that needed most, of those whose inputs have about this size."""
+
+    elements: int  # of all its inputs
+    shape: tuple[int, ...]  # of the largest
+    call: int
+    bytes: int
 
 
 class PredictorFigures(Struct, kw_only=True, frozen=True):
@@ -184,6 +195,8 @@ class PredictorFigures(Struct, kw_only=True, frozen=True):
     peak_shapes: list[tuple[int, ...]] | None  # one for each input
     peak_rss_bytes: int | None  # of the whole process, while that call ran
     peak_times_usual: float | None  # if one of its inputs was unusual
+    by_input_size: list[SizeFigures]  # the smallest first
+    buffer_bytes: int  # that its largest call has left. A smaller one reuses them, and is not charged for them.
 
 
 class CallbackFigures(Struct, kw_only=True, frozen=True):
@@ -259,6 +272,9 @@ class RankSummary(Outcome, kw_only=True, frozen=True):
     rank: int
     host: str
     device: str
+    parameters: int  # its own, where ranks split the model
+    parameter_bytes: int
+    pipeline_stage: int | None  # from 0
 
 
 class RunSettings(Struct, kw_only=True, frozen=True):
@@ -301,7 +317,7 @@ class Summary(Outcome, kw_only=True, frozen=True):
     def cause(self) -> str | None:
         """What ended it, in a word: an exception's class, an exit status or a signal."""
         if self.error == "SystemExit" and self.exit_status:
-            return f"exit status {self.exit_status}"
+            return tr("exit status {status}", status=self.exit_status)
         return self.error or self.signal
 
     @property

@@ -56,7 +56,7 @@ def group_lines(lines: Iterable[Line]) -> list[LineFigures]:
     """Give each source line once, whatever the layers that ran it, the largest first."""
     groups: defaultdict[Line, Counter[str]] = defaultdict(Counter)
     for line in lines:
-        groups[replace(line, layer="", bytes=0)][block_pattern(line.layer)] += line.bytes
+        groups[replace(line, layer="", bytes=0)][line.layer] += line.bytes
     figures = [
         LineFigures(
             file=line.file,
@@ -64,8 +64,16 @@ def group_lines(lines: Iterable[Line]) -> list[LineFigures]:
             function=line.function,
             text=line.text,
             bytes=by_layer.total(),
-            layers=dict(by_layer),
+            layers=_by_pattern(by_layer),
+            numbered_layers=dict(by_layer),
         )
         for line, by_layer in groups.items()
     ]
     return sorted(figures, key=lambda line: -line.bytes)
+
+
+def _by_pattern(by_layer: Counter[str]) -> dict[str, int]:
+    sums: Counter[str] = Counter()
+    for name, size in by_layer.items():
+        sums[block_pattern(name)] += size
+    return dict(sums)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from paddle_trainer.analysis.figures import CallSeconds, HighestPeak, PredictorFigures
+from paddle_trainer.analysis.figures import CallSeconds, HighestPeak, PredictorFigures, SizeFigures
 from paddle_trainer.analysis.usual_shapes import times_the_usual
 from paddle_trainer.trace.records import Predictor, TopCall
 from paddle_trainer.units import SECOND
@@ -29,6 +29,11 @@ def predictor_figures(predictor: Predictor) -> PredictorFigures:
         peak_shapes=list(peak.shapes) if peak else None,
         peak_rss_bytes=peak.rss if peak else None,
         peak_times_usual=round(times_the_usual(predictor.unusual), 1) if predictor.unusual else None,
+        by_input_size=[
+            SizeFigures(elements=call.elements, shape=call.shape, call=call.number, bytes=call.bytes)
+            for call in predictor.by_size
+        ],
+        buffer_bytes=predictor.buffers,
     )
 
 

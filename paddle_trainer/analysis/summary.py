@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -33,6 +34,8 @@ from paddle_trainer.analysis.step_totals import PHASES
 from paddle_trainer.analysis.stuck import activity_of
 from paddle_trainer.analysis.wording import Message, say_all
 from paddle_trainer.analysis.wording.programs import kind_of_program
+from paddle_trainer.language import LANGUAGES, speaking, tr
+from paddle_trainer.trace.decoding import error_at
 from paddle_trainer.trace.reader import Trace, TraceError, find_run
 from paddle_trainer.trace.records import EXACT, OWN_CODE, Model, ModelPart, Peak, Stall
 from paddle_trainer.units import SECOND
@@ -47,49 +50,101 @@ def summarize(path: str | os.PathLike[str]) -> Summary:
 
 
 def summarize_traces(traces: Iterable[Trace]) -> Summary:
-    return merge(map(_read_digest, traces))
+    return merge(map(read_digest, traces))
 
 
 def empty_digest(trace: Trace) -> Digest:
     header = trace.whole_header()
     if header.world_size > _MOST_RANKS:
-        raise TraceError(f"{trace.path}, line 1: the header is damaged (it claims over {_MOST_RANKS:,} ranks)")
+        raise error_at(trace.path, 1, tr("the header is damaged (it claims over {most:,} ranks)", most=_MOST_RANKS))
     return Digest(header, trace.path.parent)
 
 
-def _read_digest(trace: Trace) -> Digest:
+def read_digest(trace: Trace) -> Digest:
     digest = empty_digest(trace)
     for chunk in trace.chunks():
         digest.extend(chunk)
     return digest
 
 
+def summarize_in_each_language(traces: Iterable[Trace]) -> dict[str, Summary]:
+    """Read the traces once, and word their summary in every language."""
+    mergers = {language: _Merger() for language in LANGUAGES}
+    for digest in map(read_digest, traces):
+        for language, merger in mergers.items():
+            with speaking(language):
+                merger.add(digest)
+    summaries = {}
+    for language, merger in mergers.items():
+        with speaking(language):
+            summaries[language] = merger.summary()
+    return summaries
+
+
 def merge(digests: Iterable[Digest]) -> Summary:
-    """Merge the ranks of a run. Only two digests are alive at a time: the one being read, and the fullest so far."""
-    ranks: list[RankState] = []
-    past_stalls: list[StalledRank] = []
-    diagnoses: dict[int, list[Diagnosis]] = {}
-    stages: dict[int, ModelPart] = {}
-    fullest = fullest_digest = None
+    """Merge the ranks of a run."""
+    merger = _Merger()
     for digest in digests:
+        merger.add(digest)
+    return merger.summary()
+
+
+class _Merger:
+    """Takes ranks one by one. Only two digests are alive at a time: the one being read, and the fullest so far."""
+
+    def __init__(self) -> None:
+        self._ranks: list[RankState] = []
+        self._past_stalls: list[StalledRank] = []
+        self._diagnoses: dict[int, list[Diagnosis]] = {}
+        self._stages: dict[int, ModelPart] = {}
+        self._fullest: tuple[RankSummary, Digest] | None = None
+
+    def add(self, digest: Digest) -> None:
         rank = summarize_rank(digest)
         state, stall = rank_state(digest, rank), open_stall(digest, rank)
         if digest.stalls.longest:
-            past_stalls.append(stalled_rank(state, digest.stalls.longest, digest))
+            self._past_stalls.append(stalled_rank(state, digest.stalls.longest, digest))
         if stall:
             state = stalled_rank(state, stall, digest)
-        ranks.append(state)
-        diagnoses[rank.rank] = diagnose_rank(digest, rank)
+        self._ranks.append(state)
+        self._diagnoses[rank.rank] = diagnose_rank(digest, rank)
         if digest.header.model.part:
-            stages[digest.header.model.part.stage] = digest.header.model.part
-        if fullest is None or _height(rank) > _height(fullest):
-            fullest, fullest_digest = rank, digest
-    if fullest is None or fullest_digest is None:
-        raise TraceError("There is no trace to summarize")
-    model = _whole_model(fullest_digest.header.model, list(stages.values()))
-    if fullest_digest.service:
-        model = replace(model, name=" + ".join(predictor.name for predictor in fullest.predictors))
-    return _assemble(ranks, past_stalls, diagnoses, fullest, fullest_digest, model)
+            self._stages[digest.header.model.part.stage] = digest.header.model.part
+        if self._fullest is None or _height(rank) > _height(self._fullest[0]):
+            self._fullest = rank, digest
+
+    def summary(self) -> Summary:
+        if self._fullest is None:
+            raise TraceError(tr("There is no trace to summarize"))
+        fullest, digest = self._fullest
+        model = _whole_model(digest.header.model, list(self._stages.values()))
+        if digest.service:
+            model = replace(model, name=" + ".join(predictor.name for predictor in fullest.predictors))
+        return _assemble(self._ranks, self._past_stalls, self._diagnoses, fullest, digest, model)
+
+
+def seen_from(summary: Summary, rank: RankSummary, digest: Digest | None) -> Summary:
+    """Put one rank's figures in place of the run's. Only the rank with the highest peak needs no `digest`."""
+    own = {name: getattr(rank, name) for name in Outcome.__struct_fields__}
+    if digest:
+        digest.settle()
+        own |= _details(digest)
+    return replace(summary, **own, peak_rank=rank.rank)
+
+
+def _details(digest: Digest) -> dict[str, Any]:
+    """Return the fields that a summary has of one rank only, since they are too large to keep for each."""
+    shown = digest.pass_to_show()
+    return {
+        "notes": _notes(digest),
+        "layer_stage": shown.stage if shown else None,
+        "layer_step": shown.step if shown else None,
+        "layer_batch_shape": shown.shape if shown else None,
+        "layers_cut_short": bool(shown and shown.is_cut_short),
+        "layers": list(map(layer_figures, shown.layers)) if shown else [],
+        "lines": group_lines(shown.lines) if shown else [],
+        "callbacks": sorted(digest.callbacks.values(), key=lambda callback: -callback.seconds),
+    }
 
 
 def _height(rank: RankSummary) -> tuple[int, int]:
@@ -124,7 +179,6 @@ def _assemble(
     if stall:
         diagnoses = [stall, *diagnoses]
     program = kind_of_program(header)
-    shown = digest.pass_to_show()
 
     outcome = {name: getattr(fullest, name) for name in Outcome.__struct_fields__}
     outcome |= {name: getattr(ending, name) for name in _OF_THE_ENDING}
@@ -133,6 +187,7 @@ def _assemble(
     )
     return Summary(
         **outcome,
+        **_details(digest),
         run=header.run,
         settings=RunSettings(
             started_ns=header.started,
@@ -143,14 +198,6 @@ def _assemble(
             arguments=header.arguments,
         ),
         sources=header.sources,
-        notes=_notes(digest),
-        layer_stage=shown.stage if shown else None,
-        layer_step=shown.step if shown else None,
-        layer_batch_shape=shown.shape if shown else None,
-        layers_cut_short=bool(shown and shown.is_cut_short),
-        layers=list(map(layer_figures, shown.layers)) if shown else [],
-        lines=group_lines(shown.lines) if shown else [],
-        callbacks=sorted(digest.callbacks.values(), key=lambda callback: -callback.seconds),
         findings=[word_finding(diagnosis, program) for diagnosis in sorted(diagnoses, key=gravity)],
         world_size=header.world_size,
         peak_rank=fullest.rank,
@@ -169,7 +216,7 @@ def _still_running(ranks: list[RankSummary], stall: Diagnosis | None) -> RankSum
 
 
 def _notes(digest: Digest) -> dict[str, str]:
-    notes, steps = dict(digest.notes), digest.steps
+    notes, steps = digest.notes, digest.steps
     if "zeros" in notes and steps.first and steps.last:
         missing = steps.last.step - steps.first.step + 1 - steps.count
         if missing > 0:
@@ -185,11 +232,15 @@ def summarize_rank(digest: Digest) -> RankSummary:
     highest_peak = _peak_figures(digest, peak)
     stall = open_stall(digest, ending)
     stalled = _stalled_time(digest, stall)
+    part = header.model.part
     return RankSummary(
         **asdict(ending),
         rank=header.rank,
         host=header.process.host,
         device=header.device,
+        parameters=header.model.parameters,
+        parameter_bytes=header.model.parameter_bytes,
+        pipeline_stage=part.stage if part and part.stages > 1 else None,
         last=last_place(digest, ending.status, stall),
         peak=highest_peak,
         breakdown=_breakdown(peak, highest_peak),

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from paddle_trainer.analysis.summary import summarize_traces
+from paddle_trainer.analysis.summary import summarize_in_each_language
 from paddle_trainer.commands import RUN_HELP, CommandError
-from paddle_trainer.language import speaking, tr
+from paddle_trainer.language import current_language, speaking, tr
 from paddle_trainer.language.streams import language_for
 from paddle_trainer.report.chrome import chrome_trace
 from paddle_trainer.report.page import charted, render_page
@@ -18,9 +18,9 @@ from paddle_trainer.trace.reader import Trace, find_run
 
 def _html(traces: list[Trace]) -> Iterator[bytes]:
     with showing_progress(traces) as watched:
-        summary = summarize_traces(watched)
-    with showing_progress(charted(summary, traces)) as watched:
-        yield render_page(summary, watched).encode()
+        summaries = summarize_in_each_language(watched)
+    with showing_progress(charted(summaries[current_language()], traces)) as watched:
+        yield render_page(summaries, watched).encode()
 
 
 def _chrome(traces: list[Trace]) -> Iterator[bytes]:

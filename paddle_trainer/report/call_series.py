@@ -1,12 +1,14 @@
 """Gives a service's memory over time, from the levels in its record of calls."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
+from paddle_trainer.language import tr
 from paddle_trainer.report.sentences import describe_call
 from paddle_trainer.report.series import Series
 from paddle_trainer.trace.reader import Trace
-from paddle_trainer.trace.records import Calls, Pulse
+from paddle_trainer.trace.records import Calls, FailedCall, Pulse, TopCall
 
 _FROM_LEVELS = ("tensors_peak", "tensors_live", "reserved", "process")
 
@@ -59,10 +61,16 @@ def _mark_calls(series: Series, service: Calls) -> None:
     """Name two calls by their own predictor's count, as the findings do."""
     top, highest, failed = service.top, series.highest, service.out_of_memory
     if top and highest and top.bytes == highest.bytes:
-        series.mark(
-            "peak", highest.at, highest.at, f"The tensors peaked {describe_call(top.predictor, top.call.number)}"
-        )
+        series.mark("peak", highest.at, highest.at, partial(_describe_peak, top))
     if failed:
         at = failed.failure.at
         series.end = max(series.end, at)
-        series.mark("failure", at, at, f"Out of memory {describe_call(failed.predictor, failed.call.number)}")
+        series.mark("failure", at, at, partial(_describe_failure, failed))
+
+
+def _describe_peak(top: TopCall) -> str:
+    return tr("The tensors peaked {place}", place=describe_call(top.predictor, top.call.number))
+
+
+def _describe_failure(failed: FailedCall) -> str:
+    return tr("Out of memory {place}", place=describe_call(failed.predictor, failed.call.number))

@@ -1,16 +1,21 @@
-"""Gives the figures of the page's charts, as plain data. page.js draws them."""
+"""Gives the figures of the page's charts, as plain data. The page's scripts draw them."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from paddle_trainer.analysis.figures import LayerFigures, RankSummary, Summary
-from paddle_trainer.analysis.layers import block_pattern, group_layers
+from paddle_trainer.analysis.digest import Digest, offloaded_bytes
+from paddle_trainer.analysis.figures import PredictorFigures, Summary
 from paddle_trainer.analysis.services import read_service
 from paddle_trainer.analysis.step_totals import PHASES, StepBlock
+from paddle_trainer.analysis.summary import empty_digest, read_digest, seen_from
+from paddle_trainer.language import LANGUAGES, speaking, tr
 from paddle_trainer.report.call_series import call_series
+from paddle_trainer.report.layer_tree import LayerNode, LayerTree
 from paddle_trainer.report.sentences import describe_moment
-from paddle_trainer.report.series import ChartMark, Curve, Point, Series
+from paddle_trainer.report.series import ChartMark, Curve, OffloadBlock, Point, Series
 from paddle_trainer.trace.reader import Trace
+from paddle_trainer.trace.records import AnyRecord, Offload
 from paddle_trainer.units import GIB, KIB, MIB, MILLISECOND, SECOND, format_bytes, format_duration
 
 Data = dict[str, object]
@@ -21,6 +26,8 @@ _BYTE_UNITS = {"KiB": KIB, "MiB": MIB, "GiB": GIB}
 _CLOCK_UNITS = {"s": SECOND, "min": 60 * SECOND, "h": 3600 * SECOND}
 _STEP_UNITS = {"ms": MILLISECOND, "s": SECOND}
 _LONGEST_LABEL = 120
+_NOTHING = Offload(step=0, activations=0, wall=0)
+_LEVELS_OF_THE_PEAK = ("peak", "highest", "resident", "resting")  # the curves that can show a tile's figure
 
 
 class _Unit(NamedTuple):
@@ -28,24 +35,65 @@ class _Unit(NamedTuple):
     size: int
 
 
-def chart_data(summary: Summary, traces: list[Trace]) -> Data:
-    """Chart the layers, and the ranks of `traces` over time. They share one unit of time, so a zoom holds for all."""
+class ChartedRank(NamedTuple):
+    """What the page reads of a rank beyond the summary."""
+
+    number: int
+    series: Series
+    digest: Digest | None  # unless the summary has this rank's layers
+
+    def view(self, summary: Summary) -> Summary:
+        figures = next(rank for rank in summary.ranks if rank.rank == self.number)
+        return seen_from(summary, figures, self.digest)
+
+
+def read_ranks(summary: Summary, traces: list[Trace]) -> list[ChartedRank]:
     stretches = min(_STRETCHES // len(traces), _MOST_STRETCHES_A_RANK)
-    all_series = {trace.whole_header().rank: _series(summary, trace, stretches) for trace in traces}
-    clock_name, clock = _unit(_CLOCK_UNITS, max(series.end for series in all_series.values()))
-    figures = {rank.rank: rank for rank in summary.ranks}
-    ranks = [
-        {"rank": rank, "memory": memory_chart(series, summary, figures[rank], clock), "time": time_chart(series)}
-        for rank, series in all_series.items()
-    ]
-    return {"clock": clock_name, "of_calls": summary.is_of_calls, "ranks": ranks, "layers": layer_chart(summary.layers)}
+    return [_read_rank(summary, trace, stretches) for trace in traces]
 
 
-def _series(summary: Summary, trace: Trace, stretches: int) -> Series:
+def _read_rank(summary: Summary, trace: Trace, stretches: int) -> ChartedRank:
+    number = trace.whole_header().rank
     service = read_service(trace) if summary.is_of_calls else None
-    if service:
-        return call_series(trace, service, stretches)
-    return Series(trace, stretches)
+    if service:  # its trace is small
+        digest = None if number == summary.peak_rank else read_digest(trace)
+        return ChartedRank(number, call_series(trace, service, stretches), digest)
+    if number == summary.peak_rank:
+        return ChartedRank(number, Series(trace, stretches), None)
+    digest = empty_digest(trace)
+    return ChartedRank(number, Series(_also_into(digest, trace), stretches), digest)
+
+
+def _also_into(digest: Digest, trace: Trace) -> Iterator[AnyRecord]:
+    for chunk in trace.chunks():
+        digest.extend(chunk)
+        yield from chunk
+
+
+def chart_data(summary: Summary, ranks: list[ChartedRank]) -> Data:
+    """Chart each rank, for every language. The ranks share one unit of time, so a zoom holds for all."""
+    clock = _unit(_CLOCK_UNITS, max(rank.series.end for rank in ranks))
+    charted = [_rank_charts(rank.view(summary), rank.series, clock.size) for rank in ranks]
+    return {"clock": clock.name, "of_calls": summary.is_of_calls, "ranks": charted}
+
+
+def _rank_charts(view: Summary, series: Series, clock: int) -> Data:
+    return {
+        "rank": view.peak_rank,
+        "memory": memory_chart(series, view, clock),
+        "time": time_chart(series),
+        "offload": offload_chart(series),
+        "sizes": [size_chart(predictor) for predictor in view.predictors if predictor.by_input_size],
+        "layers": list(map(_node, LayerTree(view.layers).nodes)),
+    }
+
+
+def _in_each_language(describe: Callable[[], str]) -> dict[str, str]:
+    words = {}
+    for language in LANGUAGES:
+        with speaking(language):
+            words[language] = describe()
+    return words
 
 
 def _label(text: str) -> str:
@@ -60,18 +108,21 @@ def _unit(units: dict[str, int], largest: float) -> _Unit:
     return next((unit for unit in reversed(larger) if largest >= 2 * unit.size), smallest)
 
 
-def memory_chart(series: Series, summary: Summary, rank: RankSummary, clock: int) -> Data:
-    curves, marks = series.curves, series.marks()
+def memory_chart(series: Series, view: Summary, clock: int) -> Data:
+    curves, marks, peak = series.curves, series.marks(), view.peak
     tensors = {"peak": curves["tensors_peak"], "live": curves["tensors_live"], "reserved": curves["reserved"]}
     host = {"resident": curves["process"], "resting": curves["process_live"], "workers": curves["workers"]}
     panels = {
-        "tensors": _panel(tensors, curves["device_limit"], series.highest, clock),
-        "process": _panel(host, curves["process_limit"], None, clock),
+        "tensors": _panel(_points(tensors, series.highest), curves["device_limit"], peak.tensor_bytes, clock),
+        "process": _panel(_points(host, None), curves["process_limit"], peak.rss_bytes, clock),
     }
-    if rank.status == "killed":
-        marks.append(ChartMark("failure", series.end, series.end, f"Killed {describe_moment(summary, rank.last)}"))
+    if view.status == "killed":
+        killed = ChartMark(
+            "failure", series.end, series.end, lambda: tr("Killed {place}", place=describe_moment(view, view.last))
+        )
+        marks.append(killed)
     # A rank records its wait for another's evaluation too. Only the verdict tells whether the run stalled.
-    has_stalled = any(finding.id == "stall" for finding in summary.findings)
+    has_stalled = any(finding.id == "stall" for finding in view.findings)
     return {
         "end": series.end / clock,
         "thinned": tensors["peak"].is_thinned or host["resident"].is_thinned,
@@ -85,32 +136,65 @@ def memory_chart(series: Series, summary: Summary, rank: RankSummary, clock: int
             for span in series.spans()
         ],
         "marks": [
-            {"kind": kind, "start": round(start / clock, 7), "end": round(end / clock, 7), "text": text}
-            for kind, start, end, text in marks
-            if has_stalled or kind != "stall"
+            {
+                "kind": mark.kind,
+                "start": round(mark.start / clock, 7),
+                "end": round(mark.end / clock, 7),
+                "text": _in_each_language(mark.describe),
+            }
+            for mark in marks
+            if has_stalled or mark.kind != "stall"
         ],
+        "workers": _unless_drawn(peak.workers_bytes, host["workers"].points()),
     }
 
 
-def _panel(curves: dict[str, Curve], ceiling: Curve, highest: Point | None, clock: int) -> Data | None:
+def _points(curves: dict[str, Curve], highest: Point | None) -> dict[str, list[Point]]:
     drawn = {name: curve.points() for name, curve in curves.items()}
-    drawn = {name: points for name, points in drawn.items() if points}
     if highest:
         drawn["highest"] = [highest]
+    return {name: points for name, points in drawn.items() if points}
+
+
+def _unless_drawn(size: int | None, points: list[Point]) -> str | None:
+    """Return a tile's figure, if a reader would not find it at the top of its curve."""
+    if size and points and format_bytes(max(points).bytes) != format_bytes(size):
+        return format_bytes(size)
+    return None
+
+
+def _panel(drawn: dict[str, list[Point]], ceiling: Curve, peak: int | None, clock: int) -> Data | None:
     if not drawn:
         return None
-    top = max(max(points).bytes for points in drawn.values())
+    top = max(peak or 0, *(max(points).bytes for points in drawn.values()))
     unit = _unit(_BYTE_UNITS, top)
     limits, limit = ceiling.points(), None
     if limits:
         limit = _columns(limits, clock, unit.size) | {"text": format_bytes(min(limits).bytes)}
+    levels = [point for name in _LEVELS_OF_THE_PEAK for point in drawn.get(name, ())]
     return {
         "unit": unit.name,
         "top": top / unit.size,
-        "highest": highest and format_bytes(highest.bytes),
-        "curves": {name: _columns(points, clock, unit.size) for name, points in drawn.items()},
+        "peak": _tiles_figure(peak, levels, clock, unit.size) if peak else None,
+        "curves": {name: _columns(points, clock, unit.size) for name, points in drawn.items() if name != "highest"},
         "limit": limit,
     }
+
+
+def _tiles_figure(peak: int, levels: list[Point], clock: int, unit: int) -> Data:
+    """Place a tile's figure on its curve, or give what the curve has instead, so that the page can say why."""
+    figure: Data = {"text": format_bytes(peak), "y": round(peak / unit, 4)}
+    same = [point for point in levels if format_bytes(point.bytes) == figure["text"]]
+    if same:
+        first = min(same, key=lambda point: (point.bytes != peak, point.stage == "init", point.at))
+        figure["x"] = round(first.at / clock, 7)
+    highest = max(levels, default=None)
+    if highest and highest.bytes > peak and highest not in same:
+        figure["start_up" if highest.stage == "init" else "exceeded"] = format_bytes(highest.bytes)
+    below = [point.bytes for point in levels if point.bytes < peak]
+    if below and not same and "exceeded" not in figure:
+        figure["drawn"] = format_bytes(max(below))
+    return figure
 
 
 def _columns(points: list[Point], clock: int, unit: int) -> Data:
@@ -145,35 +229,59 @@ def time_chart(series: Series) -> Data | None:
     }
 
 
-def layer_chart(layers: Sequence[LayerFigures]) -> list[Data]:
-    """Give the model as a tree with repeated blocks folded into one. A node follows its parent, and 0 is the model."""
-    root = next((layer for layer in layers if not layer.name), None)
-    if root is None:
-        return []
-    node_of: dict[str, int] = {"": 0}
-    nodes: dict[tuple[int, str, str], int] = {}
-    members: list[tuple[int | None, list[LayerFigures]]] = [(None, [root])]
-    for layer in sorted((layer for layer in layers if layer.name), key=lambda layer: layer.name.count(".")):
-        parent = node_of.get(layer.name.rpartition(".")[0], 0)
-        if not layer.calls and layer.type == "LayerList":  # it would only repeat the row below it
-            node_of[layer.name] = parent
-            continue
-        kin = (parent, layer.type, block_pattern(layer.name))
-        node = node_of[layer.name] = nodes.setdefault(kin, len(members))
-        if node == len(members):
-            members.append((parent, []))
-        members[node][1].append(layer)
-    return [_node(parent, group_layers(group)[0]) for parent, group in members]
+def offload_chart(series: Series) -> Data | None:
+    blocks = _with_idle_steps(series.offloads.values(), series.times.values())
+    if not any(offloaded_bytes(block.most) for block in blocks):
+        return None
+    size = _unit(_BYTE_UNITS, max(offloaded_bytes(block.most) for block in blocks))
+    time = _unit(_STEP_UNITS, max(block.most.wall for block in blocks))
+    return {
+        "unit": size.name,
+        "time_unit": time.name,
+        "first": [block.first for block in blocks],
+        "last": [block.last for block in blocks],
+        "activations": [round(block.most.activations / size.size, 4) for block in blocks],
+        "optimizer": [round(block.most.optimizer / size.size, 4) for block in blocks],
+        "time": [round(block.most.wall / time.size, 4) for block in blocks],
+    }
 
 
-def _node(parent: int | None, layer: LayerFigures) -> Data:
-    label = layer.name.rpartition(".")[2]
-    if block_pattern(label) in ("", "*"):
-        label = layer.type
+def _with_idle_steps(moving: list[OffloadBlock], steps: list[StepBlock]) -> list[OffloadBlock]:
+    """Add a block for each stretch of steps that moved nothing, since those have no records."""
+    if not (moving and steps):
+        return moving
+    before, after = OffloadBlock(0, steps[0].first - 1, _NOTHING), OffloadBlock(steps[-1].last + 1, 0, _NOTHING)
+    idle = [
+        OffloadBlock(earlier.last + 1, later.first - 1, _NOTHING)
+        for earlier, later in itertools.pairwise([before, *moving, after])
+        if earlier.last + 1 < later.first
+    ]
+    return sorted([*moving, *idle], key=lambda block: block.first)
+
+
+def size_chart(predictor: PredictorFigures) -> Data:
+    """Chart what a predictor's calls needed against the size of their inputs."""
+    calls = predictor.by_input_size
+    unit = _unit(_BYTE_UNITS, max(call.bytes for call in calls))
+    return {
+        "name": _label(predictor.name),
+        "unit": unit.name,
+        "peak": predictor.peak_bytes,
+        "buffers": predictor.buffer_bytes > 0 and format_bytes(predictor.buffer_bytes),
+        "x": [call.elements for call in calls],
+        "y": [round(call.bytes / unit.size, 4) for call in calls],
+        "text": [format_bytes(call.bytes) for call in calls],
+        "shape": [call.shape for call in calls],
+        "call": [call.call for call in calls],
+    }
+
+
+def _node(node: LayerNode) -> Data:
+    layer = node.layer
     forward = layer.forward_seconds * SECOND
     return {
-        "parent": parent,
-        "label": _label(label),
+        "parent": node.parent,
+        "label": _label(node.label),
         "name": _label(layer.name or layer.type),
         "type": _label(layer.type),
         "count": layer.count,

@@ -32,6 +32,7 @@ _BYTES_SHOWN_WHOLE = 16 * MIB  # of trace files: about 80,000 steps, which becom
 _MOST_KEPT_OF_A_STRIDE = 4
 _AWAITED_TIMINGS = 4096
 _STAGES, _STEPS, _PHASES = 1, 2, 3
+# no message: queries in Perfetto find tracks and events by their names, which are the same in every language
 _TRACK_NAMES = {_STAGES: "Stages", _STEPS: "Steps", _PHASES: "Phase totals"}
 # A step ends with its optimizer, and most of "other" is the previous step's callbacks.
 _PHASE_ORDER = ("other", "data", "forward", "backward", "optimizer")
@@ -136,6 +137,7 @@ class _RankEvents:
         self._end = 0
 
     def events(self, records: Iterable[AnyRecord]) -> Iterator[Event]:
+        # no message: a name in Perfetto
         yield self._metadata("process_name", 0, name=f"Rank {self._header.rank} ({self._header.device})")
         yield self._metadata("process_sort_index", 0, sort_index=self._header.rank)
         for track, name in _TRACK_NAMES.items():
@@ -151,6 +153,7 @@ class _RankEvents:
             yield from self._stage(span, {})
         last = self._position
         if unfinished and last:
+            # no message: a name in Perfetto
             yield self._instant("last seen", last.at, stage=last.stage, step=last.step, phase=last.phase)
 
     def _events_of(self, record: AnyRecord) -> Iterator[Event]:
@@ -185,6 +188,7 @@ class _RankEvents:
         failed = service.out_of_memory
         if failed:
             details = {"predictor": failed.predictor, "call": failed.call.number, "shapes": failed.call.shapes}
+            # no message: a name in Perfetto
             yield self._instant("call out of memory", failed.failure.at, **details)
 
     def _step(self, step: Step) -> Iterator[Event]:
@@ -208,6 +212,7 @@ class _RankEvents:
             length = getattr(times, phase)
             if length > 0:
                 start = self._claim(_PHASES, start, length)
+                # no message: a name in Perfetto
                 name = "forward and backward" if merged and phase == "forward" else phase
                 yield self._slice(_PHASES, name, start, start + length)
 

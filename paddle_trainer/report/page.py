@@ -1,27 +1,28 @@
 """Renders the report as one HTML file that needs nothing else."""
 
 import math
-from collections import defaultdict
 from datetime import datetime, timezone
 from importlib import resources
 from typing import NamedTuple
 
 import jinja2
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from plotly.offline import get_plotlyjs
 
-from paddle_trainer.analysis.figures import LineFigures, PredictorFigures, Summary, shown_parts
-from paddle_trainer.analysis.wording import in_words, printable
+from paddle_trainer.analysis.figures import Finding, PredictorFigures, Summary, shown_parts
+from paddle_trainer.analysis.wording import printable
 from paddle_trainer.analysis.wording.phrases import limit_name
-from paddle_trainer.report import predictors, sentences
-from paddle_trainer.report.charts import chart_data
+from paddle_trainer.language import current_language, joined, speaking, tr, tr_plural
+from paddle_trainer.report import page_words, predictors, sentences
+from paddle_trainer.report.charts import chart_data, read_ranks
+from paddle_trainer.report.layer_tree import LayerTree
 from paddle_trainer.trace.frames import file_name, is_plumbing
 from paddle_trainer.trace.reader import Trace
 from paddle_trainer.units import SECOND, format_bytes, format_seconds
 
 _MOST_RANKS_CHARTED = 8
-_MOST_LINES = 20
+_SCRIPTS = ("common.js", "timeline.js", "memory.js", "bars.js", "layers.js", "page.js")
 
 
 class _Share(NamedTuple):
@@ -43,24 +44,39 @@ class _TimeAxis(NamedTuple):
 
 
 def charted(summary: Summary, traces: list[Trace]) -> list[Trace]:
-    """Pick the ranks that get charts over time, the notable ones first."""
+    """Pick the ranks that get charts: the notable ones, then one of each other pipeline stage, then the rest."""
     by_rank = {trace.header.rank: trace for trace in traces if trace.header}
-    ranks = dict.fromkeys(rank for rank in (*summary.notable_ranks(), *by_rank) if rank in by_rank)
+    notable = summary.notable_ranks()
+    by_stage: dict[int | None, int] = {}
+    for rank in sorted(summary.ranks, key=lambda rank: rank.rank not in notable):
+        by_stage.setdefault(rank.pipeline_stage, rank.rank)
+    ranks = dict.fromkeys(rank for rank in (*notable, *by_stage.values(), *by_rank) if rank in by_rank)
     return [by_rank[rank] for rank in ranks][:_MOST_RANKS_CHARTED]
 
 
-def render_page(summary: Summary, traces: list[Trace]) -> str:
-    """Render the page, with charts over time for the ranks of `traces`."""
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            summary=summary,
-            charts=chart_data(summary, traces),
-            style=_read_template("page.css"),
-            scripts=[_read_template(name) for name in ("cursor.js", "page.js")],
-            plotly=get_plotlyjs(),
-        )
+def render_page(summaries: dict[str, Summary], traces: list[Trace]) -> str:
+    """Render a run's summary in each of its languages, with charts of `traces`. It opens in the current language."""
+    environment, opening = _environment(), current_language()
+    scripts = [_read_template(name) for name in _SCRIPTS]
+    ranks = read_ranks(summaries[opening], traces)
+    charts = chart_data(summaries[opening], ranks)
+    bodies, words = {}, {}
+    for language, summary in summaries.items():
+        with speaking(language):
+            views = [rank.view(summary) for rank in ranks]
+            bodies[language] = environment.get_template("body.html").render(
+                summary=summary, views=views, charts=charts, language=language
+            )
+            words[language] = page_words.translations_for(scripts)
+    return environment.get_template("page.html").render(
+        summary=summaries[opening],
+        language=opening,
+        bodies=bodies,
+        words=words,
+        charts=charts,
+        style=_read_template("page.css"),
+        scripts=scripts,
+        plotly=get_plotlyjs(),
     )
 
 
@@ -77,13 +93,16 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals |= {"tr": tr, "tr_plural": tr_plural, "joined": joined}
+    environment.globals["LANGUAGE_NAMES"] = page_words.LANGUAGE_NAMES
     environment.filters |= {
-        "advice_after": lambda finding, earlier: sentences.advice_after(earlier, finding),
-        "bytes": lambda size: "n/a" if size is None else format_bytes(size),
-        "seconds": lambda seconds: "n/a" if seconds is None else format_seconds(seconds),
-        "by_layer": _by_layer,
+        "advice_after": _advice_after,
+        "batch": sentences.describe_batch,
+        "bytes": lambda size: tr("n/a") if size is None else format_bytes(size),
+        "seconds": lambda seconds: tr("n/a") if seconds is None else format_seconds(seconds),
         "call_time": predictors.format_call_time,
         "file_name": file_name,
+        "finding_title": page_words.finding_title,
         "count": "{:,}".format,
         "date": _date,
         "inputs": predictors.describe_inputs,
@@ -98,21 +117,24 @@ def _environment() -> jinja2.Environment:
         "peak_inputs": predictors.describe_peak_inputs,
         "peak_moment": sentences.describe_peak_moment,
         "printable": printable,
+        "severity": sentences.SEVERITIES.get,
         "shapes": predictors.count_shapes,
+        "share_name": page_words.share_name,
         "shares": _shares,
         "shown_parts": shown_parts,
+        "shown_status": sentences.shown_status,
+        "split_code": page_words.split_code,
+        "status": sentences.describe_status,
         "time_axis": _time_axis,
-        "words": in_words,
+        "tree": LayerTree,
     }
     return environment
 
 
-def _by_layer(lines: list[LineFigures]) -> list[tuple[str, list[tuple[LineFigures, int]]]]:
-    parts = sorted(((size, layer, line) for line in lines for layer, size in line.layers.items()), key=lambda p: -p[0])
-    groups: defaultdict[str, list[tuple[LineFigures, int]]] = defaultdict(list)
-    for size, layer, line in parts[:_MOST_LINES]:
-        groups[layer].append((line, size))
-    return list(groups.items())
+def _advice_after(finding: Finding, earlier: list[Finding]) -> str:
+    """The page shows no ids, so it refers to an earlier finding by its title."""
+    titled = [replace(other, id=page_words.finding_title(other.id)) for other in earlier]
+    return sentences.advice_after(titled, finding)
 
 
 def _time_axis(figures: list[PredictorFigures]) -> _TimeAxis | None:

@@ -3,27 +3,30 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import astuple
 
-from paddle_trainer.analysis.digest import chosen_values
+from paddle_trainer.analysis.digest import chosen_values, offload_of_step, offloaded_bytes
 from paddle_trainer.analysis.headroom import ceiling
 from paddle_trainer.analysis.step_totals import StepBlock, peak_of, step_peak
-from paddle_trainer.analysis.wording import count_of
 from paddle_trainer.analysis.wording.phrases import describe_place
-from paddle_trainer.report.sentences import describe_place_among_calls, listed
+from paddle_trainer.language import Phrase, joined, tr, tr_plural
+from paddle_trainer.report.sentences import describe_place_among_calls
 from paddle_trainer.trace import records
 from paddle_trainer.trace.records import AnyRecord, Checkpoint, StageEnd, StageStart, Step, Timing
-from paddle_trainer.units import format_duration
 
 T = TypeVar("T")
-CHECKPOINT = "checkpoint"  # shown like a stage
+# These three are shown like stages.
+CHECKPOINT = "checkpoint"
+AFTER_A_STEP = "after"  # in training, but in no step
+END_OF_TRAINING = "end"
 _REASONS = {
-    "out_of_memory": "after an OOM",
-    "grown": "to try a larger size",
-    "budget": "for the budget",
-    "refused": "after a setting was refused",
+    "out_of_memory": Phrase("after an OOM"),
+    "grown": Phrase("to try a larger size"),
+    "budget": Phrase("for the budget"),
+    "refused": Phrase("after a setting was refused"),
 }
 
 
@@ -178,7 +181,19 @@ class ChartMark(NamedTuple):
     kind: str
     start: int
     end: int
-    text: str
+    describe: Callable[[], str]  # in the current language
+
+
+class OffloadBlock(NamedTuple):
+    """Neighbouring steps, and the one of them that moved most."""
+
+    first: int
+    last: int
+    most: records.Offload
+
+    def join(self, other: "OffloadBlock") -> "OffloadBlock":
+        most = max(self.most, other.most, key=offloaded_bytes)
+        return OffloadBlock(min(self.first, other.first), max(self.last, other.last), most)
 
 
 class Series:
@@ -191,18 +206,21 @@ class Series:
         self._of_calls = of_calls
         self.curves: defaultdict[str, Curve] = defaultdict(lambda: Curve(stretches))  # by counter
         self.times = Buckets(stretches // 4, StepBlock.absorb)
+        self.offloads = Buckets(stretches // 4, OffloadBlock.join)
         self.highest: Point | None = None  # of tensors, wherever it fell
         self.end = 0
         self._step, self._stage = 0, "train"
+        self._finished_step: int | None = None
+        self._latest_reading = 0
+        self._pulse: Point | None = None  # it stands at the top of the trace, and is the last that happened
+        self._offloaded: records.Offload | None = None  # in the latest step that moved anything
         self._undated: list[records.Peak | records.MicroBatch] = []
         self._marks = Buckets[dict[str, ChartMark]](stretches // 4, operator.or_)  # the latest of each kind
         self._open_spans = StageSpans()
         self._spans = Buckets(stretches // 4, _longest_of_each)
         for record in trace:
             self._add(record)
-        self._date(self.end)
-        for span in self._open_spans.unfinished(self.end):
-            self._spans.add(span.start, {span.name: span})
+        self._finish()
 
     def marks(self) -> list[ChartMark]:
         return sorted((mark for marks in self._marks.values() for mark in marks.values()), key=lambda mark: mark.end)
@@ -219,25 +237,58 @@ class Series:
                 self._spans.add(span.start, {span.name: span})
         elif isinstance(record, records.Peak | records.MicroBatch):
             self._undated.append(record)
+        elif isinstance(record, records.Offload):
+            moved = self._offloaded = offload_of_step(self._offloaded, record)
+            self.offloads.add(moved.step, OffloadBlock(moved.step, moved.step, moved))
         if isinstance(record, records.Header) or hasattr(record, "at"):
             self._add_counters(record, getattr(record, "at", 0))
         if isinstance(record, Checkpoint | records.Failure | records.Stall | records.Stacks):
             self._mark_event(record)
 
+    def _finish(self) -> None:
+        """Close what a run that was killed, or still runs, has left open. Only then does its pulse tell anything."""
+        self._date(self.end)
+        unfinished, pulse = self._open_spans.unfinished(self.end), self._pulse
+        for span in unfinished:
+            self._spans.add(span.start, {span.name: span})
+        if unfinished and pulse and pulse.at > self._latest_reading:
+            self.curves["process"].add(pulse.bytes, pulse.at, pulse.step, self._stage_in(pulse.stage, pulse.step))
+
+    def _stage_in(self, stage: str, step: int) -> str:
+        """Keep a reading that follows a step's end from passing for that step."""
+        if stage == "train" and self._finished_step is not None and step <= self._finished_step:
+            return AFTER_A_STEP
+        return stage
+
     def _add_counters(self, record: AnyRecord, at: int) -> None:
         self.end = max(self.end, at)
         self._date(at)
         self._step = getattr(record, "step", self._step)
-        if isinstance(record, Checkpoint):
+        counters = counters_in(record)
+        if isinstance(record, Step):
+            self._stage, self._finished_step = "train", record.step
+            self._raise_highest(counters["tensors_peak"] or 0, at, record.step, "train")  # small rises get no Peak
+        elif isinstance(record, Checkpoint):
             self._stage = CHECKPOINT
-        elif not isinstance(record, records.Pulse):  # which is where the Position before it is
-            self._stage = getattr(record, "stage", "train")
-        if isinstance(record, StageEnd) and record.stage == "train":  # its steps show its peaks
+        elif isinstance(record, records.Pulse):  # which is where the Position before it is
+            self._pulse = Point(record.rss, at, self._step, self._stage)
+            del counters["process"]
+        elif isinstance(record, StageEnd) and record.stage == "train":
+            self._end_training(record)
             return
-        for name, size in counters_in(record).items():
+        else:
+            self._stage = self._stage_in(getattr(record, "stage", "train"), self._step)
+        for name, size in counters.items():
             self.curves[name].add(size, at, self._step, self._stage)
-        if isinstance(record, Step):  # small rises get no Peak until the stage ends
-            self._raise_highest(step_peak(record) or 0, at, record.step, "train")
+        if counters.get("process") is not None:
+            self._latest_reading = at
+
+    def _end_training(self, end: StageEnd) -> None:
+        """Its steps show its peaks. A higher one has a known time only if the process is still that large."""
+        curve = self.curves["process"]
+        drawn = max((point.bytes for point in curve.points() if point.stage != "init"), default=0)
+        if end.rss and end.rss.end >= end.rss.peak > drawn:
+            curve.add(end.rss.peak, end.at, end.step, END_OF_TRAINING)
 
     def _date(self, at: int) -> None:
         """Place a peak or a choice of sizes. They carry no time, so they take that of the next record."""
@@ -245,42 +296,50 @@ class Series:
             if isinstance(record, records.Peak):
                 self._raise_highest(record.bytes, at, record.step, record.stage)
             else:
-                self.mark("sizes", at, at, _describe_sizes(record))
+                self.mark("sizes", at, at, partial(_describe_sizes, record))
         self._undated.clear()
 
     def _raise_highest(self, size: int, at: int, step: int, stage: str) -> None:
         if size > (self.highest.bytes if self.highest else 0):
             self.highest = Point(size, at, step, stage)
 
-    def mark(self, kind: str, start: int, end: int, text: str) -> None:
-        self._marks.add(start, {kind: ChartMark(kind, start, end, text)})
+    def mark(self, kind: str, start: int, end: int, describe: Callable[[], str]) -> None:
+        self._marks.add(start, {kind: ChartMark(kind, start, end, describe)})
+
+    def _mark_event(self, record: Checkpoint | records.Failure | records.Stall | records.Stacks) -> None:
+        match record:
+            case Checkpoint():
+                saved = Phrase("Saved after step {step:,}, in {time:duration}", step=record.step, time=record.wall)
+                self.mark("save", record.at, record.at, saved.say)
+            case records.Failure():
+                self.mark("failure", record.at, record.at, partial(self._describe_failure, record))
+            case records.Stall():  # the record of its end replaces that of its start
+                end = record.at if record.has_ended else self.end
+                self.mark("stall", record.since, end, partial(self._describe_stall, record, end))
+            case records.Stacks(crash=None, threads=[_, *_]):
+                self.mark("stall", self.end, self.end, Phrase("Stalled in native code").say)
 
     def _place(self, record: records.Failure | records.Stall) -> str:
         if self._of_calls:
             return describe_place_among_calls(record.stage, record.phase)
         return describe_place(record.stage, record.step, record.phase)
 
-    def _mark_event(self, record: Checkpoint | records.Failure | records.Stall | records.Stacks) -> None:
-        match record:
-            case Checkpoint():
-                text = f"Saved after step {record.step:,}, in {format_duration(record.wall)}"
-                self.mark("save", record.at, record.at, text)
-            case records.Failure():
-                what = "Out of memory" if record.cause == "out_of_memory" else record.error
-                self.mark("failure", record.at, record.at, f"{what} {self._place(record)}")
-            case records.Stall():  # the record of its end replaces that of its start
-                end = record.at if record.has_ended else self.end
-                place = self._place(record)
-                self.mark("stall", record.since, end, f"Stalled for {format_duration(end - record.since)} {place}")
-            case records.Stacks(crash=None, threads=[_, *_]):
-                self.mark("stall", self.end, self.end, "Stalled in native code")
+    def _describe_failure(self, failure: records.Failure) -> str:
+        if failure.cause == "out_of_memory":
+            return tr("Out of memory {place}", place=self._place(failure))
+        return tr("{error} was raised {place}", error=failure.error, place=self._place(failure))
+
+    def _describe_stall(self, stall: records.Stall, end: int) -> str:
+        return tr("Stalled for {time:duration} {place}", time=end - stall.since, place=self._place(stall))
 
 
 def _describe_sizes(choice: records.MicroBatch) -> str:
     values = chosen_values(choice)
-    size = values.pop("micro_batch_size")
-    return listed(
-        f"Micro-batches of {count_of(size, 'sample')} from step {choice.step:,}",
-        *(f"{setting}={value}" for setting, value in values.items() if value),
-        _REASONS.get(choice.reason),
+    size = tr_plural(
+        "Micro-batches of 1 sample from step {step:,}",
+        "Micro-batches of {count:,} samples from step {step:,}",
+        count=values.pop("micro_batch_size"),
+        step=choice.step,
     )
+    settings = [f"{setting}={value}" for setting, value in values.items() if value]
+    return joined([size, *settings, _REASONS.get(choice.reason)], "commas")

@@ -299,7 +299,7 @@ def test_the_summary_and_the_page_give_what_moved_in_a_step(on_device, tmp_path)
     assert summary.offload.activation_bytes == 0 and 0 < summary.offload.seconds < summary.stages["train"].seconds
     assert summary.breakdown.optimizer < 0.01 * WEIGHTS
     assert describe_offload(summary).startswith("up to 15.5 MiB of optimizer state in a step")
-    assert describe_offload(summary) in render_page(summary, find_run(tmp_path))
+    assert describe_offload(summary) in render_page({"en": summary}, find_run(tmp_path))
 
 
 def test_on_a_cpu_it_says_that_it_does_nothing(isolated, tmp_path):

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from paddle_trainer.trace import records
-from paddle_trainer.trace.records import Calls, Level, ModelCall, Predictor, Spread, TopCall, Usage
+from paddle_trainer.trace.records import Calls, Level, ModelCall, Predictor, SizedCall, Spread, TopCall, Usage
 from paddle_trainer.units import GIB, MIB, MILLISECOND, SECOND
 from tests.report import runs
 
@@ -27,6 +27,7 @@ def predictor(name="det", time=CALL, need=80 * MIB, **changes):
         spread=Spread(time // 2, time, 2 * time, 3 * time, 20 * time),
         stretches=[5 * time, *[time] * 14],
         peak=ModelCall(number=71, shapes=(PHOTO,), bytes=need),
+        by_size=[SizedCall(7200, (1, 3, 40, 60), 1, need // 50), SizedCall(360_000, PHOTO, 71, need)],
     )
     return replace(usual, **changes)
 

@@ -9,7 +9,7 @@ from paddle_trainer.analysis.usual_shapes import UsualShapes
 from paddle_trainer.compat.device import Device
 from paddle_trainer.protocols import Shape
 from paddle_trainer.session.calls.probe import CallReading, CounterReading
-from paddle_trainer.trace.records import ModelCall, Predictor, Spread, UnusualField
+from paddle_trainer.trace.records import ModelCall, Predictor, SizedCall, Spread, UnusualField
 
 Shapes = tuple[Shape, ...]  # one for each input
 
@@ -18,6 +18,8 @@ _RECENT_CALLS = 64  # that say what is usual
 _RECENT_SHAPES = 5  # that say what a new shape adds
 _BUCKETS_PER_E = 100  # so that a time is known to half a percent
 _MOST_STRETCHES = 16
+_MOST_SIZES = 32
+_FINEST_CLASSES = 64  # of sizes, for each doubling
 
 
 def count_elements(shapes: Shapes) -> int:
@@ -67,6 +69,29 @@ class _CallTimes:
         return Spread(self._fastest, percentile(0.5), percentile(0.9), percentile(0.99), self._slowest)
 
 
+class NeedBySize:
+    """The call that needed most in each class of input sizes. The classes widen, so that there are never many."""
+
+    def __init__(self) -> None:
+        self._widenings = 0
+        self._calls: dict[int, SizedCall] = {}
+
+    def add(self, call: ModelCall, need: int) -> None:
+        elements = count_elements(call.shapes)
+        size_class = int(_FINEST_CLASSES * math.log2(elements or 1)) >> self._widenings
+        kept = self._calls.get(size_class)
+        if not elements or (kept and kept.bytes >= need):
+            return
+        self._calls[size_class] = SizedCall(elements, max(call.shapes, key=math.prod), call.number, need)
+        while len(self._calls) > _MOST_SIZES:
+            self._widenings += 1
+            neediest_last = sorted(self._calls.items(), key=lambda item: (item[1].bytes, -item[1].number))
+            self._calls = {narrow >> 1: each for narrow, each in neediest_last}
+
+    def calls(self) -> list[SizedCall]:
+        return sorted(self._calls.values(), key=lambda call: call.elements)
+
+
 class Buffers:
     """The tensors that one predictor keeps between calls. A larger input only has to add to them."""
 
@@ -113,6 +138,7 @@ class PredictorTotals:
         self._times = _CallTimes()
         self._recent: deque[Shapes] = deque(maxlen=_RECENT_CALLS)
         self._peak: ModelCall | None = None
+        self._by_size = NeedBySize()
         self._buffers: Buffers | None = None  # of the copy that was called last
         # The heap is read around few calls, and the median of the latest stands for all. A cache grows with
         # most new shapes, and buffers only with the largest.
@@ -149,6 +175,7 @@ class PredictorTotals:
         if shapes != self._last_shapes:
             names = itertools.chain(self.input_names, itertools.repeat(""))
             numbered = enumerate(zip(names, shapes, strict=False), 1)
+            # no message: a name that goes into the trace
             self._last_named = {name or f"input {number}": shape for number, (name, shape) in numbered}
             self._last_shapes = shapes
         return self._last_named
@@ -191,6 +218,10 @@ class PredictorTotals:
         self.last_need = needs[self.device]
         if self.is_layer or not self.device.is_plug_in:  # a plug-in's predictor copies its inputs during the call
             self.last_need += input_bytes
+        # Buffers that were freed late may have been counted twice. No call needs more than all tensors together.
+        peak = next(each.peak for each in counters if each.peak and each.device == self.device)
+        self.last_need = min(self.last_need, peak)
+        self._by_size.add(call, self.last_need)
         if self._peak is None or self.last_need > (self._peak.bytes or 0):
             self._peak = ModelCall(number=call.number, shapes=call.shapes, bytes=self.last_need, rss=call.rss)
 
@@ -217,4 +248,5 @@ class PredictorTotals:
             stretches=self._times.stretches(),
             peak=self._peak,
             unusual=self.unusual(self._peak.shapes) if self._peak else None,
+            by_size=self._by_size.calls(),
         )
