@@ -3,6 +3,7 @@
 paddle-trainer run examples/segment_squares.py
 """
 
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import paddle
 from paddleseg import core, datasets, models, transforms
 from PIL import Image
 
-SIZE, BATCH, STEPS = 32, 4, 8
+SIZE = 32
 
 
 def draw_pictures(folder: Path, count: int) -> None:
@@ -27,9 +28,15 @@ def draw_pictures(folder: Path, count: int) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--iters", type=int, default=8)
+    options = parser.parse_args()
+    batch, steps = options.batch_size, options.iters
+
     paddle.seed(0)
     np.random.seed(0)
-    draw_pictures(Path("squares"), 4 * BATCH)
+    draw_pictures(Path("squares"), 4 * batch)
     pictures = datasets.Dataset(
         mode="train",
         dataset_root="squares",
@@ -41,7 +48,7 @@ def main() -> None:
     optimizer = paddle.optimizer.Momentum(0.01, parameters=model.parameters())
     # On Paddle 3, PaddleSeg 2.8 itself fails in its cross-entropy, its log and its evaluation.
     losses = {"types": [models.losses.DiceLoss()], "coef": [1]}
-    core.train(model, pictures, None, optimizer, iters=STEPS, batch_size=BATCH, log_iters=STEPS + 1, losses=losses)
+    core.train(model, pictures, None, optimizer, iters=steps, batch_size=batch, log_iters=steps + 1, losses=losses)
     paddle.save(model.state_dict(), "unet.pdparams")
 
 

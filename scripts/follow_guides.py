@@ -20,7 +20,7 @@ Each command must exit with 0. A comment on a line of its own changes how the ne
     <!-- follow: skip REASON -->    It cannot run here, and is reported as not run.
 
 `<!-- follow: needs formers -->` or `<!-- follow: needs paddleseg -->`, anywhere, replaces the page's [cpu] extra.
-The real output is kept in output/guides, for pasting. It is 100 columns wide, unless the page exports COLUMNS.
+The real output is kept in output/guides, for pasting.
 """
 
 import argparse
@@ -92,11 +92,11 @@ class Block:
 
 
 def all_pages() -> list[Path]:
-    """A guide is a page with a Chinese version."""
+    """A guide is a page with a Chinese version, and something to run."""
     pages = [REPOSITORY / "README.md", REPOSITORY / "README.zh-CN.md"]
     for chinese in sorted(REPOSITORY.glob("docs/zh/*.md")):
         pages += [REPOSITORY / "docs" / chinese.name, chinese]
-    return pages
+    return [page for page in pages if read_blocks(page)]
 
 
 def read_blocks(page: Path) -> list[Block]:
@@ -225,14 +225,15 @@ def blocks_to_follow(page: Path) -> list[Block]:
     return blocks
 
 
-def follow(page: Path, environment: Path, seconds: float, log_file: Path) -> bool:
-    blocks, faults, log = blocks_to_follow(page), [], []
+def follow(page: Path, environment: Path, options: argparse.Namespace) -> bool:
+    blocks, faults, log = blocks_to_follow(page)[: options.blocks], [], []
     with tempfile.TemporaryDirectory() as scratch:
         results, folder = Path(scratch), Path(scratch, "reader")
         shutil.copytree(REPOSITORY / "examples", folder / "examples", ignore=shutil.ignore_patterns("__pycache__"))
-        run_script(write_script(blocks, results), folder, readers_variables(page, environment), seconds)
+        run_script(write_script(blocks, results), folder, readers_variables(page, environment), options.timeout)
         for block in blocks:
             faults += [f"  line {block.line} FAILED, {fault}" for fault in check_block(block, results, log)]
+    log_file = options.logs / f"{page.resolve().parent.name}-{page.stem}.log"
     log_file.parent.mkdir(parents=True, exist_ok=True)
     log_file.write_text("\n".join(log), encoding="utf-8")
     print(*faults, f"  {len(log)} commands, {len(faults)} faults; the output is in {log_file}", sep="\n")
@@ -245,6 +246,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--environments", type=Path, help="keep the environments here, and reinstall only the wheel")
     parser.add_argument("--wheel", type=Path, help="install this wheel, and build none")
     parser.add_argument("--logs", type=Path, default=REPOSITORY / "output/guides", help="where the real output goes")
+    parser.add_argument("--blocks", type=int, help="follow only the first so many blocks of each page")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for a page")
     return parser.parse_args()
 
@@ -263,8 +265,8 @@ def main() -> None:
         failed = []
         for page, stack in stacks.items():
             print(page, flush=True)
-            started, log_file = time.monotonic(), options.logs / f"{page.resolve().parent.name}-{page.stem}.log"
-            if not follow(page, environments / stack, options.timeout, log_file):
+            started = time.monotonic()
+            if not follow(page, environments / stack, options):
                 failed.append(str(page))
             print(f"  {time.monotonic() - started:.0f} s", flush=True)
     if failed:

@@ -82,7 +82,7 @@ def test_a_kill_in_the_first_step_gets_what_is_surest(tmp_path, phase, batch):
 
 
 def test_the_guide_names_every_key():
-    guide = (REPOSITORY / "docs/toolkits.md").read_text("utf-8")
+    guide = "".join((REPOSITORY / "docs" / page).read_text("utf-8") for page in ("toolkits.md", "toolkit-keys.md"))
     programs = [*([each] for each in SCRIPTS), ["ppocr", "paddlex"], ["paddleocr"], ["paddleocr", "paddlex"]]
     for packages in [*programs, ["paddlex"], ["paddleclas"]]:
         for has_sampler in (False, True):

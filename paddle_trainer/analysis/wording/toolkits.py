@@ -1,4 +1,4 @@
-"""The keys and flags of each vision toolkit. docs/toolkits.md lists them, with the releases that they were read from.
+"""The keys and flags of each vision toolkit. docs/toolkit-keys.md lists them, with the releases that were read.
 
 A table holds only what its toolkit has. For any other setting, the words for a program with no Trainer stand.
 """
