@@ -34,7 +34,9 @@ function showLines() {
   if (!lines) return;
   const groups = [...lines.querySelectorAll("tbody")];
   for (const group of groups) group.hidden = !pathTo(Number(group.dataset.node)).includes(view.layer);
-  lines.querySelector(".no-lines").hidden = groups.some((group) => !group.hidden);
+  const hasAny = groups.some((group) => !group.hidden);
+  lines.querySelector(".no-lines").hidden = hasAny;
+  lines.querySelector(".scroll").hidden = !hasAny;
 }
 
 function layerTable() {
