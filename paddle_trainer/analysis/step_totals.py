@@ -78,6 +78,7 @@ class Times:
         self.steps = self.wall = self.timed_steps = 0
         self.by_phase = [0] * len(PHASES)
         self.longest_wait = 0  # for data
+        self.timed_long_waits = self.untimed_long_waits = 0  # for data. They are known for every step.
         self.waiting_steps = 0  # in which data took over a quarter as long as the passes
 
     def add_steps(self, steps: Sequence[Step]) -> None:
@@ -86,6 +87,8 @@ class Times:
         self.wall += self.add_times(timed)
         if len(timed) < len(steps):
             self.wall += sum([step.wall or 0 for step in steps if step.times is None])
+            self.untimed_long_waits += sum([step.long_wait for step in steps if step.times is None])
+        self.timed_long_waits += sum([step.long_wait for step in steps if step.times is not None])
 
     def add_times(self, times: Sequence[Phases]) -> int:
         """Add the phase times of some steps, and return their sum."""
@@ -115,6 +118,8 @@ class StepBlock:
     steps: int = 0  # that `wall` sums
     wall: int = 0
     slowest: int = 0
+    timed_long_waits: int = 0  # for data, as a part of `phases`
+    long_waits: int = 0  # of all its steps
 
     @classmethod
     def of(cls, record: Step | Timing) -> "StepBlock":
@@ -125,7 +130,17 @@ class StepBlock:
         wall = step_wall(record) if isinstance(record, Step) else None
         if wall is not None:
             block.steps, block.wall, block.slowest = 1, wall, wall
+        if isinstance(record, Step):
+            block.long_waits = record.long_wait
+            block.timed_long_waits = record.long_wait * block.timed
         return block
+
+    def mean_phases(self) -> list[float]:
+        """Return the time in each phase of a mean step. If none was timed by phase, only long waits are known."""
+        usual = [self.phases[0] - self.timed_long_waits, *self.phases[1:]]
+        means = [spent / max(self.timed, 1) for spent in usual]
+        means[0] += self.long_waits / max(self.steps, 1)
+        return means
 
     def absorb(self, other: "StepBlock") -> "StepBlock":
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
@@ -133,6 +148,8 @@ class StepBlock:
         self.wall += other.wall
         self.slowest = max(self.slowest, other.slowest)
         self.timed += other.timed
+        self.long_waits += other.long_waits
+        self.timed_long_waits += other.timed_long_waits
         self.phases = [ours + theirs for ours, theirs in zip(self.phases, other.phases, strict=True)]
         return self
 
@@ -213,10 +230,12 @@ class StepTotals:
 
     def time_by_phase(self) -> dict[str, float] | None:
         """Return the time in each phase. Steps that were not timed by phase are shared out like the steady ones."""
-        sample = self.steady.by_phase if any(self.steady.by_phase) else self.warm_up.by_phase
+        usual = self.steady if any(self.steady.by_phase) else self.warm_up
+        sample = [usual.by_phase[0] - usual.timed_long_waits, *usual.by_phase[1:]]
         if not sum(sample):
             return None
         measured = [early + late for early, late in zip(self.warm_up.by_phase, self.steady.by_phase, strict=True)]
+        measured[0] += self.steady.untimed_long_waits
         untimed = 0
         if self.timed_steps < self.count:
             untimed = max(self.wall - sum(measured), 0)

@@ -1,5 +1,6 @@
 """Times the phases of a step. An accelerator lags the host, so a host clock alone blames the wrong one."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -30,6 +31,7 @@ IN_STEP = len(Phases.__struct_fields__)
 SLOT_COUNT = max(SLOTS.values()) + 1
 _FIRST_STEPS = 3
 _OCCASIONAL_EVERY = 10
+_STEPS_IN_A_LONG_WAIT = 2  # a loader that copies to the device may wait for one step that is still queued there
 
 
 class Stamp(Protocol):
@@ -58,6 +60,7 @@ class StepTime(NamedTuple):
     wall: int
     log: int
     phases: Phases | None
+    long_wait: int = 0  # for data. Only a timer that samples tells it apart.
 
 
 class HostTimer:
@@ -111,22 +114,41 @@ class _DeviceTimer(HostTimer):
 
 
 class SyncTimer(_DeviceTimer):
-    """Waits for the device at each boundary, but only on the first steps and on every tenth."""
+    """Waits for the device at each boundary, but only on the first steps and on every tenth.
+
+    A sample would miss a stall of the loader, or count it ten times. So the host's clock times long waits in each step.
+    """
 
     quality = SAMPLED
 
+    def __init__(self, synchronize: Callable[[], object], now: Callable[[], int] = time.perf_counter_ns) -> None:
+        super().__init__(synchronize, now)
+        self._usual_wall = math.inf  # of the last sampled step, without its long waits
+        self._long_wait = 0
+
     def mark(self, slot: int) -> None:
+        waited = self._now() - self._since
+        if self._slot == SLOTS["data"] and waited > _STEPS_IN_A_LONG_WAIT * self._usual_wall:
+            self._long_wait += waited
         if self.is_sampled:
             self.wait()
         super().mark(slot)
+
+    def restart(self, slot: int) -> None:
+        self._long_wait = 0
+        super().restart(slot)
 
     def end_step(self, step: int) -> StepTime:
         timed = self.is_sampled
         self._count_step()
         if self.is_sampled and not timed:
             self.mark(self._slot)  # so that the next step starts on an idle device
-        measured = super().end_step(step)
-        return measured if timed else measured._replace(phases=None)
+        measured = super().end_step(step)._replace(long_wait=self._long_wait)
+        self._long_wait = 0
+        if not timed:
+            return measured._replace(phases=None)
+        self._usual_wall = measured.wall - measured.long_wait
+        return measured
 
 
 class EventTimer(_DeviceTimer):

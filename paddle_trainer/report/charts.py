@@ -214,16 +214,22 @@ def time_chart(series: Series) -> Data | None:
     unit_name, unit = _unit(_STEP_UNITS, typical)
 
     def mean(block: StepBlock, phase: int) -> float | None:
-        if not block.timed:
+        spent = block.mean_phases()[phase]
+        if not (block.timed or spent):
             return None
-        return round(block.phases[phase] / block.timed / unit, 4)
+        return round(spent / unit, 4)
+
+    def untimed(block: StepBlock) -> float | None:
+        if block.timed:
+            return None
+        return round((block.wall - block.long_waits) / block.steps / unit, 4)
 
     return {
         "unit": unit_name,
         "first": [block.first for block in blocks],
         "last": [block.last for block in blocks],
         "phases": {name: [mean(block, phase) for block in blocks] for phase, name in enumerate(PHASES)},
-        "untimed": [None if block.timed else round(block.wall / block.steps / unit, 4) for block in blocks],
+        "untimed": [untimed(block) for block in blocks],
         "slowest": [round(block.slowest / unit, 4) for block in blocks],
         "all_shown": all(block.steps == 1 for block in blocks),
     }

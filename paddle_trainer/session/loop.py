@@ -113,6 +113,8 @@ class Loop:
         self._is_prediction_fed = False  # or to the last prediction
         self._phase_before_loading = "other"
         self._batches: dict[int, tuple[object, LoaderSettings]] = {}  # loaded and not yet used, by data set
+        self._trained_on: set[int] = set()  # the data sets of the last batches that were used for training
+        self._own_batches = self._own_batches_before = 0  # that no loader gave, in this step and in the last
         self._loader_settings: LoaderSettings | None = None  # of the last batch that was used
         self._first_called: int | None = None  # in this step
         self._outputs: list[weakref.ref[Tensor]] = []  # of the last call
@@ -250,11 +252,17 @@ class Loop:
         session = self.session
         if self._batches and iterator is not None:
             self._batches.pop(id(data_set_of(iterator)), None)
+        if session.stage == "eval" and self._is_back_to_training(iterator):
+            self._end_evaluation()
         if not session.stages:
             self.begin_setting_up()
         if session.stages:
             self._phase_before_loading = session.phase if session.in_pass else "other"
             session.enter("data", self._step_in_progress())
+
+    def _is_back_to_training(self, iterator: object) -> bool:
+        """Tell whether training's loader is asked for a batch, in an evaluation that has no loader to end it."""
+        return iterator is not None and not self._is_prediction_fed and id(data_set_of(iterator)) in self._trained_on
 
     def _step_in_progress(self) -> int:
         return self.program.finished_steps + (self.session.stage == "train")
@@ -318,6 +326,7 @@ class Loop:
         is_new = not (self._is_fed or self._turns.taken) and called is not None and called == self._first_called
         if is_new:
             batches = [inputs]
+            self._own_batches += 1
         for batch in batches:
             session.take_batch(batch, fields)
         batch = session.batch
@@ -343,6 +352,8 @@ class Loop:
         if not self._batches:
             return []
         batches, settings = zip(*self._batches.values(), strict=True)
+        if for_training:
+            self._trained_on = set(self._batches)
         self._batches = {}
         if settings[-1] != self._loader_settings and (for_training or not self.program.finished_steps):
             self._loader_settings = workers, batch_size = settings[-1]
@@ -389,6 +400,8 @@ class Loop:
         elif not any(map(_is_paddles, self.program.optimizers.all())):
             # The program updates its weights by hand, or with an optimizer whose steps we cannot follow.
             self._end_step()
+        elif self._own_batches < self._own_batches_before:  # it accumulates gradients, and another batch is due
+            self._await_batch()
 
     def _end_pass(self) -> None:
         if self.session.in_pass:
@@ -435,6 +448,7 @@ class Loop:
         self.session.end_step()
         self._turns.taken.clear()
         self._first_called = None
+        self._own_batches_before, self._own_batches = self._own_batches, 0
         if self.program.finished_steps == 1:
             self._describe()
         self._await_batch()

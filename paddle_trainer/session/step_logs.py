@@ -7,7 +7,7 @@ from operator import add
 from msgspec.structs import astuple
 
 from paddle_trainer.capture.recorder import get_recorder
-from paddle_trainer.capture.timers import IN_STEP
+from paddle_trainer.capture.timers import IN_STEP, SLOTS
 from paddle_trainer.trace.records import SAMPLED, Phases, Step
 from paddle_trainer.units import MIB, SECOND
 
@@ -19,6 +19,7 @@ class _Sums:
     steps: int = 0
     timed_steps: int = 0  # those whose phases were timed
     wall: int = 0
+    long_wait: int = 0  # for data. It is known for all steps, and so is no part of `times`.
     times: list[int] = field(default_factory=lambda: [0] * IN_STEP)
     peaks: list[int] = field(default_factory=list)
     tokens: int = 0
@@ -56,9 +57,11 @@ class StepLogs:
         steps, self._waiting = self._waiting, []
         for step in steps:
             sums.steps += 1
+            sums.long_wait += step.long_wait
             sums.is_merged |= step.merged
             if step.times:
                 self.add_times(step.times)
+                sums.times[SLOTS["data"]] -= step.long_wait
             elif step.wall and not self._is_timed_later:
                 sums.wall += step.wall
             if step.peaks:
@@ -77,6 +80,7 @@ class StepLogs:
             return {}
         logs: dict[str, float] = {}
         if sums.timed_steps:
+            sums.times[SLOTS["data"]] += sums.long_wait * sums.timed_steps // sums.steps
             for phase, spent in self._by_phase(sums, sums.times, sum).items():
                 logs[f"{phase}_time"] = _seconds(spent / sums.timed_steps)
         logs["batch_time"] = _seconds(sums.wall / sums.steps)

@@ -72,7 +72,7 @@ class StepCounter:
     def end(self, number: int) -> None:
         """End the step at the last boundary."""
         run = self._run
-        wall, log, times = self._timer.end_step(number)
+        wall, log, times, long_wait = self._timer.end_step(number)
         tokens, padding, overhang = self._tokens.take()
         peaks = live = rss = reserved = None
         at = new_state = retries = 0
@@ -85,6 +85,7 @@ class StepCounter:
             at=at,
             times=times,
             wall=None if times else wall,
+            long_wait=long_wait,
             peaks=peaks,
             live=live,
             new_state=new_state,

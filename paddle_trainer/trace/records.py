@@ -357,6 +357,7 @@ class Step(Record, tag="step", frozen=True, gc=False):
     at: int  # when it ended
     times: Phases | None = None  # on an accelerator, absent or in a later Timing
     wall: int | None = None  # only where `times` is absent
+    long_wait: int = 0  # for data, where only some steps have `times`. It is a part of `times.data`, or of `wall`.
     peaks: Phases | None = None  # of tensors
     live: int | None = None  # tensors left at its end
     new_state: int = 0  # of those, the gradients and optimizer state beyond the first step's, as after unfreezing
