@@ -3,8 +3,11 @@
 It adds each new message with an empty translation, drops those that are gone, and compiles the file that gettext reads.
 """
 
+import ast
 import io
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from babel.messages import Catalog, extract, mofile, pofile
 
@@ -15,14 +18,25 @@ from paddle_trainer.levers import LEVERS
 PACKAGE = Path(__file__).parent.parent / "paddle_trainer"
 TRANSLATIONS = PACKAGE / "language/zh/LC_MESSAGES/messages.po"
 COMPILED = TRANSLATIONS.with_suffix(".mo")
-_CALLS = {"tr": None, "Phrase": None, "tr_plural": (1, 2)}
-_EXTRACTORS = [("**.py", "python"), ("**.html", "jinja2.ext:babel_extract"), ("**.js", "javascript")]
+_KEYWORDS = {"tr": None, "Phrase": None, "tr_plural": (1, 2)}
+
+
+def _extract_python(file: BinaryIO, *_: object, **__: object) -> Iterator[tuple[int, str, tuple[str, ...], list[str]]]:
+    """Babel's own extractor misses some calls in the arguments of another."""
+    calls = [node for node in ast.walk(ast.parse(file.read())) if isinstance(node, ast.Call)]
+    for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
+        name = ast.unparse(call.func)
+        if name in _KEYWORDS and isinstance(call.args[0], ast.Constant):
+            yield call.lineno, name, tuple(each.value for each in call.args if isinstance(each, ast.Constant)), []
+
+
+_EXTRACTORS = [("**.py", _extract_python), ("**.html", "jinja2.ext:babel_extract"), ("**.js", "javascript")]
 
 
 def messages_in_the_source() -> dict[Template, str]:
     """Return each template, with the first file that has it."""
     found: dict[Template, str] = {}
-    for file, _, template, _, _ in extract.extract_from_dir(PACKAGE, _EXTRACTORS, keywords=_CALLS):
+    for file, _, template, _, _ in extract.extract_from_dir(PACKAGE, _EXTRACTORS, keywords=_KEYWORDS):
         found.setdefault(template, Path(file).as_posix())
     for template in CATALOGUE.values():
         found.setdefault(template, "analysis/wording/english")

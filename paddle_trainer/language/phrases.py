@@ -7,11 +7,12 @@ import re
 import string
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from paddle_trainer.language.choice import current_language
 from paddle_trainer.units import format_bytes, format_duration, format_seconds
 
+P = TypeVar("P", bound="Phrase")
 Template = str | tuple[str, str]  # the singular and the plural, between which the figure `count` chooses
 
 _UNITS: dict[str, Callable[[float], str]] = {
@@ -56,6 +57,11 @@ class Phrase:
                 texts.append("")
         between = zip(texts, figures, texts[1:], strict=False)
         return texts[0] + "".join(_set_off(before, figure, after) + after for before, figure, after in between)
+
+    def with_figures(self: P, **more: object) -> P:
+        phrase = copy.copy(self)
+        phrase.figures = self.figures | more
+        return phrase
 
     def say(self) -> str:
         """Put it into words now."""

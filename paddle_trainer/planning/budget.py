@@ -212,7 +212,7 @@ class _BudgetedRun:
         cap = Cap(self._trainer.model, ceiling, folder=Path(self._trainer.args.output_dir))
         try:  # If a failure is the job's own, its first pass will raise it again.
             with (
-                failures_as(PlanningError, tr("No forecast ({cause}).", cause="{}")),
+                failures_as(PlanningError, Phrase("No forecast ({cause}).")),
                 contextlib.closing(cap),
                 cap.holding(offloads=False, trains=True),
             ):

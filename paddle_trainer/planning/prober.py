@@ -16,7 +16,7 @@ from paddle_trainer.compat.communication import has_synchronised_layer
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.patching import Role, muted
 from paddle_trainer.compat.random_state import preserved_random_state
-from paddle_trainer.language import tr
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import Choice
 from paddle_trainer.levers.device_errors import is_device_error
@@ -179,7 +179,7 @@ class Prober:
         """Forecast what evaluating each data set adds to the memory, or raise `PlanningError`."""
         kind = probe_kind(levers_in_evaluation(self._trainer, choice))
         if kind not in self._evaluations:
-            with failures_as(PlanningError, "{}"), self.probing() as probes:
+            with failures_as(PlanningError, Phrase("{cause}")), self.probing() as probes:
                 self._evaluations[kind] = forecast_evaluation(self._trainer, probes.step, kind)
         return [forecast.rise(choice) for forecast in self._evaluations[kind]]
 

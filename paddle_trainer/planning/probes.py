@@ -12,7 +12,7 @@ import paddle
 from paddle_trainer.compat.attention import choosing_attention
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.compat.index_checks import OutOfRangeError, indices_checked
-from paddle_trainer.language import tr
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Target
 from paddle_trainer.levers.choice import Choice
@@ -126,7 +126,7 @@ def _fit_pass(run: Run, samples: Samples) -> PassForecast:
     """Samples that cannot be shortened are probed as the collator made them."""
     while samples.can_resize:
         try:
-            with failures_as(CannotShortenError, tr("the model takes no shorter samples ({cause})", cause="{}")):
+            with failures_as(CannotShortenError, Phrase("the model takes no shorter samples ({cause})")):
                 return _probe_each_shape(run, samples)
         except CannotShortenError as error:
             _prepare_retry(samples, error)

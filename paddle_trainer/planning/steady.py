@@ -23,7 +23,7 @@ from paddle_trainer.compat.optimizers import (
 )
 from paddle_trainer.compat.parallel import shard_of
 from paddle_trainer.compat.storage import bytes_of
-from paddle_trainer.language import tr
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers.choice import OFFLOAD_STATE
 from paddle_trainer.planning import PlanningError
@@ -195,7 +195,7 @@ def _measure(
 
 def _sizing_state_of(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
     name = type(innermost(optimizer)).__name__
-    return failures_as(PlanningError, tr("Cannot tell how much state {name} keeps ({cause}).", name=name, cause="{}"))
+    return failures_as(PlanningError, Phrase("Cannot tell how much state {name} keeps ({cause}).", name=name))
 
 
 def _loaded_bytes(optimizer: Optimizer) -> int:

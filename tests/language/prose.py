@@ -10,7 +10,7 @@ TRANSLATING = {"tr": 1, "Phrase": 1, "tr_plural": 2}  # how many of the first ar
 NOT_FOR_USERS = {"re.compile", "logger.debug"}
 OTHERS_WORDS = {"compat/errors.py", "trace/side_file.py"}  # they read what Paddle and faulthandler write
 EXEMPTION = "# no message:"  # on or above the first line of a statement, with the reason
-TWO_WORDS = re.compile(r"(?<![\w./-])[A-Za-z]{2,}[,:.]? (?:[a-z]{2,}\b|\{)|\}[,:.]? [a-z]{2,}\b")
+TWO_WORDS = re.compile(r"(?<![\w./-])[A-Za-z]{2,}[,:.]? (?:[a-z]{2,}\b|\{)|\}[,:.]? (?!(?:ms|min)\b)[a-z]{2,}\b")
 
 
 def text_of(node):

@@ -84,7 +84,8 @@ def test_every_template_is_a_literal_and_is_given_its_figures():
         if call.args[count:]:
             given.add("count")
         if None not in given:  # or else some come as **figures
-            assert needed <= given <= needed | {"count"}, place
+            assert given <= needed | {"count"}, place
+            assert needed <= given or ast.unparse(call.func) == "Phrase", place  # which can be given more later
 
 
 def test_no_english_bypasses_the_catalogue():

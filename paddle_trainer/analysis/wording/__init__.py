@@ -28,9 +28,6 @@ class Message(Phrase):
         super().__init__(english_template(key), **figures)
         self.key = key
 
-    def with_figures(self, **more: object) -> "Message":
-        return Message(self.key, **self.figures, **more)
-
     def show(self, value: Any, form: str) -> str:
         if value is not None and form in _FORMATS:
             return _FORMATS[form](value)
@@ -82,16 +79,6 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "frame": describe_frame,
     "shape": describe_shape,
 }
-
-
-def count_of(number: int, noun: str) -> str:
-    if number == 1:
-        return f"1 {noun}"
-    return f"{number:,} {noun}s"
-
-
-def in_words(identifier: str) -> str:
-    return identifier.replace("_", " ")
 
 
 def printable(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from paddle_trainer.language import tr
+from paddle_trainer.language import Phrase, tr
 from paddle_trainer.levers.choice import OFFLOAD_STATE, Choice
 from paddle_trainer.planning import PlanningError
 from paddle_trainer.planning.chooser import Chooser
@@ -64,9 +64,7 @@ class Estimator:
         degrees = job.tensor_parallel, job.expert_ranks
         if degrees not in self._lazy_models:
             self._progress(tr("Counting parameters"))
-            message = tr(
-                "{architecture} cannot train with it ({cause})", architecture=job.config.architecture, cause="{}"
-            )
+            message = Phrase("{architecture} cannot train with it ({cause})", architecture=job.config.architecture)
             with failures_as(UnusableClassError, message, passing=(ConfigError,)):
                 self._lazy_models[degrees] = build_lazy_model(job)
         return self._lazy_models[degrees]
@@ -282,7 +280,7 @@ class Estimator:
         if key not in self._probes:
             model = self.lazy_model(job)
             self._progress(tr("Probing small models"))
-            message = tr("No small model of it runs here ({cause}).", cause="{}")
+            message = Phrase("No small model of it runs here ({cause}).")
             try:
                 with failures_as(PlanningError, message, passing=(ConfigError,)):
                     self._probes[key] = probe_small_models(job, model, routes_evenly=routes_evenly)

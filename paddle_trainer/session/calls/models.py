@@ -114,7 +114,7 @@ class CalledModels:
 
     def _totals_of(self, key: Hashable, name: str, *, is_layer: bool) -> PredictorTotals:
         if key not in self.totals and len(self.totals) >= MOST_MODELS - 1:
-            key, name = None, "all others"
+            key, name = None, "all others"  # no message: a name in the trace
         if key not in self.totals:
             self.totals = self.totals | {key: PredictorTotals(self._unique(name), is_layer=is_layer)}
         return self.totals[key]

@@ -176,6 +176,7 @@ class PredictorTotals:
             names = itertools.chain(self.input_names, itertools.repeat(""))
             numbered = enumerate(zip(names, shapes, strict=False), 1)
             # no message: a name that goes into the trace
+            # no message: a name in the trace
             self._last_named = {name or f"input {number}": shape for number, (name, shape) in numbered}
             self._last_shapes = shapes
         return self._last_named
