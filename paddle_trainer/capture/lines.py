@@ -66,6 +66,7 @@ class LineProfile:
         self._level: MeterSpan | None = None  # open while lines are followed
         self._live = 0
         self._unclaimed = 0  # bytes that the current line has allocated, and no watched tensor explains
+        self._last_rise: tuple[_RunningLine, int] | None = None  # the latest line that kept more bytes, and how many
 
     def start(self) -> None:
         """Follow the lines of the running frames, and of those that they call."""
@@ -158,6 +159,8 @@ class LineProfile:
         temporaries = peak - end
         self._held[self._line] += change
         self._unclaimed += max(change + temporaries, 0)
+        if change > 0:
+            self._last_rise = self._line, change
         if peak > self.peak:
             self.peak = peak
             self._held_at_peak = self._held.copy()
@@ -171,10 +174,18 @@ class LineProfile:
             if not is_tensor(value) or value in self._watched or value.persistable:
                 continue
             memory = allocation_of(value, self._device)
-            if self._line and 0 < memory.size <= self._unclaimed:  # or else it is a view, or older than the pass
-                self._maker_of_address[memory.address] = self._line
-                self._unclaimed -= memory.size
+            self._find_maker(memory)
             self._watched.add(value, before=partial(self._before_release, memory), after=self._credit_release)
+
+    def _find_maker(self, memory: MemoryRange) -> None:
+        """Note the line that made a tensor that is new to us. A view has none, nor has one older than the pass."""
+        if self._line and 0 < memory.size <= self._unclaimed:
+            self._maker_of_address[memory.address] = self._line
+            self._unclaimed -= memory.size
+        elif self._last_rise and 0 < memory.size <= self._last_rise[1]:
+            # A statement of several lines assigns its result some lines after it has made it.
+            self._maker_of_address.setdefault(memory.address, self._last_rise[0])
+        self._last_rise = None
 
     def _before_release(self, memory: MemoryRange) -> None:
         if self._level:

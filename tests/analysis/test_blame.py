@@ -111,6 +111,27 @@ def test_the_lines_add_up_to_the_activations_and_are_the_models(isolated, tmp_pa
     assert any(attention in layer for line in summary.lines[:5] for layer in line.layers)
 
 
+def train_with_a_freed_result():
+    def activation(hidden):
+        # fmt: off
+        scratch = paddle.ones([MIB]).reshape(
+            [-1]
+        )
+        # fmt: on
+        del scratch
+        return (hidden.tile([1, 1, 16 * 1024]).tanh().mean() + hidden).tanh()
+
+    model = models.Mlp()
+    model.activation.forward = activation
+    make_trainer("out", model).train()
+
+
+def test_a_statement_of_several_lines_is_not_blamed_for_a_result_that_was_freed(isolated, tmp_path):
+    isolated(train_with_a_freed_result)
+    lines = summarize(tmp_path / "out").lines
+    assert "tile" in lines[0].text and [line for line in lines if "scratch" in line.text and line.bytes > MIB] == []
+
+
 def train_under(tool):
     lines, profile = [], cProfile.Profile()
 
