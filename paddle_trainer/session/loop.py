@@ -272,7 +272,10 @@ class Loop:
         if self.session.stages:
             self.session.enter(self._phase_before_loading)
         if iterator is not None:
-            self._batches[id(data_set_of(iterator))] = batch, settings_of(iterator)
+            settings = workers, _ = settings_of(iterator)
+            self._batches[id(data_set_of(iterator))] = batch, settings
+            if workers:  # a search misses a loader that the program keeps in no variable
+                self.program.has_workers = True
 
     @harmless
     def end_epoch(self) -> None:

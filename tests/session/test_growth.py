@@ -15,10 +15,12 @@ import paddle
 import pytest
 
 from paddle_trainer.analysis.summary import summarize
+from paddle_trainer.trace.reader import read_trace
+from paddle_trainer.trace.records import Workers
 from paddle_trainer.units import KIB, MIB
 from tests.analysis.helpers import alarms, finding, logged
 from tests.session import loops
-from tests.support import device, stack
+from tests.support import device, models, stack
 
 pytestmark = stack.needs_peak_reset
 WIDTH = 32
@@ -258,3 +260,19 @@ def ask_children_for_their_handlers():
 
 def test_only_a_loaders_workers_get_a_signal_handler(isolated):
     assert isolated(ask_children_for_their_handlers) == (False, True)
+
+
+def train_on_an_unnamed_loader():
+    from paddle_trainer import Tracer
+
+    model = models.Mlp()
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+    with Tracer("trace"):
+        for batch in paddle.io.DataLoader(models.mlp_rows(), batch_size=4, collate_fn=models.collate, num_workers=2):
+            model(**batch)[0].backward()
+            optimizer.step()
+
+
+def test_the_workers_of_a_loader_that_no_variable_holds_are_measured(isolated, tmp_path):
+    isolated(train_on_an_unnamed_loader)
+    assert {record.count for record in read_trace(tmp_path / "trace") if isinstance(record, Workers)} >= {2}
