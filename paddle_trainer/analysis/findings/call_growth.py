@@ -199,7 +199,7 @@ def _explain(digest: Digest, leak: CallLeak) -> _Explanation:
         return _Explanation("held", [Message("call_growth.copies", count=leak.last.copies)], [Advice("one_predictor")])
     if leak.culprits:
         culprit = leak.culprits[0]
-        return _Explanation("held", [_holder_sentence(digest, leak, culprit)], [advice_for(culprit, trains=False)])
+        return _Explanation("held", [_holder_sentence(leak, culprit)], [advice_for(culprit, trains=False)])
     if not leak.was_searched:
         return _Explanation(None, [], [Advice("find_holder.in_service")])
     objects = leak.rise(lambda level: level.python_objects)
@@ -212,14 +212,10 @@ def _explain(digest: Digest, leak: CallLeak) -> _Explanation:
     return _explain_native(leak)
 
 
-def _holder_sentence(digest: Digest, leak: CallLeak, culprit: Culprit) -> Message:
-    """Say when it was measured, if that was long ago. Searches are rare, and the holder may be gone by the last."""
+def _holder_sentence(leak: CallLeak, culprit: Culprit) -> Message:
     holder, pace = holder_phrase(culprit), pace_phrase(culprit, leak.trend, "call")
-    wanted = culprit.holder.path, culprit.holder.count
-    for search in digest.searches:
-        has_it = any((each.path, each.count) == wanted for each in (*search.grown, *search.large))
-        if has_it and search.step < leak.trend.last_step:
-            return Message("call_growth.holder_then", call=search.step, holder=holder, pace=pace)
+    if culprit.step < leak.trend.last_step:
+        return Message("call_growth.holder_then", call=culprit.step, holder=holder, pace=pace)
     return Message("growth.holder", holder=holder, pace=pace)
 
 

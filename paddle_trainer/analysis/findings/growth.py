@@ -185,6 +185,8 @@ def _diagnosis(digest: Digest, memory: str, leak: _Leak, *, is_running: bool) ->
 
 def _holder_sentence(digest: Digest, memory: str, culprit: Culprit, trend: Trend) -> Message:
     holder, pace = holder_phrase(culprit), pace_phrase(culprit, trend)
+    if memory != "workers" and culprit.step < trend.last_step:
+        return Message("growth.holder_then", step=culprit.step, holder=holder, pace=pace)
     if memory != "workers":
         return Message("growth.holder", holder=holder, pace=pace)
     if culprit.compared < _STEPS_FOR_A_WORKERS_PACE * digest.workers:

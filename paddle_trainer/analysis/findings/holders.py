@@ -31,6 +31,7 @@ class Culprit(NamedTuple):
     bytes: int
     pins_graph: bool = False
     compared: int = 0  # the steps over which its items were counted
+    step: int = 0  # of the search that found it. Searches are rare, and it may be gone by the last.
 
     @property
     def item_bytes(self) -> float:
@@ -141,7 +142,7 @@ class HolderSearches:
 
     def charged(self, holder: Holder, search: Holders) -> Culprit:
         size = holder.size(in_tensors=self._in_tensors)
-        return Culprit(holder, size, self._in_tensors and _has_heavy_graphs(holder), search.compared)
+        return Culprit(holder, size, self._in_tensors and _has_heavy_graphs(holder), search.compared, search.step)
 
     def _explain_rate(self, search: Holders, trend: Trend) -> list[Culprit]:
         rate = trend.rate / self._copies

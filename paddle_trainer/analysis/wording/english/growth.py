@@ -33,6 +33,7 @@ SENTENCES: dict[str, Template] = {
     "growth.in_jumps": "{size:bytes} every {steps:,} steps, from step {first:,} to {last:,}",
     "growth.each_step": "{size:bytes} a step from step {first:,} to {last:,}",
     "growth.holder": "The holder is {holder}{pace}.",
+    "growth.holder_then": "At step {step:,} the holder was {holder}{pace}.",
     "growth.holder_in_workers": "In each worker: {holder}{pace}.",
     "growth.allocator": "That is no leak: it has been freed, and the C allocator keeps it.",
     "growth.native": "No Python object explains it, so it is native memory.",
