@@ -12,6 +12,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,6 +106,14 @@ def _may_hold_memory(named: NamedObject) -> bool:
     return id(kind) not in _HOLD_NOTHING
 
 
+def _script_of(main_globals: dict[str, object]) -> str:
+    """Python deletes a script's `__file__` before the exit handlers run, and a holder must keep its name."""
+    loader = main_globals.get("__loader__")
+    if type(loader) is SourceFileLoader:
+        return loader.path
+    return "__main__"
+
+
 def _globals_of_modules(*, of_user: bool) -> Iterator[tuple[str, str, Any]]:
     """Yield each global's file, name and value. The libraries have hundreds of thousands."""
     for module in list(sys.modules.values()):
@@ -116,7 +125,7 @@ def _globals_of_modules(*, of_user: bool) -> Iterator[tuple[str, str, Any]]:
         has_source = module_name == "__main__" or variables.get("__file__")
         if not has_source or author is Author.OURS or (author is Author.USER) != of_user:
             continue
-        file = Path(str(variables.get("__file__") or "__main__"))
+        file = Path(str(variables.get("__file__") or _script_of(variables)))
         home = file.name
         if file.stem == "__init__":
             home = f"{file.parent.name}/{file.name}"

@@ -73,6 +73,7 @@ class LeakSearch:
         self._add = add
         self._baseline = _Baseline()
         self._grown: list[Holder] = []  # at the last search
+        self._grown_at = 0  # the step of the search that found them
         self._first: SurveyTotals | None = None
         self._is_searching = threading.Lock()
         self._workers = _worker_surveys()  # now, before any is forked
@@ -111,6 +112,7 @@ class LeakSearch:
             self._grown = _most_notable(found.grown)
         else:
             return
+        self._grown_at = step
         large = {}
         for in_tensors in (True, False):
             for holder in _most_notable(survey.largest(in_tensors=in_tensors, least_items=_LEAST_ITEMS)):
@@ -125,7 +127,8 @@ class LeakSearch:
             rates = {holder.path: holder.added for holder in self._grown}
             grown = [replace(holder, added=rates.get(holder.path, holder.added)) for holder in grown]
         # The function that trained may have returned, with its variables.
-        return [*grown, *(holder for holder in self._grown if holder.path not in survey.counts)]
+        gone = [holder for holder in self._grown if holder.path not in survey.counts]
+        return [*grown, *(replace(holder, last_seen=holder.last_seen or self._grown_at) for holder in gone)]
 
 
 def _most_notable(holders: list[Holder]) -> list[Holder]:

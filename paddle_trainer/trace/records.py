@@ -160,6 +160,7 @@ class Holder(_Named, frozen=True):
     graph_bytes: int = 0  # the part of `tensor_bytes` that its tensors' graphs have saved, if that could be weighed
     shares_graphs: bool = False  # other holders have graphs too, and `graph_bytes` is that of them all
     records: int = 0  # if it is one field of a container's records: how many those are. `count` of them have it filled.
+    last_seen: int | None = None  # if it was gone by this search: the step of the earlier one, whose figures these are
 
     def size(self, *, in_tensors: bool) -> int:
         return self.tensor_bytes if in_tensors else self.host_bytes

@@ -1,6 +1,7 @@
 """A Trainer's status follows how its process ended. tests/commands/test_like_python.py has the bare loops."""
 
 import os
+import re
 import signal
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from paddle_trainer.analysis.summary import summarize
 from paddle_trainer.cli import main
+from tests.analysis.helpers import finding
 from tests.commands.test_run import FLAGS, RUN, SCRIPT
 from tests.support.programs import run_python
 from tests.support.training import plant
@@ -67,3 +69,29 @@ def test_under_run_a_failure_after_training_counts_and_nothing_goes_to_standard_
     assert (ours.returncode, ours.stdout) == (4, plain.stdout) and "Tensors at the peak" in ours.stderr
     summary = summarize(tmp_path / "out")
     assert (summary.status, summary.exit_status, summary.steps.count) == ("failed", 4, 2)
+
+
+LEAK = """
+import zlib, paddle
+def train(kept):
+    model = paddle.nn.Linear(4, 4)
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+    for _ in range(40):
+        model(paddle.ones([1, 4])).mean().backward()
+        optimizer.step()
+        kept.append(paddle.ones([256, 1024]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("history = []; train(history)", r"The holder is `job.py:history`, a list of 40 "),
+        ("train([])", r"At step [1-3]?\d the holder was `job.py:train:kept`"),
+    ],
+    ids=["a global", "gone by the end"],
+)
+def test_a_holder_is_weighed_as_a_script_ends_or_else_comes_with_its_step(tmp_path, call, words):
+    (tmp_path / "job.py").write_text(LEAK + call)
+    run_python(*RUN, "job.py", cwd=tmp_path)
+    assert re.search(words, finding(summarize(tmp_path / "trace"), "memory_growth").message)

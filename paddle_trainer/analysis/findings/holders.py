@@ -142,7 +142,8 @@ class HolderSearches:
 
     def charged(self, holder: Holder, search: Holders) -> Culprit:
         size = holder.size(in_tensors=self._in_tensors)
-        return Culprit(holder, size, self._in_tensors and _has_heavy_graphs(holder), search.compared, search.step)
+        pins_graph = self._in_tensors and _has_heavy_graphs(holder)
+        return Culprit(holder, size, pins_graph, search.compared, step=holder.last_seen or search.step)
 
     def _explain_rate(self, search: Holders, trend: Trend) -> list[Culprit]:
         rate = trend.rate / self._copies
