@@ -19,7 +19,7 @@ from paddle_trainer.capture.recorder import existing_recorder
 from paddle_trainer.compat.device import current_device
 from paddle_trainer.compat.errors import is_out_of_memory
 from paddle_trainer.fitting.state_offload import StateOffload
-from paddle_trainer.language import Phrase, joined, speaking, tr
+from paddle_trainer.language import Phrase, joined, tr
 from paddle_trainer.layout import Layout
 from paddle_trainer.levers import LEVERS
 from paddle_trainer.levers.base import Lever, Target
@@ -37,6 +37,7 @@ from paddle_trainer.refusals import as_refusal
 from paddle_trainer.session.session import Session
 from paddle_trainer.spelling import spelled
 from paddle_trainer.trace.records import MicroBatch, Offload, Splitting
+from paddle_trainer.trace.stored_words import in_english
 
 _NARROW = 0.75  # of the width of the rows that did not fit
 _STEPS_AT_FULL_WIDTH = 100
@@ -349,9 +350,7 @@ class LeverController:
         session = self.session
         if self._recorded_splitting != (session.run, method):
             self._recorded_splitting = session.run, method
-            with speaking("en"):  # a trace is the same whatever the language
-                in_english = str(reason)
-            session.add(Splitting(stage=session.stage, step=session.step, method=method, reason=in_english))
+            session.add(Splitting(stage=session.stage, step=session.step, method=method, reason=in_english(reason)))
 
     def log_once(self, level: int, message: str) -> None:
         if message not in self._logged:

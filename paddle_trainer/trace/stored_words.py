@@ -34,22 +34,22 @@ _LONGEST_REFUSAL = 10_000  # a damaged trace must not make a template that fills
 
 
 def note_of(topic: str, phrase: Phrase) -> Note:
-    return Note(topic=topic, message=_in_english(phrase))
+    return Note(topic=topic, message=in_english(phrase))
 
 
 def note_that_writing_stopped(reason: str | None) -> Note:
-    return Note(topic="trace", message=_in_english(_writing_stopped(reason))[:_LONGEST_NOTE_IN_A_SLOT])
+    return Note(topic="trace", message=in_english(_writing_stopped(reason))[:_LONGEST_NOTE_IN_A_SLOT])
 
 
 def note_of_zeros(size: int) -> Note:
-    return Note(topic="zeros", message=_in_english(_zeros(size)), bytes=size)
+    return Note(topic="zeros", message=in_english(_zeros(size)), bytes=size)
 
 
 def note_in_words(note: Note) -> str:
     """Say a note in the current language. One that this release does not know stays in English."""
     if note.topic == "zeros" and note.bytes:
         return str(_zeros(note.bytes))
-    before_the_reason = _in_english(_writing_stopped(None))
+    before_the_reason = in_english(_writing_stopped(None))
     if note.message.startswith(before_the_reason):
         return str(_writing_stopped(note.message.removeprefix(before_the_reason)))
     return note.message and translate(note.message)  # for "", gettext gives the catalogue's header
@@ -63,7 +63,8 @@ def _zeros(size: int) -> Phrase:
     return Phrase("{size:bytes} of the trace are zeros, as after a crash on NFS. Their records are missing.", size=size)
 
 
-def _in_english(phrase: Phrase) -> str:
+def in_english(phrase: Phrase) -> str:
+    """Word a phrase for a trace, which is the same whatever the language."""
     with speaking("en"):
         return str(phrase)
 
@@ -71,7 +72,7 @@ def _in_english(phrase: Phrase) -> str:
 def stored_refusal(words: str) -> tuple[str, dict[str, Any] | None]:
     """Return a `Failure`'s `refusal` and `refusal_phrase`."""
     if isinstance(words, Words):
-        return _in_english(words.phrase), _as_data(words)
+        return in_english(words.phrase), _as_data(words)
     return words, None
 
 
